@@ -1,0 +1,1 @@
+"""One adapter per protocol, behind the interface in `base`."""

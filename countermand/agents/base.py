@@ -1,0 +1,58 @@
+"""The interface between a worker and an agent of any protocol."""
+
+from collections.abc import AsyncGenerator
+from typing import Protocol
+
+from countermand.model.calls import Call, Report
+
+Reports = AsyncGenerator[Report, None]
+
+
+class Agent(Protocol):
+    """One configured agent. A worker makes one of these and uses it for many tasks at once.
+
+    The four generators yield news as it comes; the worker coalesces it. They report trouble and do
+    not raise it. The worker may cancel or close one at any moment, and that must not cancel the
+    remote task, unless it was reported as `held`.
+    """
+
+    protocol: str
+    """The child's `kind` in the Outcome."""
+
+    async def prepare(self) -> Report | None:
+        """Do what must precede a send and starts no work, such as reading the card.
+
+        Quick once it has succeeded. Gives an `unsent` report if no send is possible.
+        """
+
+    def start(self, call: Call) -> Reports:
+        """Send the message, once, and follow the task.
+
+        Yields the task's id as soon as it is known. The last report is an end, `unsent`, `resend`,
+        a `fault`, or `input-required`; a `local` task is followed through its questions. The
+        workflow does the retrying, because only it knows whether the run has been cancelled.
+        """
+
+    def watch(self, call: Call) -> Reports:
+        """Follow a task that another worker, or an earlier attempt, started. Ends like `start`.
+
+        With no task id the send may or may not have happened: look it up, and never send.
+        """
+
+    def answer(self, call: Call) -> Reports:
+        """Answer the task's question with `call.parts`, and follow it on like `start`.
+
+        For a `local` task, only hand the answer over: `start` is still following it.
+        """
+
+    def stop(self, call: Call) -> Reports:
+        """Ask the task to stop, read it back, and go on asking until it has ended.
+
+        Runs beside the watcher, or after its death, and on connections of its own. Yields an
+        `obstacle` whenever the reason for not having stopped changes, and last the end with the
+        output read back. The worker cuts it off at `call.stop_by`. With no task id, look the task
+        up first. Returning with no end means that nothing more can be done from here.
+        """
+
+    async def aclose(self) -> None:
+        """Release connections and processes."""

@@ -1,0 +1,1 @@
+"""Plain data and rules. Nothing here knows Temporal or does I/O."""

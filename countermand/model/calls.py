@@ -1,0 +1,91 @@
+"""What a workflow tells an agent's adapter (a Call), and what it hears back (Reports)."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from countermand.model.transcript import Chunk
+from countermand.model.values import Part, Reason, Record, Spend
+
+OnCancel = Literal["cancel", "finish", "detach"]
+
+TaskState = Literal[
+    "working",
+    "input-required",
+    # The task has ended, and the adapter has checked that as well as the protocol allows.
+    "completed",
+    "canceled",
+    "failed",
+    # It is certain that the agent took nothing on.
+    "unsent",
+    # The fate of the send is unknown, and the config says that it is safe to repeat.
+    "resend",
+]
+
+ENDED: tuple[TaskState, ...] = ("completed", "canceled", "failed")
+
+
+class Call(Record):
+    """All that is known of one task. Any worker can act on it, having seen nothing before."""
+
+    key: str
+    """Unique across runs and safe in a header. It serves as the message id."""
+    agent: str
+    run: str = ""
+    """The id of the run that owns the task."""
+    parts: list[Part] = Field(default_factory=list)
+    """The message for `start`, the answer for `answer`, and otherwise empty."""
+    context_id: str = ""
+    """Recorded before the send, so that a task whose reply was lost can be looked up."""
+    task_id: str | None = None
+    on_cancel: OnCancel = "cancel"
+    deadline: float | None = None
+    """When the work will be cancelled if it has not ended, in Unix time."""
+    cwd: str | None = None
+    reason: Reason | None = None
+    """For `stop`."""
+    stop_by: float | None = None
+    """For `stop`: when the grace ends, in Unix time."""
+    turn: int = 0
+    """Counts the times that the task has been handed to a worker."""
+
+
+class Report(Record):
+    """News of one task. A field left at its default says nothing."""
+
+    task_id: str | None = None
+    context_id: str | None = None
+    state: TaskState | None = None
+    detail: str | None = None
+    """Why it is `failed`, `canceled` or `unsent`; the question when it is `input-required`."""
+    choices: list[str] = Field(default_factory=list)
+    """The only answers that the question takes, if it limits them."""
+    retry_in: float | None = None
+    """With `unsent`: another try may succeed, after at least this many seconds."""
+    progress: str | None = None
+    chunks: list[Chunk] = Field(default_factory=list)
+    usage: Spend | None = None
+    """The task's running total."""
+    fault: str | None = None
+    """The task cannot be followed and may still be running, so it fails and is stopped."""
+    obstacle: str | None = None
+    """From `stop`: why the task does not count as stopped yet."""
+    unclean: str | None = None
+    """With an end: what the agent itself says that it left behind."""
+    killed: bool = False
+    """With an end: its processes were ended by force, and all are gone."""
+    streaming: bool = False
+    """The watcher gets output that a read-back may lack, so its last word is worth a short wait."""
+    held: bool = False
+    """The work dies with this worker's connection, so a draining worker holds on to it."""
+    local: bool = False
+    """`stop` and `answer` must run in this worker's process."""
+
+    # The rest is filled in by the worker, not by adapters.
+    key: str = ""
+    turn: int = 0
+    protocol: str | None = None
+    holder: str | None = None
+    """The task queue of the worker for which the task is `local`."""
+    read_back: bool = False
+    """This comes from `stop`, not from the watcher."""

@@ -1,0 +1,33 @@
+"""Lengths of time as people write them: `300`, `90s`, `1h30m`, or a `timedelta`."""
+
+import re
+from datetime import timedelta
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+Duration = timedelta | float | str
+
+_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}
+_NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
+_TERM = re.compile(rf"{_NUMBER}\s*(ms|sec|min|s|m|h|d|)")
+_WHOLE = re.compile(rf"{_NUMBER}|({_NUMBER}\s*(ms|sec|min|s|m|h|d)\s*)+")
+_LONGEST = 3650 * 86400
+
+
+def seconds(value: object) -> float:
+    """The length of `value` in seconds. Raises ValueError if it is not a length of time."""
+    if isinstance(value, timedelta):
+        total = value.total_seconds()
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        total = value
+    elif isinstance(value, str) and _WHOLE.fullmatch(text := value.strip().lower()):
+        total = sum(float(number) * _UNITS[unit] for number, unit in _TERM.findall(text))
+    else:
+        raise ValueError(f"{value!r} is not a duration; write it like 500ms, 90s, 5m, 2h or 300")
+    if not 0 <= total <= _LONGEST:
+        raise ValueError(f"a duration must be between 0 and 10 years, not {value!r}")
+    return float(total)
+
+
+Seconds = Annotated[float, BeforeValidator(seconds)]

@@ -1,0 +1,32 @@
+"""The limits on one run. Each leaves room to wind down inside Temporal's own."""
+
+MIB = 1024 * 1024
+
+LIVE = 1500
+"""Steps and children under way at once in one workflow. Temporal wedges at 2,000."""
+MEMBERS = 10_000
+"""Members of one gather, race or quorum."""
+DEPTH = 32
+"""Levels of child delegations below the root."""
+NAME_LENGTH = 100
+ID_BYTES = 900
+"""A run's id, a child's included. Temporal allows 1,000, and ids of ours are built on it."""
+SOURCE_BYTES = 100 * MIB
+"""The output of one agent, or one emitted artifact."""
+OUTPUT_BYTES = 256 * MIB
+"""The output that one workflow holds. A child delegation's large parts do not count."""
+INLINE_BYTES = 128 * 1024
+"""A larger value goes to the store."""
+HISTORY_EVENTS = 45_000
+HISTORY_BYTES = 20 * MIB
+SIGNALS = 9_000
+TASK_BYTES = 3 * MIB // 2
+"""Arguments sent from one workflow task. Its whole reply must fit gRPC's 4 MiB."""
+
+
+def flush_interval(flushes: int) -> float:
+    """Seconds for which output is gathered before it enters a run's history.
+
+    It doubles every 200 flushes, so that an agent that streams for days cannot fill the history.
+    """
+    return float(0.25 * 2 ** min(flushes // 200, 14))

@@ -1,0 +1,169 @@
+"""The small values that cross every boundary: reasons, money, parts, replies and undos."""
+
+import base64
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated, Any, Generic, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
+from pydantic_core import to_json, to_jsonable_python
+
+Input = TypeVar("Input")
+Result = TypeVar("Result")
+
+Money = Annotated[
+    Decimal,
+    Field(ge=0, lt=10**15),
+    PlainSerializer(lambda amount: format(amount, "f"), return_type=str, when_used="json"),
+]
+
+
+class Record(BaseModel):
+    """Data that is stored. Unknown fields are ignored, so an older reader opens a newer record."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    def plain(self) -> dict[str, Any]:
+        """As JSON values, less the defaults: the form that any payload converter can carry."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+class Reason(Record):
+    """Why work was stopped, and who asked."""
+
+    code: str
+    by: str | None = None
+    note: str | None = None
+
+
+class Spend(Record):
+    """Cost. `None` means that nobody said, which is not the same as zero."""
+
+    usd: Money | None = None
+    tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+
+    def __add__(self, other: "Spend") -> "Spend":
+        return self._join(other, sum)
+
+    def at_least(self, other: "Spend") -> "Spend":
+        """The later of two running totals, so that a repeated report counts once."""
+        return self._join(other, max)
+
+    def _join(self, other: "Spend", join: Any) -> "Spend":
+        usd = [amount for amount in (self.usd, other.usd) if amount is not None]
+        tokens = [count for count in (self.tokens, other.tokens) if count is not None]
+        return Spend(
+            usd=min(join(usd), Decimal(10**15 - 1)) if usd else None,
+            tokens=min(join(tokens), 2**63 - 1) if tokens else None,
+        )
+
+
+class Budget(Spend):
+    """The most that a run and all its descendants may spend."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    def overshoot(self, spent: Spend) -> Spend | None:
+        """By how much `spent` is over, or None while it is within the budget."""
+        over = {
+            unit: used - cap
+            for unit in ("usd", "tokens")
+            if (cap := getattr(self, unit)) is not None
+            and (used := getattr(spent, unit)) is not None
+            and used > cap
+        }
+        return Spend(**over) if over else None
+
+
+class Part(Record):
+    """One piece of a message or an artifact: `text`, `data`, a file (`raw` or `url`), or a `ref`.
+
+    `raw` is base64. A `ref` stands for a part of `size` bytes that is kept in the store.
+    """
+
+    text: str | None = None
+    data: Any = None
+    raw: str | None = None
+    url: str | None = None
+    filename: str | None = None
+    media_type: str | None = None
+    ref: str | None = None
+    size: int | None = None
+
+    @classmethod
+    def file(
+        cls, content: bytes, filename: str | None = None, media_type: str | None = None
+    ) -> Self:
+        """A part that carries a file."""
+        return cls(raw=base64.b64encode(content).decode(), filename=filename, media_type=media_type)
+
+    def weight(self) -> int:
+        """About how many bytes this part takes."""
+        content = self.text or self.raw or self.url or self.ref
+        return len(content) if content else len(to_json(self.data))
+
+    @model_serializer(mode="wrap")
+    def _only_what_is_set(self, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        # A return annotation would replace this model's JSON schema.
+        return {name: value for name, value in dump(self).items() if value is not None} or {
+            "data": None
+        }
+
+
+def as_parts(value: object) -> list[Part]:
+    """Text, bytes, a Part, a list of Parts, or anything that pydantic can write as JSON."""
+    if isinstance(value, str):
+        return [Part(text=value)]
+    if isinstance(value, bytes):
+        return [Part.file(value)]
+    if isinstance(value, Part):
+        return [value]
+    if isinstance(value, list | tuple) and value and all(isinstance(p, Part) for p in value):
+        return list(value)
+    return [Part(data=to_jsonable_python(value))]
+
+
+class Artifact(Record):
+    """Something that was produced. `source` is the path of what made it; the root's is empty."""
+
+    source: str
+    name: str
+    complete: bool
+    parts: list[Part]
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text or "" for part in self.parts)
+
+
+class Reply(Record):
+    """What an agent gave. `text` is all its text, and `data` its last data part."""
+
+    name: str
+    text: str = ""
+    data: Any = None
+    artifacts: list[Artifact] = Field(default_factory=list)
+    task_id: str | None = None
+    context_id: str | None = None
+    complete: bool = False
+
+
+@dataclass(frozen=True)
+class Undo(Generic[Input, Result]):
+    """The argument of an undo activity.
+
+    `result` is None if it was never learned. The action may then still be on its way, so the
+    undo must make `step_key` refuse it.
+    """
+
+    input: Input
+    result: Result | None
+    step_key: str
+    reason: Reason
