@@ -42,6 +42,8 @@ class Call(Record):
     deadline: float | None = None
     """When the work will be cancelled if it has not ended, in Unix time."""
     cwd: str | None = None
+    question: str | None = None
+    """For `answer`: the `question` of the report that is being answered."""
     reason: Reason | None = None
     """For `stop`."""
     stop_by: float | None = None
@@ -60,6 +62,8 @@ class Report(Record):
     """Why it is `failed`, `canceled` or `unsent`; the question when it is `input-required`."""
     choices: list[str] = Field(default_factory=list)
     """The only answers that the question takes, if it limits them."""
+    question: str | None = None
+    """Names the question, so that an answer to a withdrawn one is not taken for the next."""
     retry_in: float | None = None
     """With `unsent`: another try may succeed, after at least this many seconds."""
     progress: str | None = None
