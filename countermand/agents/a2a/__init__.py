@@ -1,0 +1,10 @@
+"""The adapter for A2A agents.
+
+agent        the `Agent` that a worker uses
+follow       sends a message and watches its task; stop cancels it and reads it back
+output       reconciles what a stream said with what a read-back says
+peer         the operations of one remote agent, in whatever dialect its card names
+dialects     how each dialect spells them; agno has the one that differs most
+wire         tasks, messages and parts as JSON; metadata has the keys of our own
+http         bounded requests, on the connections of transport and with credentials
+"""

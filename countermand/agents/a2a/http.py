@@ -1,0 +1,230 @@
+"""Sends a request and reads JSON back, as one body or as events, in bounded memory."""
+
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx
+from httpx_sse import EventSource
+
+from countermand.agents.a2a import credentials
+from countermand.agents.a2a.settings import A2ASettings
+from countermand.agents.a2a.transport import FRESH, Connections
+from countermand.agents.a2a.trouble import Trouble, refusal
+from countermand.model.errors import ConfigError, describe
+
+_CONNECT_SECONDS = 10
+_REDIRECTS = 5
+_ERROR_BYTES = 64 * 1024
+# A shorter secret is removed only from errors: in output it could match ordinary words.
+_DISTINCTIVE = 12
+
+
+@dataclass
+class Request:
+    method: str
+    url: str
+    body: Any = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    streams: bool = False
+    repeatable: bool = True
+    """False for a send, which must reach the agent at most once."""
+    on_written: Callable[[], None] | None = None
+
+
+class _Limited(httpx.AsyncByteStream):
+    """A body that breaks off once `limit` bytes have come since `count` was last reset."""
+
+    def __init__(self, stream: httpx.AsyncByteStream, limit: int) -> None:
+        self._stream = stream
+        self._limit = limit
+        self.count = 0
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for block in self._stream:
+            self.count += len(block)
+            if self.count > self._limit:
+                raise Trouble("broken reply", f"it is longer than {self._limit:,} bytes")
+            yield block
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+class Http:
+    """The HTTP client of one agent. Its only error is Trouble, whose text holds no secret."""
+
+    def __init__(self, settings: A2ASettings) -> None:
+        self._settings = settings
+        self._trusted = credentials.trusted_origins(settings)
+        self._client: httpx.AsyncClient | None = None
+
+    async def aclose(self) -> None:
+        if self._client:
+            client, self._client = self._client, None
+            await client.aclose()
+
+    def vet(self, url: httpx.URL | str, named_by: str) -> None:
+        """Refuse a URL that the config did not name, if credentials would go with it."""
+        origin = credentials.origin(url)
+        if self._trusted is not None and origin not in self._trusted:
+            raise Trouble(
+                "misconfigured",
+                f"{named_by} names {origin}, which is not sent this agent's credentials; "
+                "add it to trust_origins, or set endpoint",
+            )
+
+    async def fetch(self, request: Request) -> Any:
+        """The one JSON document that answers a request."""
+        async with aclosing(self.documents(request)) as documents:
+            async for document in documents:
+                return document
+        raise Trouble("broken reply", "it is empty")
+
+    async def documents(self, request: Request) -> AsyncGenerator[Any, None]:
+        """Each event of a stream, or else the body. Agents answer with either, asked or not."""
+        response = await self._open(request)
+        secrets = credentials.secrets_in(response.request)
+        distinctive = [secret for secret in secrets if len(secret) >= _DISTINCTIVE]
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        limit = self._settings.max_bytes if response.is_success else _ERROR_BYTES
+        body = response.stream = _Limited(response.stream, limit)
+        try:
+            if not response.is_success:
+                raise await _failure(response)
+            if _is_compressed(response):
+                raise Trouble("broken reply", "it is compressed, which was not asked for")
+            if "text/event-stream" in response.headers.get("content-type", ""):
+                async with aclosing(EventSource(response).aiter_sse()) as events:
+                    async for event in events:
+                        body.count = 0
+                        if event.data.strip() not in ("", "[DONE]"):
+                            yield _parse(credentials.scrub(event.data, distinctive), "an event")
+            else:
+                text = (await response.aread()).decode("utf-8-sig", errors="replace")
+                yield _parse(credentials.scrub(text, distinctive), "the body")
+        except httpx.HTTPError as error:
+            raise Trouble("no answer", f"the reply broke off: {type(error).__name__}") from None
+        except Trouble as trouble:
+            detail = credentials.scrub(trouble.detail, secrets)
+            raise Trouble(trouble.kind, detail, trouble.retry_in) from None
+        finally:
+            await response.aclose()
+
+    async def _open(self, request: Request) -> httpx.Response:
+        url = request.url
+        for _ in range(_REDIRECTS):
+            response = await self._send(request, url, fresh=not request.repeatable)
+            if response.next_request is None:
+                return response
+            await response.aclose()
+            if request.method != "GET" and response.status_code not in (307, 308):
+                # 303 says that the request was acted on.
+                raise Trouble(
+                    "broken reply" if response.status_code == 303 else "misconfigured",
+                    f"HTTP {response.status_code} redirects a POST; set endpoint to the final URL",
+                )
+            self.vet(response.next_request.url, "a redirect")
+            url = str(response.next_request.url)
+        raise Trouble("misconfigured", f"more than {_REDIRECTS} redirects")
+
+    async def _send(self, request: Request, url: str, fresh: bool) -> httpx.Response:
+        client = self._client or self._connect()
+        connected = written = False
+
+        async def trace(event: str, _: object) -> None:
+            nonlocal connected, written
+            if event == "connection.connect_tcp.started":
+                connected = True
+            elif event == "http11.send_request_headers.started":
+                written = True
+            elif event == "http11.send_request_body.complete" and request.on_written:
+                request.on_written()
+
+        headers = {"Accept": "application/json", **request.headers}
+        if request.streams:
+            headers["Accept"] = "text/event-stream, application/json"
+        content = None
+        if request.body is not None:
+            headers["Content-Type"] = "application/json"
+            content = json.dumps(request.body, separators=(",", ":"))
+        try:
+            built = client.build_request(
+                request.method,
+                url,
+                content=content,
+                headers=headers,
+                extensions={"trace": trace, FRESH: fresh},
+            )
+            return await client.send(built, stream=True)
+        except httpx.TransportError as error:
+            if not written:
+                cause = f"{credentials.origin(url)}: {describe(error)}"
+                raise Trouble("no connection", cause, retry_in=0) from None
+            if connected or fresh:
+                raise Trouble(
+                    "no answer", f"the connection broke: {type(error).__name__}"
+                ) from None
+        except Exception as error:
+            # From the user's own Auth, whose errors may quote a secret.
+            cause = f"{'auth' if self._settings.auth else 'the request'} raised "
+            cause += type(error).__name__
+            if written:
+                raise Trouble("no answer", cause) from None
+            raise Trouble("not authorized", cause, retry_in=0) from None
+        # The server had closed the idle connection.
+        return await self._send(request, url, fresh=True)
+
+    def _connect(self) -> httpx.AsyncClient:
+        try:
+            self._client = httpx.AsyncClient(
+                transport=Connections(credentials.tls(self._settings)),
+                auth=credentials.auth(self._settings),
+                # A compressed body could expand beyond any limit on what is read.
+                headers={"Accept-Encoding": "identity", **self._settings.headers()},
+                timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+            )
+        except ConfigError as error:
+            raise Trouble("misconfigured", str(error)) from None
+        return self._client
+
+
+def _is_compressed(response: httpx.Response) -> bool:
+    return bool(response.headers.get("content-encoding", "identity").lower() != "identity")
+
+
+def _parse(text: str, what: str) -> Any:
+    try:
+        document = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        found = "HTML, not JSON" if text.lstrip().startswith("<") else "truncated or not JSON"
+        raise Trouble("broken reply", f"{what} is {found}") from None
+    if trouble := refusal(200, document):
+        raise trouble
+    return document
+
+
+async def _failure(response: httpx.Response) -> Trouble:
+    body = None
+    if not _is_compressed(response):
+        with suppress(ValueError, RecursionError, Trouble, httpx.HTTPError):
+            body = json.loads(await response.aread())
+    trouble = refusal(response.status_code, body) or Trouble("broken reply", "no status")
+    if trouble.kind == "rate limited":
+        trouble.retry_in = _retry_after(response.headers.get("retry-after", ""))
+    return trouble
+
+
+def _retry_after(header: str) -> float | None:
+    try:
+        delay = float(header)
+    except ValueError:
+        try:
+            delay = parsedate_to_datetime(header).timestamp() - time.time()
+        except ValueError:
+            return None
+    return min(delay, 86400) if delay > 0 else 0

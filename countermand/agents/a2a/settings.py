@@ -1,0 +1,111 @@
+"""The config entry of one A2A agent."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from countermand.model.durations import Seconds
+from countermand.model.errors import ConfigError
+from countermand.model.limits import SOURCE_BYTES
+
+DialectName = Literal["jsonrpc-1.0", "jsonrpc-0.3", "http+json", "agno"]
+
+
+def _url(text: str) -> str:
+    try:
+        url = urlsplit(text)
+        sound = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        sound = False
+    if not sound or re.search(r"\s", text):
+        raise ValueError("must be an http or https URL, such as http://127.0.0.1:9001")
+    if "@" in url.netloc or url.query or url.fragment:
+        raise ValueError(
+            "must have no user, password, query or fragment; "
+            "give secrets with token_env, api_key_env or auth"
+        )
+    return text
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("must be the name of an environment variable, not the secret itself")
+    return name
+
+
+Url = Annotated[str, AfterValidator(_url)]
+Variable = Annotated[str, AfterValidator(_variable)]
+
+
+class A2ASettings(BaseModel):
+    """Where an agent is and how to call it. It holds the names of secrets, never their values."""
+
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    a2a: Url
+    """The agent's base URL, or the URL of its card."""
+    dialect: DialectName | None = None
+    """Overrides the card's choice, and makes the card optional."""
+    endpoint: Url | None = None
+    """Overrides the URL that the card names."""
+    lost_send: Literal["look-up", "resend"] = "look-up"
+    look_up_for: Seconds = 10
+    """How long to look for the task of a send whose reply was lost."""
+    patience: Seconds = 300
+    """How long the agent may give no usable answer about a task before the child fails."""
+    max_bytes: int = Field(default=SOURCE_BYTES, gt=0, le=SOURCE_BYTES)
+    """The most that one reply, one event, or the output of one task may take."""
+
+    token_env: Variable | None = None
+    api_key_env: Variable | None = None
+    api_key_header: str = Field(default="X-API-Key", pattern=r"^[A-Za-z0-9_-]+$")
+    auth: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
+    """`module:name` of an `httpx.Auth`, or of a function that returns one."""
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    trust_origins: list[Url] = Field(default_factory=list)
+    """Other origins that may be sent the credentials, if a card or a redirect names them."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.key_file and not self.cert_file:
+            raise ValueError("key_file needs cert_file")
+        if self.token_env and self.auth:
+            raise ValueError("give token_env or auth, not both")
+        return self
+
+    def check(self) -> None:
+        """Raise ConfigError unless every variable, file and module that is named can be used."""
+        self.headers()
+        for key in ("ca_file", "cert_file", "key_file"):
+            if (path := getattr(self, key)) and not path.is_file():
+                raise ConfigError(f"{key}: there is no file {path}; create it or correct the path")
+        if self.auth or self.ca_file or self.cert_file:
+            # Only these settings need httpx, which is slow to import.
+            from countermand.agents.a2a import credentials
+
+            credentials.auth(self)
+            credentials.tls(self)
+
+    def headers(self) -> dict[str, str]:
+        """The secret headers, from the environment."""
+        headers = {}
+        if self.token_env:
+            headers["Authorization"] = "Bearer " + _secret("token_env", self.token_env)
+        if self.api_key_env:
+            headers[self.api_key_header] = _secret("api_key_env", self.api_key_env)
+        return headers
+
+
+def _secret(key: str, variable: str) -> str:
+    value = os.environ.get(variable, "").strip()
+    if not value:
+        raise ConfigError(f"{key}: the variable {variable} is not set; export it or remove {key}")
+    if not (value.isascii() and value.isprintable()):
+        raise ConfigError(f"{key}: {variable} cannot go in a header; make it one line of ASCII")
+    return value

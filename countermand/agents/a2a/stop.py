@@ -1,0 +1,143 @@
+"""Asks a task to stop and reads it back, until the read-back shows an end.
+
+Asking and reading run side by side, because a cancel may block for as long as the work does.
+Nothing that the cancel says counts as a stop. It only explains why there has been none.
+"""
+
+import asyncio
+from time import monotonic
+
+from countermand.agents.a2a.follow import POLL_SECONDS, ending
+from countermand.agents.a2a.output import Output
+from countermand.agents.a2a.peer import Peer
+from countermand.agents.a2a.tasks import Emit, end, pause
+from countermand.agents.a2a.trouble import Trouble
+from countermand.agents.a2a.wire import Update
+from countermand.model.calls import Call, Report
+
+_FIRST_READ, _READ_UNANSWERED = 0.02, 0.25
+_FIRST_REPEAT, _LAST_REPEAT = 0.5, 5.0
+_REPEAT_UNANSWERED = 3.0
+
+
+class Stopper:
+    def __init__(self, peer: Peer, call: Call, emit: Emit) -> None:
+        self._peer = peer
+        self._call = call.model_copy()
+        self._emit = emit
+        self._output = Output(peer.settings.max_bytes)
+        self._obstacle: str | None = None
+        self._requests: set[asyncio.Task[None]] = set()
+        self._answered = asyncio.Event()
+        self._answer: Trouble | None = Trouble("no answer", "it has not replied")
+        """What the latest cancel was answered with. None is success."""
+        self._reading: Trouble | Update | None = None
+
+    async def stop(self) -> None:
+        if self._call.task_id is None and not await self._look_up():
+            return
+        asking = asyncio.create_task(self._keep_asking())
+        try:
+            task = await self._read_until_ended()
+            if watcher := self._peer.watchers.get(self._call.key):
+                watcher(task)
+            self._emit(self._ending(task))
+        finally:
+            await end([asking, *self._requests])
+
+    def _ending(self, task: Update) -> Report:
+        try:
+            return ending(task, self._output)
+        except Trouble:
+            # Too much output to keep. The task has ended all the same.
+            task.pieces, task.said = [], []
+            return ending(task, self._output)
+
+    async def _look_up(self) -> bool:
+        self._blocked("send lost: the agent has not named a task")
+        delay = _FIRST_READ
+        while True:
+            try:
+                if task := await self._peer.find(self._call):
+                    self._call.task_id = task.task_id
+                    self._emit(Report(task_id=task.task_id, context_id=task.context_id))
+                    return True
+                self._blocked("send lost: the agent has not named a task, and lists none")
+            except Trouble as trouble:
+                self._blocked(f"send lost: no task was named, and look-up failed: {trouble}")
+                if trouble.kind == "unsupported":
+                    return False
+            await asyncio.sleep(delay := min(2 * delay, POLL_SECONDS))
+
+    async def _keep_asking(self) -> None:
+        delay = _FIRST_REPEAT
+        while True:
+            request = asyncio.create_task(self._ask())
+            self._requests.add(request)
+            request.add_done_callback(self._requests.discard)
+            await asyncio.wait([request], timeout=_REPEAT_UNANSWERED)
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LAST_REPEAT)
+
+    async def _ask(self) -> None:
+        try:
+            await self._peer.cancel(self._call)
+            self._answer = None
+        except Trouble as trouble:
+            self._answer = trouble
+        self._answered.set()
+        if self._answer or self._reading:
+            self._explain()
+
+    async def _read_until_ended(self) -> Update:
+        if not await pause(_READ_UNANSWERED, self._answered):
+            self._explain()
+        delay = _FIRST_READ
+        while True:
+            began = monotonic()
+            # A read-back that hangs must leave a reason behind too.
+            slow = asyncio.get_running_loop().call_later(_READ_UNANSWERED, self._explain)
+            try:
+                self._reading = task = await self._peer.get(self._call)
+                if task.ended:
+                    return task
+                self._keep(task)
+            except Trouble as trouble:
+                self._reading = trouble
+            finally:
+                slow.cancel()
+            self._explain()
+            await pause(max(delay, min(monotonic() - began, POLL_SECONDS)), self._answered)
+            delay = min(1.5 * delay, POLL_SECONDS)
+
+    def _keep(self, task: Update) -> None:
+        """Report the output of a task that has not stopped, since it may never."""
+        if self._call.key not in self._peer.watchers and (chunks := self._output.read(task)):
+            self._emit(Report(chunks=chunks, usage=task.usage))
+
+    def _explain(self) -> None:
+        self._blocked(_obstacle(self._answer, self._reading))
+
+    def _blocked(self, obstacle: str) -> None:
+        if obstacle != self._obstacle:
+            self._obstacle = obstacle
+            self._emit(Report(obstacle=obstacle))
+
+
+def _obstacle(answer: Trouble | None, reading: Trouble | Update | None) -> str:
+    if isinstance(reading, Update):
+        seen = f"the task still reads {reading.state}"
+    else:
+        seen = f"the read-back gave {reading or 'no answer'}"
+    if answer:
+        return f"{_heading(answer)}: the cancel gave {answer}; {seen}"
+    if isinstance(reading, Update):
+        return f"still working: the cancel was acknowledged, but {seen}"
+    heading = _heading(reading) if reading else "unreachable"
+    return f"{heading}: the cancel was acknowledged, but {seen}"
+
+
+def _heading(trouble: Trouble) -> str:
+    if trouble.kind == "not found":
+        return "not found"
+    return "unreachable" if trouble.kind in ("no connection", "no answer") else "refused"

@@ -1,0 +1,8 @@
+"""A simulated A2A agent: a real HTTP server that misbehaves on request and logs what it did."""
+
+from countermand.testing.a2a.agent import SimulatedAgent
+from countermand.testing.a2a.behaviour import Behaviour
+from countermand.testing.a2a.log import Entry
+from countermand.testing.a2a.task import SimulatedTask
+
+__all__ = ["Behaviour", "Entry", "SimulatedAgent", "SimulatedTask"]
