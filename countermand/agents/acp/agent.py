@@ -1,0 +1,210 @@
+"""The adapter for ACP agents. No task has ended until every process of its agent is gone."""
+
+import asyncio
+import os
+import shutil
+import time
+from contextlib import suppress
+
+from countermand.agents.acp import receipts
+from countermand.agents.acp.receipts import Receipt
+from countermand.agents.acp.settings import ACPSettings
+from countermand.agents.acp.turn import KILL, Turn
+from countermand.agents.base import Reports
+from countermand.model.calls import Call, Report
+from countermand.model.errors import ConfigError, UsageError, clip
+from countermand.model.values import Reason, Spend
+
+_DEFAULT_GRACE = 30.0
+_PARTING = 1.5
+"""The time that an agent gets to stop when its worker lets go of it."""
+_REMEMBERED = 60.0
+"""How long an ended turn can still answer a stop that crossed with its end."""
+_PRUNE_EVERY = 3600.0
+
+_ELSEWHERE = "the agent's worker was lost, and its processes were not on this host"
+_NO_RECEIPT = "the agent's worker was lost, and its processes are not known to be gone"
+_SWEPT = "the agent's worker was lost, and its processes were killed"
+
+
+class ACPAgent:
+    """Runs a process of the configured command for each task."""
+
+    protocol = "acp"
+
+    def __init__(self, name: str, settings: ACPSettings) -> None:
+        self._name = name
+        self._settings = settings
+        self._turns: dict[str, Turn] = {}
+        self._runs: dict[Turn, asyncio.Task[None]] = {}
+        self._prune_at = 0.0
+
+    async def prepare(self) -> Report | None:
+        try:
+            self._command()
+        except UsageError as error:
+            return self._unsent(error)
+        if self._prune_at <= time.monotonic():
+            self._prune_at = time.monotonic() + _PRUNE_EVERY
+            with suppress(OSError):
+                await asyncio.to_thread(receipts.prune)
+        return None
+
+    async def start(self, call: Call) -> Reports:
+        try:
+            turn = self._turn(call)
+            first_time = turn.receipt.claim()
+        except (UsageError, OSError) as error:
+            yield self._unsent(error)
+            return
+        if not first_time:
+            yield Report(fault="the task was started on this host before, and is not sent again")
+            return
+        go = asyncio.Event()
+        self._turns[call.key] = turn
+        self._runs[turn] = asyncio.create_task(turn.run(go))
+        self._runs[turn].add_done_callback(lambda _: self._retire(call.key, turn))
+        report = Report(task_id=call.key, state="working", held=True, local=True, streaming=True)
+        try:
+            yield report
+            go.set()
+            while report is not turn.end:
+                report = await turn.reports.get()
+                yield report
+        finally:
+            if report is not turn.end:
+                go.set()
+                await self._let_go(turn)
+
+    async def watch(self, call: Call) -> Reports:
+        """A session cannot be joined, so this ends what is left of it and says so."""
+        if turn := self._turns.get(call.key):
+            await self._let_go(turn)
+            if turn.end and turn.end.state and not (turn.cancel_sent or turn.end.killed):
+                yield _with_output(turn, turn.end)
+                return
+        if (receipt := _receipt(call)) is None:
+            yield Report(fault=_ELSEWHERE)
+            return
+        if not await _sweep(receipt, KILL):
+            yield Report(fault=_NO_RECEIPT)
+            return
+        if self._settings.lost_send == "resend":
+            with suppress(OSError):
+                receipt.discard()
+                self._turns.pop(call.key, None)
+        if receipt.claimed:
+            end = Report(
+                state="failed", killed=True, detail=f"{_SWEPT}; the prompt is not repeated"
+            )
+        else:
+            end = Report(state="resend", detail=_SWEPT)
+        yield _with_output(turn, end) if turn and end.state == "failed" else end
+
+    async def answer(self, call: Call) -> Reports:
+        if turn := self._turns.get(call.key):
+            turn.answer(call.question, call.parts)
+        else:
+            yield Report(fault="the answer cannot be delivered: the agent's worker was lost")
+
+    async def stop(self, call: Call) -> Reports:
+        stop_by = call.stop_by or time.time() + _DEFAULT_GRACE
+        if turn := self._turns.get(call.key):
+            turn.stop(call.reason, max(stop_by - time.time(), 0))
+            if not turn.end:
+                yield Report(obstacle="still working: the agent's processes have not all ended")
+            await turn.ended.wait()
+            if turn.end and not turn.end.fault:
+                yield _with_output(turn, turn.end)
+                return
+        receipt = _receipt(call)
+        if call.task_id is None and not turn and not (receipt and receipt.lost):
+            # A live worker may be about to report the task, and can stop it more gently.
+            yield Report(obstacle="send lost: no worker has reported the agent's process")
+        elif receipt is None:
+            yield Report(obstacle=f"unreachable: {_ELSEWHERE}")
+        else:
+            fault = turn.end.fault if turn and turn.end else None
+            if not receipt.gone:
+                yield Report(obstacle=f"unreachable: {fault or _NO_RECEIPT}")
+            if await _sweep(receipt, stop_by - time.time()):
+                end = Report(state="canceled", killed=True, detail=None if turn else _SWEPT)
+                yield _with_output(turn, end) if turn else end
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*map(self._let_go, list(self._runs)))
+        self._turns.clear()
+
+    def _turn(self, call: Call) -> Turn:
+        if call.on_cancel == "detach":
+            raise UsageError(
+                'it ends with its worker and so cannot be detached; use on_cancel="finish"'
+            )
+        command, cwd = self._command(), os.path.abspath(call.cwd or os.curdir)
+        if not os.path.isdir(cwd):
+            raise UsageError(
+                f"its cwd {cwd} is not a folder on this worker's host; create it in an earlier "
+                "step, and pin both to one host"
+            )
+        return Turn(call, self._settings, command, cwd, Receipt(call.key))
+
+    def _command(self) -> list[str]:
+        """The command, with its program looked up from the worker's folder and not the agent's."""
+        if os.name != "posix":
+            raise ConfigError("ACP agents need a worker on Linux or macOS")
+        program, *arguments = self._settings.acp
+        found = shutil.which(program, path=self._settings.environment().get("PATH"))
+        if found is None:
+            raise ConfigError(
+                f"its command {program!r} was not found, or is not executable; install it on the "
+                "worker's PATH or give its full path"
+            )
+        return [os.path.abspath(found), *arguments]
+
+    def _unsent(self, error: Exception) -> Report:
+        return Report(state="unsent", detail=clip(f"agent {self._name}: {error}"))
+
+    async def _let_go(self, turn: Turn) -> None:
+        """End a turn whose reports nobody reads any more."""
+        turn.receipt.mark_lost()
+        turn.session.questions.drop()
+        turn.stop(Reason(code="orphaned", note="the worker can no longer follow it"), _PARTING)
+        if run := self._runs.get(turn):
+            try:
+                await asyncio.wait([run], timeout=2 * _PARTING)
+            finally:
+                # This closes the line to the reaper, which then kills whatever is left.
+                run.cancel()
+
+    def _retire(self, key: str, turn: Turn) -> None:
+        def forget() -> None:
+            if self._turns.get(key) is turn:
+                del self._turns[key]
+
+        del self._runs[turn]
+        asyncio.get_running_loop().call_later(_REMEMBERED, forget)
+
+
+def _receipt(call: Call) -> Receipt | None:
+    """The task's receipt, if it was started on this host."""
+    if os.name == "posix":
+        with suppress(OSError):
+            if (receipt := Receipt(call.key)).claimed:
+                return receipt
+    return None
+
+
+async def _sweep(receipt: Receipt, seconds: float) -> bool:
+    """Have the task's reaper kill its tree, and say whether it has done so in time."""
+    receipt.ask_to_end()
+    deadline = time.monotonic() + seconds
+    while not receipt.gone and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+    return receipt.gone
+
+
+def _with_output(turn: Turn, end: Report) -> Report:
+    """An end that stands alone, since it may overtake the reports of `start`."""
+    output = turn.session.output
+    usage = None if output.spend == Spend() else output.spend
+    return end.model_copy(update={"chunks": output.transcript.chunks(), "usage": usage})

@@ -1,0 +1,139 @@
+"""Turns an agent's session updates into artifacts and spend.
+
+    message, message-2, ...   what it said, as text
+    tool-1, ...               a tool call: its content, and last its title, status and input
+    diff-1, ...               the changes that a tool call made
+    terminal-1, ...           what a command printed (version 2)
+
+Only messages hold text parts, so a reply's text is what the agent said and nothing else.
+"""
+
+import base64
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from countermand.agents.acp.content import to_part
+from countermand.agents.acp.wire import Json, Scrubber, fields, items, string
+from countermand.model.calls import Report
+from countermand.model.errors import clip
+from countermand.model.transcript import Chunk, Transcript
+from countermand.model.values import Part, Spend
+
+_TOOL_FIELDS = (
+    "toolCallId",
+    "title",
+    "name",
+    "kind",
+    "status",
+    "locations",
+    "rawInput",
+    "rawOutput",
+)
+
+
+@dataclass
+class _Tool:
+    summary: Json = field(default_factory=dict)
+    content: list[Json] = field(default_factory=list)
+
+
+class Output:
+    """All that one turn has produced. What is new goes to `report` as it comes."""
+
+    def __init__(self, report: Callable[[Report], None], scrub: Scrubber) -> None:
+        self.transcript = Transcript()
+        self.spend = Spend()
+        self._report = report
+        self._scrub = scrub
+        self._names: dict[tuple[str, str], str] = {}
+        self._counts: Counter[str] = Counter()
+        self._tools: dict[str, _Tool] = {}
+        self._data: dict[str, list[Json]] = {}
+
+    def take(self, update: Json) -> None:
+        """Take in one update. A kind that holds no output is passed over."""
+        message = string(update.get("messageId"))
+        terminal = string(update.get("terminalId"))
+        match update.get("sessionUpdate"):
+            case "agent_message_chunk" if block := fields(update.get("content")):
+                self._append(self._name("message", message), to_part(block))
+            case "agent_message" if "content" in update:
+                parts = [to_part(block) for block in items(update["content"])]
+                self._apply(Chunk(id=self._name("message", message), parts=parts, replace=True))
+            case "tool_call" | "tool_call_update":
+                self.tool_call(update)
+            case "tool_call_content_chunk":
+                tool = self._tools.setdefault(string(update.get("toolCallId")), _Tool())
+                self.tool_call(update | {"content": [*tool.content, update.get("content")]})
+            case "terminal_output_chunk":
+                self._printed(terminal, update.get("data"), replace=False)
+            case "terminal_update" if update.get("output"):
+                self._printed(terminal, fields(update["output"]).get("data"), replace=True)
+            case "usage_update":
+                cost = fields(update.get("cost"))
+                # Each token in the context has been paid for at least once.
+                self._spent("tokens", update.get("used"))
+                if cost.get("currency") == "USD" and type(cost.get("amount")) in (int, float):
+                    self._spent("usd", Decimal(str(cost["amount"])))
+
+    def take_total(self, ending: Json) -> None:
+        """Take the token count that may come with a stop reason."""
+        self._spent("tokens", fields(ending.get("usage")).get("totalTokens"))
+
+    def tool_call(self, update: Json) -> Json:
+        """Take in news of a tool call, and give all that is known of it."""
+        id = string(update.get("toolCallId"))
+        tool = self._tools.setdefault(id, _Tool())
+        title = tool.summary.get("title")
+        tool.summary |= {key: update[key] for key in _TOOL_FIELDS if update.get(key) is not None}
+        if update.get("content") is not None:
+            tool.content = items(update["content"])
+        done = tool.summary.get("status") in ("completed", "failed")
+        rest = [item for item in tool.content if item.get("type") != "diff"]
+        self._set(self._name("tool", id), [*rest, dict(tool.summary)], done)
+        if diffs := [item for item in tool.content if item.get("type") == "diff"]:
+            self._set(self._name("diff", id), diffs, done)
+        if tool.summary.get("title") != title:
+            self._report(Report(progress=clip(string(tool.summary["title"]), 200)))
+        return tool.summary
+
+    def _name(self, kind: str, id: str) -> str:
+        if (kind, id) not in self._names:
+            self._counts[kind] += 1
+            self._names[kind, id] = f"{kind}-{self._counts[kind]}"
+            if self._names[kind, id] == "message-1":
+                self._names[kind, id] = "message"
+        return self._names[kind, id]
+
+    def _printed(self, terminal: str, encoded: object, *, replace: bool) -> None:
+        with suppress(ValueError):
+            text = self._scrub.text(base64.b64decode(string(encoded)).decode(errors="replace"))
+            name = self._name("terminal", terminal)
+            at = 0 if replace else self.transcript.end(name)
+            self._apply(Chunk(id=name, at=at, parts=[Part(data={"output": text})], replace=replace))
+
+    def _append(self, name: str, part: Part) -> None:
+        self._apply(Chunk(id=name, at=self.transcript.end(name), parts=[part]))
+
+    def _set(self, name: str, data: list[Json], complete: bool) -> None:
+        """Make `data` an artifact's parts, sending again only those from the first change on."""
+        before, self._data[name] = self._data.get(name, []), data
+        at = 0
+        while at < min(len(before), len(data)) and before[at] == data[at]:
+            at += 1
+        parts = [Part(data=item) for item in data[at:]]
+        self._apply(Chunk(id=name, at=at, parts=parts, complete=complete, replace=True))
+
+    def _apply(self, chunk: Chunk) -> None:
+        if news := self.transcript.apply(chunk):
+            self._report(Report(chunks=[news]))
+
+    def _spent(self, unit: str, amount: object) -> None:
+        with suppress(ValueError):
+            total = self.spend.at_least(Spend.model_validate({unit: amount}))
+            if total != self.spend:
+                self.spend = total
+                self._report(Report(usage=total))

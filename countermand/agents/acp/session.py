@@ -1,0 +1,201 @@
+"""The client's side of one session with one prompt, in either version of the protocol.
+
+It does no I/O and never waits: messages come in through `wire`, and `ending` says how the agent
+itself said that the turn ended.
+"""
+
+from collections.abc import Callable
+from importlib.metadata import version as installed_version
+
+from countermand.agents.acp.content import OPTIONAL_BLOCKS, to_block
+from countermand.agents.acp.output import Output
+from countermand.agents.acp.questions import Form, Permission, Questions
+from countermand.agents.acp.wire import (
+    CANCEL_REQUEST,
+    CANCELLED,
+    METHOD_NOT_FOUND,
+    Exchange,
+    Json,
+    Scrubber,
+    Wire,
+    fields,
+    string,
+)
+from countermand.model.calls import Report
+from countermand.model.errors import UsageError, clip
+from countermand.model.values import Part, Reason
+
+IMPLEMENTATION = {"name": "countermand", "version": installed_version("countermand")}
+
+
+class Session:
+    def __init__(
+        self,
+        write: Callable[[bytes], None],
+        report: Callable[[Report], None],
+        policy: str,
+        scrub: Scrubber,
+    ) -> None:
+        self.wire = Wire(write, self._on_message, scrub)
+        self.output = Output(report, scrub)
+        self.questions = Questions(policy, self.wire, report)
+        self.version = 0
+        self.id = ""
+        self.ending: Report | None = None
+        """The first end that the agent reported. Later ones change nothing."""
+        self.early_idle: Json | None = None
+        """An end reported before the prompt was inserted, which may be that of other work."""
+        self.inserted = False
+        """The prompt is known to be in the conversation (version 2)."""
+        self._policy = policy
+        self._accepted: list[str] = []
+        self._closable = False
+        self._prompt: Exchange | None = None
+        self._running = False
+        self._cancel: Json | None = None
+        self._withdrawn = False
+
+    @property
+    def prompted(self) -> bool:
+        return self._prompt is not None
+
+    def initialize(self, offer: int) -> Exchange:
+        capabilities: Json = {"elicitation": {"form": {}}} if self._policy == "ask" else {}
+        # An offer of 2 is also a valid request of version 1, which an older agent answers with 1.
+        params = {"clientInfo": IMPLEMENTATION, "clientCapabilities": capabilities}
+        if offer == 2:
+            params |= {"info": IMPLEMENTATION, "capabilities": capabilities}
+        return self.wire.request("initialize", {"protocolVersion": offer, **params})
+
+    def agree(self, result: Json) -> None:
+        """Take the reply to `initialize`. Raises UsageError if no version is shared."""
+        if result.get("protocolVersion") not in (1, 2):
+            raise UsageError(
+                f"it speaks version {clip(str(result.get('protocolVersion')), 20)} of the "
+                "protocol, and Countermand speaks 1 and 2"
+            )
+        # Agents of version 1 are known to repeat whatever number they were offered.
+        self.version = 2 if result["protocolVersion"] == 2 and "info" in result else 1
+        if self.version == 2:
+            blocks = fields(fields(result.get("capabilities")).get("session")).get("prompt")
+            self._closable = True
+        else:
+            offered = fields(result.get("agentCapabilities"))
+            blocks = offered.get("promptCapabilities")
+            self._closable = fields(offered.get("sessionCapabilities")).get("close") is not None
+        self._accepted = [k for k in OPTIONAL_BLOCKS if fields(blocks).get(k) not in (None, False)]
+
+    def open(self, cwd: str) -> Exchange:
+        def opened(exchange: Exchange) -> None:
+            self.id = string(fields(exchange.result).get("sessionId"))
+
+        return self.wire.request("session/new", {"cwd": cwd, "mcpServers": []}, opened)
+
+    def prompt(self, parts: list[Part]) -> None:
+        """Raises UsageError, and sends nothing, if the agent cannot take these parts."""
+        blocks = [to_block(part, self._accepted) for part in parts or [Part(text="")]]
+        params = {"sessionId": self.id, "prompt": blocks}
+        self._prompt = self.wire.request("session/prompt", params, self._on_reply)
+
+    def cancel(self, reason: Reason | None) -> None:
+        self._cancel = {"sessionId": self.id}
+        if reason:
+            # One key, because an SDK merges the keys of `_meta` into its handler's arguments.
+            why = reason.model_dump(include={"code", "by", "note"})
+            self._cancel["_meta"] = {"countermand": {"reason": why}}
+        self.wire.notify("session/cancel", self._cancel)
+        self.questions.close()
+        if self.version == 2:
+            self.withdraw_prompt()
+
+    def withdraw_prompt(self) -> None:
+        """Cancel the prompt as a request, if it is still one."""
+        if self._prompt and not (self._prompt.done or self.inserted or self._withdrawn):
+            self._withdrawn = True
+            self.wire.notify(CANCEL_REQUEST, {"requestId": self._prompt.id})
+
+    def close(self) -> Exchange | None:
+        self.questions.close()
+        if not self._closable:
+            return None
+        return self.wire.request("session/close", self._cancel or {"sessionId": self.id})
+
+    def take_early_idle(self) -> None:
+        if self.early_idle:
+            self._stopped(self.early_idle)
+
+    def _on_message(self, message: Json) -> None:
+        method, params = message["method"], fields(message.get("params"))
+        if "id" not in message:
+            if method == CANCEL_REQUEST and "requestId" in params:
+                self.questions.withdraw(params["requestId"])
+            elif method == "session/update" and self.id and params.get("sessionId") == self.id:
+                self._on_update(fields(params.get("update")))
+        elif method == "session/request_permission":
+            call = fields(params.get("toolCall") or fields(params.get("subject")).get("toolCall"))
+            tool = self.output.tool_call(call) if call else {}
+            self.questions.ask(message["id"], Permission.read(params, tool))
+        elif method == "elicitation/create" and params.get("mode") == "form":
+            form = Form(string(params.get("message")), fields(params.get("requestedSchema")))
+            self.questions.ask(message["id"], form)
+        elif method == "elicitation/create":
+            self.wire.reply(message["id"], {"action": "cancel" if self._cancel else "decline"})
+        else:
+            self.wire.refuse(message["id"], METHOD_NOT_FOUND, "Method not found")
+
+    def _on_update(self, update: Json) -> None:
+        kind = update.get("sessionUpdate")
+        self.output.take(update)
+        if self.version == 1 or not self.prompted:
+            return
+        if kind in ("user_message", "user_message_chunk"):
+            self.early_idle = None
+            self._on_inserted()
+        elif kind == "state_update" and update.get("state") in ("running", "requires_action"):
+            self._running, self.early_idle = True, None
+        elif kind == "state_update" and update.get("state") == "idle":
+            # With no stop reason and no work before it, an idle update is only a snapshot.
+            ends_work, self._running = self._running or update.get("stopReason"), False
+            confirms = self._cancel and update.get("stopReason") == "cancelled"
+            if confirms or (ends_work and self.inserted):
+                self._stopped(update)
+            elif ends_work:
+                self.early_idle = self.early_idle or update
+
+    def _on_reply(self, reply: Exchange) -> None:
+        if reply.error is None and self.version == 1:
+            self._stopped(fields(reply.result))
+        elif reply.error is None:
+            self._on_inserted()
+        elif reply.error.get("code") == CANCELLED:
+            self._cancelled(reply.complaint)
+        else:
+            self._end(Report(state="failed", detail=f"the prompt failed: {reply.complaint}"))
+
+    def _on_inserted(self) -> None:
+        if self._cancel and not self.inserted and not self.ending:
+            # The cancel may have found nothing to cancel, and one too many is harmless.
+            self.wire.notify("session/cancel", self._cancel)
+        self.inserted = True
+
+    def _stopped(self, ending: Json) -> None:
+        self.output.take_total(ending)
+        reason = ending.get("stopReason")
+        if reason is None and self.version == 2:
+            reason = "cancelled" if self._cancel else "end_turn"
+        if reason == "end_turn":
+            self._end(Report(state="completed"))
+        elif reason == "cancelled":
+            self._cancelled("stop reason cancelled")
+        else:
+            why = string(fields(ending.get("error")).get("message"))
+            detail = f"the agent stopped with the reason {reason or 'missing'}"
+            self._end(Report(state="failed", detail=clip(f"{detail}: {why}" if why else detail)))
+
+    def _cancelled(self, how: str) -> None:
+        detail = None if self._cancel else f"the agent cancelled its own work: {how}"
+        self._end(Report(state="canceled", detail=detail))
+
+    def _end(self, ending: Report) -> None:
+        self.ending = self.ending or ending
+        self.questions.close()

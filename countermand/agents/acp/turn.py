@@ -1,0 +1,316 @@
+"""One task from the start of its agent to the death of its last process.
+
+Whatever ends the turn, it leaves by the same ladder, and skips the rungs that it does not need:
+
+    session/cancel, and every pending request answered     only for a stop
+    $/cancel_request for a prompt that is still open, and session/close
+    end of input                                           only if the agent said that it ended
+    SIGTERM to the tree
+    SIGKILL to the tree
+
+Each wait has a limit of its own, and under a stop also a share of the time that is left.
+"""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import structlog
+
+from countermand.agents.acp.receipts import Receipt
+from countermand.agents.acp.session import Session
+from countermand.agents.acp.settings import ACPSettings
+from countermand.agents.acp.tree import Tree
+from countermand.agents.acp.wire import Exchange, Scrubber, fields
+from countermand.model.calls import Call, Report
+from countermand.model.errors import UsageError, clip, describe
+from countermand.model.limits import MIB, SOURCE_BYTES
+from countermand.model.values import Part, Reason
+
+# The longest wait on each rung, in seconds.
+_CLOSE = 2.0
+_EXIT = 0.5
+_TERMINATE = 1.0
+KILL = 10.0
+_DRAIN = 1.0
+_LAST_WORDS = 0.5
+# How long a stray line, or an end that came before the prompt's insertion, may stay unexplained.
+_STRAY = 10.0
+_EARLY_IDLE = 2.0
+
+_AUTH_REQUIRED = -32000
+_NEVER_PROMPTED = "the agent was stopped before the prompt was sent"
+
+_log = structlog.get_logger(__name__)
+
+
+@dataclass(frozen=True)
+class _Stop:
+    reason: Reason | None
+    at: float
+    allowed: float
+
+
+class Turn:
+    """News goes to `reports`. The last is `end`, which is a `fault` unless the tree is gone."""
+
+    def __init__(
+        self, call: Call, settings: ACPSettings, command: list[str], cwd: str, receipt: Receipt
+    ) -> None:
+        self.reports: asyncio.Queue[Report] = asyncio.Queue()
+        self.end: Report | None = None
+        self.ended = asyncio.Event()
+        self.receipt = receipt
+        self._call = call
+        self._settings = settings
+        self._command = command
+        self._cwd = cwd
+        self._env = settings.environment()
+        self._scrub = Scrubber(self._env.get(name, "") for name in settings.pass_env)
+        self._changed = asyncio.Event()
+        self._stop: _Stop | None = None
+        self.cancel_sent = False
+        self._forced = False
+        self._said: Report | None = None
+        self._garbled: str | None = None
+        self._connect()
+
+    def _connect(self) -> None:
+        self._tree = Tree(self._on_output, self._changed.set)
+        self.session = Session(
+            self._tree.write, self.reports.put_nowait, self._settings.permissions, self._scrub
+        )
+
+    def stop(self, reason: Reason | None, seconds: float) -> None:
+        """Have it end within `seconds`. The cancel is written before this returns."""
+        if self._stop is None:
+            self._stop = _Stop(reason, time.monotonic(), seconds)
+            if self.session.prompted and not self.session.ending and not self._forced:
+                self.cancel_sent = True
+                self.session.cancel(reason)
+            self._changed.set()
+
+    def answer(self, question: str | None, parts: list[Part]) -> None:
+        self.session.questions.answer(question, parts)
+
+    async def run(self, go: asyncio.Event) -> None:
+        """Start the agent at once, and prompt it once `go` is set or never."""
+        end = Report(fault="the worker let go of the agent, and its processes are being killed")
+        try:
+            end = await self._run(go)
+        except Exception as error:
+            end = Report(fault=f"the agent could not be followed: {describe(error)}")
+        finally:
+            self._tree.close()
+            self.end = end
+            self.reports.put_nowait(end)
+            self.ended.set()
+
+    async def _run(self, go: asyncio.Event) -> Report:
+        try:
+            await self._open()
+            await go.wait()
+            if self._stop:
+                raise UsageError(_NEVER_PROMPTED)
+            self.session.prompt(self._call.parts)
+        except (UsageError, OSError) as error:
+            trouble = str(error)
+        else:
+            trouble = await self._follow()
+            await self._ask_to_stop()
+        if not await self._end_tree():
+            return Report(fault=self._why_not_gone())
+        if self.session.prompted:
+            return self._verdict(trouble)
+        if self._stop:
+            return Report(state="canceled", killed=True, detail=_NEVER_PROMPTED)
+        return Report(state="failed", detail=self._explain(trouble))
+
+    async def _open(self) -> None:
+        hello = await self._greet(self._settings.version or 2)
+        if hello.error is not None and self._settings.version is None:
+            # An agent of version 1 may refuse a newer offer, and may be initialized only once.
+            self._tree.kill(restart=True)
+            await self._until(lambda: self._tree.unguarded, KILL)
+            if not self._tree.gone or self.receipt.gone or not self.receipt.claimed:
+                raise UsageError(f"it refused version 2 of the protocol: {hello.complaint}")
+            self._tree.close()
+            self._connect()
+            hello = await self._greet(1)
+        if hello.error is not None:
+            raise UsageError(f"it refused to initialize: {hello.complaint}")
+        self.session.agree(fields(hello.result))
+        if self._settings.version not in (None, self.session.version):
+            raise UsageError(
+                f"it speaks version {self.session.version} of the protocol; "
+                "change or remove `version` in its config"
+            )
+        opened = await self._reply(self.session.open(self._cwd), "session/new")
+        if opened.error is not None:
+            login = opened.error.get("code") == _AUTH_REQUIRED
+            hint = "; log it in as the worker's user, or name its key in pass_env" if login else ""
+            raise UsageError(f"it refused to open a session: {opened.complaint}{hint}")
+        if not self.session.id:
+            raise UsageError("its reply to session/new has no sessionId")
+
+    async def _greet(self, offer: int) -> Exchange:
+        await self._tree.start(self._command, self._env, self._cwd, self.receipt.folder)
+        return await self._reply(self.session.initialize(offer), "initialize")
+
+    async def _reply(self, exchange: Exchange, method: str) -> Exchange:
+        limit = self._settings.start_timeout
+        trouble = await self._attend(lambda: exchange.done, limit)
+        if self._stop:
+            raise UsageError(_NEVER_PROMPTED)
+        if not exchange.done:
+            raise UsageError(
+                trouble
+                or self.session.wire.stray
+                or f"it did not answer {method} in {limit:g} s; check that the command starts "
+                "it in ACP mode, or raise start_timeout"
+            )
+        return exchange
+
+    async def _follow(self) -> str:
+        """Wait for the turn's end, a stop, or trouble, and give the trouble."""
+        session = self.session
+
+        def doubtful() -> bool:
+            return session.inserted and session.early_idle is not None
+
+        while not (trouble := await self._attend(lambda: bool(session.ending) or doubtful())):
+            if session.ending or self._stop:
+                break
+            # The agent has not echoed the prompt. If it never does, that end was the prompt's.
+            if not await self._until(lambda: not doubtful() or bool(self._stop), _EARLY_IDLE):
+                session.take_early_idle()
+        return trouble
+
+    async def _attend(self, done: Callable[[], bool], limit: float | None = None) -> str:
+        """Wait for `done`, a stop or the limit, or else give the trouble that came first."""
+        wire, tree = self.session.wire, self._tree
+
+        def over() -> bool:
+            return done() or bool(self._stop or self._trouble())
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit):
+                while not over():
+                    await self._until(lambda: over() or bool(wire.stray))
+                    # A banner does no harm, as long as messages follow it.
+                    if not await self._until(lambda: over() or not wire.stray, _STRAY):
+                        return wire.stray or ""
+        if not done() and self._trouble() and (tree.mute or tree.exit is not None):
+            # Its exit and its last words travel by different pipes.
+            await self._until(lambda: tree.mute and tree.exit is not None, _LAST_WORDS, 0.2)
+        return "" if done() else self._trouble()
+
+    def _trouble(self) -> str:
+        tree, wire = self._tree, self.session.wire
+        if tree.error:
+            return f"it could not be started: {tree.error}"
+        if self._garbled or wire.broken:
+            return self._garbled or wire.broken or ""
+        if tree.exit is not None:
+            return "; ".join(filter(None, [_exited(tree.exit), wire.stray]))
+        return "it closed its output" if tree.mute or tree.unguarded else ""
+
+    async def _ask_to_stop(self) -> None:
+        session, tree = self.session, self._tree
+
+        def deaf() -> bool:
+            return tree.mute or tree.unguarded or tree.exit is not None
+
+        if self.cancel_sent:
+            limit = self._settings.cancel_timeout
+            await self._until(lambda: bool(session.ending) or deaf(), limit, 0.5)
+        if deaf():
+            return
+        if not session.ending:
+            session.withdraw_prompt()
+        closing = session.close()
+
+        def closed() -> bool:
+            said = session.ending or not self.cancel_sent
+            return bool(said) and (closing is None or closing.done)
+
+        await self._until(lambda: closed() or deaf(), _CLOSE, 0.65)
+
+    async def _end_tree(self) -> bool:
+        """Whether the tree is known to be gone."""
+        tree = self._tree
+        if not tree.started:
+            self.receipt.mark_gone()
+            return True
+        if tree.exit is None:
+            # A signalled agent may report a normal finish, so its word counts only up to here.
+            self._forced, self._said = True, self.session.ending
+            if self._said:
+                tree.close_input()
+                await self._until(lambda: tree.exit is not None or tree.unguarded, _EXIT, 0.7)
+        self.session.questions.close()
+        tree.terminate()
+        await self._until(lambda: tree.empty or tree.unguarded, _TERMINATE, 0.75)
+        tree.kill()
+        await self._until(lambda: tree.gone or tree.unguarded, KILL)
+        await self._until(lambda: tree.drained, _DRAIN, 1)
+        return tree.gone
+
+    def _verdict(self, trouble: str) -> Report:
+        said = self._said if self._forced else self.session.ending
+        if said and said.state == "completed":
+            # A reply with a piece missing is no success.
+            trouble = trouble or self._garbled or self.session.wire.broken or ""
+        if trouble:
+            return Report(state="failed", detail=self._explain(trouble))
+        why = "did not confirm the cancel" if self._forced else "exited without confirming"
+        return said or Report(state="canceled", killed=True, detail=f"the agent {why}")
+
+    def _why_not_gone(self) -> str:
+        if self._tree.unguarded:
+            return "the process that kept track of the agent's was killed, so some may be left"
+        return "some of the agent's processes have outlived SIGKILL"
+
+    def _explain(self, trouble: str) -> str:
+        # Scrubbed before it is cut, so that no piece of a secret is left.
+        stderr = " ".join(self._scrub.text(self._tree.stderr.decode(errors="replace")).split())
+        last_words = f"; its stderr ends: {stderr[-500:]}" if stderr and not self._stop else ""
+        return clip(f"agent {self._call.agent}: {clip(trouble, 1200)}{last_words}")
+
+    def _on_output(self, data: bytes) -> None:
+        if self._garbled:
+            return
+        try:
+            self.session.wire.feed(data)
+        except Exception as error:
+            _log.exception("unreadable ACP message", agent=self._call.agent)
+            self._garbled = f"it sent a message that cannot be read: {describe(error)}"
+        if self.session.output.transcript.weight > SOURCE_BYTES:
+            self._garbled = f"its output is over the limit of {SOURCE_BYTES // MIB} MiB"
+        self._changed.set()
+
+    async def _until(
+        self, done: Callable[[], bool], limit: float | None = None, share: float | None = None
+    ) -> bool:
+        """Wait for `done`, at most `limit` seconds and until `share` of a stop's time has gone."""
+        began = time.monotonic()
+        while not done():
+            ends = [] if limit is None else [began + limit]
+            if self._stop and share is not None:
+                ends.append(self._stop.at + share * self._stop.allowed)
+            if ends and min(ends) <= time.monotonic():
+                return False
+            self._changed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(ends) - time.monotonic() if ends else None):
+                    await self._changed.wait()
+        return True
+
+
+def _exited(status: int) -> str:
+    if status >= 0:
+        return f"it exited with status {status}"
+    return f"it was ended by signal {-status} ({signal.strsignal(-status)})"

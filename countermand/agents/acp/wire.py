@@ -1,0 +1,160 @@
+"""JSON-RPC with one message a line, handled strictly in the order of arrival.
+
+Order is what tells a final update from a late one, and a first stop reason from a second.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from countermand.model.errors import clip
+from countermand.model.limits import MIB
+
+Json = dict[str, Any]
+RequestId = int | str | None
+
+CANCELLED = -32800
+METHOD_NOT_FOUND = -32601
+CANCEL_REQUEST = "$/cancel_request"
+
+_LONGEST_LINE = 64 * MIB
+_DEEPEST = 32
+_SHORTEST_SECRET = 8
+
+
+def fields(value: object) -> Json:
+    """`value` if it is an object, and otherwise an empty one."""
+    return value if isinstance(value, dict) else {}
+
+
+def items(value: object) -> list[Json]:
+    """The objects in `value`, if it is an array."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def string(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+class Scrubber:
+    """Makes what an agent says fit to store: no secrets, and nothing that JSON cannot carry."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        long_enough = (secret for secret in secrets if len(secret) >= _SHORTEST_SECRET)
+        self._secrets = sorted(long_enough, key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[secret]")
+        return text.encode(errors="replace").decode()
+
+    def value(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, float) and not math.isfinite(value):
+            return None
+        if isinstance(value, dict | list) and depth >= _DEEPEST:
+            return "[nested too deeply]"
+        if isinstance(value, dict):
+            return {self.text(key): self.value(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.value(item, depth + 1) for item in value]
+        return value
+
+
+@dataclass
+class Exchange:
+    """A request of ours, and its response once there is one."""
+
+    id: int
+    on_done: Callable[["Exchange"], None]
+    result: Json | None = None
+    error: Json | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.result is not None or self.error is not None
+
+    @property
+    def complaint(self) -> str:
+        """The error as one line."""
+        error = self.error or {}
+        data = f": {json.dumps(error['data'], ensure_ascii=False)}" if error.get("data") else ""
+        return clip(f"{error.get('message', 'error')} ({error.get('code')}){data}", 600)
+
+
+class Wire:
+    """One end of a connection. `on_message` gets each request and notification."""
+
+    def __init__(
+        self, write: Callable[[bytes], None], on_message: Callable[[Json], None], scrub: Scrubber
+    ) -> None:
+        self.stray: str | None = None
+        """The first line since the last message that was no message, such as a banner."""
+        self.broken: str | None = None
+        """Why a message was lost."""
+        self._write = write
+        self._on_message = on_message
+        self._scrub = scrub
+        self._line = bytearray()
+        self._ids = count()
+        self._open: dict[int, Exchange] = {}
+
+    def request(
+        self, method: str, params: Json, on_done: Callable[[Exchange], None] = lambda _: None
+    ) -> Exchange:
+        exchange = Exchange(next(self._ids), on_done)
+        self._open[exchange.id] = exchange
+        self._send(id=exchange.id, method=method, params=params)
+        return exchange
+
+    def notify(self, method: str, params: Json) -> None:
+        self._send(method=method, params=params)
+
+    def reply(self, id: RequestId, result: Json) -> None:
+        self._send(id=id, result=result)
+
+    def refuse(self, id: RequestId, code: int, message: str) -> None:
+        self._send(id=id, error={"code": code, "message": message})
+
+    def feed(self, data: bytes) -> None:
+        """Take in bytes from the other end."""
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            line, self._line = self._line + end, bytearray()
+            self._read(line.decode(errors="replace").strip())
+        self._line += rest
+        if len(self._line) > _LONGEST_LINE:
+            self._line.clear()
+            self.broken = f"it printed a line of more than {_LONGEST_LINE // MIB} MiB"
+
+    def _read(self, line: str) -> None:
+        if not line:
+            return
+        try:
+            message = fields(self._scrub.value(json.loads(line)))
+        except (ValueError, RecursionError):
+            message = {}
+        id = message.get("id")
+        if isinstance(message.get("method"), str) and isinstance(id, RequestId):
+            self.stray = None
+            self._on_message(message)
+        elif "result" in message or "error" in message:
+            self.stray = None
+            if type(id) is int and (exchange := self._open.pop(id, None)):
+                if message.get("error") is not None:
+                    exchange.error = fields(message["error"])
+                else:
+                    exchange.result = fields(message.get("result"))
+                exchange.on_done(exchange)
+        elif self.broken is None:
+            fault = f"it printed a line that is not JSON-RPC: {clip(self._scrub.text(line), 200)!r}"
+            if '"jsonrpc"' in line:
+                self.broken = fault
+            self.stray = self.stray or fault
+
+    def _send(self, **message: object) -> None:
+        self._write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")

@@ -1,0 +1,57 @@
+"""The command line of the simulated ACP agent."""
+
+import argparse
+import asyncio
+import os
+
+from countermand.testing.acp.peer import CANCEL_MANNERS, Peer
+from countermand.testing.acp.script import STEPS, parse, perform
+
+_SWITCHES = {
+    "stubborn": "ignore SIGTERM and the end of input",
+    "finish-when-killed": "answer SIGTERM or the end of input with a normal finish",
+    "mute": "never answer initialize",
+    "needs-login": "refuse session/new",
+    "no-close": "do not offer session/close (version 1)",
+    "refuse-newer": "refuse an offer of version 2 in place of answering 1",
+    "repeat-version": "claim whichever version is offered, and speak 1",
+    "hold-prompt": "do not insert the prompt until it is cancelled as a request (version 2)",
+    "insert-late": "insert the prompt only after a cancel, and miss that cancel (version 2)",
+    "reply-last": "answer the prompt only after the turn has ended (version 2)",
+    "no-echo": "do not echo the prompt (version 2)",
+    "warm-up": "report other work, and its end, before inserting the prompt (version 2)",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m countermand.testing.acp",
+        description="A simulated ACP agent on stdio. For each prompt it performs the steps.",
+        epilog="steps:\n" + "\n".join(f"  {step.__doc__}" for step in STEPS.values()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("steps", nargs="*", default=["echo"], metavar="STEP")
+    parser.add_argument("--log", help="append what it hears, says and does here, as JSON Lines")
+    parser.add_argument("--version", type=int, choices=[1, 2], help="speak only this version")
+    parser.add_argument(
+        "--on-cancel",
+        choices=CANCEL_MANNERS,
+        default="confirm",
+        help="; ".join(f"{name}: {what}" for name, what in CANCEL_MANNERS.items()),
+    )
+    for name, what in _SWITCHES.items():
+        parser.add_argument(f"--{name}", action="store_true", help=what)
+    options = parser.parse_intermixed_args()
+    try:
+        steps = parse(options.steps)
+    except ValueError as error:
+        parser.error(str(error))
+    asyncio.new_event_loop().run_until_complete(
+        Peer(options, lambda peer: perform(peer, steps)).serve()
+    )
+    # The thread that reads standard input cannot be joined.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
