@@ -9,10 +9,12 @@ MEMBERS = 10_000
 DEPTH = 32
 """Levels of child delegations below the root."""
 NAME_LENGTH = 100
+NESTING = 64
+"""Levels of lists and objects in one value."""
 ID_BYTES = 900
 """A run's id, a child's included. Temporal allows 1,000, and ids of ours are built on it."""
 SOURCE_BYTES = 100 * MIB
-"""The output of one agent, or one emitted artifact."""
+"""The output of one agent, or all that one scope emits."""
 OUTPUT_BYTES = 256 * MIB
 """The output that one workflow holds. A child delegation's large parts do not count."""
 INLINE_BYTES = 128 * 1024
@@ -22,6 +24,8 @@ HISTORY_BYTES = 20 * MIB
 SIGNALS = 9_000
 TASK_BYTES = 3 * MIB // 2
 """Arguments sent from one workflow task. Its whole reply must fit gRPC's 4 MiB."""
+HOST_WAIT = 120
+"""Seconds that work pinned to a host waits for one of its workers."""
 
 
 def flush_interval(flushes: int) -> float:

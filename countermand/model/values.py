@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -15,6 +16,8 @@ from pydantic import (
 )
 from pydantic_core import to_json, to_jsonable_python
 
+from countermand.model import limits
+
 Input = TypeVar("Input")
 Result = TypeVar("Result")
 
@@ -23,6 +26,26 @@ Money = Annotated[
     Field(ge=0, lt=10**15),
     PlainSerializer(lambda amount: format(amount, "f"), return_type=str, when_used="json"),
 ]
+
+
+
+def portable(value: Any) -> Any:
+    """`value`, which is JSON, once it is sure to survive being written into a record and read.
+
+    A value that failed there instead would leave its workflow stuck.
+    """
+    level = [value]
+    for _ in range(limits.NESTING):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+        if not level:
+            to_json(value)
+            return value
+    raise ValueError(f"data is nested more than {limits.NESTING} levels deep")
 
 
 class Record(BaseModel):
@@ -89,7 +112,7 @@ class Part(Record):
     """
 
     text: str | None = None
-    data: Any = None
+    data: Annotated[Any, AfterValidator(portable)] = None
     raw: str | None = None
     url: str | None = None
     filename: str | None = None

@@ -1,0 +1,128 @@
+"""Tells a run's story as events, from the same records that rebuild its ledger."""
+
+from pydantic import Field
+
+from countermand.model import standing
+from countermand.model.calls import Report
+from countermand.model.entry import Entry
+from countermand.model.ledger import Ledger, Page
+from countermand.model.messages import Notice
+from countermand.model.news import hear, take_notice
+from countermand.model.outcome import Outcome, kind_of, source_of, state_of
+from countermand.model.transcript import Chunk, Transcript
+from countermand.model.values import Reason, Record
+
+
+class Event(Record):
+    """One thing that happened in a run's tree. Readers must expect new types.
+
+    state      the run's own `state` changed, perhaps with a `reason`
+    status     the `state`, `stop` or `effect` of the step or child at `source` changed
+    progress   `source` says `text`
+    artifact   `source` produced `chunk`
+    question   `source` asks `text`, perhaps with `choices`
+    outcome    the last event: the run has settled
+    """
+
+    type: str
+    offset: str = ""
+    """Give this to `events()` to go on after this event."""
+    time: float = 0
+    source: str = ""
+    kind: str | None = None
+    state: str | None = None
+    stop: str | None = None
+    effect: str | None = None
+    reason: Reason | None = None
+    text: str | None = None
+    choices: list[str] = Field(default_factory=list)
+    chunk: Chunk | None = None
+    outcome: Outcome | None = None
+
+
+class Narrator:
+    """Rebuilds one workflow's ledger. The same history always gives the same events."""
+
+    def __init__(self) -> None:
+        self.ledger: Ledger | None = None
+        self._told: dict[str, Event] = {}
+        self._asked: dict[str, str | None] = {}
+        self._shown: dict[str, Transcript] = {}
+        self._state: str | None = None
+
+    def page(self, page: Page) -> list[Event]:
+        if self.ledger is None:
+            self.ledger = Ledger(Entry.model_validate(page.changes[0]))
+        # A page is one moment, so nothing is told of an entry until all of it has been applied.
+        entries = [self.ledger.redo(change) for change in page.changes]
+        events, done = self._run_state() if self._state is None else [], 0
+        for before, report in page.output:
+            events += self._changes(entries[done:before]) + self._hear(report)
+            done = before
+        return events + self._changes(entries[done:]) + self._run_state()
+
+    def reports(self, reports: list[Report]) -> list[Event]:
+        return [event for report in reports for event in self._hear(report)] + self._run_state()
+
+    def notice(self, notice: Notice) -> list[Event]:
+        assert self.ledger is not None
+        with self.ledger.quietly():
+            take_notice(self.ledger, notice)
+        return self._run_state()
+
+    def _hear(self, report: Report) -> list[Event]:
+        assert self.ledger is not None
+        entry = self.ledger.entries[report.key]
+        with self.ledger.quietly():
+            chunks = hear(self.ledger, report)
+        if report.read_back and report.chunks and entry.key not in self._shown:
+            self._shown[entry.key] = self.ledger.streamed(entry)
+        if (shown := self._shown.get(entry.key)) is not None:
+            # Two sources now speak of this output: tell only how their joint result has changed.
+            whole = self.ledger.transcript(entry).chunks()
+            edits = (shown.apply(each.model_copy(update={"replace": True})) for each in whole)
+            chunks = [edit for edit in edits if edit]
+        source = source_of(self.ledger, entry)
+        events = [Event(type="artifact", source=source, chunk=chunk) for chunk in chunks]
+        if report.progress is not None:
+            events.append(Event(type="progress", source=source, text=report.progress))
+        return events + self._changes([entry])
+
+    def _changes(self, entries: list[Entry]) -> list[Event]:
+        assert self.ledger is not None
+        events = []
+        for entry in entries:
+            if entry is self.ledger.root or entry.kind == "group" or entry.phase == "queued":
+                continue
+            source = self.ledger.path(entry)
+            status = _status(entry, source)
+            if self._told.get(entry.key) != status:
+                self._told[entry.key] = status
+                events.append(status.model_copy())
+            question = entry.question if standing.is_asking(entry) else None
+            if question is not None and question != self._asked.get(entry.key):
+                events.append(
+                    Event(type="question", source=source, text=question, choices=entry.choices)
+                )
+            self._asked[entry.key] = question
+        return events
+
+    def _run_state(self) -> list[Event]:
+        assert self.ledger is not None
+        before, self._state = self._state, state_of(self.ledger)
+        if before == self._state:
+            return []
+        return [Event(type="state", state=self._state, reason=self.ledger.root.reason)]
+
+
+def _status(entry: Entry, source: str) -> Event:
+    is_child = entry.kind in ("agent", "branch", "delegation")
+    return Event(
+        type="status",
+        source=source,
+        kind=kind_of(entry),
+        state=standing.state(entry),
+        stop=standing.stop(entry) if is_child else None,
+        effect=standing.effect(entry) if entry.kind == "step" or entry.undo else None,
+        text=standing.detail(entry),
+    )

@@ -1,0 +1,236 @@
+"""The ledger: the tree of all that one run has started, with its output and its journal.
+
+Every change is noted, and the workflow writes the notes to its history in the same transaction as
+the actions that they describe. Anyone who can read that history can rebuild the ledger, with none
+of the user's code and no worker.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from pydantic import Field
+
+from countermand.model.calls import Report
+from countermand.model.entry import Entry
+from countermand.model.states import MOVES, Phase
+from countermand.model.transcript import Chunk, Transcript
+from countermand.model.values import Record, Spend
+
+FORMAT = 1
+
+
+class Page(Record):
+    """One write to the journal: the changed fields of entries, and output, in order."""
+
+    format: int
+    changes: list[dict[str, Any]] = Field(default_factory=list)
+    output: list[tuple[int, Report]] = Field(default_factory=list)
+    """Each with the number of changes that come before it."""
+
+
+class Snapshot(Record):
+    """A whole ledger. The first entry is the root, and parents come before their children."""
+
+    format: int
+    entries: list[Entry]
+    output: dict[str, list[Chunk]] = Field(default_factory=dict)
+
+
+class Ledger:
+    def __init__(self, root: Entry) -> None:
+        self.root = root
+        self.entries: dict[str, Entry] = {}
+        self.revision = 0
+        """Grows with every change."""
+        self.unwinding: dict[str, Entry] = {}
+        """The unwanted subtrees, by their tops, in which there may be something to do."""
+        self.weight = 0
+        self.heaviest = 0
+        """Bytes of output: in all, and of the source that has most."""
+        self._children: dict[str, list[Entry]] = {}
+        self._output: dict[str, Transcript] = {}
+        self._read_back: dict[str, list[Chunk]] = {}
+        self._changed: dict[str, set[str]] = {}
+        self._published: list[tuple[int, Report]] = []
+        self._quiet = False
+        self.add(root)
+
+    @classmethod
+    def restore(cls, snapshot: Snapshot) -> Self:
+        ledger = cls(snapshot.entries[0])
+        with ledger.quietly():
+            for entry in snapshot.entries[1:]:
+                ledger.add(entry)
+        for key, chunks in snapshot.output.items():
+            ledger.write(ledger.entries[key], chunks)
+        return ledger
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            format=FORMAT,
+            entries=[entry.model_copy() for entry in self.entries.values()],
+            output={
+                key: self.transcript(entry).chunks()
+                for key, entry in self.entries.items()
+                if key in self._output or key in self._read_back
+            },
+        )
+
+    # The tree.
+
+    def children(self, entry: Entry) -> list[Entry]:
+        return self._children[entry.key]
+
+    def subtree(self, entry: Entry) -> list[Entry]:
+        """`entry` and all below it, parents first."""
+        found = [entry]
+        for each in found:
+            found += self._children[each.key]
+        return found
+
+    def ancestors(self, entry: Entry) -> Iterator[Entry]:
+        while entry.parent is not None:
+            entry = self.entries[entry.parent]
+            yield entry
+
+    def members(self, scope: Entry) -> Iterator[Entry]:
+        """What was started in a scope, looking through gathers and races."""
+        for entry in self._children[scope.key]:
+            if entry.kind == "group":
+                yield from self.members(entry)
+            else:
+                yield entry
+
+    def path(self, entry: Entry) -> str:
+        """Such as `east/acme`. The root's is empty."""
+        line = [entry, *self.ancestors(entry)][:-1]
+        return "/".join(each.name for each in reversed(line) if each.kind != "group")
+
+    def find(self, path: str) -> Entry | None:
+        entry: Entry | None = self.root
+        for name in path.split("/"):
+            entry = entry and next((e for e in self.members(entry) if e.name == name), None)
+        return entry
+
+    def owns(self, entry: Entry) -> bool:
+        return entry.owner == self.root.owner
+
+    def top(self, entry: Entry) -> Entry:
+        """The outermost unwanted entry at or above `entry`: its wind-down covers the others."""
+        for above in self.ancestors(entry):
+            if above.reason is not None:
+                entry = above
+        return entry
+
+    def is_unwinding(self, entry: Entry) -> bool:
+        return bool(self.unwinding) and self.top(entry).key in self.unwinding
+
+    def spent(self, scope: Entry) -> Spend:
+        total = Spend()
+        for entry in self.subtree(scope):
+            for amount in (entry.spend, entry.spend_below):
+                if amount is not None:
+                    total += amount
+        return total
+
+    # Changes.
+
+    def add(self, entry: Entry) -> None:
+        self.entries[entry.key] = entry
+        self._children[entry.key] = []
+        if entry.parent is not None:
+            self._children[entry.parent].append(entry)
+        self._touch(entry, entry.model_fields_set)
+
+    def change(self, entry: Entry, **fields: Any) -> None:
+        fields = {name: value for name, value in fields.items() if getattr(entry, name) != value}
+        for name, value in fields.items():
+            setattr(entry, name, value)
+        if fields:
+            self._touch(entry, set(fields))
+
+    def move(self, entry: Entry, phase: Phase, **fields: Any) -> bool:
+        """Change the phase, and `fields` with it, if the table allows that."""
+        if allowed := phase in MOVES[entry.phase]:
+            self.change(entry, phase=phase, **fields)
+        return allowed
+
+    def _touch(self, entry: Entry, fields: set[str]) -> None:
+        self.revision += 1
+        if entry.reason is not None:
+            top = self.top(entry)
+            self.unwinding[top.key] = top
+        if not self._quiet:
+            self._changed.setdefault(entry.key, {"key"}).update(fields)
+
+    # Output.
+
+    def write(self, entry: Entry, chunks: list[Chunk]) -> list[Chunk]:
+        """Take in output. Gives what was news."""
+        if not chunks:
+            return []
+        self.revision += 1
+        transcript = self._output.setdefault(entry.key, Transcript())
+        self.weight -= transcript.weight
+        news = [fresh for chunk in chunks if (fresh := transcript.apply(chunk))]
+        self.weight += transcript.weight
+        self.heaviest = max(self.heaviest, transcript.weight)
+        return news
+
+    def set_aside(self, entry: Entry, chunks: list[Chunk]) -> None:
+        """Keep what a stop read back. It counts unless the watcher has the last word."""
+        if chunks:
+            self._read_back.setdefault(entry.key, []).extend(chunks)
+
+    def streamed(self, entry: Entry) -> Transcript:
+        """A copy of the output, less what was set aside."""
+        return Transcript(self._output.get(entry.key, Transcript()).chunks())
+
+    def transcript(self, entry: Entry) -> Transcript:
+        streamed = self._output.get(entry.key, Transcript())
+        if entry.key not in self._read_back or (entry.last_word and len(streamed)):
+            return streamed
+        return Transcript([*streamed.chunks(), *self._read_back[entry.key]])
+
+    def publish(
+        self, entry: Entry, chunk: Chunk | None = None, progress: str | None = None
+    ) -> None:
+        """Output of the workflow's own making, which only the journal can carry into history."""
+        report = Report(key=entry.key, chunks=[chunk] if chunk else [], progress=progress)
+        self.revision += 1
+        self.write(entry, report.chunks)
+        self._published.append((len(self._changed), report))
+
+    # The journal.
+
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        """Keep changes out of the journal, because the event that causes them is in history."""
+        was, self._quiet = self._quiet, True
+        try:
+            yield
+        finally:
+            self._quiet = was
+
+    def turn_page(self) -> Page | None:
+        """What has changed since the last page."""
+        if not self._changed and not self._published:
+            return None
+        changes = [
+            self.entries[key].model_dump(mode="json", include=fields)
+            for key, fields in self._changed.items()
+        ]
+        page = Page(format=FORMAT, changes=changes, output=self._published)
+        self._changed, self._published = {}, []
+        return page
+
+    def redo(self, change: dict[str, Any]) -> Entry:
+        """Apply one change from a page."""
+        patch = Entry.model_validate(change)
+        with self.quietly():
+            if (entry := self.entries.get(patch.key)) is None:
+                self.add(patch)
+                return patch
+            self.change(entry, **{name: getattr(patch, name) for name in patch.model_fields_set})
+        return entry

@@ -1,0 +1,139 @@
+"""What callers, parents and children send to a run, and what our activities take."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+
+from countermand.model.calls import Call
+from countermand.model.durations import Seconds
+from countermand.model.errors import clip
+from countermand.model.ledger import Snapshot
+from countermand.model.values import Budget, Reason, Record, Spend
+
+CLIENT_REQUESTED = "client-requested"
+BUDGET_EXCEEDED = "budget-exceeded"
+DEADLINE_EXCEEDED = "deadline-exceeded"
+SUPERSEDED = "superseded"
+DEPENDENCY_FAILED = "dependency-failed"
+DECLINED = "declined"
+ORPHANED = "orphaned"
+LIMIT_EXCEEDED = "limit-exceeded"
+
+GRACE = 30.0
+TEXT_LIMITS = {"code": 100, "by": 200, "note": 2000, "door": 100, "child": 2000}
+
+
+def _as_budget(value: object) -> object:
+    return value if value is None or isinstance(value, dict | Budget) else {"usd": value}
+
+
+class Options(Record):
+    """How a run is started. This is the memo `countermand`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    deadline: Seconds | None = None
+    grace: Seconds | None = None
+    budget: Annotated[Budget | None, BeforeValidator(_as_budget)] = None
+    supersede: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
+    principal: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+
+    def over(self, defaults: "Options") -> "Options":
+        return defaults.model_copy(update={k: v for k, v in self if v is not None})
+
+
+class Link(Record):
+    """What a child delegation needs to know of its parent."""
+
+    key: str
+    depth: int
+    grace: float
+    deadline: float | None = None
+    gated: bool = False
+    """Do nothing until the parent says so: it cannot cancel a child that is still starting."""
+    contender: bool = False
+    metered: bool = False
+    """An ancestor has a budget."""
+    adopt: bool = False
+
+
+class Status(Record):
+    """What a receipt needs, readable with no worker."""
+
+    state: str = "working"
+    committed: bool = False
+
+
+class CancelRequest(Record):
+    """The argument of the signal `cancel`, and the reason of a cancel that a parent sends."""
+
+    code: str = CLIENT_REQUESTED
+    by: str | None = None
+    note: str | None = None
+    child: str | None = None
+    door: str | None = None
+    stop_by: float | None = Field(default=None, allow_inf_nan=False)
+
+    @property
+    def reason(self) -> Reason:
+        return Reason(code=self.code, by=self.by, note=self.note)
+
+    @classmethod
+    def read(cls, value: object) -> Self:
+        """Make the best of whatever came with a cancel. A bad argument must not lose it."""
+        if not isinstance(value, dict):
+            value = {"note": value or None}
+        texts = {
+            name: clip(str(value[name]), limit)
+            for name, limit in TEXT_LIMITS.items()
+            if value.get(name) not in (None, "")
+        }
+        try:
+            return cls.model_validate({**texts, "stop_by": value.get("stop_by")})
+        except ValidationError:
+            return cls.model_validate(texts)
+
+
+class Answer(Record):
+    """The argument of the update `answer`. With no `to`, it is for the only open question."""
+
+    value: Any
+    to: str | None = None
+    by: str | None = None
+
+
+class Notice(Record):
+    """From a child delegation to its parent. The last one carries the child's ledger."""
+
+    key: str
+    spend: Spend | None = None
+    asking: bool = False
+    lease: float | None = None
+    ledger: Snapshot | None = None
+
+
+class Claim(Record):
+    """A run's bid for a supersede key."""
+
+    run: str
+    started: float
+    delegation: str
+    principal: str | None
+    key: str
+    task_queue: str
+
+
+Action = Literal["start", "watch", "answer", "stop"]
+
+
+class Job(Record):
+    action: Action
+    call: Call
+
+
+class Batch(Record):
+    """The argument of the activities that attend to agents and stop them."""
+
+    jobs: list[Job]
+    flushes: int = 0
+    """How often the run has been sent output so far."""

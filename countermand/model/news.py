@@ -1,0 +1,148 @@
+"""How news from agents and from child delegations changes a ledger.
+
+The workflow and every reader of its history apply the same news through these functions.
+"""
+
+from countermand.model.calls import Report
+from countermand.model.entry import Entry
+from countermand.model.ledger import Ledger, Snapshot
+from countermand.model.messages import Notice
+from countermand.model.transcript import Chunk
+from countermand.model.values import Spend
+
+_FROM_A_CHILD = (
+    "verdict",
+    "committed",
+    "late_cancel",
+    "spend",
+    "canceled_at",
+    "stopped_at",
+    "settled_at",
+)
+
+
+def hear(ledger: Ledger, report: Report) -> list[Chunk]:
+    """Apply one report. Gives the output in it that was news."""
+    entry = ledger.entries[report.key]
+    if report.task_id is not None and entry.task_id is None:
+        # A stop that was sent without the id may not have found the task.
+        ledger.change(entry, task_id=report.task_id, told=False)
+    known = {
+        "protocol": report.protocol,
+        "context_id": report.context_id,
+        "obstacle": report.obstacle,
+        "streaming": report.streaming,
+    }
+    ledger.change(entry, **{name: value for name, value in known.items() if value})
+    if report.usage is not None:
+        ledger.change(entry, spend=report.usage.at_least(entry.spend or Spend()))
+    if report.state in ("completed", "canceled", "failed"):
+        _end(ledger, entry, report)
+    elif report.turn == entry.turn and not report.read_back:
+        # An earlier watcher may be alive yet, and what it says of the present is out of date.
+        _carry_on(ledger, entry, report)
+    if entry.task_id is not None and entry.phase in ("queued", "starting"):
+        ledger.move(entry, "running")
+    if report.read_back:
+        ledger.set_aside(entry, report.chunks)
+        return []
+    return ledger.write(entry, report.chunks)
+
+
+def _end(ledger: Ledger, entry: Entry, report: Report) -> None:
+    assert report.state in ("completed", "canceled", "failed")
+    if ledger.move(entry, report.state, killed=report.killed, unclean=report.unclean):
+        error = entry.error
+        if report.state == "failed":
+            error = error or report.detail or "the agent reported a failure"
+        elif report.state == "canceled" and not entry.caught:
+            error = error or report.detail or "the agent canceled the task itself"
+        ledger.change(entry, error=error, question=None, obstacle=None)
+    if not report.read_back:
+        ledger.change(entry, watched=False, last_word=True)
+
+
+def _carry_on(ledger: Ledger, entry: Entry, report: Report) -> None:
+    if not entry.live:
+        return
+    if report.holder not in (None, entry.holder):
+        ledger.change(entry, holder=report.holder, told=False)
+    if report.fault is not None:
+        ledger.change(entry, error=entry.error or report.fault, watched=False)
+    elif report.state in ("unsent", "resend"):
+        _not_sent(ledger, entry, report)
+    elif report.state == "input-required":
+        ledger.move(entry, "waiting")
+        ledger.change(
+            entry,
+            question=report.detail or "The agent needs more input.",
+            choices=report.choices,
+            watched=entry.holder is not None,
+        )
+    elif report.state == "working":
+        ledger.move(entry, "running", question=None)
+
+
+def _not_sent(ledger: Ledger, entry: Entry, report: Report) -> None:
+    refusal = report.detail or "the agent refused the message"
+    ledger.change(entry, watched=False)
+    if entry.answered:
+        # Only the answer failed to arrive. The next watcher finds the question still open.
+        if report.retry_in is None:
+            ledger.change(entry, error=entry.error or refusal)
+    elif entry.reason is not None:
+        ledger.change(entry, in_doubt=entry.in_doubt or report.state == "resend")
+        if not entry.in_doubt:
+            ledger.move(entry, "unsent")
+    else:
+        in_doubt = entry.in_doubt or report.state == "resend"
+        ledger.move(entry, "queued", in_doubt=in_doubt, task_id=None, holder=None)
+        if report.state == "unsent" and report.retry_in is None:
+            give_up_sending(ledger, entry, refusal)
+
+
+def give_up_sending(ledger: Ledger, entry: Entry, why: str) -> None:
+    """Fail a queued send. It had no effect only if no attempt at it can have been accepted."""
+    ledger.move(entry, "starting" if entry.in_doubt else "unsent", error=why)
+
+
+def take_notice(ledger: Ledger, notice: Notice) -> None:
+    """Apply what a child delegation says of itself."""
+    child = ledger.entries[notice.key]
+    if child.settled_at is not None:
+        return
+    ledger.change(child, spend_below=notice.spend, asking=notice.asking, lease=notice.lease)
+    if notice.ledger is not None:
+        graft(ledger, notice.ledger)
+
+
+def graft(ledger: Ledger, below: Snapshot) -> None:
+    """Put a child's ledger under its entry in the parent's, replacing an earlier copy.
+
+    Its entries stay its own, unless the parent adopts those that it leaves standing.
+    """
+    theirs = below.entries[0]
+    child = ledger.entries[theirs.key]
+    ledger.change(child, **{name: getattr(theirs, name) for name in _FROM_A_CHILD})
+    ledger.change(child, cause=theirs.reason, spend_below=None, asking=False)
+    if theirs.verdict == "failed":
+        ledger.change(child, error=theirs.error)
+    adopted = (
+        child.adopt
+        and theirs.verdict == "completed"
+        and theirs.settled_at is not None
+        and theirs.committed is None
+    )
+    for entry in below.entries[1:]:
+        known = ledger.entries.get(entry.key)
+        if known is not None and known.owner != entry.owner:
+            continue  # Adopted since: the copy here is the newer.
+        entry = entry.model_copy(update={"order": child.order + entry.order})
+        if adopted and entry.owner == theirs.owner and entry.reason is None:
+            entry.owner, entry.reason, entry.stop_by = child.owner, child.reason, child.stop_by
+        if known is None:
+            ledger.add(entry)
+        else:
+            ledger.change(known, **dict(entry))
+    for key, chunks in below.output.items():
+        ledger.write(ledger.entries[key], chunks)

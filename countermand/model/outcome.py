@@ -1,0 +1,262 @@
+"""The Outcome: what a run did, stopped, undid and left, as its callers read it."""
+
+from typing import Any
+
+from pydantic import Field
+
+from countermand.model import standing
+from countermand.model.entry import Entry
+from countermand.model.ledger import Ledger
+from countermand.model.values import Artifact, Budget, Reason, Record, Reply, Spend
+
+FORMAT = 1
+SETTLED = ("completed", "canceled", "failed")
+
+
+def _optional() -> Any:
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
+class Step(Record):
+    name: str
+    effect: str
+    detail: str | None = _optional()
+
+
+class Child(Record):
+    name: str
+    kind: str
+    task_id: str | None
+    state: str
+    stop: str | None
+    detail: str | None
+    clean: bool | None
+    steps: list[Step]
+    children: list["Child"]
+    effect: str | None = _optional()
+    """What became of an agent's work, if it was given an undo."""
+    reason: Reason | None = _optional()
+    spend: Spend | None = _optional()
+
+
+class Timing(Record):
+    """From the moment that the run saw the cancel or the failure."""
+
+    stop_ms: int | None = None
+    settle_ms: int | None = None
+
+
+class Cost(Spend):
+    """What the whole tree spent. It is a lower bound while `unreported` names anyone."""
+
+    unreported: list[str] = Field(default_factory=list)
+    budget: Budget | None = None
+    overshoot: Spend | None = None
+
+
+class Question(Record):
+    """Something that waits for a person. `name` is the path to give an answer to."""
+
+    name: str
+    text: str
+    choices: list[str] = Field(default_factory=list)
+
+
+class Outcome(Record):
+    format: int = FORMAT
+    id: str
+    delegation: str
+    state: str
+    clean: bool | None = None
+    reason: Reason | None = None
+    result: Any = None
+    error: str | None = None
+    late_cancel: Reason | None = None
+    artifacts: list[Artifact] = Field(default_factory=list)
+    steps: list[Step] = Field(default_factory=list)
+    children: list[Child] = Field(default_factory=list)
+    timing: Timing = Field(default_factory=Timing)
+    spend: Cost = Field(default_factory=Cost)
+    committed: bool = False
+    questions: list[Question] = Field(default_factory=list)
+
+    @property
+    def settled(self) -> bool:
+        return self.state in SETTLED
+
+
+def state_of(ledger: Ledger) -> str:
+    root = ledger.root
+    if root.settled_at is not None:
+        assert root.verdict is not None
+        return root.verdict
+    if root.reason is not None:
+        return "canceling"
+    return "input-required" if is_asking(ledger) else "working"
+
+
+def is_asking(ledger: Ledger) -> bool:
+    return any(
+        standing.is_asking(entry) or (entry.asking and entry.live and entry.reason is None)
+        for entry in ledger.entries.values()
+    )
+
+
+def unclean(ledger: Ledger, top: Entry) -> list[Entry]:
+    """What keeps `top` from being clean. Nothing below detached or resolved work does."""
+    found, pending = [], [top]
+    while pending:
+        entry = pending.pop()
+        if standing.is_unclean(entry):
+            found.append(entry)
+        if not entry.detached and entry.resolved is None:
+            pending += reversed(ledger.children(entry))
+    return found
+
+
+def outcome_of(ledger: Ledger) -> Outcome:
+    root = ledger.root
+    steps, children = _scope(ledger, root)
+    settled = root.settled_at is not None
+    return Outcome(
+        id=root.owner,
+        delegation=root.target,
+        state=state_of(ledger),
+        clean=not unclean(ledger, root) if settled else None,
+        reason=root.reason,
+        result=root.result,
+        error=root.error,
+        late_cancel=root.late_cancel,
+        artifacts=[
+            artifact
+            for entry in sorted(ledger.entries.values(), key=lambda each: each.order)
+            for artifact in _artifacts(ledger, entry)
+        ],
+        steps=steps,
+        children=children,
+        timing=Timing(
+            stop_ms=_since(root.canceled_at, root.stopped_at),
+            settle_ms=_since(root.canceled_at, root.settled_at),
+        ),
+        spend=_cost(ledger),
+        committed=root.committed is not None,
+        questions=[question_of(ledger, entry) for entry in open_questions(ledger)],
+    )
+
+
+def open_questions(ledger: Ledger) -> list[Entry]:
+    return [
+        entry
+        for entry in ledger.entries.values()
+        if standing.is_asking(entry) and ledger.top(entry).reason is None
+    ]
+
+
+def question_of(ledger: Ledger, entry: Entry) -> Question:
+    return Question(name=ledger.path(entry), text=entry.question or "", choices=entry.choices)
+
+
+def reply_of(ledger: Ledger, entry: Entry) -> Reply:
+    """All that is known of an agent's work."""
+    artifacts = _artifacts(ledger, entry)
+    data = [part.data for each in artifacts for part in each.parts if part.data is not None]
+    return Reply(
+        name=entry.name,
+        text="\n".join(text for artifact in artifacts if (text := artifact.text)),
+        data=data[-1] if data else None,
+        artifacts=artifacts,
+        task_id=entry.task_id,
+        context_id=entry.context_id,
+        complete=entry.phase == "completed",
+    )
+
+
+def undo_values(ledger: Ledger, entry: Entry) -> dict[str, Any]:
+    """The `input` and `result` that an entry's undo gets, as JSON."""
+    result = entry.result
+    if entry.kind == "agent" and result is None:
+        result = reply_of(ledger, entry).model_dump(mode="json")
+    return {"input": entry.input, "result": result}
+
+
+def undo_argument(ledger: Ledger, entry: Entry) -> dict[str, Any]:
+    """An `Undo`, as JSON."""
+    assert entry.reason is not None
+    reason = entry.reason.model_dump(mode="json")
+    return {**undo_values(ledger, entry), "step_key": entry.key, "reason": reason}
+
+
+def source_of(ledger: Ledger, entry: Entry) -> str:
+    """An irreversible step's record is an artifact of the scope that ran it."""
+    path = ledger.path(entry)
+    return path.rpartition("/")[0] if entry.kind == "step" else path
+
+
+def kind_of(entry: Entry) -> str:
+    return entry.protocol or entry.kind
+
+
+def _artifacts(ledger: Ledger, entry: Entry) -> list[Artifact]:
+    transcript = ledger.transcript(entry)
+    if not len(transcript):
+        return []
+    return transcript.artifacts(source_of(ledger, entry), finished=entry.phase == "completed")
+
+
+def _scope(ledger: Ledger, scope: Entry) -> tuple[list[Step], list[Child]]:
+    steps, children = [], []
+    for entry in ledger.members(scope):
+        if entry.kind == "step":
+            steps.append(
+                Step(name=entry.name, effect=standing.effect(entry), detail=standing.detail(entry))
+            )
+        elif entry.kind != "question":
+            children.append(_child(ledger, entry))
+    return steps, children
+
+
+def _child(ledger: Ledger, entry: Entry) -> Child:
+    steps, children = _scope(ledger, entry)
+    under_way = not entry.decided or ledger.is_unwinding(entry)
+    open_yet = under_way and ledger.root.settled_at is None
+    spent = ledger.spent(entry)
+    stop = standing.stop(entry)
+    return Child(
+        name=entry.name,
+        kind=kind_of(entry),
+        task_id=entry.task_id or entry.run_id,
+        state=standing.state(entry),
+        stop=stop,
+        detail=standing.detail(entry),
+        clean=None if open_yet else not unclean(ledger, entry),
+        steps=steps,
+        children=children,
+        effect=standing.effect(entry) if entry.undo or entry.resolved is not None else None,
+        reason=entry.cause or (entry.reason if stop or entry.live else None),
+        spend=spent if spent != Spend() else None,
+    )
+
+
+def _cost(ledger: Ledger) -> Cost:
+    spent, budget = ledger.spent(ledger.root), ledger.root.budget
+    silent = [
+        entry
+        for entry in ledger.entries.values()
+        if entry.phase not in ("queued", "unsent")
+        and entry is not ledger.root
+        and (
+            (entry.kind == "agent" and entry.spend is None)
+            or (entry.kind == "delegation" and entry.settled_at is None)
+        )
+    ]
+    return Cost(
+        usd=spent.usd,
+        tokens=spent.tokens,
+        unreported=[ledger.path(entry) for entry in silent],
+        budget=budget,
+        overshoot=budget and budget.overshoot(spent),
+    )
+
+
+def _since(start: float | None, end: float | None) -> int | None:
+    return None if start is None or end is None else round((end - start) * 1000)

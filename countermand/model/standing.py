@@ -1,0 +1,99 @@
+"""Where one entry stands, in the Outcome's words. Whatever is not known to be clean is not."""
+
+from countermand.model.entry import Entry
+from countermand.model.states import ENDED
+
+UNCLEAN_EFFECTS = frozenset({"undo-failed", "undo-held", "unknown", "running", "undoing"})
+_UNDO_EFFECTS = {"done": "undone", "failed": "undo-failed", "held": "undo-held"}
+
+
+def effect(entry: Entry) -> str:
+    """What is left of a step, or of an agent's work."""
+    if entry.resolved is not None:
+        return "resolved"
+    if entry.phase in ("queued", "unsent"):
+        return "none"
+    if entry.live:
+        if not entry.overdue:
+            return "running"
+        return "undo-held" if entry.kind == "agent" and entry.undo else "unknown"
+    if entry.undo is not None and entry.reason is not None:
+        return _UNDO_EFFECTS.get(entry.undo_state or "", "undoing")
+    if entry.phase == "completed":
+        return "irreversible" if entry.irreversible else "kept"
+    if entry.irreversible or entry.undo is not None:
+        return "unknown"
+    # An agent that was stopped half way has done whatever it did.
+    return "kept" if entry.kind == "agent" else "none"
+
+
+def stop(entry: Entry) -> str | None:
+    """How a child's stop went. None if it needed none, or is still being stopped."""
+    if entry.phase == "unsent":
+        return "not-started"
+    if entry.detached:
+        return "detached"
+    if entry.live:
+        return "unconfirmed" if entry.overdue else None
+    if entry.kind == "delegation" and entry.unclean is not None:
+        return "unconfirmed"
+    if not entry.caught:
+        return None
+    if entry.killed:
+        return "killed"
+    return "finished" if entry.phase == "completed" else "confirmed"
+
+
+def state(entry: Entry) -> str:
+    """A child's or a step's state."""
+    if entry.phase in ENDED:
+        if entry.phase == "failed" or (entry.error is not None and not _gave_up(entry)):
+            return "failed"
+        return "completed" if entry.phase == "completed" else "canceled"
+    if entry.overdue and entry.error is not None:
+        return "failed"
+    being_stopped = entry.reason is not None and entry.on_cancel == "cancel" and not entry.overdue
+    if being_stopped or entry.cause is not None:
+        return "canceling"
+    return "input-required" if entry.phase == "waiting" or entry.asking else "working"
+
+
+def _gave_up(entry: Entry) -> bool:
+    """An agent that cancels its own task has an error to explain it, and still reads canceled."""
+    return entry.phase == "canceled" and not entry.caught
+
+
+def detail(entry: Entry) -> str | None:
+    """What an operator needs to know about it."""
+    if entry.resolved is not None:
+        return entry.resolved
+    notes = [_why_unconfirmed(entry) if entry.live and entry.overdue else None]
+    notes += [entry.unclean, entry.undo_error, entry.error]
+    return "; ".join(dict.fromkeys(note for note in notes if note)) or None
+
+
+def _why_unconfirmed(entry: Entry) -> str:
+    if entry.kind == "agent" and entry.task_id is None:
+        lost = entry.obstacle is not None and entry.obstacle.startswith("send lost")
+        return entry.obstacle if entry.obstacle and lost else "send lost: the agent never replied"
+    if entry.on_cancel == "finish":
+        return "still working: it was let finish, and the grace ran out"
+    if entry.kind == "agent":
+        return entry.obstacle or "unreachable: no read-back came before the grace ran out"
+    return entry.obstacle or "still working when the grace ran out"
+
+
+def is_unclean(entry: Entry) -> bool:
+    """Whether this entry, leaving aside those below it, keeps its run from being clean."""
+    if entry.resolved is not None or entry.detached:
+        return False
+    if entry.unclean is not None:
+        return True
+    if entry.kind in ("step", "agent"):
+        return effect(entry) in UNCLEAN_EFFECTS
+    return entry.kind == "delegation" and entry.live
+
+
+def is_asking(entry: Entry) -> bool:
+    """Whether it waits for an answer that would still count."""
+    return entry.phase == "waiting" and entry.reason is None and entry.error is None

@@ -1,0 +1,165 @@
+"""The wind-down rules: stop, check, undo, settle.
+
+`abandon` marks a subtree as unwanted. `plan` then says, as often as it is asked, what to do next
+about every such subtree. The subtree may be a whole run, a race's loser or one failed step, and
+the caller may be the run itself or whoever takes over after it.
+"""
+
+from dataclasses import dataclass, field
+
+from countermand.model.entry import Entry
+from countermand.model.ledger import Ledger
+from countermand.model.standing import effect, is_unclean
+from countermand.model.states import HAPPENED
+from countermand.model.values import Reason
+
+LEAST_GRACE = 1.0
+"""However late a stop is sent, it gets this long to arrive and be checked."""
+LINGER = 1.0
+"""How long a watcher gets to hand in its last output, once a read-back has seen the end."""
+CHILD_SLACK = 5.0
+"""How long after the stop time a child delegation gets to say that it is still undoing."""
+
+
+@dataclass
+class Plan:
+    tell: list[Entry] = field(default_factory=list)
+    """Ask these to stop."""
+    undo: list[Entry] = field(default_factory=list)
+    """Run the undos of these."""
+    wake_at: float | None = None
+    """Ask again then, even if nothing has changed."""
+
+    def wait_until(self, time: float) -> None:
+        self.wake_at = time if self.wake_at is None else min(self.wake_at, time)
+
+
+def abandon(ledger: Ledger, top: Entry, reason: Reason, stop_by: float) -> None:
+    """Set the token of `top` and of all below it. The first reason wins."""
+    for entry in ledger.subtree(top):
+        if entry.reason is None and ledger.owns(entry):
+            ledger.change(entry, reason=reason, stop_by=stop_by)
+            if entry.phase == "queued":
+                ledger.move(entry, "starting" if entry.in_doubt else "unsent")
+
+
+def plan(ledger: Ledger, now: float) -> Plan:
+    """Decide what comes next, and note in the ledger that it has been decided."""
+    result = Plan()
+    for top in list(ledger.unwinding.values()):
+        if ledger.top(top) is not top or not _advance(ledger, top, now, result):
+            ledger.unwinding.pop(top.key, None)
+    return result
+
+
+def _advance(ledger: Ledger, top: Entry, now: float, result: Plan) -> bool:
+    """Take one subtree a move further. False once it has settled."""
+    entries = [entry for entry in ledger.subtree(top) if ledger.owns(entry)]
+    awaited = [entry for entry in entries if _stopping(ledger, entry, now, result)]
+    if top is ledger.root and top.stopped_at is None and not any(e.live for e in awaited):
+        ledger.change(top, stopped_at=now)
+    if awaited or any(entry.undo_state == "running" for entry in entries):
+        return True
+    barrier = _barrier(ledger) if top is ledger.root else None
+    for entry in sorted(filter(owes_undo, entries), key=lambda each: each.order, reverse=True):
+        held = (barrier is not None and entry.order <= barrier) or (
+            entry.wait_for_clean and not _clean_after(ledger, entry)
+        )
+        if held and not entry.released:
+            ledger.change(entry, undo_state="held")
+        else:
+            ledger.change(entry, undo_state="running")
+            result.undo.append(entry)
+            return True
+    return False
+
+
+def _stopping(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
+    """See to the stopping of one entry. True while the undos must wait for it."""
+    if not entry.live:
+        return _lingering(ledger, entry, now, result)
+    if entry.detached or entry.resolved is not None:
+        return False
+    assert entry.stop_by is not None
+    if not entry.told:
+        stop_by = max(entry.stop_by, now + LEAST_GRACE)
+        ledger.change(entry, caught=True, told=True, overdue=False, stop_by=stop_by)
+        if entry.on_cancel == "cancel":
+            result.tell.append(entry)
+    deadline = entry.stop_by
+    if entry.kind == "delegation" and entry is not ledger.root and entry.on_cancel == "cancel":
+        deadline = max(deadline + CHILD_SLACK, entry.lease or 0)
+    if entry.on_cancel == "detach" and (entry.phase != "starting" or now >= deadline):
+        ledger.change(entry, detached=True)
+    elif now >= deadline and (entry.kind == "branch" or entry is ledger.root):
+        # Workflow code that will not return can start nothing, so it is as good as stopped.
+        ledger.move(entry, "canceled")
+    elif now >= deadline:
+        ledger.change(entry, overdue=True)
+    elif not entry.overdue:
+        result.wait_until(deadline)
+        return True
+    return False
+
+
+def _lingering(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
+    if not (entry.watched and entry.streaming):
+        return False
+    until = entry.linger_until or now + LINGER
+    if now < until:
+        with ledger.quietly():
+            ledger.change(entry, linger_until=until)
+        result.wait_until(until)
+    return now < until
+
+
+def owes_undo(entry: Entry) -> bool:
+    """Its undo has yet to run, and it has ended, so the undo cannot overtake it."""
+    return (
+        entry.undo is not None
+        and entry.phase in HAPPENED
+        and entry.undo_state in (None, "held")
+        and entry.resolved is None
+    )
+
+
+def _clean_after(ledger: Ledger, entry: Entry) -> bool:
+    """Whether all that came after `entry` in its scope has stopped and been undone."""
+    scope = next(
+        above
+        for above in ledger.ancestors(entry)
+        # A scope that completed has passed its undos on to the one around it.
+        if above is ledger.root or (above.kind != "group" and above.phase != "completed")
+    )
+    return not any(
+        later.order > entry.order and later.reason is not None and is_unclean(later)
+        for later in ledger.subtree(scope)
+    )
+
+
+def _barrier(ledger: Ledger) -> tuple[int, ...] | None:
+    """The order of the last thing that has, or may have, taken effect since the commit.
+
+    Undoing it or anything before it could leave the customer charged and with nothing.
+    """
+    if ledger.root.committed is None:
+        return None
+    since = (ledger.root.committed,)
+    return max(
+        (
+            entry.order
+            for entry in ledger.subtree(ledger.root)
+            if entry.order >= since and _took_effect(entry)
+        ),
+        default=None,
+    )
+
+
+def _took_effect(entry: Entry) -> bool:
+    if entry.kind not in ("step", "agent") or entry.resolved is not None:
+        return entry.kind == "delegation" and is_unclean(entry)
+    if entry.undo_state == "done":
+        return False
+    if entry.undo is not None and owes_undo(entry):
+        return entry.phase == "completed"
+    return effect(entry) != "none"

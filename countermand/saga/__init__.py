@@ -1,0 +1,1 @@
+"""Workflow code. All of it is deterministic, and runs inside Temporal's sandbox."""

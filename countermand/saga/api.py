@@ -1,0 +1,309 @@
+"""Saga: all that a delegation's code can do."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+
+from pydantic import ValidationError
+from temporalio.common import RetryPolicy
+
+from countermand.model import names
+from countermand.model.calls import OnCancel
+from countermand.model.durations import Duration
+from countermand.model.errors import StepFailed, UsageError, clip, describe
+from countermand.model.messages import DEADLINE_EXCEEDED, DECLINED
+from countermand.model.questions import APPROVAL
+from countermand.model.states import ENDED
+from countermand.model.transcript import Chunk
+from countermand.model.values import Reason, Reply, Spend, Undo
+from countermand.saga.children import ChildWork
+from countermand.saga.groups import GroupWork
+from countermand.saga.questions import QuestionWork
+from countermand.saga.run import Run
+from countermand.saga.scopes import BranchWork
+from countermand.saga.steps import NO_ARGUMENT, StepWork
+from countermand.saga.tasks import TaskWork, checked_parts
+from countermand.saga.work import Work, check_name, time_limit
+
+if TYPE_CHECKING:
+    from countermand.saga.definition import Delegation
+
+A = TypeVar("A")
+R = TypeVar("R")
+R2 = TypeVar("R2")
+R3 = TypeVar("R3")
+R4 = TypeVar("R4")
+
+
+class _UndoOptions(TypedDict, total=False):
+    name: str | None
+    wait_for_clean: bool
+    timeout: Duration | None
+    undo_timeout: Duration | None
+    undo_attempts: int | None
+    host: str | None
+
+
+class _StepOptions(_UndoOptions, total=False):
+    irreversible: bool
+    retry_policy: RetryPolicy | None
+    heartbeat_timeout: Duration | None
+
+
+class _TaskOptions(_UndoOptions, total=False):
+    on_cancel: OnCancel
+    context_id: str | None
+    cwd: str | None
+
+
+class Done:
+    """The call has taken effect already. Awaiting it is allowed, and does nothing."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+
+class Saga:
+    """A delegation's handle on its run. Each call acts in the scope whose code makes it."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    # Work.
+
+    @overload
+    def step(
+        self,
+        activity: Callable[[A], Awaitable[R]],
+        arg: A,
+        *,
+        undo: Callable[[Undo[A, R]], object] | None = None,
+        **options: Unpack[_StepOptions],
+    ) -> Work[R]: ...
+    @overload
+    def step(
+        self,
+        activity: Callable[[A], R],
+        arg: A,
+        *,
+        undo: Callable[[Undo[A, R]], object] | None = None,
+        **options: Unpack[_StepOptions],
+    ) -> Work[R]: ...
+    @overload
+    def step(
+        self,
+        activity: Callable[[], Awaitable[R]] | Callable[[], R],
+        *,
+        undo: Callable[[Undo[None, R]], object] | None = None,
+        **options: Unpack[_StepOptions],
+    ) -> Work[R]: ...
+    def step(
+        self,
+        activity: Callable[..., Any],
+        arg: Any = NO_ARGUMENT,
+        *,
+        undo: Callable[..., Any] | None = None,
+        **options: Unpack[_StepOptions],
+    ) -> Work[Any]:
+        """Run one activity. If the run unwinds, `undo` runs, even if the step raised."""
+        _check_options("step", options, _StepOptions)
+        return StepWork(self._run, activity, arg, undo=undo, **options)
+
+    @overload
+    def delegate(
+        self,
+        target: str,
+        message: A,
+        /,
+        *,
+        undo: Callable[[Undo[A, Reply]], object] | None = None,
+        **options: Unpack[_TaskOptions],
+    ) -> Work[Reply]: ...
+    @overload
+    def delegate(
+        self,
+        target: "Delegation[A, R]",
+        input: A = ...,
+        /,
+        *,
+        name: str | None = None,
+        adopt: bool = False,
+        on_cancel: OnCancel = "cancel",
+        timeout: Duration | None = None,
+    ) -> Work[R]: ...
+    def delegate(self, target: Any, value: Any = None, /, **options: Any) -> Work[Any]:
+        """Hand work to an agent from the config, or to another delegation."""
+        options["timeout"] = time_limit("timeout", options.get("timeout"))
+        if isinstance(target, str):
+            value = options.pop("message", value)
+            _check_options("delegate", options.keys() - {"undo"}, _TaskOptions)
+            return TaskWork(self._run, target, value, **options)
+        if not hasattr(target, "workflow"):
+            raise UsageError(
+                f"delegate() takes an agent's name or a @delegation, not {clip(repr(target), 80)}"
+            )
+        value = options.pop("input", value)
+        if unknown := options.keys() - {"name", "adopt", "on_cancel", "timeout"}:
+            raise UsageError(f"a child delegation takes no {min(unknown)}=; it has its own steps")
+        if options.get("adopt") and options.get("on_cancel") == "detach":
+            raise UsageError("detached work is left running, so its undos cannot be adopted")
+        return ChildWork(self._run, target, value, **options)
+
+    @overload
+    def branch(
+        self, function: Callable[["Saga", A], Awaitable[R]], arg: A, *, name: str | None = None
+    ) -> Work[R]: ...
+    @overload
+    def branch(
+        self, function: Callable[["Saga"], Awaitable[R]], *, name: str | None = None
+    ) -> Work[R]: ...
+    def branch(
+        self, function: Callable[..., Any], arg: Any = NO_ARGUMENT, *, name: str | None = None
+    ) -> Work[Any]:
+        """Run `function(saga, arg)` as a scope of its own, inside this workflow."""
+        if not callable(function):
+            raise UsageError("branch() takes an async function and its argument, not a call of it")
+        arguments = (Saga(self._run),) if arg is NO_ARGUMENT else (Saga(self._run), arg)
+        default = getattr(function, "__name__", "branch").strip("<>")
+        return BranchWork(self._run, lambda: function(*arguments), name, default)
+
+    @overload
+    def gather(
+        self, a: Work[R], b: Work[R2], /, *, limit: int | None = None
+    ) -> Work[tuple[R, R2]]: ...
+    @overload
+    def gather(
+        self, a: Work[R], b: Work[R2], c: Work[R3], /, *, limit: int | None = None
+    ) -> Work[tuple[R, R2, R3]]: ...
+    @overload
+    def gather(
+        self, a: Work[R], b: Work[R2], c: Work[R3], d: Work[R4], /, *, limit: int | None = None
+    ) -> Work[tuple[R, R2, R3, R4]]: ...
+    @overload
+    def gather(self, *work: Work[R], limit: int | None = None) -> Work[list[R]]: ...
+    def gather(self, *work: Work[Any], limit: int | None = None) -> Work[Any]:
+        """All the results, in order. If one fails, all are stopped and undone, and it is raised."""
+        return GroupWork(
+            self._run, "gather", work, need=len(work), limit=limit, value=lambda r: [*r.values()]
+        )
+
+    def race(self, *work: Work[R]) -> Work[R]:
+        """The first success, once the others have been stopped and undone."""
+        return GroupWork(
+            self._run, "race", work, need=1, limit=None, value=lambda r: next(iter(r.values()))
+        )
+
+    def quorum(self, n: int, *work: Work[R], limit: int | None = None) -> Work[dict[str, R]]:
+        """The first `n` successes by name, once the others have been stopped and undone."""
+        return GroupWork(self._run, "quorum", work, need=n, limit=limit, value=dict)
+
+    # Reporting. These work in a cancelled scope too, so that a `finally` can save what it has.
+
+    def emit(self, name: str, value: object) -> Done:
+        """Publish an artifact: text, JSON data, bytes, or parts."""
+        ledger, scope = self._run.ledger, self._run.scope()
+        chunk = Chunk(
+            id=str(len(ledger.transcript(scope))),
+            name=check_name(name, slashes=True),
+            parts=checked_parts("an artifact", value),
+            complete=True,
+        )
+        ledger.publish(scope, chunk)
+        return Done()
+
+    def progress(self, text: str) -> Done:
+        """Tell those who watch the run how it is going."""
+        self._run.ledger.publish(self._run.scope(), progress=clip(str(text)))
+        return Done()
+
+    def spend(
+        self, usd: Decimal | float | str | None = None, tokens: int | None = None
+    ) -> Done:
+        """Count a cost against the budget of this run and of its ancestors."""
+        try:
+            amount = Spend.model_validate({"usd": usd, "tokens": tokens})
+        except ValidationError as error:
+            raise UsageError(f"spend(): {describe(error)}") from None
+        scope = self._run.scope()
+        self._run.ledger.change(scope, spend=(scope.spend or Spend()) + amount)
+        self._run.check_budget()
+        return Done()
+
+    # People.
+
+    async def ask(
+        self,
+        question: str,
+        *,
+        timeout: Duration | None = None,
+        choices: Sequence[str] = (),
+        name: str | None = None,
+    ) -> Any:
+        """Wait for a person's answer. Raises StepFailed if the time runs out."""
+        limit = time_limit("timeout", timeout)
+        return (await QuestionWork(self._run, question, name, list(choices), limit)).value
+
+    async def approve(
+        self, question: str, *, timeout: Duration | None = None, name: str | None = None
+    ) -> None:
+        """Wait for a yes. A no, or no answer in time, cancels the run; after a commit, fails it."""
+        run, limit = self._run, time_limit("timeout", timeout)
+        try:
+            answer = await QuestionWork(run, question, name, APPROVAL, limit)
+        except StepFailed as failure:
+            reason = Reason(code=DEADLINE_EXCEEDED, note=f"{failure.name}: {failure.detail}")
+        else:
+            if answer.value == "yes":
+                return
+            reason = Reason(code=DECLINED, by=answer.by, note=clip(question, 500))
+        if run.root.committed is None:
+            run.cancel(reason)
+        else:
+            run.fail(f"it was not approved ({reason.code}): {reason.note}", reason.code)
+        raise asyncio.CancelledError
+
+    # The token.
+
+    @property
+    def cancelling(self) -> bool:
+        """Whether this scope has been cancelled. Once true, it stays true."""
+        return self._run.scope().reason is not None
+
+    def checkpoint(self) -> Done:
+        """Raise the cancel, if there has been one."""
+        if self.cancelling:
+            raise asyncio.CancelledError
+        return Done()
+
+    async def commit(self) -> None:
+        """Pass the point of no return: from here on, a cancel is recorded and changes nothing."""
+        run = self._run
+        await run.until(lambda: True)  # Take in all that has arrived, a cancel above all.
+        scope = await run.enter()
+        if scope is not run.root:
+            raise UsageError("commit() is for the whole delegation; call it outside the branch")
+        if run.is_contender(scope):
+            raise UsageError("commit() cannot be part of a race or a quorum, whose losers are undone")
+        live = [
+            run.ledger.path(entry)
+            for entry in run.ledger.entries.values()
+            if entry.phase not in ENDED
+            and entry.kind != "group"
+            and entry.on_cancel != "detach"
+            and entry is not scope
+        ]
+        if live:
+            raise UsageError(f"commit() needs all work to have ended, but {live[0]} has not")
+        if scope.committed is None:
+            run.ledger.change(scope, committed=run.count + 1)
+
+    async def host(self) -> str:
+        """The name of a host that has a worker. Give it as `host=` to work that shares a disk."""
+        await self._run.enter()
+        return str(await self._run.control(names.FIND_HOST, None))
+
+
+def _check_options(call: str, given: Any, known: Any) -> None:
+    if unknown := set(given) - known.__optional_keys__:
+        raise UsageError(f"{call}() has no option {min(unknown)}=")

@@ -1,0 +1,203 @@
+"""The workflow behind every delegation: it takes messages, runs the code, and settles."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from temporalio import workflow
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
+
+from countermand.model import limits, names
+from countermand.model.entry import Entry
+from countermand.model.errors import UsageError, describe
+from countermand.model.ledger import Ledger, Snapshot
+from countermand.model.messages import Answer, CancelRequest, Claim, Notice, Options
+from countermand.model.news import take_notice
+from countermand.model.outcome import outcome_of
+from countermand.model.questions import addressee, choose
+from countermand.model.values import Part, portable
+from countermand.saga import payloads, questions, search
+from countermand.saga.api import Saga
+from countermand.saga.run import Run
+from countermand.saga.scopes import run_code
+
+if TYPE_CHECKING:
+    from countermand.saga.definition import Delegation
+
+
+class DelegationWorkflow:
+    """Each delegation is a subclass of this, with a `run` that calls `execute`."""
+
+    delegation: ClassVar["Delegation[Any, Any] | None"] = None
+
+    def __init__(self) -> None:
+        self._run = Run(self.delegation.defaults if self.delegation else Options())
+        self._goes = 0
+        self._result = payloads.NOTHING
+        self._json: Any = None
+
+    # Messages. They take raw values, because Temporal drops a signal that fails to decode.
+
+    @workflow.signal(name=names.CANCEL)
+    def cancel(self, request: RawValue = payloads.NOTHING, *_: RawValue) -> None:
+        self._run.signals += 1
+        value = None
+        with contextlib.suppress(Exception):
+            value = payloads.unpack(request)
+        self._run.request(CancelRequest.read(value))
+
+    @workflow.signal(name=names.REPORTS)
+    def reports(self, reports: RawValue) -> None:
+        self._run.signals += 1
+        self._run.desk.take(reports)
+
+    @workflow.signal(name=names.NOTICE)
+    def notice(self, raw: RawValue) -> None:
+        run, notice = self._run, Notice.model_validate(payloads.unpack(raw))
+        run.signals += 1
+        with run.ledger.quietly():
+            take_notice(run.ledger, notice)
+        if notice.ledger is not None:
+            run.count_adopted(run.ledger.entries[notice.key])
+
+    @workflow.signal(name=names.GO)
+    def go(self) -> None:
+        self._goes += 1
+        self._run.poke()
+
+    @workflow.update(name=names.ANSWER)
+    def answer(self, raw: RawValue) -> str:
+        entry, answer = self._read_answer(raw)
+        questions.deliver(self._run, entry, answer)
+        return self._run.ledger.path(entry)
+
+    @answer.validator
+    def check_answer(self, raw: RawValue) -> None:
+        self._read_answer(raw)
+
+    def _read_answer(self, raw: RawValue) -> tuple[Entry, Answer]:
+        run = self._run
+        try:
+            answer = Answer.model_validate(portable(payloads.unpack(raw)))
+            entry = addressee(run.ledger, answer.to)
+            cancelled = workflow.cancellation_reason() is not None and run.root.committed is None
+            if entry is None or cancelled or not run.ledger.owns(entry):
+                raise ApplicationError("the question is no longer open", type=names.TOO_LATE)
+            choose(entry, answer.value)
+        except (UsageError, ValueError) as error:
+            raise ApplicationError(describe(error), type=UsageError.__name__) from None
+        return entry, answer
+
+    # The run.
+
+    async def execute(self, arguments: tuple[RawValue, ...]) -> RawValue:
+        run, root = self._run, self._run.root
+        run.searchable = search.is_usable()
+        run_code(run, root, lambda: self._body(arguments), self._ended)
+        await run.drive(lambda: not root.live and not run.ledger.unwinding)
+        await self._settle()
+        if root.verdict == "canceled":
+            raise asyncio.CancelledError
+        if root.verdict == "failed":
+            raise ApplicationError(
+                root.error or "", type=names.DELEGATION_FAILED, non_retryable=True
+            )
+        return self._result
+
+    async def _body(self, arguments: tuple[RawValue, ...]) -> None:
+        run, delegation = self._run, self.delegation
+        # One turn of the loop first: the run may have been cancelled, or be past its deadline.
+        await run.until(lambda: True)
+        await run.enter()
+        if delegation is None:
+            raise UsageError(unknown_delegation(workflow.info().workflow_type, run.task_queue))
+        if run.bad_options is not None:
+            raise UsageError(run.bad_options)
+        values = delegation.read_input(arguments)
+        await self._await_turn()
+        result = await delegation.function(Saga(run), *values)
+        try:
+            self._result = payloads.pack(result)
+            self._json = payloads.as_json(self._result)
+        except Exception as error:
+            raise UsageError(f"its result is not JSON: {describe(error)}") from None
+
+    async def _await_turn(self) -> None:
+        """Wait for the parent's word, and for the run that this one supersedes to close."""
+        run, info = self._run, workflow.info()
+        needed = int(bool(run.link and run.link.gated))
+        if run.options.supersede is not None:
+            await run.until(lambda: self._goes >= needed)
+            needed += 1
+            claim = Claim(
+                run=info.workflow_id,
+                started=info.workflow_start_time.timestamp(),
+                delegation=info.workflow_type,
+                principal=run.options.principal,
+                key=run.options.supersede,
+                task_queue=info.task_queue,
+            )
+            run.follow(run.control(names.FILE_CLAIM, claim.plain()))
+        await run.until(lambda: self._goes >= needed)
+        await run.enter()
+
+    def _ended(self, error: BaseException | None) -> None:
+        run, root = self._run, self._run.root
+        if root.phase == "failed":
+            run.fail(root.error or "")
+        elif root.verdict is None:
+            run.ledger.change(root, verdict="completed")
+
+    async def _settle(self) -> None:
+        """Publish the Outcome. What it says is fixed here: later news is left in history."""
+        run, root = self._run, self._run.root
+        snapshot = run.ledger.snapshot()
+        if root.verdict == "canceled" and workflow.cancellation_reason() is None:
+            run.flush()
+            await self._shielded(self._cancel_self())
+        await self._shielded(stow(run, snapshot))
+        settled = {"settled_at": workflow.time()}
+        if run.uplink is not None:
+            snapshot.entries[0] = root.model_copy(update=settled)
+            await self._shielded(run.uplink.report(snapshot))
+        run.notice_native_cancel()
+        run.ledger.change(root, **settled)
+        result = self._json if root.verdict == "completed" else None
+        snapshot.entries[0] = root.model_copy(update={"result": result})
+        outcome = outcome_of(Ledger.restore(snapshot))
+        run.flush({names.OUTCOME: outcome.model_dump(mode="json")})
+
+    async def _cancel_self(self) -> None:
+        """Temporal closes a workflow as Canceled only if it was asked to, from outside."""
+        assert self._run.root.reason is not None
+        self._run.follow(self._run.control(names.CANCEL_SELF, self._run.root.reason.code))
+        await workflow.wait_condition(lambda: workflow.cancellation_reason() is not None)
+
+    async def _shielded(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._run.follow(work)
+        while not task.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await workflow.wait_condition(task.done)
+        task.result()
+
+
+async def stow(run: Run, snapshot: Snapshot) -> None:
+    """Move large parts to the store, and leave references in their place."""
+    for chunks in snapshot.output.values():
+        for chunk in chunks:
+            for index, part in enumerate(chunk.parts):
+                if part.weight() > limits.INLINE_BYTES:
+                    stowed = await run.control(
+                        names.STOW, part.plain(), start_to_close_timeout=timedelta(minutes=2)
+                    )
+                    chunk.parts[index] = Part.model_validate(stowed)
+
+
+def unknown_delegation(name: str, task_queue: str) -> str:
+    return (
+        f"the workers on the task queue {task_queue!r} have no delegation called {name!r}; "
+        "check the name, or give its module to `countermand worker`"
+    )

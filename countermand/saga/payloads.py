@@ -1,0 +1,46 @@
+"""Turns values into payloads and back inside a workflow, where a mistake can still be caught.
+
+Left to Temporal, a value that does not convert fails the workflow task, for ever, and then not
+even a cancel gets through. So all that crosses is raw, and is converted here.
+"""
+
+import json
+from typing import Any
+
+from temporalio import workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
+
+from countermand.model import limits
+from countermand.model.values import portable
+
+NOTHING = RawValue(Payload(metadata={"encoding": b"binary/null"}))
+
+
+def pack(value: object) -> RawValue:
+    return RawValue(workflow.payload_converter().to_payloads([value])[0])
+
+
+def unpack(raw: RawValue | None, hint: Any = None) -> Any:
+    """The value, as type `hint`. No value at all is checked against the hint as `null`."""
+    payload = (raw or NOTHING).payload
+    if hint is not None and payload.metadata.get("encoding") == b"binary/null":
+        payload = Payload(metadata={"encoding": b"json/plain"}, data=b"null")
+    return workflow.payload_converter().from_payloads([payload], [hint] if hint else None)[0]
+
+
+def as_json(raw: RawValue | None) -> Any:
+    """The JSON that stands for the value inside a record, such as an `Undo`."""
+    payload = (raw or NOTHING).payload
+    if payload.metadata.get("encoding", b"").startswith(b"json/"):
+        return portable(json.loads(payload.data))
+    value = unpack(raw)
+    if value is None or isinstance(value, bytes):
+        return value if value is None else value.decode()
+    raise ValueError(f"a {type(value).__name__} is not JSON")
+
+
+def cost(*values: RawValue) -> int:
+    """About how many bytes a command with these arguments takes. Large ones go to the store."""
+    sizes = (value.payload.ByteSize() for value in values)
+    return 500 + sum(size if size < limits.INLINE_BYTES else 500 for size in sizes)

@@ -1,0 +1,259 @@
+"""One run of a delegation: its cancel token and the doors to it, its names, and its limits."""
+
+import asyncio
+import json
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio import workflow
+
+from countermand.model import limits, names
+from countermand.model.entry import Entry, Verdict
+from countermand.model.errors import UsageError, clip, describe
+from countermand.model.ledger import Ledger
+from countermand.model.messages import (
+    BUDGET_EXCEEDED,
+    DEADLINE_EXCEEDED,
+    DEPENDENCY_FAILED,
+    GRACE,
+    LIMIT_EXCEEDED,
+    ORPHANED,
+    CancelRequest,
+    Link,
+    Options,
+    Status,
+)
+from countermand.model.outcome import state_of
+from countermand.model.values import Reason
+from countermand.saga import scopes, search
+from countermand.saga.engine import Engine
+from countermand.saga.uplink import Uplink
+
+_PARENT_CLOSED = "by parent close policy"
+"""The reason that Temporal gives when it cancels the children of a workflow that has closed."""
+_REFUSALS = 100
+
+
+class Run(Engine):
+    def __init__(self, defaults: Options) -> None:
+        info = workflow.info()
+        link = workflow.memo_value(names.LINK, None) if info.parent else None
+        self.link = link and Link.model_validate(link)
+        self.bad_options: str | None = None
+        try:
+            self.options = Options.model_validate(workflow.memo_value(names.OPTIONS, None) or {})
+        except Exception as error:
+            self.options = Options()
+            self.bad_options = f"the memo {names.OPTIONS!r} is invalid: {describe(error)}"
+        self.options = self.options.over(defaults)
+        # The original id, which a reset keeps, so that a reset run's undos match its steps.
+        self._keys = info.original_execution_run_id
+        root = Entry(
+            key=self.link.key if self.link else f"{self._keys}.0",
+            kind="delegation",
+            name=info.workflow_type,
+            target=info.workflow_type,
+            owner=info.workflow_id,
+            run_id=info.workflow_id,
+            phase="starting",
+            budget=self.options.budget,
+        )
+        grace = self.link.grace if self.link else GRACE
+        super().__init__(Ledger(root), grace if self.options.grace is None else self.options.grace)
+        self.root = root
+        self.uplink = Uplink(self, self.link, info.parent) if self.link and info.parent else None
+        self.metered = root.budget is not None or bool(self.link and self.link.metered)
+        self.deadline: float | None = self.link and self.link.deadline
+        self.searchable = False
+        self.closed: set[str] = set()
+        """The scopes whose code has returned."""
+        self.signals = 0
+        self.count = 0
+        self._names: dict[str, dict[str, int]] = {}
+        self._live: list[Entry] = []
+        self._undos = 0
+        self._refusals: dict[str, int] = {}
+        self._native_cancel_seen = False
+        self._status = Status()
+        if self.options.deadline is not None:
+            self._set_deadline(self.options.deadline)
+
+    # The token.
+
+    def cancel(self, reason: Reason, stop_by: float | None = None) -> None:
+        """The one path of every cancel."""
+        root = self.root
+        if root.verdict is None and root.committed is None:
+            self._unwind("canceled", reason, stop_by)
+        elif root.verdict != "canceled" and root.late_cancel is None:
+            self.ledger.change(root, late_cancel=reason)
+
+    def fail(self, error: str, code: str = DEPENDENCY_FAILED) -> None:
+        if self.root.verdict is None:
+            self.ledger.change(self.root, error=error)
+            self._unwind("failed", Reason(code=code, note=clip(error, 500)), None)
+
+    def overflow(self, limit: str) -> None:
+        """Past a limit there is no going on, not even after a commit."""
+        if self.root.committed is not None:
+            self.fail(limit, LIMIT_EXCEEDED)
+        elif self.root.verdict is None:
+            self.cancel(Reason(code=LIMIT_EXCEEDED, note=limit))
+
+    def _unwind(self, verdict: Verdict, reason: Reason, stop_by: float | None) -> None:
+        self.ledger.change(self.root, verdict=verdict, canceled_at=workflow.time())
+        self.abandon(self.root, reason, stop_by)
+
+    def request(self, request: CancelRequest) -> None:
+        """A cancel from outside, of the run or of one child."""
+        if request.child is None:
+            self.cancel(request.reason, request.stop_by)
+            if self.uplink and request.stop_by is not None:
+                self.uplink.awaited_until(request.stop_by)
+            return
+        child = self.ledger.find(request.child)
+        if child is not None and self.ledger.owns(child) and not child.decided:
+            self.abandon(child, request.reason, insist=True)
+
+    def has_news(self) -> bool:
+        cancelled = workflow.cancellation_reason() is not None
+        return super().has_news() or cancelled != self._native_cancel_seen
+
+    def notice_native_cancel(self) -> None:
+        if self._native_cancel_seen or (text := workflow.cancellation_reason()) is None:
+            return
+        self._native_cancel_seen = True
+        if self.link and text == _PARENT_CLOSED:
+            self.cancel(Reason(code=ORPHANED, note="its parent closed without stopping it"))
+            return
+        try:
+            value = json.loads(text) if text.startswith("{") else text
+        except (ValueError, RecursionError):
+            value = text
+        self.request(CancelRequest.read(value).model_copy(update={"child": None}))
+
+    def _set_deadline(self, seconds: float) -> None:
+        due = workflow.info().workflow_start_time.timestamp() + seconds
+        self.deadline = min(due, self.deadline or due)
+        reason = Reason(code=DEADLINE_EXCEEDED, note=f"its deadline of {seconds:g}s passed")
+        self.at(due, lambda: self.cancel(reason))
+
+    def check_budget(self) -> None:
+        budget = self.root.budget
+        if budget is None or self.root.verdict is not None:
+            return
+        if over := budget.overshoot(self.ledger.spent(self.root)):
+            amounts = (f"{amount} {unit}" for unit, amount in over.plain().items())
+            note = f"it went over its budget by {' and '.join(amounts)}"
+            self.cancel(Reason(code=BUDGET_EXCEEDED, note=note))
+
+    def review(self) -> None:
+        self.notice_native_cancel()
+        self.check_budget()
+        if self.root.verdict is None and (limit := self._limit_passed()):
+            self.overflow(limit)
+
+    # Starting work.
+
+    def scope(self) -> Entry:
+        self.notice_native_cancel()
+        return scopes.current.get(self.root)
+
+    async def enter(self) -> Entry:
+        """The scope in which new work starts. Raises the cancel if its token is set."""
+        scope = self.scope()
+        if scope.reason is None and scope.key not in self.closed:
+            return scope
+        self._refusals[scope.key] = refusals = self._refusals.get(scope.key, 0) + 1
+        if refusals > _REFUSALS:
+            # A loop that swallows every cancel would otherwise spin, and block the wind-down.
+            self.ledger.move(scope, "canceled")
+            await self.until(lambda: False)
+        raise asyncio.CancelledError
+
+    def register(self, parent: Entry, name: str | None, default: str, **fields: Any) -> Entry:
+        try:
+            entry = Entry(
+                key=f"{self._keys}.{self.count + 1}",
+                parent=parent.key,
+                order=(self.count + 1,),
+                owner=self.root.owner,
+                **fields,
+            )
+        except ValidationError as error:
+            raise UsageError(f"{name or default}: {describe(error)}") from None
+        entry.name = self._take_name(parent, name, default)
+        self.count += 1
+        self.ledger.add(entry)
+        if parent.reason is not None:
+            self.abandon(entry, parent.reason, parent.stop_by)
+        return entry
+
+    def _take_name(self, parent: Entry, name: str | None, default: str) -> str:
+        scope = next(e for e in (parent, *self.ledger.ancestors(parent)) if e.kind != "group")
+        taken = self._names.setdefault(scope.key, {})
+        if name in taken:
+            raise UsageError(
+                f"the name {name!r} is used twice in {scope.name}; give each step and child its "
+                "own, or leave name= out to have them numbered"
+            )
+        name = name or default
+        while name in taken:
+            taken[default] += 1
+            name = f"{default}-{taken[default]}"
+        taken[name] = 1
+        return name
+
+    def is_contender(self, entry: Entry) -> bool:
+        """Whether it is part of a race or a quorum, here or in any ancestor."""
+        above = (entry, *self.ledger.ancestors(entry))
+        return bool(self.link and self.link.contender) or any(each.contest for each in above)
+
+    # Limits.
+
+    def admit(self, entry: Entry) -> bool:
+        """Make room for one more live entry, or wind the run down."""
+        if len(self._live) >= limits.LIVE:
+            self._live = [each for each in self._live if each.live]
+        if len(self._live) >= limits.LIVE:
+            self.overflow(f"over {limits.LIVE:,} steps and children at once; give gather a limit=")
+            return False
+        self._live.append(entry)
+        self._undos += entry.undo is not None
+        return True
+
+    def count_adopted(self, child: Entry) -> None:
+        adopted = filter(self.ledger.owns, self.ledger.subtree(child))
+        self._undos += sum(entry.undo is not None for entry in adopted)
+
+    def _limit_passed(self) -> str | None:
+        info = workflow.info()
+        self._live = [each for each in self._live if each.live]
+        split = "; split the work into child delegations"
+        # What is kept back is what the wind-down would add.
+        events = info.get_current_history_length() + 8 * self._undos + 12 * len(self._live)
+        if events > limits.HISTORY_EVENTS:
+            return f"its history, with room to undo, passed {limits.HISTORY_EVENTS:,} events{split}"
+        if info.get_current_history_size() > limits.HISTORY_BYTES:
+            return f"its history passed {limits.HISTORY_BYTES // limits.MIB} MiB{split}"
+        if self.signals + 2 * len(self._live) > limits.SIGNALS:
+            return f"it has been sent nearly {limits.SIGNALS:,} signals{split}"
+        if self.ledger.weight > limits.OUTPUT_BYTES:
+            return f"its output passed {limits.OUTPUT_BYTES // limits.MIB} MiB{split}"
+        if self.ledger.heaviest > limits.SOURCE_BYTES:
+            return f"the output of one source passed {limits.SOURCE_BYTES // limits.MIB} MiB"
+        return None
+
+    # What others can see.
+
+    def publish(self, memo: dict[str, Any]) -> None:
+        status = Status(state=state_of(self.ledger), committed=self.root.committed is not None)
+        if status != self._status:
+            self._status = status
+            memo[names.STATUS] = status.model_dump()
+        super().publish(memo)
+        if self.searchable:
+            clean = memo.get(names.OUTCOME, {}).get("clean")
+            search.update(self.root, status.state, clean, self.options.principal)
+        if self.uplink and self.root.settled_at is None:
+            self.uplink.update()

@@ -1,0 +1,116 @@
+"""Small workflows of our own, which every worker serves."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, ClassVar
+
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
+from temporalio.exceptions import FailureError
+
+from countermand.model import names
+from countermand.model.errors import UsageError
+from countermand.model.messages import SUPERSEDED, CancelRequest, Claim
+from countermand.saga.definition import Delegation, define
+from countermand.saga.lifecycle import unknown_delegation
+
+
+class _Catalog:
+    """Closes at once. A query on it is then answered by any worker, from the code that it has."""
+
+    delegations: ClassVar[dict[str, Delegation[Any, Any]]]
+
+    @workflow.query(name=names.CHECK)
+    def check(self, name: str, *value: RawValue) -> str | None:
+        """What is wrong with starting `name` with this input, if anything."""
+        if name not in self.delegations:
+            known = ", ".join(sorted(self.delegations)) or "none"
+            return f"{unknown_delegation(name, workflow.info().task_queue)} (they have: {known})"
+        try:
+            if value:
+                self.delegations[name].read_input(value)
+        except UsageError as error:
+            return str(error)
+        return None
+
+
+def catalog(delegations: Sequence[Delegation[Any, Any]]) -> type:
+    async def run(self: _Catalog) -> None:
+        pass
+
+    return define(names.CATALOG, _Catalog, run, delegations={d.name: d for d in delegations})
+
+
+@workflow.defn(name=names.WITHDRAWN)
+class Withdrawn:
+    """Holds the id of a run that was cancelled before it started. Its memo has the Outcome."""
+
+    @workflow.run
+    async def run(self) -> None:
+        await workflow.wait_condition(lambda: False)
+
+
+@workflow.defn(name=names.SUPERSEDE)
+class Supersede:
+    """Gives one key to one run at a time: the newest, once the one before it has closed."""
+
+    _IDLE = timedelta(minutes=10)
+
+    def __init__(self) -> None:
+        self._claims: list[Claim] = []
+
+    @workflow.signal(name=names.CLAIM)
+    def claim(self, claim: dict[str, Any]) -> None:
+        self._claims.append(Claim.model_validate(claim))
+
+    @workflow.run
+    async def run(self, holding: dict[str, Any] | None = None) -> None:
+        holder = newest = Claim.model_validate(holding) if holding else None
+        closing: asyncio.Future[bool] | None = None
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await workflow.wait_condition(
+                    lambda: bool(self._claims or (closing and closing.done())),  # noqa: B023
+                    timeout=None if closing else self._IDLE,
+                )
+            if self._claims:
+                # Claims come in any order, and each may come twice. The runs' starts decide.
+                claims = {c.run: c for c in (*self._claims, *filter(None, [newest]))}
+                self._claims = []
+                newest = max(claims.values(), key=lambda claim: (claim.started, claim.run))
+                note = f"{newest.run} took over the key {newest.key}"
+                cancel = CancelRequest(code=SUPERSEDED, by=newest.run, note=note, door="supersede")
+                for run in sorted(claims.keys() - {newest.run}):
+                    await _tell(run, names.CANCEL, cancel.plain())
+            elif closing is not None:
+                holder, closing = None, None
+            elif holder is None or (await _has_closed(holder, wait=False) and not self._claims):
+                return
+            if self._claims or newest is None:
+                continue
+            if holder is None:
+                holder = newest
+                await _tell(holder.run, names.GO)
+            elif holder.run != newest.run:
+                closing = closing or asyncio.ensure_future(_has_closed(holder, wait=True))
+            if not (closing or self._claims) and workflow.info().is_continue_as_new_suggested():
+                workflow.continue_as_new(holder.plain())
+
+
+async def _tell(run: str, signal: str, *arguments: object) -> None:
+    with contextlib.suppress(FailureError):  # It has closed.
+        await workflow.get_external_workflow_handle(run).signal(signal, args=arguments)
+
+
+async def _has_closed(claim: Claim, wait: bool) -> bool:
+    closed = await workflow.execute_activity(
+        names.HAS_CLOSED,
+        args=[claim.run, wait],
+        task_queue=names.control_queue(claim.task_queue),
+        start_to_close_timeout=timedelta(days=3650),
+        heartbeat_timeout=timedelta(seconds=10),
+        retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=10)),
+    )
+    return bool(closed)
