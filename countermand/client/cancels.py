@@ -1,0 +1,110 @@
+"""Records cancels, and says from what Temporal alone knows whether one is in time."""
+
+import json
+from typing import TYPE_CHECKING, Literal
+
+from temporalio import client as temporal
+from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+
+from countermand.client import truth
+from countermand.client.rpc import is_gone
+from countermand.model import names
+from countermand.model.aftermath import home_of
+from countermand.model.errors import UsageError
+from countermand.model.messages import CancelRequest, Options, Receipt, Status
+from countermand.model.outcome import Outcome
+from countermand.model.states import ENDED
+from countermand.saga import search
+
+if TYPE_CHECKING:
+    from countermand.client.client import Client
+
+Standing = Literal["accepted", "already-canceling", "too-late"]
+
+
+async def status_of(run: temporal.WorkflowExecution) -> Status:
+    return Status.model_validate(await run.memo_value(names.STATUS, {}))
+
+
+async def is_committed(run: WorkflowExecutionDescription) -> bool:
+    return (await status_of(run)).committed
+
+
+async def standing(run: WorkflowExecutionDescription) -> Standing:
+    """The answer that a cancel would get now."""
+    status = await status_of(run)
+    if run.status == WorkflowExecutionStatus.CANCELED or status.state == "canceled":
+        return "already-canceling"
+    if run.close_time is not None or status.committed:
+        return "too-late"
+    requested = run.raw_description.workflow_extended_info.cancel_requested
+    return "already-canceling" if requested or status.state == "canceling" else "accepted"
+
+
+async def cancel(
+    handle: temporal.WorkflowHandle[object, object],
+    run: WorkflowExecutionDescription,
+    request: CancelRequest,
+) -> Receipt:
+    """Send our signal, which records every repeat, then Temporal's cancel, which others can see."""
+    answer = await standing(run)
+    if run.close_time is not None:
+        return Receipt(answer=answer)
+    try:
+        await handle.signal(names.CANCEL, request.plain())
+    except RPCError as error:
+        if is_gone(error):
+            return Receipt(answer=await standing(await handle.describe()))
+        if answer != "accepted":
+            raise
+        # Temporal's own cancel has no limit, as signals do, and carries the reason as well.
+    if answer == "accepted":
+        await handle.cancel(reason=json.dumps(request.plain()))
+    return Receipt(answer=answer)
+
+
+async def cancel_child(
+    client: temporal.Client, run: str, path: str, request: CancelRequest
+) -> Receipt:
+    ledger = (await truth.read(client, run)).ledger
+    kinds = ("agent", "branch", "delegation")
+    child = ledger.find(path)
+    if child is None or child.kind not in kinds:
+        children = [e for e in ledger.entries.values() if e.kind in kinds and e is not ledger.root]
+        known = ", ".join(ledger.path(entry) for entry in children[:20]) or "none yet"
+        raise UsageError(f"{run} has no child called {path!r}; its children are: {known}")
+    unwanted = ledger.top(child).reason is not None or child.cause is not None
+    if child.committed is not None or (child.phase in ENDED and child.phase != "canceled"):
+        return Receipt(answer="already-canceling" if child.phase == "unsent" else "too-late")
+    within = path.removeprefix(ledger.path(home_of(ledger, child))).lstrip("/")
+    request = request.model_copy(update={"child": within})
+    try:
+        await client.get_workflow_handle(child.owner).signal(names.CANCEL, request.plain())
+    except RPCError as error:
+        if not is_gone(error):
+            raise
+        return Receipt(answer="already-canceling" if unwanted else "too-late")
+    return Receipt(answer="already-canceling" if unwanted else "accepted")
+
+
+async def withdraw(client: "Client", run: str, request: CancelRequest) -> bool:
+    """Take an unused id for a run that is canceled from the first. False if it is in use."""
+    outcome = Outcome(id=run, delegation="", state="canceled", clean=True, reason=request.reason)
+    status = Status(state="canceled", reason=request.code, clean=True)
+    searchable = await client.searchable()
+    try:
+        handle = await client.temporal.start_workflow(
+            names.WITHDRAWN,
+            id=run,
+            task_queue=client.task_queue,
+            id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+            memo={names.OUTCOME: outcome.model_dump(mode="json"), names.STATUS: status.plain()},
+            search_attributes=search.at_start(Options(), "canceled") if searchable else None,
+        )
+    except WorkflowAlreadyStartedError:
+        return False
+    await handle.cancel(reason=json.dumps(request.plain()))
+    return True

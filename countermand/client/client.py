@@ -1,0 +1,196 @@
+"""Connects to Temporal and starts runs."""
+
+import os
+import uuid
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_jsonable_python
+from temporalio import client as temporal
+from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
+from temporalio.envconfig import ClientConfig
+from temporalio.exceptions import WorkflowAlreadyStartedError
+
+from countermand.client import fleet, orphans
+from countermand.client.history import History
+from countermand.client.rpc import check_id, translated
+from countermand.client.run import Run
+from countermand.model import names
+from countermand.model.durations import Duration
+from countermand.model.errors import ConfigError, Unavailable, UsageError, clip, describe
+from countermand.model.messages import Claim, Options
+from countermand.model.values import Budget
+from countermand.saga import search
+from countermand.settings import config as settings
+from countermand.settings.converter import extend, with_converter
+
+if TYPE_CHECKING:
+    from countermand.saga.definition import Delegation
+
+ADDRESS = "127.0.0.1:7233"
+TASK_QUEUE_VARIABLE = "COUNTERMAND_TASK_QUEUE"
+
+
+async def connect(
+    client: temporal.Client | None = None,
+    *,
+    task_queue: str | None = None,
+    config: settings.ConfigSource = None,
+    **options: Any,
+) -> "Client":
+    """Connect by Temporal's standard TEMPORAL_* settings, or wrap a Temporal client.
+
+    `options` are those of Temporal's `Client.connect`, such as `target_host`.
+    """
+    loaded = settings.load(config)
+    return Client(client or await dial(**options), task_queue=task_queue, config=loaded)
+
+
+def standard_settings() -> dict[str, Any]:
+    try:
+        return dict(ClientConfig.load_client_connect_config())
+    except Exception as error:
+        raise ConfigError(f"the TEMPORAL_* settings are invalid: {describe(error)}") from None
+
+
+async def dial(**options: Any) -> temporal.Client:
+    options = {"target_host": ADDRESS, **standard_settings(), **options}
+    try:
+        return await temporal.Client.connect(**options)
+    except (RuntimeError, ValueError) as error:
+        cause = "connection refused" if "refused" in str(error) else clip(describe(error), 200)
+        raise Unavailable(
+            f"cannot reach Temporal at {options['target_host']} ({cause}); "
+            "start one with `countermand dev`, or set TEMPORAL_ADDRESS"
+        ) from None
+
+
+class Client:
+    """Made by `connect`. `temporal` is the Temporal client underneath."""
+
+    def __init__(
+        self,
+        client: temporal.Client,
+        *,
+        task_queue: str | None = None,
+        config: settings.ConfigSource = None,
+    ) -> None:
+        self.config = settings.load(config)
+        self.temporal = with_converter(client, extend(client.data_converter, self.config))
+        self.task_queue = task_queue or os.environ.get(TASK_QUEUE_VARIABLE) or names.TASK_QUEUE
+        self._checked: set[str] = set()
+        self._searchable: bool | None = None
+
+    def run(self, id: str) -> Run:
+        """A handle on the run with this id. Making one asks Temporal nothing."""
+        return Run(self, check_id(id))
+
+    async def start(
+        self,
+        delegation: "str | Delegation[Any, Any]",
+        input: Any = None,
+        *,
+        id: str | None = None,
+        deadline: Duration | None = None,
+        grace: Duration | None = None,
+        budget: Budget | Decimal | float | str | None = None,
+        supersede: str | None = None,
+        principal: str | None = None,
+    ) -> Run:
+        """Start a run, whether or not a worker is up. The same id and input give the same run."""
+        name = delegation if isinstance(delegation, str) else delegation.name
+        run = self.run(f"{name}-{uuid.uuid4().hex[:12]}" if id is None else id)
+        given = {"deadline": deadline, "grace": grace, "budget": budget, "supersede": supersede}
+        try:
+            options = Options.model_validate({**given, "principal": principal})
+            value = to_jsonable_python(input)
+        except ValueError as error:
+            raise UsageError(f"cannot start {name}: {describe(error)}") from None
+        if not isinstance(delegation, str):
+            delegation.check_input(input)
+        elif name not in self._checked:
+            await self.check(name)
+        with translated(self.temporal):
+            try:
+                await self._start(run.id, name, input, options)
+            except WorkflowAlreadyStartedError:
+                await self._check_same(run.id, name, value)
+            if supersede is not None:
+                await self._claim(run.id, name, options)
+        return run
+
+    async def check(self, name: str, *input: Any) -> bool:
+        """Raise unless the workers can start `name`, with `input` if given. False if none is up."""
+        if not name or name.startswith(names.PREFIX):
+            raise UsageError(f"{name!r} is not the name of a delegation")
+        with translated(self.temporal):
+            fault = await fleet.ask_workers(self.temporal, self.task_queue, name, *input)
+        if fault:
+            raise UsageError(fault)
+        self._checked.add(name)
+        return fault is not None
+
+    async def sweep(self, *, dry_run: bool = False) -> list[str]:
+        """Hand each run that closed without settling to a follow-up, and give their ids."""
+        with translated(self.temporal):
+            if dry_run:
+                return [run.id async for run in orphans.unswept(self.temporal, self.task_queue)]
+            found = await self.temporal.execute_workflow(
+                names.SWEEP,
+                id=f"{names.sweep_id(self.task_queue)}-{uuid.uuid4().hex[:12]}",
+                task_queue=self.task_queue,
+            )
+        return list(found)
+
+    async def searchable(self) -> bool:
+        if self._searchable is None:
+            self._searchable = await fleet.is_searchable(self.temporal)
+        return self._searchable
+
+    async def _start(self, id: str, name: str, input: Any, options: Options) -> None:
+        await self.temporal.start_workflow(
+            name,
+            input,
+            id=id,
+            task_queue=self.task_queue,
+            id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+            id_conflict_policy=WorkflowIDConflictPolicy.FAIL,
+            memo={names.OPTIONS: options.plain()},
+            search_attributes=search.at_start(options) if await self.searchable() else None,
+        )
+
+    async def _check_same(self, id: str, name: str, value: Any) -> None:
+        events = self.temporal.get_workflow_handle(id).fetch_history_events(page_size=1)
+        started = (await anext(events)).workflow_execution_started_event_attributes
+        if started.workflow_type.name == names.WITHDRAWN:
+            return
+        history = History(self.temporal, id)
+        first = [await history.decode(payload) for payload in started.input.payloads] or [None]
+        if started.workflow_type.name != name or to_jsonable_python(first) != [value]:
+            differs = "other input" if started.workflow_type.name == name else "another delegation"
+            raise UsageError(f"the id {id!r} was already used for {differs}; choose a new id")
+
+    async def _claim(self, id: str, name: str, options: Options) -> None:
+        """The run files the same claim, but the older run need not wait for it to be picked up."""
+        run = await self.temporal.get_workflow_handle(id).describe()
+        recorded = await run.memo_value(names.OPTIONS, {})
+        if run.close_time is None and recorded == options.plain() and options.supersede:
+            claim = Claim(
+                run=id,
+                started=run.start_time.timestamp(),
+                delegation=name,
+                principal=options.principal,
+                key=options.supersede,
+                task_queue=self.task_queue,
+            )
+            await file_claim(self.temporal, claim)
+
+
+async def file_claim(client: temporal.Client, claim: Claim) -> None:
+    await client.start_workflow(
+        names.SUPERSEDE,
+        id=names.supersede_id(claim.delegation, claim.principal, claim.key),
+        task_queue=claim.task_queue,
+        start_signal=names.CLAIM,
+        start_signal_args=[claim.plain()],
+    )

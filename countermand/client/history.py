@@ -1,0 +1,200 @@
+"""Rebuilds one workflow's ledger from its history. Reading it costs the run nothing."""
+
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+from temporalio.api.common.v1 import Payload
+from temporalio.api.history.v1 import ActivityTaskScheduledEventAttributes, HistoryEvent
+from temporalio.client import Client
+from temporalio.converter import (
+    ActivitySerializationContext,
+    SerializationContext,
+    WorkflowSerializationContext,
+)
+
+from countermand.model import aftermath, names
+from countermand.model.calls import Report
+from countermand.model.entry import Entry
+from countermand.model.errors import UsageError
+from countermand.model.events import Event, Narrator
+from countermand.model.ledger import FORMAT, Ledger, Page
+from countermand.model.messages import GRACE, Estate, Execution, Notice, Sighting
+from countermand.model.values import portable
+
+_CLOSINGS = {
+    "workflow_execution_completed_event_attributes": "closed",
+    "workflow_execution_failed_event_attributes": "was failed by Temporal",
+    "workflow_execution_canceled_event_attributes": "closed",
+    "workflow_execution_terminated_event_attributes": "was terminated",
+    "workflow_execution_timed_out_event_attributes": "timed out",
+    "workflow_execution_continued_as_new_event_attributes": "continued as new",
+}
+
+
+def kind(event: HistoryEvent) -> str:
+    return event.WhichOneof("attributes") or ""
+
+
+def time_of(event: HistoryEvent) -> float:
+    return event.event_time.ToMicroseconds() / 1e6
+
+
+class History:
+    """The history of a run or of a follow-up. Read it once, with `events` or `read`."""
+
+    def __init__(self, client: Client, run: str, execution: str | None = None) -> None:
+        self.run = run
+        self.execution = execution
+        self.parent: Execution | None = None
+        self.closed_at: float | None = None
+        self.narrator = Narrator()
+        self._client = client
+        self._type = ""
+        self._memo: dict[str, Any] = {}
+        self._activities: dict[int, ActivityTaskScheduledEventAttributes] = {}
+        self._early: list[HistoryEvent] = []
+        self._unjournaled: list[HistoryEvent] = []
+
+    @property
+    def ledger(self) -> Ledger:
+        """Until a worker has run the workflow, this has only the run itself."""
+        if self.narrator.ledger is not None:
+            return self.narrator.ledger
+        key = self._memo.get(names.LINK, {}).get("key", f"{self.execution}.0")
+        root = Entry(key=key, kind="delegation", phase="starting", owner=self.run, run_id=self.run)
+        root.name = root.target = self._type
+        return Ledger(root)
+
+    def estate(self) -> Estate:
+        grace = self.ledger.root.grace
+        return Estate(
+            ledger=self.ledger.snapshot(),
+            closed_at=self.closed_at,
+            grace=GRACE if grace is None else grace,
+            parent=self.parent,
+        )
+
+    async def read(self) -> "History":
+        async for _ in self.events(wait=False):
+            pass
+        return self
+
+    async def events(self, wait: bool) -> AsyncIterator[tuple[HistoryEvent, list[Event]]]:
+        """Each of Temporal's events, with ours that it stands for. To `wait` is to follow it."""
+        handle = self._client.get_workflow_handle(self.run, run_id=self.execution)
+        if self.execution is None:
+            self.execution = (await handle.describe()).run_id
+            handle = self._client.get_workflow_handle(self.run, run_id=self.execution)
+        async for event in handle.fetch_history_events(wait_new_event=wait, page_size=1000):
+            told = await self._take(event)
+            for each in told:
+                each.time = time_of(event)
+            yield event, told
+
+    async def decode(self, payload: Payload, context: SerializationContext | None = None) -> Any:
+        context = context or WorkflowSerializationContext(self._client.namespace, self.run)
+        return (await self._client.data_converter.with_context(context).decode([payload]))[0]
+
+    async def _take(self, event: HistoryEvent) -> list[Event]:
+        what = kind(event)
+        details = getattr(event, what, None)
+        narrator = self.narrator
+        if what == "workflow_execution_started_event_attributes":
+            await self._started(event)
+        elif what == "workflow_properties_modified_event_attributes":
+            fields = event.workflow_properties_modified_event_attributes.upserted_memo.fields
+            if names.JOURNAL in fields:
+                return narrator.page(_page(await self.decode(fields[names.JOURNAL])))
+        elif what == "workflow_execution_signaled_event_attributes":
+            return await self._signaled(event)
+        elif what == "activity_task_scheduled_event_attributes":
+            self._activities[event.event_id] = event.activity_task_scheduled_event_attributes
+        elif what == "activity_task_completed_event_attributes":
+            return await self._completed(event)
+        elif what in _CLOSINGS:
+            self.closed_at = time_of(event)
+            if self._type != names.FOLLOW_UP and self.ledger.root.settled_at is None:
+                why = getattr(details, "reason", "")
+                await self._orphan(_CLOSINGS[what] + (f" ({why[:200]})" if why else ""))
+        return []
+
+    async def _started(self, event: HistoryEvent) -> None:
+        started = event.workflow_execution_started_event_attributes
+        self._type = started.workflow_type.name
+        if names.LINK in started.memo.fields:
+            self._memo[names.LINK] = await self.decode(started.memo.fields[names.LINK])
+            parent = started.parent_workflow_execution
+            self.parent = Execution(run=parent.workflow_id, execution=parent.run_id)
+
+    async def _signaled(self, event: HistoryEvent) -> list[Event]:
+        signal = event.workflow_execution_signaled_event_attributes
+        if signal.signal_name not in (names.REPORTS, names.NOTICE):
+            return []
+        if self.narrator.ledger is None:
+            self._early.append(event)
+            return []
+        value = await self.decode(signal.input.payloads[0])
+        if signal.signal_name == names.REPORTS:
+            return self.narrator.reports([Report.model_validate(each) for each in value])
+        return self.narrator.notice(Notice.model_validate(value))
+
+    async def _completed(self, event: HistoryEvent) -> list[Event]:
+        name = self._scheduled(event).activity_type.name
+        if name in (names.ATTEND, names.STOP):
+            reports = await self._result(event) or []
+            return self.narrator.reports([Report.model_validate(each) for each in reports])
+        if name == names.INHERIT:
+            estate = Estate.model_validate(await self._result(event))
+            self.narrator.ledger = Ledger.restore(estate.ledger)
+            for signal in self._early:
+                await self._signaled(signal)
+        elif name == names.LOOK_IN:
+            for sighting in await self._result(event):
+                aftermath.learn(self.ledger, Sighting.model_validate(sighting))
+        else:
+            self._unjournaled.append(event)
+        return []
+
+    def _scheduled(self, event: HistoryEvent) -> ActivityTaskScheduledEventAttributes:
+        return self._activities[event.activity_task_completed_event_attributes.scheduled_event_id]
+
+    async def _result(self, event: HistoryEvent) -> Any:
+        scheduled = self._scheduled(event)
+        payloads = event.activity_task_completed_event_attributes.result.payloads
+        context = ActivitySerializationContext(
+            namespace=self._client.namespace,
+            activity_id=scheduled.activity_id,
+            activity_type=scheduled.activity_type.name,
+            activity_task_queue=scheduled.task_queue.name,
+            workflow_id=self.run,
+            workflow_type=self._type,
+            is_local=False,
+        )
+        return await self.decode(payloads[0], context) if payloads else None
+
+    async def _orphan(self, how: str) -> None:
+        """Count the steps and undos that completed after the workflow's code last ran."""
+        assert self.closed_at is not None
+        ledger = self.narrator.ledger = self.ledger
+        done = {self._scheduled(event).activity_id: event for event in self._unjournaled}
+        for entry in ledger.entries.values():
+            if entry.undo_state == "running" and names.undo_id(entry.key) in done:
+                ledger.change(entry, undo_state="done")
+            elif entry.kind == "step" and entry.live and entry.key in done:
+                ledger.move(entry, "completed", result=_json(await self._result(done[entry.key])))
+        aftermath.orphan(ledger, how, self.closed_at)
+
+
+def _json(value: Any) -> Any:
+    try:
+        return portable(json.loads(json.dumps(value)))
+    except (TypeError, ValueError):
+        return None
+
+
+def _page(value: Any) -> Page:
+    page = Page.model_validate(value)
+    if page.format > FORMAT:
+        raise UsageError(f"this run's journal has format {page.format}; upgrade Countermand")
+    return page

@@ -1,0 +1,56 @@
+"""Turns Temporal's errors into ours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from temporalio.client import Client
+from temporalio.exceptions import TemporalError
+from temporalio.service import RPCError, RPCStatusCode
+
+from countermand.model import limits
+from countermand.model.errors import (
+    CountermandError,
+    Unavailable,
+    UnknownRun,
+    UsageError,
+    clip,
+)
+
+
+@contextmanager
+def translated(client: Client, run: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND and "amespace" in error.message:
+            raise UsageError(f"{error.message} Check TEMPORAL_NAMESPACE.") from None
+        if error.status == RPCStatusCode.NOT_FOUND and run is not None:
+            raise UnknownRun(
+                f"there is no run with the id {run!r} in the namespace {client.namespace!r}; "
+                "`countermand ls` lists them"
+            ) from None
+        if error.status == RPCStatusCode.INVALID_ARGUMENT:
+            raise UsageError(f"Temporal refused this: {clip(error.message, 500)}") from None
+        address = client.service_client.config.target_host
+        raise Unavailable(f"Temporal at {address} failed: {clip(error.message, 500)}") from error
+    except TemporalError as error:
+        if isinstance(error.__cause__, CountermandError):  # The store's, which the SDK wrapped.
+            raise error.__cause__ from None
+        raise
+
+
+def is_gone(error: RPCError) -> bool:
+    """The workflow has closed, or there never was one."""
+    return error.status == RPCStatusCode.NOT_FOUND
+
+
+def check_id(run: object) -> str:
+    if (
+        not (isinstance(run, str) and run.strip() and run.isprintable())
+        or len(run.encode()) > limits.ID_BYTES
+    ):
+        raise UsageError(
+            f"{clip(repr(run), 80)} cannot be an id: use up to {limits.ID_BYTES} bytes of "
+            "printable text"
+        )
+    return run

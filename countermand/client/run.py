@@ -1,0 +1,186 @@
+"""A handle on one run."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from temporalio.client import (
+    WorkflowExecutionDescription,
+    WorkflowHistoryEventFilterType,
+    WorkflowUpdateFailedError,
+)
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
+
+from countermand.client import artifacts, cancels, repairs, truth, watching
+from countermand.client.artifacts import Saved
+from countermand.client.rpc import is_gone, translated
+from countermand.model import names
+from countermand.model.aftermath import home_of
+from countermand.model.errors import TooLate, UnknownRun, UsageError
+from countermand.model.events import Event
+from countermand.model.messages import CLIENT_REQUESTED, Answer, CancelRequest, Receipt
+from countermand.model.outcome import Outcome, outcome_of
+from countermand.model.questions import addressee, choose
+from countermand.model.values import Artifact
+
+if TYPE_CHECKING:
+    from countermand.client.client import Client
+
+
+class Run:
+    """Made by `Client.start` and `Client.run`."""
+
+    def __init__(self, client: "Client", id: str) -> None:
+        self.id = id
+        self._client = client
+        self._temporal = client.temporal
+        self._handle = client.temporal.get_workflow_handle(id)
+
+    def __repr__(self) -> str:
+        return f"<run {self.id}>"
+
+    async def cancel(
+        self,
+        reason: str = CLIENT_REQUESTED,
+        *,
+        by: str | None = None,
+        note: str | None = None,
+        child: str | None = None,
+        before_start: bool = False,
+        door: str = "client",
+    ) -> Receipt:
+        """Record a cancel, of the run or of one `child`, and return without waiting for it.
+
+        With `before_start`, an id that has not been used is taken, and a later start does no work.
+        """
+        request = CancelRequest.read({"code": reason, "by": by, "note": note, "door": door})
+        with translated(self._temporal, self.id):
+            if child is not None:
+                return await cancels.cancel_child(self._temporal, self.id, child, request)
+            if before_start and await cancels.withdraw(self._client, self.id, request):
+                return Receipt(answer="accepted")
+            return await cancels.cancel(self._handle, await self._describe(), request)
+
+    async def outcome(self) -> Outcome:
+        """Wait for the run to settle. A canceled or a failed run is an Outcome, not an error."""
+        with translated(self._temporal, self.id):
+            run = await self._describe()
+            if run.close_time is None and not _has_outcome(run):
+                closing = WorkflowHistoryEventFilterType.CLOSE_EVENT
+                await anext(
+                    self._handle.fetch_history_events(
+                        wait_new_event=True, event_filter_type=closing
+                    )
+                )
+                run = await self._describe()
+            return await self._so_far(run)
+
+    async def show(self) -> Outcome:
+        """The Outcome so far. Once the run has settled, it includes all that was mended since."""
+        try:
+            with translated(self._temporal, self.id):
+                return await self._so_far(await self._describe())
+        except UnknownRun:
+            with translated(self._temporal, self.id):
+                left = await repairs.survivor(self._temporal, self.id)
+            if left is None:
+                raise
+            return outcome_of(left[0])
+
+    async def events(self, offset: str | None = None) -> AsyncGenerator[Event, None]:
+        """All that happens in the run's tree, from its start or from after `offset`."""
+        if offset == watching.END:
+            return
+        with translated(self._temporal, self.id):
+            run = await self._describe()
+            if run.workflow_type != names.WITHDRAWN:
+                events = watching.Tree(self._temporal, offset).events(self.id, run.run_id)
+                async with contextlib.aclosing(events):
+                    async for event in events:
+                        yield event
+                run = await self._describe()
+            outcome = await self._so_far(run)
+        time = (run.close_time or run.start_time).timestamp()
+        yield Event(
+            type="outcome", offset=watching.END, time=time, state=outcome.state, outcome=outcome
+        )
+
+    async def answer(self, value: Any, *, to: str | None = None, by: str | None = None) -> str:
+        """Answer the open question, or the one called `to`, and give its name.
+
+        Raises TooLate, having changed nothing, if it has been cancelled or answered already.
+        """
+        late = TooLate(
+            f"too late: the question is no longer open; see `countermand show {self.id}`"
+        )
+        with translated(self._temporal, self.id):
+            run = await self._describe()
+            if await cancels.standing(run) != "accepted" and not await cancels.is_committed(run):
+                raise late
+            ledger = (await truth.read(self._temporal, self.id)).ledger
+            if (entry := addressee(ledger, to)) is None:
+                raise late
+            home, path = home_of(ledger, entry), ledger.path(entry)
+            within = path.removeprefix(ledger.path(home)).lstrip("/")
+            answer = Answer(value=choose(entry, value), to=within, by=by)
+            try:
+                await self._temporal.get_workflow_handle(entry.owner).execute_update(
+                    names.ANSWER, answer.plain()
+                )
+            except WorkflowUpdateFailedError as error:
+                if isinstance(error.cause, ApplicationError) and error.cause.type == "UsageError":
+                    raise UsageError(error.cause.message) from None
+                raise late from None
+            except RPCError as error:
+                raise (late if is_gone(error) else error) from None
+        return path
+
+    async def artifacts(self) -> list[Artifact]:
+        """The artifacts so far, with each reference to the store replaced by its content."""
+        found = (await self.show()).artifacts
+        with translated(self._temporal, self.id):
+            return [await artifacts.resolve(self._temporal, artifact) for artifact in found]
+
+    async def save_artifacts(self, folder: Path | str) -> list[Saved]:
+        """Write the artifacts so far to files below `folder`, overwriting nothing."""
+        found = (await self.show()).artifacts
+        with translated(self._temporal, self.id):
+            return await artifacts.save(self._temporal, found, Path(folder))
+
+    async def retry(self, step: str | None = None, *, by: str | None = None) -> Outcome:
+        """Run the failed undos again, or one that failed or is held, and wait for them."""
+        with translated(self._temporal, self.id):
+            await repairs.order(self._client, self.id, "retry", step, by=by)
+        return await self.show()
+
+    async def resolve(self, name: str, note: str, *, by: str | None = None) -> Outcome:
+        """Record that a step or a child has been mended by hand."""
+        with translated(self._temporal, self.id):
+            await repairs.order(self._client, self.id, "resolve", name, by=by, note=note)
+        return await self.show()
+
+    async def _describe(self) -> WorkflowExecutionDescription:
+        return await self._handle.describe()
+
+    async def _so_far(self, run: WorkflowExecutionDescription) -> Outcome:
+        settled = None
+        if _has_outcome(run):
+            settled = Outcome.model_validate(await run.memo_value(names.OUTCOME))
+            if settled.clean:
+                return settled
+        ledger = (await truth.read(self._temporal, self.id, run.run_id)).ledger
+        if settled is None and ledger.root.settled_at is not None:
+            run = await self._describe()
+            if _has_outcome(run):
+                return await self._so_far(run)
+        outcome = outcome_of(ledger)
+        if settled is not None:
+            outcome.result = settled.result
+            outcome.artifacts = artifacts.keep_references(outcome.artifacts, settled.artifacts)
+        return outcome
+
+
+def _has_outcome(run: WorkflowExecutionDescription) -> bool:
+    return names.OUTCOME in run.raw_info.memo.fields

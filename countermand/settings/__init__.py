@@ -1,0 +1,1 @@
+"""The config file, the data converter and the store for large values."""

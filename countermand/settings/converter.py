@@ -1,0 +1,55 @@
+"""The data converter that Countermand needs, built on whichever one a client already has."""
+
+import base64
+from dataclasses import replace
+
+from temporalio.api.common.v1 import Payload
+from temporalio.client import Client
+from temporalio.contrib.pydantic import PydanticPayloadConverter
+from temporalio.converter import DataConverter, DefaultPayloadConverter
+
+from countermand.model.values import Part
+from countermand.settings.config import Config
+from countermand.settings.store import storage
+
+
+def extend(converter: DataConverter, config: Config) -> DataConverter:
+    """Add pydantic and the store. A codec, a converter or a storage of the user's own stays."""
+    if converter.payload_converter_class is DefaultPayloadConverter:
+        converter = replace(converter, payload_converter_class=PydanticPayloadConverter)
+    if converter.external_storage is None:
+        converter = replace(converter, external_storage=storage(config.store))
+    return converter
+
+
+def storing_over(size: int, converter: DataConverter) -> DataConverter:
+    assert converter.external_storage is not None
+    return replace(
+        converter, external_storage=replace(converter.external_storage, payload_size_threshold=size)
+    )
+
+
+def with_converter(client: Client, converter: DataConverter) -> Client:
+    """The same connection and interceptors. What its plugins did stays; they do not run again."""
+    config = client.config(active_config=True)
+    config["data_converter"], config["plugins"] = converter, []
+    return Client(**config)
+
+
+async def stow(converter: DataConverter, part: Part) -> Part:
+    """Put a part in the store, through the codec, and give its reference."""
+    [reference] = await storing_over(0, converter).encode([part.plain()])
+    return Part(
+        ref=base64.urlsafe_b64encode(reference.SerializeToString(deterministic=True)).decode(),
+        size=part.byte_count(),
+        filename=part.filename,
+        media_type=part.media_type,
+    )
+
+
+async def fetch(converter: DataConverter, part: Part) -> Part:
+    """The part that a reference stands for. Any other part is itself."""
+    if part.ref is None:
+        return part
+    [value] = await converter.decode([Payload.FromString(base64.urlsafe_b64decode(part.ref))])
+    return Part.model_validate(value)
