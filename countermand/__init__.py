@@ -1,1 +1,64 @@
-"""Countermand."""
+"""Countermand: a durable saga orchestrator for cancellable multi-agent delegations.
+
+All that is public is here and in `countermand.testing`. Each name is imported when first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from countermand.client.client import Client, connect
+    from countermand.client.run import Run
+    from countermand.model.errors import (
+        ChildFailed,
+        ConfigError,
+        CountermandError,
+        StepFailed,
+        TooLate,
+        Unavailable,
+        UnknownRun,
+        UsageError,
+        WorkFailed,
+    )
+    from countermand.model.events import Event
+    from countermand.model.messages import Receipt
+    from countermand.model.outcome import Outcome
+    from countermand.model.values import Artifact, Budget, Part, Reason, Reply, Undo
+    from countermand.runtime.activity import NoEffect, step_key
+    from countermand.runtime.plugin import CountermandPlugin
+    from countermand.runtime.worker import serve
+    from countermand.saga.api import Saga
+    from countermand.saga.definition import Delegation, delegation
+    from countermand.saga.work import Work
+
+_HOMES = {
+    "client.client": "Client connect",
+    "client.run": "Run",
+    "model.errors": "ChildFailed ConfigError CountermandError StepFailed TooLate Unavailable "
+    "UnknownRun UsageError WorkFailed",
+    "model.events": "Event",
+    "model.messages": "Receipt",
+    "model.outcome": "Outcome",
+    "model.values": "Artifact Budget Part Reason Reply Undo",
+    "runtime.activity": "NoEffect step_key",
+    "runtime.plugin": "CountermandPlugin",
+    "runtime.worker": "serve",
+    "saga.api": "Saga",
+    "saga.definition": "Delegation delegation",
+    "saga.work": "Work",
+}
+
+__all__ = [
+    "Artifact", "Budget", "ChildFailed", "Client", "ConfigError", "CountermandError",
+    "CountermandPlugin", "Delegation", "Event", "NoEffect", "Outcome", "Part", "Reason", "Receipt",
+    "Reply", "Run", "Saga", "StepFailed", "TooLate", "Unavailable", "Undo", "UnknownRun",
+    "UsageError", "Work", "WorkFailed", "connect", "delegation", "serve", "step_key",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names.split():
+            value = globals()[name] = getattr(import_module(f"countermand.{home}"), name)
+            return value
+    raise AttributeError(f"module 'countermand' has no attribute {name!r}")

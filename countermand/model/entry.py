@@ -87,6 +87,7 @@ class Entry(Record):
     holder: str | None = None
     killed: bool = False
     question: str | None = None
+    question_id: str | None = None
     choices: list[str] = Field(default_factory=list)
 
     # A delegation: the run itself, or a child.
@@ -98,6 +99,7 @@ class Entry(Record):
     committed: int | None = None
     """The `order` of the first entry past the point of no return."""
     late_cancel: Reason | None = None
+    grace: float | None = None
     budget: Budget | None = None
     spend_below: Spend | None = None
     """What a child has said that its tree has spent, until its entries arrive."""

@@ -4,6 +4,7 @@
       UsageError          the caller's mistake: a bad argument, input or name
         ConfigError       a bad config or input file, or a variable that it names
         UnknownRun        no run has this id
+      TooLate             an answer came after its question had been cancelled or answered
       Unavailable         Temporal, a worker or the store cannot be reached
       WorkFailed          catchable inside a delegation
         StepFailed
@@ -29,6 +30,10 @@ class ConfigError(UsageError):
 
 class UnknownRun(UsageError):
     """No run has this id."""
+
+
+class TooLate(CountermandError):
+    """The question is no longer open, and the answer changed nothing."""
 
 
 class Unavailable(CountermandError):

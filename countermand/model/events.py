@@ -55,14 +55,17 @@ class Narrator:
             self.ledger = Ledger(Entry.model_validate(page.changes[0]))
         # A page is one moment, so nothing is told of an entry until all of it has been applied.
         entries = [self.ledger.redo(change) for change in page.changes]
-        events, done = self._run_state() if self._state is None else [], 0
+        begins = self._state is None or state_of(self.ledger) == "canceling"
+        events, done = self._run_state() if begins else [], 0
         for before, report in page.output:
             events += self._changes(entries[done:before]) + self._hear(report)
             done = before
         return events + self._changes(entries[done:]) + self._run_state()
 
     def reports(self, reports: list[Report]) -> list[Event]:
-        return [event for report in reports for event in self._hear(report)] + self._run_state()
+        assert self.ledger is not None
+        known = [report for report in reports if report.key in self.ledger.entries]
+        return [event for report in known for event in self._hear(report)] + self._run_state()
 
     def notice(self, notice: Notice) -> list[Event]:
         assert self.ledger is not None

@@ -58,10 +58,19 @@ class Link(Record):
 
 
 class Status(Record):
-    """What a receipt needs, readable with no worker."""
+    """What a receipt or a listing needs, readable with no worker."""
 
     state: str = "working"
     committed: bool = False
+    reason: str | None = None
+    clean: bool | None = None
+    canceled_at: float | None = None
+
+
+class Receipt(Record):
+    """The answer to a cancel. `accepted` means recorded: a completion can still win the race."""
+
+    answer: Literal["accepted", "already-canceling", "too-late"]
 
 
 class CancelRequest(Record):
@@ -137,3 +146,37 @@ class Batch(Record):
     jobs: list[Job]
     flushes: int = 0
     """How often the run has been sent output so far."""
+    history_bytes: int = 0
+
+
+class Execution(Record):
+    """One run, as Temporal identifies it."""
+
+    run: str
+    execution: str
+
+
+class Estate(Record):
+    """What a run has left to its follow-up."""
+
+    ledger: Snapshot
+    closed_at: float | None = None
+    grace: float = GRACE
+    parent: Execution | None = None
+
+
+class Sighting(Record):
+    """What a child delegation's own history says. With no `ledger`, it has none."""
+
+    key: str
+    ledger: Snapshot | None = None
+    closed: bool = False
+
+
+class Repair(Record):
+    """An operator's order to a follow-up, about the entries with these `keys`."""
+
+    action: Literal["retry", "resolve"]
+    keys: list[str] = Field(default_factory=list)
+    by: str | None = None
+    note: str | None = None

@@ -26,6 +26,8 @@ NOTICE = "countermand.notice"
 GO = "countermand.go"
 CLAIM = "countermand.claim"
 CHECK = "countermand.check"
+REPAIR = "countermand.repair"
+LOOK = "countermand.look"
 
 # Activities.
 ATTEND = "countermand.attend"
@@ -35,12 +37,17 @@ STOW = "countermand.stow"
 FILE_CLAIM = "countermand.file-claim"
 HAS_CLOSED = "countermand.has-closed"
 FIND_HOST = "countermand.find-host"
+INHERIT = "countermand.inherit"
+LOOK_IN = "countermand.look-in"
+FIND_ORPHANS = "countermand.find-orphans"
 
 # Workflows of our own. No delegation's name may start with the prefix.
 PREFIX = "countermand."
 CATALOG = "countermand.catalog"
 SUPERSEDE = "countermand.supersede"
 WITHDRAWN = "countermand.withdrawn"
+FOLLOW_UP = "countermand.follow-up"
+SWEEP = "countermand.sweep"
 
 # Failure types.
 NO_EFFECT = "NoEffect"
@@ -63,6 +70,11 @@ def host_queue(task_queue: str, host: str | None) -> str:
     return task_queue if host is None else f"{task_queue}@{host}"
 
 
+def holder_queue(task_queue: str, worker: str) -> str:
+    """One worker's own, for work whose only handle is that worker's connection."""
+    return f"{task_queue}.worker.{worker}"
+
+
 def undo_id(key: str) -> str:
     """The activity id of an undo, which is also what `step_key()` gives inside it."""
     return f"{key}.undo"
@@ -70,6 +82,15 @@ def undo_id(key: str) -> str:
 
 def catalog_id(task_queue: str) -> str:
     return f"{CATALOG}/{task_queue}"
+
+
+def sweep_id(task_queue: str) -> str:
+    return f"{SWEEP}/{task_queue}"
+
+
+def follow_up_id(run: str, execution: str) -> str:
+    """`execution` is Temporal's run id: a follow-up may outlast the retention of its run's id."""
+    return f"{FOLLOW_UP}/{run}/{execution}"
 
 
 def supersede_id(delegation: str, principal: str | None, key: str) -> str:

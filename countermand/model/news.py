@@ -76,6 +76,7 @@ def _carry_on(ledger: Ledger, entry: Entry, report: Report) -> None:
         ledger.change(
             entry,
             question=report.detail or "The agent needs more input.",
+            question_id=report.question,
             choices=report.choices,
             watched=entry.holder is not None,
         )

@@ -3,8 +3,15 @@
 from countermand.model.entry import Entry
 from countermand.model.states import ENDED
 
-UNCLEAN_EFFECTS = frozenset({"undo-failed", "undo-held", "unknown", "running", "undoing"})
-_UNDO_EFFECTS = {"done": "undone", "failed": "undo-failed", "held": "undo-held"}
+UNCLEAN_EFFECTS = frozenset(
+    {"undo-failed", "undo-held", "unknown", "running", "undo-due", "undoing"}
+)
+_UNDO_EFFECTS = {
+    "running": "undoing",
+    "done": "undone",
+    "failed": "undo-failed",
+    "held": "undo-held",
+}
 
 
 def effect(entry: Entry) -> str:
@@ -18,7 +25,7 @@ def effect(entry: Entry) -> str:
             return "running"
         return "undo-held" if entry.kind == "agent" and entry.undo else "unknown"
     if entry.undo is not None and entry.reason is not None:
-        return _UNDO_EFFECTS.get(entry.undo_state or "", "undoing")
+        return _UNDO_EFFECTS.get(entry.undo_state or "", "undo-due")
     if entry.phase == "completed":
         return "irreversible" if entry.irreversible else "kept"
     if entry.irreversible or entry.undo is not None:

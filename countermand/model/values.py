@@ -28,7 +28,6 @@ Money = Annotated[
 ]
 
 
-
 def portable(value: Any) -> Any:
     """`value`, which is JSON, once it is sure to survive being written into a record and read.
 
@@ -131,6 +130,12 @@ class Part(Record):
         """About how many bytes this part takes."""
         content = self.text or self.raw or self.url or self.ref
         return len(content) if content else len(to_json(self.data))
+
+    def byte_count(self) -> int:
+        """The size of its content, as a reference to it states."""
+        if self.raw is not None:
+            return len(self.raw.rstrip("=")) * 3 // 4
+        return self.weight() if self.text is None else len(self.text.encode())
 
     @model_serializer(mode="wrap")
     def _only_what_is_set(self, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]

@@ -156,7 +156,9 @@ def _barrier(ledger: Ledger) -> tuple[int, ...] | None:
 
 
 def _took_effect(entry: Entry) -> bool:
-    if entry.kind not in ("step", "agent") or entry.resolved is not None:
+    if entry.resolved is not None:
+        return True  # The operator may have finished it by hand, rather than undone it.
+    if entry.kind not in ("step", "agent"):
         return entry.kind == "delegation" and is_unclean(entry)
     if entry.undo_state == "done":
         return False

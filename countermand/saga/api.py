@@ -217,9 +217,7 @@ class Saga:
         self._run.ledger.publish(self._run.scope(), progress=clip(str(text)))
         return Done()
 
-    def spend(
-        self, usd: Decimal | float | str | None = None, tokens: int | None = None
-    ) -> Done:
+    def spend(self, usd: Decimal | float | str | None = None, tokens: int | None = None) -> Done:
         """Count a cost against the budget of this run and of its ancestors."""
         try:
             amount = Spend.model_validate({"usd": usd, "tokens": tokens})
@@ -284,7 +282,9 @@ class Saga:
         if scope is not run.root:
             raise UsageError("commit() is for the whole delegation; call it outside the branch")
         if run.is_contender(scope):
-            raise UsageError("commit() cannot be part of a race or a quorum, whose losers are undone")
+            raise UsageError(
+                "commit() cannot be part of a race or a quorum, whose losers are undone"
+            )
         live = [
             run.ledger.path(entry)
             for entry in run.ledger.entries.values()

@@ -8,7 +8,8 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar, overload
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
 from temporalio import workflow
 from temporalio.common import RawValue
 
@@ -66,7 +67,7 @@ class Delegation(Generic[Input, Result]):
     @property
     def input_type(self) -> Any:
         """None if it takes no input, or does not say of which type."""
-        hint = self._input and self._hints.get(self._input.name)
+        hint = self._hints.get(self._input.name) if self._input else None
         return hint | None if hint is not None and self._has_default else hint
 
     @property
@@ -76,6 +77,16 @@ class Delegation(Generic[Input, Result]):
     @property
     def _has_default(self) -> bool:
         return self._input is not None and self._input.default is not self._input.empty
+
+    def check_input(self, value: object) -> None:
+        """Raise unless a run could take this input. For use before one is started."""
+        try:
+            if self.input_type is not None:
+                TypeAdapter(self.input_type).validate_json(to_json(value))
+        except ValidationError as error:
+            raise UsageError(f"invalid input for {self.name}: {describe(error)}") from None
+        if self._input is None and value not in (None, {}, ""):
+            raise UsageError(f"{self.name} takes no input; start it with none")
 
     def read_input(self, arguments: Sequence[RawValue]) -> list[Any]:
         """The function's arguments after the Saga. For use in a workflow."""
@@ -98,7 +109,11 @@ def define(name: str | None, base: type, run: Any, **attributes: object) -> type
     """
     class_name = f"Workflow{next(_numbers)}"
     run.__qualname__, run.__module__ = f"{class_name}.run", __name__
-    cls = type(class_name, (base,), {"run": workflow.run(run), "__module__": __name__, **attributes})
+    del run.__annotations__["self"]  # With it, the SDK would count `self` as an argument.
+    run = payloads.tolerant(run)
+    cls = type(
+        class_name, (base,), {"run": workflow.run(run), "__module__": __name__, **attributes}
+    )
     globals()[class_name] = cls
     return workflow.defn(dynamic=True)(cls) if name is None else workflow.defn(name=name)(cls)
 
@@ -118,11 +133,15 @@ class _Decorator(Protocol):
         self, function: Callable[[Saga, Input], Awaitable[Result]], /
     ) -> Delegation[Input, Result]: ...
     @overload
-    def __call__(self, function: Callable[[Saga], Awaitable[Result]], /) -> Delegation[None, Result]: ...
+    def __call__(
+        self, function: Callable[[Saga], Awaitable[Result]], /
+    ) -> Delegation[None, Result]: ...
 
 
 @overload
-def delegation(function: Callable[[Saga, Input], Awaitable[Result]], /) -> Delegation[Input, Result]: ...
+def delegation(
+    function: Callable[[Saga, Input], Awaitable[Result]], /
+) -> Delegation[Input, Result]: ...
 @overload
 def delegation(function: Callable[[Saga], Awaitable[Result]], /) -> Delegation[None, Result]: ...
 @overload

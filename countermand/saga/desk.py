@@ -61,7 +61,9 @@ class AgentDesk:
         """The queues of holders that did not answer."""
         self._flushes = 0
 
-    def start(self, entry: Entry, parts: list[Part], cwd: str | None, deadline: float | None) -> int:
+    def start(
+        self, entry: Entry, parts: list[Part], cwd: str | None, deadline: float | None
+    ) -> int:
         self._messages[entry.key] = _Message(parts, cwd, deadline)
         return self._send(entry)
 
@@ -71,9 +73,13 @@ class AgentDesk:
 
     def stop(self, entry: Entry) -> None:
         self._stops[entry.key] = entry
+        self._engine.poke()
         if unheard := self._unheard.pop(entry.key, None):
             # If no worker has taken the send yet, none now will. One that has carries on.
             unheard.cancel()
+
+    def is_stopping(self, entry: Entry) -> bool:
+        return entry.key in self._stops or bool(self._stopping.get(entry.key))
 
     def watch(self, entry: Entry) -> None:
         self._orders.append(_Order(entry, "watch"))
@@ -151,11 +157,16 @@ class AgentDesk:
             context_id=entry.context_id or entry.key,
             task_id=entry.task_id,
             on_cancel=entry.on_cancel,
-            cwd=message and message.cwd,
-            deadline=message and message.deadline,
+            cwd=message.cwd if message else None,
+            deadline=message.deadline if message else None,
+            question=entry.question_id if entry.answered else None,
             turn=entry.turn,
             **fields,
         )
+
+    def _batch(self, jobs: list[Job]) -> RawValue:
+        size = workflow.info().get_current_history_size()
+        return payloads.pack(Batch(jobs=jobs, flushes=self._flushes, history_bytes=size).plain())
 
     def _placement(self, entry: Entry, holder: str | None, queue: str) -> dict[str, Any]:
         if holder is not None:
@@ -165,7 +176,7 @@ class AgentDesk:
     def _attend(self, batch: list[tuple[Entry, Job]], holder: str | None) -> int:
         entries = [entry for entry, _ in batch]
         jobs = [job for _, job in batch]
-        argument = payloads.pack(Batch(jobs=jobs, flushes=self._flushes).plain())
+        argument = self._batch(jobs)
         activity = self._engine.activity(
             names.ATTEND,
             partial(self._attended, batch if holder is None else []),
@@ -207,12 +218,14 @@ class AgentDesk:
             self._engine.at(workflow.time() + pause, partial(self._watch_on, entry))
 
     def _watch_on(self, entry: Entry) -> None:
-        if entry.live and not entry.watched and entry.error is None:
-            if entry.phase != "waiting" or entry.holder is not None:
-                if entry.reason is None or entry.on_cancel != "cancel":
-                    self.watch(entry)
-                elif entry.holder is not None:
-                    self.stop(entry)  # The holder has gone: ask whoever is left.
+        if not entry.live or entry.watched or entry.error is not None:
+            return
+        if entry.phase == "waiting" and entry.holder is None:
+            return  # Nothing will happen until it is answered.
+        if entry.reason is None or entry.on_cancel != "cancel":
+            self.watch(entry)
+        elif entry.holder is not None:
+            self.stop(entry)  # The holder has gone: ask whoever is left.
 
     def _stop(self, entries: list[Entry], holder: str | None) -> int:
         now = workflow.time()
@@ -222,7 +235,7 @@ class AgentDesk:
             call = self._call(entry, reason=entry.reason, stop_by=stop_by)
             jobs.append(Job(action="stop", call=call))
             self._stopping[entry.key] = self._stopping.get(entry.key, 0) + 1
-        argument = payloads.pack(Batch(jobs=jobs, flushes=self._flushes).plain())
+        argument = self._batch(jobs)
         longest = max(job.call.stop_by or 0 for job in jobs) - now
         self._engine.activity(
             names.STOP,
@@ -236,7 +249,9 @@ class AgentDesk:
         )
         return payloads.cost(argument)
 
-    def _stopped(self, entries: list[Entry], holder: str | None, future: asyncio.Future[Any]) -> None:
+    def _stopped(
+        self, entries: list[Entry], holder: str | None, future: asyncio.Future[Any]
+    ) -> None:
         if future.exception() is None:
             self.take(future.result())
         elif holder is not None:

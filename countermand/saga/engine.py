@@ -270,4 +270,8 @@ def explain(error: BaseException) -> str:
     """What went wrong in an activity, without Temporal's wrapping."""
     if isinstance(error, ActivityError) and error.cause is not None:
         error = error.cause
-    return clip(" ".join(str(error).split())) if isinstance(error, ApplicationError) else describe(error)
+    return (
+        clip(" ".join(str(error).split()))
+        if isinstance(error, ApplicationError)
+        else describe(error)
+    )

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from temporalio import workflow
 from temporalio.common import RawValue
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 
 from countermand.model import limits, names
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError, describe
 from countermand.model.ledger import Ledger, Snapshot
-from countermand.model.messages import Answer, CancelRequest, Claim, Notice, Options
+from countermand.model.messages import Answer, CancelRequest, Claim, Execution, Notice, Options
 from countermand.model.news import take_notice
-from countermand.model.outcome import outcome_of
+from countermand.model.outcome import outcome_of, unclean
 from countermand.model.questions import addressee, choose
 from countermand.model.values import Part, portable
 from countermand.saga import payloads, questions, search
@@ -42,11 +42,12 @@ class DelegationWorkflow:
     # Messages. They take raw values, because Temporal drops a signal that fails to decode.
 
     @workflow.signal(name=names.CANCEL)
+    @payloads.tolerant
     def cancel(self, request: RawValue = payloads.NOTHING, *_: RawValue) -> None:
         self._run.signals += 1
         value = None
         with contextlib.suppress(Exception):
-            value = payloads.unpack(request)
+            value = payloads.unpack(request) if isinstance(request, RawValue) else request
         self._run.request(CancelRequest.read(value))
 
     @workflow.signal(name=names.REPORTS)
@@ -159,6 +160,9 @@ class DelegationWorkflow:
             run.flush()
             await self._shielded(self._cancel_self())
         await self._shielded(stow(run, snapshot))
+        final = Ledger.restore(snapshot)
+        if unclean(final, final.root):
+            await self._shielded(self._hand_over())
         settled = {"settled_at": workflow.time()}
         if run.uplink is not None:
             snapshot.entries[0] = root.model_copy(update=settled)
@@ -175,6 +179,17 @@ class DelegationWorkflow:
         assert self._run.root.reason is not None
         self._run.follow(self._run.control(names.CANCEL_SELF, self._run.root.reason.code))
         await workflow.wait_condition(lambda: workflow.cancellation_reason() is not None)
+
+    async def _hand_over(self) -> None:
+        info = workflow.info()
+        with contextlib.suppress(WorkflowAlreadyStartedError):
+            await workflow.start_child_workflow(
+                names.FOLLOW_UP,
+                Execution(run=info.workflow_id, execution=info.run_id).plain(),
+                id=names.follow_up_id(info.workflow_id, info.run_id),
+                parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+                static_summary="what the wind-down could not finish",
+            )
 
     async def _shielded(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._run.follow(work)

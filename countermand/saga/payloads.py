@@ -4,8 +4,10 @@ Left to Temporal, a value that does not convert fails the workflow task, for eve
 even a cancel gets through. So all that crosses is raw, and is converted here.
 """
 
+import inspect
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
@@ -13,6 +15,8 @@ from temporalio.common import RawValue
 
 from countermand.model import limits
 from countermand.model.values import portable
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 NOTHING = RawValue(Payload(metadata={"encoding": b"binary/null"}))
 
@@ -38,6 +42,17 @@ def as_json(raw: RawValue | None) -> Any:
     if value is None or isinstance(value, bytes):
         return value if value is None else value.decode()
     raise ValueError(f"a {type(value).__name__} is not JSON")
+
+
+def tolerant(handler: Handler) -> Handler:
+    """Hide a handler's `*more` from the SDK, which would otherwise ignore all its type hints.
+
+    Surplus arguments then reach the handler, decoded, where they would have failed the task.
+    """
+    signature = inspect.signature(handler)
+    named = [each for each in signature.parameters.values() if each.kind != each.VAR_POSITIONAL]
+    vars(handler)["__signature__"] = signature.replace(parameters=named)
+    return handler
 
 
 def cost(*values: RawValue) -> int:

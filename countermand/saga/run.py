@@ -38,7 +38,7 @@ class Run(Engine):
     def __init__(self, defaults: Options) -> None:
         info = workflow.info()
         link = workflow.memo_value(names.LINK, None) if info.parent else None
-        self.link = link and Link.model_validate(link)
+        self.link = Link.model_validate(link) if link else None
         self.bad_options: str | None = None
         try:
             self.options = Options.model_validate(workflow.memo_value(names.OPTIONS, None) or {})
@@ -48,6 +48,8 @@ class Run(Engine):
         self.options = self.options.over(defaults)
         # The original id, which a reset keeps, so that a reset run's undos match its steps.
         self._keys = info.original_execution_run_id
+        grace = self.link.grace if self.link else GRACE
+        grace = grace if self.options.grace is None else self.options.grace
         root = Entry(
             key=self.link.key if self.link else f"{self._keys}.0",
             kind="delegation",
@@ -56,14 +58,14 @@ class Run(Engine):
             owner=info.workflow_id,
             run_id=info.workflow_id,
             phase="starting",
+            grace=grace,
             budget=self.options.budget,
         )
-        grace = self.link.grace if self.link else GRACE
-        super().__init__(Ledger(root), grace if self.options.grace is None else self.options.grace)
+        super().__init__(Ledger(root), grace)
         self.root = root
         self.uplink = Uplink(self, self.link, info.parent) if self.link and info.parent else None
         self.metered = root.budget is not None or bool(self.link and self.link.metered)
-        self.deadline: float | None = self.link and self.link.deadline
+        self.deadline: float | None = self.link.deadline if self.link else None
         self.searchable = False
         self.closed: set[str] = set()
         """The scopes whose code has returned."""
@@ -247,13 +249,19 @@ class Run(Engine):
     # What others can see.
 
     def publish(self, memo: dict[str, Any]) -> None:
-        status = Status(state=state_of(self.ledger), committed=self.root.committed is not None)
+        status = Status(
+            state=state_of(self.ledger),
+            committed=self.root.committed is not None,
+            reason=self.root.reason.code if self.root.reason else None,
+            clean=memo.get(names.OUTCOME, {}).get("clean"),
+            canceled_at=self.root.canceled_at,
+        )
         if status != self._status:
             self._status = status
             memo[names.STATUS] = status.model_dump()
+            workflow.logger.info(f"run is {status.state}", extra={"fields": status.plain()})
         super().publish(memo)
         if self.searchable:
-            clean = memo.get(names.OUTCOME, {}).get("clean")
-            search.update(self.root, status.state, clean, self.options.principal)
+            search.update(status, self.options.principal)
         if self.uplink and self.root.settled_at is None:
             self.uplink.update()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from temporalio import workflow
 
 from countermand.model.entry import Entry
-from countermand.model.errors import WorkFailed, describe
+from countermand.model.errors import CountermandError, describe
 from countermand.model.messages import SUPERSEDED
 from countermand.model.values import Reason
 from countermand.saga.work import Work
@@ -49,12 +49,14 @@ def run_code(
     def done(task: asyncio.Future[Any]) -> None:
         run.stoppers.pop(scope.key)
         error = None if task.cancelled() else task.exception()
-        if error is not None and not isinstance(error, WorkFailed):
+        if error is not None and not isinstance(error, CountermandError):
             workflow.logger.warning("delegation code raised an exception", exc_info=error)
         if scope.reason is not None:
             ledger.move(scope, "canceled", error=scope.error or (error and describe(error)))
         elif task.cancelled():
-            ledger.move(scope, "failed", error="CancelledError was raised, but nothing cancelled it")
+            ledger.move(
+                scope, "failed", error="CancelledError was raised, but nothing cancelled it"
+            )
         else:
             ledger.move(scope, "failed" if error else "completed", error=error and describe(error))
         ended(error)

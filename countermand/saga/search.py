@@ -1,4 +1,4 @@
-"""Search attributes. Writing one that is not registered wedges a workflow, so a run checks first."""
+"""Search attributes. Writing an unregistered one wedges a workflow, so a run checks first."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -7,8 +7,7 @@ from temporalio import workflow
 from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
 
 from countermand.model import names
-from countermand.model.entry import Entry
-from countermand.model.messages import Options
+from countermand.model.messages import Options, Status
 
 STATE = SearchAttributeKey.for_keyword(names.STATE)
 REASON = SearchAttributeKey.for_keyword(names.REASON)
@@ -30,21 +29,21 @@ def at_start(options: Options, state: str = "working") -> TypedSearchAttributes:
 
 def is_usable() -> bool:
     info = workflow.info()
-    if STATE in info.typed_search_attributes:
+    if info.typed_search_attributes.get(STATE) is not None:
         return True
     # What this worker knows is no part of history until the patch marker puts it there.
     known = info.namespace in registered or workflow.unsafe.is_replaying()
     return known and workflow.patched("countermand.search-attributes")
 
 
-def update(root: Entry, state: str, clean: bool | None, principal: str | None) -> None:
+def update(status: Status, principal: str | None) -> None:
     """Write those that have changed."""
-    since = root.canceled_at and datetime.fromtimestamp(int(root.canceled_at), UTC)
+    since = status.canceled_at and datetime.fromtimestamp(int(status.canceled_at), UTC)
     wanted: list[tuple[SearchAttributeKey[Any], object]] = [
-        (STATE, state),
-        (REASON, root.reason and root.reason.code),
+        (STATE, status.state),
+        (REASON, status.reason),
         (PRINCIPAL, principal),
-        (CLEAN, clean),
+        (CLEAN, status.clean),
         (CANCELING_SINCE, since),
     ]
     have = workflow.info().typed_search_attributes

@@ -23,14 +23,14 @@ class _Catalog:
     delegations: ClassVar[dict[str, Delegation[Any, Any]]]
 
     @workflow.query(name=names.CHECK)
-    def check(self, name: str, *value: RawValue) -> str | None:
+    def check(self, name: str, has_input: bool, value: RawValue) -> str | None:
         """What is wrong with starting `name` with this input, if anything."""
         if name not in self.delegations:
             known = ", ".join(sorted(self.delegations)) or "none"
             return f"{unknown_delegation(name, workflow.info().task_queue)} (they have: {known})"
         try:
-            if value:
-                self.delegations[name].read_input(value)
+            if has_input:
+                self.delegations[name].read_input([value])
         except UsageError as error:
             return str(error)
         return None

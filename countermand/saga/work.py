@@ -40,7 +40,9 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
     def _open(self, parent: Entry) -> None:
         """Enter it in the ledger, as queued."""
         if hasattr(self, "_entry"):
-            raise UsageError(f"{self._entry.name} was already started; make a new call to repeat it")
+            raise UsageError(
+                f"{self._entry.name} was already started; make a new call to repeat it"
+            )
         self._entry = self._run.register(parent, self._name, self._default_name, **self._fields)
 
     def _start(self) -> None:

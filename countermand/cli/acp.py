@@ -1,0 +1,5 @@
+"""`countermand acp`."""
+
+
+def acp() -> None:
+    raise NotImplementedError

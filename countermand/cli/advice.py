@@ -1,0 +1,51 @@
+"""Says what a run is waiting on, and which command comes next."""
+
+from shlex import quote
+
+from countermand.model import survey
+from countermand.model.messages import ORPHANED
+from countermand.model.outcome import Outcome
+
+_MOST = 8
+
+
+def next_steps(outcome: Outcome) -> list[str]:
+    run = quote(outcome.id)
+    if not outcome.settled:
+        return _while_open(outcome, run)
+    if outcome.clean:
+        references = any(part.ref for each in outcome.artifacts for part in each.parts)
+        return [f"Large parts are in the store: countermand artifacts {run} --out DIR"] * references
+    lines = []
+    if outcome.reason and outcome.reason.code == ORPHANED:
+        lines.append("The sweep winds an orphan down. To have it do so now: countermand sweep")
+    faults = survey.faults(outcome)
+    for path, fault in faults[:_MOST]:
+        retry = f"countermand retry {run} {quote(path)}"
+        resolve = f"countermand resolve {run} {quote(path)} --note TEXT"
+        lines.append(
+            {
+                "undo-failed": f"{path}: its undo failed. To run it again: {retry}",
+                "undo-held": f"{path}: its undo is held. To run it regardless: {retry}",
+                "unconfirmed": f"{path}: not seen to stop. If you have stopped it: {resolve}",
+                "undoing": f"{path}: its undo is under way.",
+                "undo-due": f"{path}: its undo is about to run.",
+                "running": f"{path}: it is being stopped.",
+            }.get(fault, f"{path}: what it left is not known. Once you have checked: {resolve}")
+        )
+    return lines + [f"And {len(faults) - _MOST} more."] * (len(faults) > _MOST)
+
+
+def _while_open(outcome: Outcome, run: str) -> list[str]:
+    lines = []
+    for question in outcome.questions[:_MOST]:
+        to = f" --to {quote(question.name)}" if len(outcome.questions) > 1 else ""
+        value = "|".join(question.choices) or "TEXT"
+        lines.append(f"Waiting for an answer: countermand answer {run} {value}{to}")
+    if waiting := survey.waiting_on(outcome):
+        more = f" and {len(waiting) - _MOST} more" if len(waiting) > _MOST else ""
+        lines.append(f"Waiting on {', '.join(waiting[:_MOST])}{more}.")
+    lines.append(f"To wait for the end: countermand show {run} --wait")
+    if outcome.state != "canceling" and not outcome.committed:
+        lines.append(f"To stop it: countermand cancel {run}")
+    return lines

@@ -1,0 +1,56 @@
+"""The list of commands."""
+
+from typing import Annotated
+
+import typer
+
+from countermand.cli import acp, dev, gateway, probe, repairs, runs, trial, worker
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("countermand"))
+        raise typer.Exit
+
+
+@app.callback()
+def countermand(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run multi-agent delegations as durable sagas, and cancel them cleanly.
+
+    Temporal is found by TEMPORAL_ADDRESS and its siblings. Exit codes: 0 done and clean, 1 failed,
+    2 usage, 3 settled but not clean, 4 too late.
+    """
+
+
+for command in (
+    trial.run,
+    dev.dev,
+    worker.worker,
+    gateway.gateway,
+    acp.acp,
+    runs.start,
+    runs.cancel,
+    runs.show,
+    runs.watch,
+    runs.answer,
+    runs.artifacts,
+    repairs.retry,
+    repairs.resolve,
+    repairs.sweep,
+    probe.probe,
+):
+    app.command()(command)

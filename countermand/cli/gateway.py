@@ -1,0 +1,5 @@
+"""`countermand gateway`."""
+
+
+def gateway() -> None:
+    raise NotImplementedError

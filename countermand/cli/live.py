@@ -1,0 +1,73 @@
+"""Shows a run as it goes, on stderr: a live tree on a terminal, and plain lines elsewhere."""
+
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+from rich.tree import Tree
+
+from countermand.cli import render
+from countermand.model.errors import clip
+from countermand.model.events import Event
+from countermand.model.outcome import Outcome
+from countermand.model.text import plain
+
+
+@dataclass
+class _Node:
+    status: Text
+    latest: str = ""
+    children: dict[str, "_Node"] = field(default_factory=dict)
+
+
+class _Board:
+    def __init__(self, run: str) -> None:
+        self._run = run
+        self._root = _Node(render.line(run))
+
+    def take(self, event: Event) -> None:
+        node, name = self._root, self._run
+        for name in filter(None, event.source.split("/")):
+            node = node.children.setdefault(name, _Node(render.line(name)))
+        if event.type in ("state", "status"):
+            node.status = render.event_line(event.model_copy(update={"source": name}))
+            node.latest = node.latest if event.state in ("working", "canceling") else ""
+        elif event.chunk is not None:
+            node.latest = clip(render.preview(event.chunk.parts)[-60:])
+        else:
+            node.latest = clip(event.text or "", 500)
+
+    def __rich__(self) -> Tree:
+        return self._draw(self._root)
+
+    def _draw(self, node: _Node) -> Tree:
+        tree = Tree(node.status + Text(f"  {plain(node.latest)}", style="not bold dim"))
+        tree.children = [self._draw(child) for child in list(node.children.values())]
+        return tree
+
+
+async def follow(run: str, events: AsyncIterator[Event]) -> Outcome:
+    console = Console(file=sys.stderr, highlight=False)
+    board, began = _Board(run), None
+    live = Live(board, console=console, transient=True, refresh_per_second=10)
+    if console.is_terminal:
+        live.start()
+    try:
+        async for event in events:
+            if event.outcome is not None:
+                return event.outcome
+            began = began or event.time
+            if console.is_terminal:
+                board.take(event)
+            else:
+                print(stamped(event, began), file=sys.stderr, flush=True)
+    finally:
+        live.stop()
+    raise AssertionError("the last event of a run is its Outcome")
+
+
+def stamped(event: Event, began: float) -> str:
+    return f"{event.time - began:7.2f}s  {render.event_line(event).plain}"

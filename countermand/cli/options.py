@@ -1,0 +1,102 @@
+"""The arguments and options that commands share, and how their values are read."""
+
+import getpass
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from countermand.client.client import Client
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON on stdout, and all else on stderr.")]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option("--config", help="Default: $COUNTERMAND_CONFIG, or ./countermand.yaml."),
+]
+TaskQueue = Annotated[
+    str | None, typer.Option(help="Default: $COUNTERMAND_TASK_QUEUE, or countermand.")
+]
+RunId = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
+NewId = Annotated[str | None, typer.Option("--id", help="An id for the run. Default: a new one.")]
+Modules = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[MODULE]...",
+        help="Modules or packages. Default: workflows, activities and compensations, if present.",
+    ),
+]
+Input = Annotated[
+    str | None,
+    typer.Option("--input", metavar="JSON", help="JSON, or @FILE in JSON or YAML (@- is stdin)."),
+]
+Deadline = Annotated[str | None, typer.Option(metavar="D", help="Cancel it after this long.")]
+Grace = Annotated[str | None, typer.Option(metavar="D", help="How long children get to stop.")]
+BudgetUsd = Annotated[str | None, typer.Option(metavar="N", help="Cancel it past this cost.")]
+BudgetTokens = Annotated[int | None, typer.Option(metavar="N", help="Or past this many tokens.")]
+Drain = Annotated[
+    str, typer.Option(metavar="D", help="How long steps in flight get to end after SIGTERM.")
+]
+By = Annotated[str | None, typer.Option(metavar="WHO", help="Who asks. Default: your user name.")]
+
+
+async def connect(config: Path | None, task_queue: str | None = None) -> "Client":
+    from countermand.client.client import connect
+    from countermand.runtime import logs
+
+    logs.configure(level="error")
+    return await connect(config=config, task_queue=task_queue)
+
+
+def modules_or_default(modules: list[str] | None) -> list[str]:
+    usual = ("workflows", "activities", "compensations")
+    return modules or [n for n in usual if Path(n).is_dir() or Path(f"{n}.py").is_file()]
+
+
+def user(by: str | None) -> str | None:
+    try:
+        return by or getpass.getuser()
+    except (KeyError, OSError):
+        return None
+
+
+def budget(usd: str | None, tokens: int | None) -> Any:
+    return None if usd is None and tokens is None else {"usd": usd, "tokens": tokens}
+
+
+def duration(option: str, text: str) -> float:
+    from countermand.model.durations import seconds
+    from countermand.model.errors import UsageError
+
+    try:
+        return seconds(text)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None
+
+
+def read_input(text: str | None, shape: Any = None) -> Any:
+    """The value of `--input`. If it must be a `shape`, a fault in a file is given its line."""
+    from countermand.model.errors import UsageError
+    from countermand.model.values import portable
+
+    if text is None:
+        return None
+    if text.startswith("@"):
+        from countermand.settings.documents import Document
+
+        document = (
+            Document("stdin", sys.stdin.buffer.read())
+            if text == "@-"
+            else Document.read(Path(text[1:]).expanduser())
+        )
+        if shape is not None:
+            document.check(shape)
+        return document.value
+    try:
+        return portable(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"--input is not JSON ({error}); put text in double quotes, or give a file as @FILE"
+        ) from None

@@ -1,0 +1,5 @@
+"""`countermand probe`."""
+
+
+def probe() -> None:
+    raise NotImplementedError

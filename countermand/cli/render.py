@@ -1,0 +1,126 @@
+"""Outcomes and events as text for people. Nothing that an agent wrote is read as markup."""
+
+import json
+import sys
+
+from rich.console import Console
+from rich.text import Text
+from rich.tree import Tree
+
+from countermand.model.errors import clip
+from countermand.model.events import Event
+from countermand.model.outcome import Child, Outcome
+from countermand.model.text import plain
+from countermand.model.values import Artifact, Part, Reason, Spend
+
+_STYLES = {
+    **dict.fromkeys(("completed", "clean", "kept", "undone", "confirmed", "resolved"), "green"),
+    **dict.fromkeys(("canceled", "canceling", "input-required", "undoing", "partial"), "yellow"),
+    **dict.fromkeys(
+        ("failed", "NOT CLEAN", "unconfirmed", "undo-failed", "undo-held", "unknown"), "bold red"
+    ),
+}
+_PREVIEW = 60
+
+
+def line(name: str, *words: str | None, detail: str | None = None) -> Text:
+    text = Text(plain(name), style="bold")
+    for word in filter(None, words):
+        text.append(f"  {plain(word)}", style=f"not bold {_STYLES.get(word, '')}")
+    if detail:
+        text.append(f"  {plain(clip(detail, 300))}", style="not bold dim")
+    return text
+
+
+def why(reason: Reason) -> str:
+    by = f" by {reason.by}" if reason.by else ""
+    return f"{reason.code}{by}" + (f": {reason.note}" if reason.note else "")
+
+
+def print_outcome(outcome: Outcome) -> None:
+    console = Console(file=sys.__stdout__, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    clean = {True: "clean", False: "NOT CLEAN", None: None}[outcome.clean]
+    tree = Tree(line(outcome.id, outcome.state, clean, "committed" if outcome.committed else None))
+    _grow(tree, outcome)
+    console.print(tree)
+    for label, value in _facts(outcome):
+        if value:
+            console.print(Text(f"{label:<10}{plain(value)}"), soft_wrap=True)
+    for number, artifact in enumerate(outcome.artifacts):
+        console.print(
+            Text(" " * 10 if number else "artifacts ") + artifact_line(artifact), soft_wrap=True
+        )
+
+
+def _grow(tree: Tree, scope: Outcome | Child) -> None:
+    for step in scope.steps:
+        tree.add(line(step.name, "step", step.effect, detail=step.detail))
+    for child in scope.children:
+        words = (child.kind, child.state, child.stop, child.effect)
+        _grow(tree.add(line(child.name, *words, detail=child.detail)), child)
+
+
+def _facts(outcome: Outcome) -> list[tuple[str, str | None]]:
+    reason, timing, spend = outcome.reason, outcome.timing, outcome.spend
+    if reason is not None and outcome.error and reason.note == clip(outcome.error, 500):
+        reason = reason.model_copy(update={"note": None})
+    times = {"stopped": timing.stop_ms, "settled": timing.settle_ms}
+    spent = _amount(spend)
+    if spent and spend.unreported:
+        spent += f", and what {len(spend.unreported)} did not report"
+    if spend.overshoot:
+        spent += f"; over its budget by {_amount(spend.overshoot)}"
+    result = None if outcome.result is None else json.dumps(outcome.result, ensure_ascii=False)
+    return [
+        ("reason", why(reason) if reason else None),
+        ("error", outcome.error),
+        ("too late", why(outcome.late_cancel) if outcome.late_cancel else None),
+        ("result", result and clip(result)),
+        *(("question", f"{each.name}: {each.text}") for each in outcome.questions),
+        ("spend", spent),
+        ("timing", ", ".join(f"{k} in {ms} ms" for k, ms in times.items() if ms is not None)),
+    ]
+
+
+def _amount(spend: Spend) -> str:
+    usd = None if spend.usd is None else f"${spend.usd:f}"
+    tokens = None if spend.tokens is None else f"{spend.tokens:,} tokens"
+    return " and ".join(filter(None, (usd, tokens)))
+
+
+def artifact_line(artifact: Artifact) -> Text:
+    size = sum(part.size or part.byte_count() for part in artifact.parts)
+    return line(
+        f"{artifact.source}/{artifact.name}".lstrip("/"),
+        "complete" if artifact.complete else "partial",
+        f"{size:,} bytes",
+        detail=clip(preview(artifact.parts), _PREVIEW),
+    )
+
+
+def preview(parts: list[Part]) -> str:
+    texts = (
+        part.text
+        or part.filename
+        or part.url
+        or ("" if part.data is None else json.dumps(part.data))
+        for part in parts
+    )
+    return " ".join(" ".join(text[:1000] for text in texts).split())
+
+
+def event_line(event: Event) -> Text:
+    name = event.source or "run"
+    if event.type == "state":
+        return line(name, event.state, detail=why(event.reason) if event.reason else None)
+    if event.type == "status" and event.kind == "step":
+        return line(name, "step", event.effect, detail=event.text)
+    if event.type == "status":
+        effect = None if event.effect == "running" else event.effect
+        return line(name, event.kind, event.state, event.stop, effect, detail=event.text)
+    if event.chunk is not None:
+        return line(name, f"+ {event.chunk.name}", detail=clip(preview(event.chunk.parts), 100))
+    choices = f" [{'/'.join(event.choices)}]" if event.choices else ""
+    return line(name, "asks" if event.type == "question" else None, detail=f"{event.text}{choices}")

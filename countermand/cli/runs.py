@@ -1,0 +1,201 @@
+"""The commands that start a run, and act on one by its id."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from countermand.cli import options, output
+from countermand.model.text import plain
+
+if TYPE_CHECKING:
+    from countermand.client.client import Client
+
+
+def start(
+    name: Annotated[str, typer.Argument(help="The delegation.")],
+    input: options.Input = None,
+    id: options.NewId = None,
+    deadline: options.Deadline = None,
+    grace: options.Grace = None,
+    budget_usd: options.BudgetUsd = None,
+    budget_tokens: options.BudgetTokens = None,
+    supersede: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Cancel older runs that have this key.")
+    ] = None,
+    task_queue: options.TaskQueue = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Start a delegation and print its id. No worker need be up yet."""
+
+    async def main() -> int:
+        value = options.read_input(input)
+        client = await options.connect(config, task_queue)
+        served = await client.check(name, value)
+        run = await client.start(
+            name,
+            value,
+            id=id,
+            deadline=deadline,
+            grace=grace,
+            budget=options.budget(budget_usd, budget_tokens),
+            supersede=supersede,
+        )
+        output.document({"id": run.id, "delegation": name}) if json else output.say(run.id)
+        if not served:
+            output.warn_no_worker(client.task_queue, "the run will begin")
+        return output.OK
+
+    output.execute(main())
+
+
+def cancel(
+    id: options.RunId,
+    reason: Annotated[str, typer.Option(metavar="CODE")] = "client-requested",
+    by: options.By = None,
+    note: Annotated[str | None, typer.Option(metavar="TEXT")] = None,
+    child: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this child, such as east/acme.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait, and print the Outcome.")] = False,
+    before_start: Annotated[
+        bool, typer.Option("--before-start", help="If the id is unused, cancel its later start.")
+    ] = False,
+    task_queue: options.TaskQueue = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Cancel a run: stop its agents, check them, and undo its steps."""
+
+    async def main() -> int:
+        client = await options.connect(config, task_queue)
+        run = client.run(id)
+        receipt = await run.cancel(
+            reason,
+            by=options.user(by),
+            note=note,
+            child=child,
+            before_start=before_start,
+            door="cli",
+        )
+        late = receipt.answer == "too-late"
+        if not wait:
+            output.document(receipt) if json else output.say(receipt.answer)
+        if not late:
+            await _warn_if_unserved(client, id, "the cancel is recorded, and will take effect")
+        if wait:
+            return output.report(await run.outcome(), json, cancelled=late or child is None)
+        return output.TOO_LATE if late else output.OK
+
+    output.execute(main())
+
+
+def show(
+    id: options.RunId,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until it has settled.")] = False,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Print a run's Outcome so far, what it waits on, and which command comes next."""
+
+    async def main() -> int:
+        client = await options.connect(config)
+        outcome = await client.run(id).show()
+        if not outcome.settled:
+            await _warn_if_unserved(client, id, "the run will go on")
+            outcome = await client.run(id).outcome() if wait else outcome
+        return output.report(outcome, json)
+
+    output.execute(main())
+
+
+def watch(
+    id: options.RunId,
+    offset: Annotated[str | None, typer.Option(help="Go on after the event with this one.")] = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Print a run's events as they come, then its Outcome. Ctrl-C leaves the run alone."""
+
+    async def main() -> int:
+        from countermand.cli.live import stamped
+
+        run, began = (await options.connect(config)).run(id), None
+        async for event in run.events(offset):
+            began = began or event.time
+            if json:
+                fields = event.model_dump(mode="json")
+                output.document({k: v for k, v in fields.items() if v not in (None, [])}, None)
+            elif event.outcome is None:
+                output.say(stamped(event, began))
+            if event.outcome is not None:
+                return (
+                    output.exit_code(event.outcome) if json else output.report(event.outcome, json)
+                )
+        return output.OK
+
+    output.execute(main())
+
+
+def answer(
+    id: options.RunId,
+    value: Annotated[str, typer.Argument(help="The answer; yes or no to an approval.")],
+    to: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The question, if several are open.")
+    ] = None,
+    data: Annotated[bool, typer.Option("--data", help="VALUE is JSON, or @FILE.")] = False,
+    by: options.By = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Answer the question that a run, or an agent in it, is waiting on."""
+
+    async def main() -> int:
+        given = options.read_input(value) if data else value
+        client = await options.connect(config)
+        await _warn_if_unserved(client, id, "the answer will be taken")
+        name = await client.run(id).answer(given, to=to, by=options.user(by))
+        output.document({"answered": name}) if json else output.say(f"answered {plain(name)}")
+        return output.OK
+
+    output.execute(main())
+
+
+def artifacts(
+    id: options.RunId,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write them here.")] = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """List a run's artifacts, or write them to a folder."""
+
+    async def main() -> int:
+        run = (await options.connect(config)).run(id)
+        if out is not None:
+            saved = await run.save_artifacts(out)
+            paths = "\n".join(plain(str(each.path)) for each in saved)
+            output.document(saved) if json else output.say(paths)
+        elif json:
+            output.document((await run.show()).artifacts)
+        else:
+            from countermand.cli.render import artifact_line
+
+            for artifact in (await run.show()).artifacts:
+                output.say(artifact_line(artifact).plain)
+        return output.OK
+
+    output.execute(main())
+
+
+async def _warn_if_unserved(client: "Client", id: str, what: str) -> None:
+    from countermand.client.fleet import ask_workers
+    from countermand.client.rpc import translated
+
+    with translated(client.temporal, id):
+        run = await client.temporal.get_workflow_handle(id).describe()
+        if (
+            run.close_time is None
+            and await ask_workers(client.temporal, run.task_queue, "") is None
+        ):
+            output.warn_no_worker(run.task_queue, what)

@@ -1,0 +1,41 @@
+"""`countermand worker`."""
+
+from typing import Annotated
+
+import typer
+
+from countermand.cli import options, output
+
+
+def worker(
+    modules: options.Modules = None,
+    drain: options.Drain = "30s",
+    slots: Annotated[int, typer.Option(min=1, help="Steps and undos at once.")] = 100,
+    task_queue: options.TaskQueue = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Serve the delegations and activities in these modules. SIGTERM drains it."""
+
+    async def main() -> int:
+        from countermand.client.client import connect
+        from countermand.runtime import logs
+        from countermand.runtime.discovery import discover
+        from countermand.runtime.worker import work
+        from countermand.settings.config import load
+
+        logs.configure(json)
+        sources, settings = options.modules_or_default(modules), load(config)
+        patience = options.duration("--drain", drain)
+        settings.check_agents()
+        discover(sources)
+        client = await connect(task_queue=task_queue, config=settings)
+
+        def ready(delegations: list[str]) -> None:
+            if json:
+                output.document({"task_queue": client.task_queue, "delegations": delegations}, None)
+
+        await work(client, sources, patience, ready, max_concurrent_activities=slots)
+        return output.OK
+
+    output.execute(main())

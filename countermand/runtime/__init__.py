@@ -1,0 +1,1 @@
+"""What runs in a worker: our activities, the plugin, logs, and a local Temporal."""

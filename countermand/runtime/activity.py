@@ -1,0 +1,49 @@
+"""What an activity's code can use."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from countermand.model import names
+from countermand.model.errors import UsageError
+
+
+def step_key() -> str:
+    """This step's idempotency key: the same on every attempt, and unique across runs.
+
+    Its undo finds the same in `Undo.step_key`. Inside an undo, this gives the undo's own key.
+    """
+    if not activity.in_activity():
+        raise UsageError("step_key() is for use inside an activity")
+    return activity.info().activity_id
+
+
+class NoEffect(ApplicationError):
+    """Raise it from a step to fail it at once and say that no attempt at it had any effect.
+
+    Its undo then does not run, and even an irreversible step leaves the run clean.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, type=names.NO_EFFECT, non_retryable=True)
+
+
+@contextmanager
+def heartbeats() -> Iterator[None]:
+    """Show that this worker is alive, for as long as the block runs."""
+    timeout = activity.info().heartbeat_timeout
+    pause = timeout.total_seconds() / 4 if timeout else 5
+
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(pause)
+            activity.heartbeat()
+
+    beating = asyncio.create_task(beat())
+    try:
+        yield
+    finally:
+        beating.cancel()

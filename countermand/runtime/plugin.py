@@ -1,0 +1,191 @@
+"""CountermandPlugin: adds Countermand to a Temporal client and its workers."""
+
+import asyncio
+import socket
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import ClientConfig
+from temporalio.converter import DataConverter
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import (
+    PollerBehaviorSimpleMaximum,
+    ReplayerConfig,
+    Worker,
+    WorkerConfig,
+    WorkflowRunner,
+)
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from countermand.model import names
+from countermand.runtime import namespace, stock
+from countermand.runtime.agents import AgentActivities
+from countermand.runtime.discovery import Found, Source, discover
+from countermand.runtime.errands import Errands
+from countermand.saga.definition import Delegation
+from countermand.saga.followup import FollowUp, Sweep
+from countermand.saga.services import Supersede, Withdrawn, catalog
+from countermand.saga.steps import activity_name
+from countermand.settings import config as settings
+from countermand.settings.converter import extend, with_converter
+
+_PASSED_THROUGH = (
+    "countermand",
+    "pydantic",
+    "pydantic_core",
+    "annotated_types",
+    "typing_inspection",
+)
+_UNLIMITED = 100_000
+# Each setting, with Temporal's default, and what replaces that default.
+_DEFAULTS = {
+    # How long a cancel waits for a worker that has died.
+    "sticky_queue_schedule_to_start_timeout": (timedelta(seconds=10), timedelta(seconds=1)),
+    # How soon a step that heartbeats hears of a cancel.
+    "default_heartbeat_throttle_interval": (timedelta(seconds=30), timedelta(seconds=1)),
+    "max_heartbeat_throttle_interval": (timedelta(seconds=60), timedelta(seconds=1)),
+}
+
+
+class CountermandPlugin(SimplePlugin):
+    """Give it to a Temporal `Client` or `Worker`.
+
+    The worker then serves the delegations and activities in `sources` (modules, packages, their
+    names, or the things themselves) beside its own, and the queues that the stop path needs.
+    """
+
+    def __init__(self, *sources: Source, config: settings.ConfigSource = None) -> None:
+        super().__init__("countermand")
+        self._sources = sources
+        self._config = settings.load(config)
+
+    def configure_client(self, config: ClientConfig) -> ClientConfig:
+        config["data_converter"] = extend(config["data_converter"], self._config)
+        return config
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        self._config.check_agents()
+        client = config["client"]
+        config["client"] = with_converter(client, extend(client.data_converter, self._config))
+        found = self._add_workflows(config)
+        own = [*(config.get("activities") or ()), *stock.activities(self._config)]
+        taken = {activity_name(each) for each in own}
+        config["activities"] = own + [
+            a for name, a in found.activities.items() if name not in taken
+        ]
+        if config.get("activity_executor") is None:
+            slots = config.get("max_concurrent_activities") or 100
+            config["activity_executor"] = ThreadPoolExecutor(slots)
+        options: dict[str, Any] = config  # type: ignore[assignment]
+        for name, (theirs, ours) in _DEFAULTS.items():
+            if options.get(name) == theirs:
+                options[name] = ours
+        return config
+
+    def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
+        converter = config.get("data_converter") or DataConverter.default
+        config["data_converter"] = extend(converter, self._config)
+        self._add_workflows(config)
+        return config
+
+    def _add_workflows(self, config: WorkerConfig | ReplayerConfig) -> Found:
+        given: Sequence[Any] = config.get("workflows") or ()
+        found = discover([*self._sources, *(w for w in given if isinstance(w, Delegation))])
+        delegations = list(({d.name: d for d in stock.DELEGATIONS} | found.delegations).values())
+        config["workflows"] = [
+            *(each for each in given if not isinstance(each, Delegation)),
+            *(delegation.workflow for delegation in delegations),
+            *(catalog(delegations), FollowUp, Sweep, Supersede, Withdrawn, *stock.WORKFLOWS),
+        ]
+        config["workflow_runner"] = _passing_through(config["workflow_runner"], found)
+        return found
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        config = worker.config(active_config=True)
+        queue, host = config["task_queue"], self._config.host or socket.gethostname()
+        await namespace.prepare(config["client"], queue, self._config)
+        holder = names.holder_queue(queue, f"{host}-{uuid.uuid4().hex[:8]}")
+        agents = AgentActivities(self._config, holder)
+        errands = Errands(queue, host).all()
+        watch, control = names.watch_queue(queue), names.control_queue(queue)
+        # While watchers drain, the work that they hold can still be stopped and answered.
+        first = [
+            _side_worker(config, watch, agents.all(), polls=4, heartbeat=4),
+            _side_worker(config, names.host_queue(watch, host), agents.all(), heartbeat=4),
+        ]
+        if config["activities"]:
+            first.append(_host_worker(config, names.host_queue(queue, host)))
+        last = [
+            _side_worker(config, control, agents.all() + errands, polls=10),
+            _side_worker(config, names.host_queue(control, host), agents.all()),
+            _side_worker(config, holder, agents.all()),
+        ]
+        try:
+            await _run_together(worker, next, [first, last])
+        finally:
+            await agents.aclose()
+
+
+async def _run_together(
+    main: Worker, run: Callable[[Worker], Awaitable[None]], stages: list[list[Worker]]
+) -> None:
+    """If any worker fails, all stop: one that took work but could not stop it would be worse."""
+    sides = [asyncio.create_task(side.run()) for stage in stages for side in stage]
+    serving = asyncio.ensure_future(run(main))
+    try:
+        await asyncio.wait([serving, *sides], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await main.shutdown()
+        for stage in stages:
+            await asyncio.gather(*(side.shutdown() for side in stage))
+    await asyncio.gather(serving, *sides)
+
+
+def _side_worker(
+    main: WorkerConfig,
+    task_queue: str,
+    activities: list[Callable[..., Any]],
+    polls: int = 1,
+    heartbeat: float = 1,
+) -> Worker:
+    return Worker(
+        main["client"],
+        task_queue=task_queue,
+        activities=activities,
+        interceptors=main["interceptors"],
+        identity=main["identity"],
+        max_concurrent_activities=_UNLIMITED,
+        activity_task_poller_behavior=PollerBehaviorSimpleMaximum(polls),
+        max_heartbeat_throttle_interval=timedelta(seconds=heartbeat),
+        graceful_shutdown_timeout=main["graceful_shutdown_timeout"],
+    )
+
+
+def _host_worker(main: WorkerConfig, task_queue: str) -> Worker:
+    """Runs the user's activities for steps that are pinned to this host."""
+    return Worker(
+        main["client"],
+        task_queue=task_queue,
+        activities=main["activities"],
+        activity_executor=main["activity_executor"],
+        shared_state_manager=main["shared_state_manager"],
+        interceptors=main["interceptors"],
+        identity=main["identity"],
+        max_concurrent_activities=main["max_concurrent_activities"],
+        activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+        default_heartbeat_throttle_interval=main["default_heartbeat_throttle_interval"],
+        max_heartbeat_throttle_interval=main["max_heartbeat_throttle_interval"],
+        graceful_shutdown_timeout=main["graceful_shutdown_timeout"],
+    )
+
+
+def _passing_through(runner: WorkflowRunner, found: Found) -> WorkflowRunner:
+    """Importing a delegation's module again for each run would be slow, and httpx would fail."""
+    if not isinstance(runner, SandboxedWorkflowRunner):
+        return runner
+    modules = (*_PASSED_THROUGH, *(found.modules.keys() - {"__main__"}))
+    return replace(runner, restrictions=runner.restrictions.with_passthrough_modules(*modules))

@@ -1,0 +1,24 @@
+"""Simulated agents and a local Temporal, for testing delegations. Needs the `testing` extra."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from countermand.runtime.local import local_temporal
+    from countermand.testing.a2a import Behaviour, SimulatedAgent
+    from countermand.testing.acp import SimulatedACPAgent
+
+_HOMES = {
+    "local_temporal": "countermand.runtime.local",
+    "Behaviour": "countermand.testing.a2a",
+    "SimulatedAgent": "countermand.testing.a2a",
+    "SimulatedACPAgent": "countermand.testing.acp",
+}
+
+__all__ = ["Behaviour", "SimulatedACPAgent", "SimulatedAgent", "local_temporal"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'countermand.testing' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
