@@ -1,0 +1,26 @@
+# Each target does its own set-up: a venv, the pinned dependencies and the Temporal CLI.
+DEMO ?= research
+BIN := .venv/bin
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test interop lint setup
+
+demo: setup
+	@test -f demos/$(DEMO).py || { echo "error: DEMO must be research, trip or code_race" >&2; exit 2; }
+	@$(BIN)/python -m demos.$(DEMO)
+
+# The tests mostly wait, so there are more processes than most machines have cores.
+test: setup
+	$(BIN)/pytest -q -n 4 --dist worksteal tests
+
+interop: setup
+	$(BIN)/pytest -q -n 2 --dist loadfile interop
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup:
+	@scripts/setup

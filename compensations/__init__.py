@@ -1,0 +1,1 @@
+"""The inverse of each step, in a file of the same name."""

@@ -1,0 +1,141 @@
+"""A task queue with its config, and workers and commands on it: in this process or in others."""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import countermand
+from countermand.runtime.worker import running
+
+ROOT = Path(__file__).parents[2]
+
+
+async def eventually(check, timeout=60):
+    """Wait until `check()`, which may be async, gives something true, and return that."""
+    async with asyncio.timeout(timeout):
+        while True:
+            value = check()
+            if value := await value if asyncio.iscoroutine(value) else value:
+                return value
+            await asyncio.sleep(0.03)
+
+
+async def shown(run, condition):
+    """The first Outcome so far of which `condition` holds."""
+    seen = []
+
+    async def check():
+        seen[:] = [await run.show()]
+        return condition(seen[0]) and seen[0]
+
+    try:
+        return await eventually(check)
+    except TimeoutError:
+        raise AssertionError(f"the last Outcome was {seen}") from None
+
+
+def effects(scope):
+    return {step.name: step.effect for step in scope.steps}
+
+
+def stops(scope):
+    return {child.name: child.stop for child in scope.children}
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Fleet:
+    """Change `config` before first using `client()`, `serve()`, `spawn()` or `cli()`."""
+
+    def __init__(self, temporal, folder, agents):
+        self.temporal = temporal
+        self.folder = folder
+        self.queue = f"test-{uuid.uuid4().hex[:8]}"
+        self.config = {"agents": agents, "store": {"folder": "store"}, "sweep_every": 0}
+        self._client = None
+        self._stack = contextlib.AsyncExitStack()
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        await self._stack.aclose()
+
+    @property
+    def config_file(self):
+        path = self.folder / "countermand.yaml"
+        if not path.exists():
+            path.write_text(json.dumps(self.config, indent=1, default=str))
+        return path
+
+    @property
+    def environment(self):
+        return os.environ | {
+            "TEMPORAL_ADDRESS": self.temporal.address,
+            "COUNTERMAND_CONFIG": str(self.config_file),
+            "COUNTERMAND_TASK_QUEUE": self.queue,
+            "PYTHONPATH": str(ROOT),
+        }
+
+    async def client(self):
+        self._client = self._client or await countermand.connect(
+            await self.temporal.connect(), task_queue=self.queue, config=self.config_file
+        )
+        return self._client
+
+    async def serve(self, *sources, **options):
+        """Run a worker in this process until the test ends."""
+        return await self._stack.enter_async_context(
+            running(await self.client(), sources, **options)
+        )
+
+    async def start(self, delegation, input=None, **options):
+        """Start a run. For a delegation itself, rather than a name, a worker is started first."""
+        if not isinstance(delegation, str) and not getattr(self, "_serving", False):
+            self._serving = await self.serve(delegation)
+        return await (await self.client()).start(delegation, input, **options)
+
+    async def handle(self, run):
+        return (await self.client()).temporal.get_workflow_handle(run.id)
+
+    async def process(self, *arguments, cwd=ROOT, env=None, **options):
+        """`countermand ARGUMENTS`, killed when the test ends."""
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "countermand", *map(str, arguments)),
+            cwd=cwd,
+            env=self.environment | (env or {}),
+            **{"stdin": asyncio.subprocess.DEVNULL, "stdout": asyncio.subprocess.PIPE, **options},
+        )
+
+        async def end():
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
+        self._stack.push_async_callback(end)
+        return process
+
+    async def spawn(self, *arguments, **options):
+        """A worker in a process of its own, once it is up."""
+        process = await self.process("worker", "--json", *arguments, **options)
+        assert await process.stdout.readline(), "the worker did not start"
+        return process
+
+    async def cli(self, *arguments, **options):
+        process = await self.process(*arguments, stderr=asyncio.subprocess.PIPE, **options)
+        out, err = await process.communicate()
+        return Finished(process.returncode, out.decode(), err.decode())

@@ -1,0 +1,1 @@
+"""This fleet's delegations, one a file."""
