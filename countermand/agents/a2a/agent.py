@@ -1,14 +1,22 @@
 """An A2A agent, as a worker sees it."""
 
+import asyncio
+from time import monotonic
+
+from countermand.agents.a2a.agno.dialect import Agno
+from countermand.agents.a2a.agno.run import AgnoFollower, AgnoStopper
+from countermand.agents.a2a.dialects import Dialect
 from countermand.agents.a2a.follow import Follower
 from countermand.agents.a2a.peer import Peer
 from countermand.agents.a2a.settings import A2ASettings
-from countermand.agents.a2a.stop import Stopper
+from countermand.agents.a2a.stop import Stopper, heading
 from countermand.agents.a2a.tasks import Emit, relay
 from countermand.agents.a2a.trouble import Trouble
 from countermand.agents.base import Reports
 from countermand.model.calls import Call, Report
 from countermand.model.errors import describe
+
+_CARD_RETRY_SECONDS = 0.5
 
 
 class A2AAgent:
@@ -35,24 +43,54 @@ class A2AAgent:
             if unsent := await self.prepare():
                 emit(unsent)
             else:
-                await Follower(self.peer, call, emit).start()
+                await (await self._follower(call, emit)).start()
 
         return relay(work, _fault)
 
     def watch(self, call: Call) -> Reports:
-        return relay(lambda emit: Follower(self.peer, call, emit).watch(), _fault)
+        async def work(emit: Emit) -> None:
+            await (await self._follower(call, emit)).watch()
+
+        return relay(work, _fault)
 
     def answer(self, call: Call) -> Reports:
-        return relay(lambda emit: Follower(self.peer, call, emit).answer(), _fault)
+        async def work(emit: Emit) -> None:
+            await (await self._follower(call, emit)).answer()
+
+        return relay(work, _fault)
 
     def stop(self, call: Call) -> Reports:
-        return relay(
-            lambda emit: Stopper(self.peer, call, emit).stop(),
-            lambda error: Report(obstacle=f"unreachable: {describe(error)}"),
-        )
+        async def work(emit: Emit) -> None:
+            said = None
+            if not self.peer.known:
+                emit(Report(obstacle="unreachable: no answer to the request for its card"))
+            while isinstance(found := await self._dialect(), Trouble):
+                if said != (obstacle := f"{heading(found)}: no cancel could be sent: {found}"):
+                    emit(Report(obstacle=(said := obstacle)))
+                await asyncio.sleep(_CARD_RETRY_SECONDS)
+            await (AgnoStopper if isinstance(found, Agno) else Stopper)(
+                self.peer, call, emit
+            ).stop()
+
+        return relay(work, lambda error: Report(obstacle=f"unreachable: {describe(error)}"))
 
     async def aclose(self) -> None:
         await self.peer.aclose()
+
+    async def _dialect(self) -> Dialect | Trouble:
+        try:
+            return await self.peer.dialect()
+        except Trouble as trouble:
+            return trouble
+
+    async def _follower(self, call: Call, emit: Emit) -> Follower:
+        """The task may exist, so a card that cannot be read is waited for, and is not `unsent`."""
+        limit = monotonic() + self.peer.settings.patience
+        while isinstance(found := await self._dialect(), Trouble):
+            if monotonic() > limit:
+                raise found
+            await asyncio.sleep(_CARD_RETRY_SECONDS)
+        return (AgnoFollower if isinstance(found, Agno) else Follower)(self.peer, call, emit)
 
 
 def _fault(error: Exception) -> Report:

@@ -6,6 +6,7 @@ from typing import Any
 
 import httpx
 
+from countermand.agents.a2a.agno.dialect import ROUTE, Agno
 from countermand.agents.a2a.dialects import Dialect, HttpJson, JsonRpc, JsonRpc03
 from countermand.agents.a2a.http import Http, Request
 from countermand.agents.a2a.settings import A2ASettings, DialectName
@@ -14,7 +15,7 @@ from countermand.agents.a2a.wire import Json
 
 # In order of preference: 1.0 can look up a lost send.
 _DIALECTS: dict[DialectName, type[Dialect]] = {
-    kind.name: kind for kind in (JsonRpc, HttpJson, JsonRpc03)
+    kind.name: kind for kind in (JsonRpc, HttpJson, JsonRpc03, Agno)
 }
 _CARD = "/.well-known/agent-card.json"
 
@@ -91,6 +92,7 @@ def _offers(card: Json) -> Iterator[_Offer]:
         binding = interface.get("protocolBinding") or interface.get("transport") or "JSONRPC"
         name = _name(str(binding).upper(), interface.get("protocolVersion") or assumed)
         if name and isinstance(url, str):
+            name = "agno" if ROUTE.search(url) else name
             yield _Offer(name, url, tenant if tenant and isinstance(tenant, str) else None)
 
 

@@ -19,7 +19,7 @@ class Dialect(ABC):
 
     name: ClassVar[DialectName]
     held: ClassVar[bool] = False
-    """The work dies with the stream that started it, and the stream's end is the work's end."""
+    """The work dies with the stream that started it, so a send is always streamed."""
 
     def __init__(self, url: str, tenant: str | None = None) -> None:
         self.url = url

@@ -6,6 +6,7 @@ resumed: a subscription has no position to resume from, and makes some servers s
 """
 
 import asyncio
+import hashlib
 import random
 from contextlib import aclosing
 from time import monotonic
@@ -28,7 +29,7 @@ _BYTES_A_SECOND = 2_000_000
 _BUSY_STREAM_SECONDS = 15
 """Even a stream that never falls silent is checked this often."""
 _DRAIN_SILENCE, _DRAIN_MOST = 0.2, 5
-_LAG_SECONDS = 5
+LAG_SECONDS = 5
 """How long a store may take to show a new task, or that a question has been answered."""
 _BROKEN_READS = 3
 
@@ -76,9 +77,12 @@ class Follower:
             if self._verdict:
                 return self._emit(self._verdict)
             await asyncio.sleep(POLL_SECONDS)
-        if task.ended:
+        if task.resting and (task.ended or self._call.question not in (None, _question(task))):
             return self._emit(self._conclude(task))
         self._tell(task, self._output.read(task))
+        if not task.resting:
+            # It has moved on: by an earlier attempt at this answer, or by a sign-in elsewhere.
+            return await self.watch()
         self._answered = task.stamp
         key = f"{self._call.key}-{self._call.turn}"
         return await self._follow(send=self._call.model_copy(update={"key": key}))
@@ -98,8 +102,9 @@ class Follower:
             await end([self._listener] if self._listener else [])
 
     def _offer(self, task: Update) -> None:
-        self._offered = task
-        self._wake.set()
+        if task.task_id == (self._call.task_id or task.task_id):
+            self._offered = task
+            self._wake.set()
 
     @property
     def _listening(self) -> bool:
@@ -140,7 +145,10 @@ class Follower:
         self._alive_at = monotonic()
         known = self._call.task_id
         if known and update.task_id not in (None, known):
-            return
+            if not (self._answered and update.kind == "task"):
+                return
+            # fasta2a takes an answer as a new task. That is now the one to follow and to stop.
+            self._call.task_id, self._answered = update.task_id, None
         if update.kind == "message" and known is None:
             self._claim = update
             if update.task_id is None:
@@ -170,7 +178,7 @@ class Follower:
         if self._answered is None or update.state is None:
             return False
         same = update.kind == "task" and update.stamp == self._answered and not update.ended
-        if same and (self._listening or monotonic() - self._closed_at < _LAG_SECONDS):
+        if same and (self._listening or monotonic() - self._closed_at < LAG_SECONDS):
             return True
         self._answered = None
         return False
@@ -246,7 +254,7 @@ class Follower:
             return self._conclude(self._claim)
         self._broken_reads += trouble.kind == "broken reply"
         waited = monotonic() - self._alive_at
-        hopeless = self._broken_reads >= _BROKEN_READS or (missing and waited > _LAG_SECONDS)
+        hopeless = self._broken_reads >= _BROKEN_READS or (missing and waited > LAG_SECONDS)
         if waited > self._settings.patience or (hopeless and (self._claim or not self._streaming)):
             return Report(fault=f"the task cannot be read back: {trouble}")
         return None
@@ -284,6 +292,8 @@ class Follower:
         claim = self._claim or task
         witnessed = bool(self._claim) or (self._streaming and task.state == "canceled")
         report = ending(task, self._output, witnessed)
+        if claim.usage:
+            report.usage = claim.usage.at_least(report.usage or claim.usage)
         if claim.state == task.state:
             report.detail = report.detail or (claim.note if task.state != "completed" else None)
             report.unclean = report.unclean or claim.unclean
@@ -301,7 +311,7 @@ class Follower:
             "state": "working",
             "progress": None if update.resting else update.note,
             "usage": update.usage and update.usage.at_least(told.usage or update.usage),
-            "streaming": self._streaming and bool(chunks),
+            "streaming": self._streaming and self._peer.streams,
         }
         news = {name: fact for name, fact in facts.items() if fact and fact != getattr(told, name)}
         for name, fact in news.items():
@@ -322,7 +332,12 @@ def ending(task: Update, output: Output, witnessed: bool = False) -> Report:
         context_id=task.context_id,
         state=state,
         detail=None if state == "completed" else task.note,
+        question=_question(task) if state == "input-required" else None,
         chunks=chunks,
         usage=task.usage,
         unclean=task.unclean if state != "input-required" else None,
     )
+
+
+def _question(task: Update) -> str:
+    return hashlib.sha256((task.note or "").encode()).hexdigest()[:16]

@@ -29,7 +29,8 @@ def _rfc3339(moment: float | None) -> str | None:
     return written.replace("+00:00", "Z")
 
 
-def _field(value: Any, *path: str) -> Any:
+def field(value: Any, *path: str) -> Any:
+    """What is at `path` in some JSON, or None."""
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
     return value
@@ -45,7 +46,7 @@ def usage(*metadatas: Any) -> Spend | None:
             ("usd", ("usage", "cost_usd")),
             ("tokens", ("usage", "total_tokens")),
         ):
-            figure = _field(metadata, *path)
+            figure = field(metadata, *path)
             if figure is not None and not isinstance(figure, bool):
                 with suppress(ValueError):
                     spend = Spend.model_validate({unit: figure})
@@ -59,6 +60,6 @@ def usage(*metadatas: Any) -> Spend | None:
 def unclean(*metadatas: Any) -> str | None:
     """What an ended task says that it left behind."""
     for metadata in metadatas:
-        if _field(metadata, KEY, "clean") is False:
-            return str(_field(metadata, KEY, "detail") or "the agent says that it is not clean")
+        if field(metadata, KEY, "clean") is False:
+            return str(field(metadata, KEY, "detail") or "the agent says that it is not clean")
     return None

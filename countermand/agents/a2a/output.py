@@ -41,6 +41,8 @@ class Output:
         news = []
         for piece in task.pieces:
             known = self._parts.get(piece.id)
+            if known and piece.extends_only and not starts_with(piece.parts, known):
+                continue
             parts = reconcile(known or [], piece.parts, witnessed)
             if parts is not known:
                 news += self._put(piece, parts)

@@ -39,7 +39,7 @@ class Peer:
         self._http = Http(settings)
         self._dialect: Dialect | None = None
         self._discovery: asyncio.Task[Dialect | Trouble] | None = None
-        self._streams = True
+        self.streams = True
         self._unwritten: set[object] = set()
         self._cancels_out = asyncio.Event()
         self._cancels_out.set()
@@ -50,6 +50,11 @@ class Peer:
             await asyncio.wait([self._discovery])
             self._discovery = None
         await self._http.aclose()
+
+    @property
+    def known(self) -> bool:
+        """Whether the card has been read."""
+        return self._dialect is not None
 
     async def dialect(self) -> Dialect:
         """Reads the card once, however many callers wait for it."""
@@ -65,15 +70,16 @@ class Peer:
     async def _discover(self) -> Dialect | Trouble:
         try:
             discovery = card.discover(self._http, self.settings)
-            self._dialect, self._streams = await _within(_CARD_SECONDS, discovery)
+            self._dialect, streams = await _within(_CARD_SECONDS, discovery)
         except Trouble as trouble:
             return trouble
+        self.streams = streams or self._dialect.held
         return self._dialect
 
     async def send(self, call: Call) -> AsyncGenerator[Update, None]:
         """What the agent says to a message. It is sent again only if it was plainly declined."""
         dialect = await self.dialect()
-        stream = self._streams or dialect.held
+        stream = self.streams
         while True:
             request = dialect.send(call, stream)
             request.streams, request.repeatable = stream, False

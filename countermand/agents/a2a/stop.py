@@ -99,7 +99,7 @@ class Stopper:
             slow = asyncio.get_running_loop().call_later(_READ_UNANSWERED, self._explain)
             try:
                 self._reading = task = await self._peer.get(self._call)
-                if task.ended:
+                if self._counts(task):
                     return task
                 self._keep(task)
             except Trouble as trouble:
@@ -109,6 +109,10 @@ class Stopper:
             self._explain()
             await pause(max(delay, min(monotonic() - began, POLL_SECONDS)), self._answered)
             delay = min(1.5 * delay, POLL_SECONDS)
+
+    def _counts(self, task: Update) -> bool:
+        """Whether this read-back is the end of the matter."""
+        return task.ended
 
     def _keep(self, task: Update) -> None:
         """Report the output of a task that has not stopped, since it may never."""
@@ -130,14 +134,15 @@ def _obstacle(answer: Trouble | None, reading: Trouble | Update | None) -> str:
     else:
         seen = f"the read-back gave {reading or 'no answer'}"
     if answer:
-        return f"{_heading(answer)}: the cancel gave {answer}; {seen}"
+        return f"{heading(answer)}: the cancel gave {answer}; {seen}"
     if isinstance(reading, Update):
         return f"still working: the cancel was acknowledged, but {seen}"
-    heading = _heading(reading) if reading else "unreachable"
-    return f"{heading}: the cancel was acknowledged, but {seen}"
+    lead = heading(reading) if reading else "unreachable"
+    return f"{lead}: the cancel was acknowledged, but {seen}"
 
 
-def _heading(trouble: Trouble) -> str:
+def heading(trouble: Trouble) -> str:
+    """The word that an obstacle begins with."""
     if trouble.kind == "not found":
         return "not found"
     return "unreachable" if trouble.kind in ("no connection", "no answer") else "refused"

@@ -42,6 +42,8 @@ class Piece:
     parts: list[Part]
     append: bool = False
     last: bool = False
+    extends_only: bool = False
+    """It may add to what was streamed, but is ignored where the two differ."""
 
 
 @dataclass
@@ -120,7 +122,13 @@ def _with_status(body: Json) -> Update:
         update.note = f"{lead}: {update.note}" if update.note else lead
     metadatas = [body.get("metadata"), message.get("metadata")]
     update.unclean = _line(metadata.unclean(*metadatas))
-    update.pieces = [_piece(each, n) for n, each in enumerate(_list(body, "artifacts"))]
+    pieces: dict[str, Piece] = {}
+    for index, artifact in enumerate(_list(body, "artifacts")):
+        # fasta2a stores each chunk as one more artifact with the same id.
+        piece = _piece(artifact, index)
+        if pieces.setdefault(piece.id, piece) is not piece:
+            pieces[piece.id].parts += piece.parts
+    update.pieces = list(pieces.values())
     latest: Json = {}
     for entry in _list(body, "history"):
         past = _object(entry, "a message")

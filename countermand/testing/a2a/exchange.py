@@ -82,7 +82,7 @@ class Exchange:
         else:
             return
         events: asyncio.Queue[Status | Written] = asyncio.Queue()
-        opening = self._spelling.task(task, task.status, task.chunks)
+        opening = self._spelling.opening(task)
         task.streams.add(events)
         try:
             if not message.task_id:
@@ -96,6 +96,8 @@ class Exchange:
             await self._stored(task, tagged=True)
         except asyncio.CancelledError:
             task.note("disconnected")
+            if stream and self._spelling.held:
+                task.stop()
             raise
         finally:
             task.streams.discard(events)
@@ -140,9 +142,9 @@ class Exchange:
     async def _stream(
         self, task: SimulatedTask, opening: Json, events: asyncio.Queue[Status | Written]
     ) -> None:
-        manner, spell = task.behaviour.stream, self._spelling.event
+        manner, spell = task.behaviour.stream, self._spelling.events
         await self._begin(200, _EVENTS)
-        await self._write(self._frame(self._spelling.tag("task", opening)))
+        await self._write(self._frame(opening))
         if task.behaviour.broken != "no":
             return await self._spoil(task, "data: ", "\n\n")
         frames, over = [], False
@@ -151,9 +153,9 @@ class Exchange:
             over = event.resting if isinstance(event, Status) else manner in _CUT_SHORT
             if not (over and manner == "no-end"):
                 times = 2 if manner == "repeats" and isinstance(event, Written) else 1
-                frames += [self._frame(spell(task, event))] * times
+                frames += [self._frame(each) for each in spell(task, event)] * times
             if over and manner == "lies":
-                frames.append(self._frame(spell(task, replace(task.status, state="completed"))))
+                frames += map(self._frame, spell(task, replace(task.status, state="completed")))
             if over or events.empty() or len(frames) >= 100:
                 await self._write("".join(frames))
                 frames = []
@@ -166,7 +168,8 @@ class Exchange:
     async def _get(self, params: Json) -> None:
         task = self._find(params.get("id"))
         task.note("get")
-        if task.cancels and task.behaviour.read == "not-found":
+        unstored = self._spelling.held and not task.ended
+        if unstored or (task.cancels and task.behaviour.read == "not-found"):
             raise Refuse("not-found")
         if task.cancels and task.behaviour.read == "silence":
             await _never()
@@ -177,7 +180,7 @@ class Exchange:
         task.cancels.append(params.get("metadata"))
         task.note("cancel", params.get("metadata"))
         way = task.behaviour.on_cancel
-        if task.ended:
+        if task.ended and not self._spelling.held:
             raise Refuse("not-cancelable")
         if way == "stop-when-asked-again":
             way = "stop" if len(task.cancels) > 1 else "keep-working"
@@ -195,7 +198,8 @@ class Exchange:
             raise Refuse(way)
         if way == "stop-with-error":
             raise Refuse("internal-error")
-        status = replace(task.status, state="canceled") if way == "keep-working" else task.status
+        says_so = way == "keep-working" or self._spelling.held
+        status = replace(task.status, state="canceled") if says_so else task.status
         await self._result(self._spelling.task(task, status, task.chunks))
 
     async def _list(self, params: Json) -> None:

@@ -4,7 +4,7 @@ It shares no code with the adapter, so that a mistake in one is not mirrored by 
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote
@@ -52,6 +52,8 @@ class JsonRpc:
 
     version: str | None = "1.0"
     binding = "JSONRPC"
+    held = False
+    """A task dies with its stream, cannot be read until it has ended, and accepts any cancel."""
     methods: tuple[tuple[str, str], ...] = (
         ("SendMessage", "send"),
         ("SendStreamingMessage", "stream"),
@@ -134,7 +136,14 @@ class JsonRpc:
             metadata=status.metadata or None,
         )
 
-    def event(self, task: SimulatedTask, event: Status | Written) -> Json:
+    def opening(self, task: SimulatedTask) -> Json:
+        """The first event of a stream."""
+        return self.tag("task", self.task(task, task.status, task.chunks))
+
+    def events(self, task: SimulatedTask, event: Status | Written) -> list[Json]:
+        return [self._event(task, event)]
+
+    def _event(self, task: SimulatedTask, event: Status | Written) -> Json:
         ids = {"taskId": task.id, "contextId": task.context_id}
         if isinstance(event, Status):
             fields = _some(status=self.status(event), metadata=event.metadata or None)
@@ -219,8 +228,55 @@ class JsonRpc03(JsonRpc):
         return self.tag("task", super().task(task, status, chunks))
 
 
+class Agno(JsonRpc03):
+    """An AgentOS agent with a db."""
+
+    held = True
+
+    def card(self, url: str) -> Json:
+        return super().card(f"{url}/v1/message:stream")
+
+    def route(self, request: Request, body: Json) -> Asked:
+        asked = super().route(request, body)
+        if not request.url.path.endswith("/v1/" + body["method"].replace("/", ":")):
+            raise Refuse("no-method")
+        if asked.operation in ("get", "cancel") and not asked.params.get("contextId"):
+            raise Refuse("invalid", "contextId is required")
+        return asked
+
+    def error(self, body: Json, refuse: Refuse) -> tuple[int, Json]:
+        return _ERRORS[refuse.error][1], {"detail": refuse.text}
+
+    def task(self, task: SimulatedTask, status: Status, chunks: list[Part]) -> Json:
+        text = "".join(part.text or "" for part in chunks)
+        if not text and status.state == "canceled":
+            text = f"Run {task.id} was cancelled"
+        history = [self.message("stored", "agent", [Part.model_construct(text=text)])]
+        return super().task(task, status, []) | {"history": history, "artifacts": None}
+
+    def opening(self, task: SimulatedTask) -> Json:
+        return self._event(task, task.status)
+
+    def events(self, task: SimulatedTask, event: Status | Written) -> list[Json]:
+        if isinstance(event, Written):
+            said = self.message("streamed", "agent", [event.part])
+            return [said | {"taskId": task.id, "metadata": {"agno_content_category": "content"}}]
+        if not event.resting:
+            return [self._event(task, event)]
+        shown = event if event.state == "canceled" else replace(event, state="completed", note=None)
+        last = self.task(task, shown, task.chunks)
+        if event.state == "canceled":
+            last["history"][0]["parts"].append({"kind": "text", "text": "Run was cancelled"})
+        elif event.state == "completed":
+            usage = event.metadata.get("countermand", {}).get("usage", {})
+            metrics = _some(total_tokens=usage.get("tokens"), cost=usage.get("usd"))
+            last["history"][0]["metadata"] = {"metrics": metrics}
+        return [self._event(task, shown), last]
+
+
 SPELLINGS: dict[str, type[JsonRpc]] = {
     "jsonrpc-1.0": JsonRpc,
     "jsonrpc-0.3": JsonRpc03,
     "http+json": HttpJson,
+    "agno": Agno,
 }

@@ -1,0 +1,154 @@
+"""Finds out what an agent really does with a cancel, by starting a task and stopping it."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from typing import Literal
+
+from countermand.agents.a2a.agent import A2AAgent
+from countermand.agents.a2a.tasks import end
+from countermand.agents.a2a.trouble import Trouble
+from countermand.agents.base import Reports
+from countermand.model.calls import ENDED, Call, Report
+from countermand.model.errors import Unavailable
+from countermand.model.transcript import Transcript
+from countermand.model.values import Part, Reason, Record
+
+_LAST_WORD_SECONDS = 2
+
+
+class Findings(Record):
+    agent: str
+    dialect: str
+    streams: bool
+    task_id: str | None
+    look_up: bool | None
+    """Whether a task can be found without its id. None if it made no task."""
+    state: str | None
+    """How the task ended. None if it was not seen to."""
+    stop: Literal["confirmed", "finished", "unconfirmed"] | None
+    """None if the task ended before the cancel."""
+    stop_ms: int | None
+    partial_output: Literal["read-back", "stream-only", "none"] | None
+    """Where the output of the stopped task could be had."""
+    detail: str | None
+
+
+class _Heard:
+    """The sum of one generator's reports."""
+
+    def __init__(self, reports: Reports, changed: asyncio.Event) -> None:
+        self.known = Report()
+        self.output = Transcript()
+        self.ended_at: float | None = None
+        self.task = asyncio.create_task(self._read(reports, changed))
+        self.task.add_done_callback(lambda _: changed.set())
+
+    async def _read(self, reports: Reports, changed: asyncio.Event) -> None:
+        async with aclosing(reports):
+            async for report in reports:
+                self.known = self.known.model_copy(update={k: v for k, v in report if v})
+                for chunk in report.chunks:
+                    self.output.apply(chunk)
+                if report.state in ENDED:
+                    self.ended_at = time.monotonic()
+                changed.set()
+
+
+async def probe(
+    agent: A2AAgent, message: str, wait: float, grace: float, interrupted: asyncio.Event
+) -> Findings:
+    """Cancel at the first output, after `wait` seconds, or when `interrupted`."""
+    if unsent := await agent.prepare():
+        raise Unavailable(f"{agent.name} cannot be called: {unsent.detail}")
+    changed = asyncio.Event()
+
+    async def until(condition: Callable[[], object], seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    changed.clear()
+                    await changed.wait()
+
+    key = f"probe-{uuid.uuid4().hex}"
+    call = Call(key=key, agent=agent.name, run=key, context_id=key, parts=[Part(text=message)])
+    watcher = _Heard(agent.start(call), changed)
+    alarm = asyncio.create_task(interrupted.wait())
+    alarm.add_done_callback(lambda _: changed.set())
+    tasks: list[asyncio.Task[object]] = [watcher.task, alarm]
+    stopper = None
+
+    async def stop(seconds: float) -> _Heard:
+        named = watcher.known.task_id
+        fields = {
+            "task_id": named,
+            "context_id": watcher.known.context_id or key,
+            "reason": Reason(code="client-requested", by="countermand probe"),
+            "stop_by": time.time() + seconds,
+        }
+        heard = _Heard(agent.stop(call.model_copy(update=fields)), changed)
+        tasks.append(heard.task)
+        await until(
+            lambda: heard.ended_at or watcher.ended_at or watcher.known.task_id != named, seconds
+        )
+        return heard
+
+    try:
+        await until(lambda: watcher.output.weight or watcher.task.done() or alarm.done(), wait)
+        if watcher.known.state == "unsent":
+            raise Unavailable(f"{agent.name} took no task: {watcher.known.detail}")
+        asked_at = time.monotonic()
+        if not watcher.ended_at:
+            stopper = await stop(grace)
+            if not (stopper.ended_at or watcher.ended_at) and time.monotonic() < asked_at + grace:
+                # The task's id has come since, and the first stop may not have found it.
+                stopper = await stop(asked_at + grace - time.monotonic())
+            if stopper.ended_at or watcher.ended_at:
+                await until(lambda: stopper.task.done() and watcher.task.done(), _LAST_WORD_SECONDS)
+    finally:
+        await end(tasks)
+    return await _findings(agent, call, watcher, stopper, asked_at)
+
+
+async def _findings(
+    agent: A2AAgent, call: Call, watcher: _Heard, stopper: _Heard | None, asked_at: float
+) -> Findings:
+    ends = [heard for heard in (watcher, stopper) if heard and heard.ended_at]
+    state = ends[0].known.state if ends else None
+    task_id = watcher.known.task_id or (stopper.known.task_id if stopper else None)
+    findings = Findings(
+        agent=agent.name,
+        dialect=(await agent.peer.dialect()).name,
+        streams=watcher.known.streaming,
+        task_id=task_id,
+        look_up=await _can_look_up(agent, call) if task_id else None,
+        state=state,
+        stop=None,
+        stop_ms=None,
+        partial_output=None,
+        detail=watcher.known.fault or (ends[0].known.unclean if ends else None),
+    )
+    if stopper is None:
+        findings.detail = (
+            "it ended before it could be cancelled; give a --message that takes longer"
+        )
+    elif not ends:
+        findings.stop = "unconfirmed"
+        findings.detail = "; ".join(filter(None, [stopper.known.obstacle, watcher.known.fault]))
+    else:
+        findings.stop = "finished" if state == "completed" else "confirmed"
+        findings.stop_ms = round(1000 * (min(heard.ended_at or 0 for heard in ends) - asked_at))
+        streamed: Literal["stream-only", "none"] = (
+            "stream-only" if watcher.output.weight else "none"
+        )
+        findings.partial_output = "read-back" if stopper.output.weight else streamed
+    return findings
+
+
+async def _can_look_up(agent: A2AAgent, call: Call) -> bool:
+    try:
+        return await agent.peer.find(call) is not None
+    except Trouble:
+        return False
