@@ -1,5 +1,61 @@
 """`countermand acp`."""
 
+from typing import Annotated
 
-def acp() -> None:
-    raise NotImplementedError
+import typer
+
+from countermand.cli import options, output
+
+
+def acp(
+    target: Annotated[str, typer.Argument(metavar="MODULE:NAME")],
+    deadline: options.Deadline = None,
+    grace: options.Grace = None,
+    budget_usd: options.BudgetUsd = None,
+    budget_tokens: options.BudgetTokens = None,
+    task_queue: options.TaskQueue = None,
+    config: options.ConfigFile = None,
+    json: Annotated[bool, typer.Option("--json", help="Log as JSON, on stderr.")] = False,
+) -> None:
+    """Be an ACP agent on stdio. Each prompt starts this delegation, and the editor can cancel it.
+
+    A worker does the work. When the editor leaves, its runs are cancelled.
+    """
+
+    async def main() -> int:
+        import asyncio
+        from importlib.util import find_spec
+
+        from countermand.model.errors import UsageError, describe
+
+        if find_spec("acp") is None:
+            raise UsageError("this command needs an extra: pip install 'countermand[acp]'")
+
+        from countermand.client.client import connect
+        from countermand.gateway.acp import stdio
+        from countermand.gateway.acp.agent import Agent
+        from countermand.gateway.acp.turn import Service
+        from countermand.model.messages import Options
+        from countermand.runtime import logs
+        from countermand.runtime.discovery import find_delegation
+        from countermand.runtime.worker import on_signals
+
+        logs.configure(json, level="warning")
+        given = {
+            "deadline": deadline and options.duration("--deadline", deadline),
+            "grace": grace and options.duration("--grace", grace),
+            "budget": options.budget(budget_usd, budget_tokens),
+        }
+        try:
+            limits = Options.model_validate(given)
+        except ValueError as error:
+            raise UsageError(describe(error)) from None
+        stop = asyncio.Event()
+        async with stdio.streams() as streams:
+            delegation, _ = find_delegation(target)
+            client = await connect(config=config, task_queue=task_queue)
+            with on_signals(stop.set):
+                await Agent(Service(client, delegation, limits), *streams).serve(stop)
+        return output.OK
+
+    output.execute(main())

@@ -1,7 +1,12 @@
+import asyncio
+import socket
+
 import pytest
 
 from countermand.agents.acp import turn
-from countermand.testing.acp import SimulatedACPAgent
+from countermand.model.messages import Options
+from countermand.testing import Behaviour, SimulatedACPAgent, SimulatedAgent
+from tests.acp.editor import Editor
 from tests.acp.harness import Task, adapter, new_call
 
 
@@ -32,3 +37,34 @@ async def begin(tmp_path):
     for simulated, task in started:
         await task.agent.aclose()
         assert simulated.alive() == []
+
+
+@pytest.fixture
+async def agent():
+    """The fleet's A2A agent. It works on at a message with "wait" in it, until it is released."""
+    async with SimulatedAgent(when={"wait": Behaviour(then="wait", usd="0.1")}) as agent:
+        yield agent
+
+
+@pytest.fixture
+async def connect(fleet):
+    """Serve a delegation as an ACP agent in this process. Gives an editor with a session open."""
+    from countermand.gateway.acp.agent import Agent
+    from countermand.gateway.acp.turn import Service
+
+    served = []
+
+    async def connect(delegation, version, forms=True, worker=True, **limits):
+        if worker:
+            await fleet.serve(delegation)
+        ours, theirs = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
+        agent = Agent(Service(await fleet.client(), delegation, Options(**limits)), *theirs)
+        served.append((ours[1], theirs[1], asyncio.create_task(agent.serve(asyncio.Event()))))
+        return await Editor(*ours, version).open(forms)
+
+    yield connect
+    for ours, theirs, serving in served:
+        ours.write_eof()
+        await serving
+        theirs.close()
+        ours.close()

@@ -9,9 +9,9 @@ from contextlib import suppress
 from countermand.agents.acp import receipts
 from countermand.agents.acp.receipts import Receipt
 from countermand.agents.acp.settings import ACPSettings
-from countermand.agents.acp.turn import KILL, Turn
+from countermand.agents.acp.turn import KILL, OUTLIVED, Turn
 from countermand.agents.base import Reports
-from countermand.model.calls import Call, Report
+from countermand.model.calls import Call, Report, TaskState
 from countermand.model.errors import ConfigError, UsageError, clip
 from countermand.model.values import Reason, Spend
 
@@ -89,14 +89,12 @@ class ACPAgent:
         if not await _sweep(receipt, KILL):
             yield Report(fault=_NO_RECEIPT)
             return
-        if self._settings.lost_send == "resend":
+        if self._settings.lost_send == "resend" and not receipt.durable:
             with suppress(OSError):
                 receipt.discard()
                 self._turns.pop(call.key, None)
         if receipt.claimed:
-            end = Report(
-                state="failed", killed=True, detail=f"{_SWEPT}; the prompt is not repeated"
-            )
+            end = _killed(receipt, "failed", f"{_SWEPT}; the prompt is not repeated")
         else:
             end = Report(state="resend", detail=_SWEPT)
         yield _with_output(turn, end) if turn and end.state == "failed" else end
@@ -128,7 +126,7 @@ class ACPAgent:
             if not receipt.gone:
                 yield Report(obstacle=f"unreachable: {fault or _NO_RECEIPT}")
             if await _sweep(receipt, stop_by - time.time()):
-                end = Report(state="canceled", killed=True, detail=None if turn else _SWEPT)
+                end = _killed(receipt, "canceled", None if turn else _SWEPT)
                 yield _with_output(turn, end) if turn else end
 
     async def aclose(self) -> None:
@@ -201,6 +199,11 @@ async def _sweep(receipt: Receipt, seconds: float) -> bool:
     while not receipt.gone and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
     return receipt.gone
+
+
+def _killed(receipt: Receipt, state: TaskState, detail: str | None) -> Report:
+    unclean = OUTLIVED if receipt.durable else None
+    return Report(state=state, killed=True, detail=detail, unclean=unclean)
 
 
 def _with_output(turn: Turn, end: Report) -> Report:

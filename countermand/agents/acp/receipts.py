@@ -2,9 +2,10 @@
 
 Each task has a folder of empty files, made before its agent starts:
 
-    end    another worker asks the reaper to kill the tree
-    gone   the reaper saw the last process die, and no other will be started
-    lost   the worker that started the task will not report its end
+    end       another worker asks the reaper to kill the tree
+    gone      the reaper saw the last process die, and no other will be started
+    lost      the worker that started the task will not report its end
+    durable   the agent said that its work goes on without its processes
 
 Only `gone` proves anything. A missing folder may be on another host, and proves nothing.
 """
@@ -21,6 +22,7 @@ from pathlib import Path
 from countermand.agents.acp.reaper import END, GONE, LOST
 
 _KEEP = 7 * 86400
+_DURABLE = "durable"
 
 
 def _root() -> Path:
@@ -58,6 +60,14 @@ class Receipt:
     @property
     def lost(self) -> bool:
         return (self.folder / LOST).exists()
+
+    @property
+    def durable(self) -> bool:
+        return (self.folder / _DURABLE).exists()
+
+    def mark_durable(self) -> None:
+        """Raises OSError: without this mark, a kill would pass for a stop."""
+        (self.folder / _DURABLE).touch()
 
     def ask_to_end(self) -> None:
         self._mark(END)

@@ -47,6 +47,8 @@ class Session:
         """An end reported before the prompt was inserted, which may be that of other work."""
         self.inserted = False
         """The prompt is known to be in the conversation (version 2)."""
+        self.durable = False
+        """The agent is a Countermand, whose work goes on in Temporal if its process dies."""
         self._policy = policy
         self._accepted: list[str] = []
         self._closable = False
@@ -74,6 +76,7 @@ class Session:
                 f"it speaks version {clip(str(result.get('protocolVersion')), 20)} of the "
                 "protocol, and Countermand speaks 1 and 2"
             )
+        self.durable = _ours(result.get("_meta")).get("durable") is True
         # Agents of version 1 are known to repeat whatever number they were offered.
         self.version = 2 if result["protocolVersion"] == 2 and "info" in result else 1
         if self.version == 2:
@@ -170,7 +173,9 @@ class Session:
         elif reply.error.get("code") == CANCELLED:
             self._cancelled(reply.complaint)
         else:
-            self._end(Report(state="failed", detail=f"the prompt failed: {reply.complaint}"))
+            unclean = _left_behind(reply.error.get("data"))
+            detail = f"the prompt failed: {reply.complaint}"
+            self._end(Report(state="failed", detail=detail, unclean=unclean))
 
     def _on_inserted(self) -> None:
         if self._cancel and not self.inserted and not self.ending:
@@ -180,22 +185,35 @@ class Session:
 
     def _stopped(self, ending: Json) -> None:
         self.output.take_total(ending)
-        reason = ending.get("stopReason")
+        reason, unclean = ending.get("stopReason"), _left_behind(ending.get("_meta"))
         if reason is None and self.version == 2:
             reason = "cancelled" if self._cancel else "end_turn"
         if reason == "end_turn":
-            self._end(Report(state="completed"))
+            self._end(Report(state="completed", unclean=unclean))
         elif reason == "cancelled":
-            self._cancelled("stop reason cancelled")
+            self._cancelled("stop reason cancelled", unclean)
         else:
             why = string(fields(ending.get("error")).get("message"))
             detail = f"the agent stopped with the reason {reason or 'missing'}"
-            self._end(Report(state="failed", detail=clip(f"{detail}: {why}" if why else detail)))
+            detail = clip(f"{detail}: {why}" if why else detail)
+            self._end(Report(state="failed", detail=detail, unclean=unclean))
 
-    def _cancelled(self, how: str) -> None:
+    def _cancelled(self, how: str, unclean: str | None = None) -> None:
         detail = None if self._cancel else f"the agent cancelled its own work: {how}"
-        self._end(Report(state="canceled", detail=detail))
+        self._end(Report(state="canceled", detail=detail, unclean=unclean))
 
     def _end(self, ending: Report) -> None:
         self.ending = self.ending or ending
         self.questions.close()
+
+
+def _ours(meta: object) -> Json:
+    return fields(fields(meta).get("countermand"))
+
+
+def _left_behind(meta: object) -> str | None:
+    """What an agent that is a Countermand says of a run that did not end clean."""
+    run = _ours(meta)
+    if run.get("clean", True) is True:
+        return None
+    return f"its own run {clip(string(run.get('id')), 200)} is not clean"

@@ -44,6 +44,8 @@ _EARLY_IDLE = 2.0
 _AUTH_REQUIRED = -32000
 _NEVER_PROMPTED = "the agent was stopped before the prompt was sent"
 
+OUTLIVED = "its work goes on without its process, and it did not say how that ended"
+
 _log = structlog.get_logger(__name__)
 
 
@@ -115,6 +117,8 @@ class Turn:
             await go.wait()
             if self._stop:
                 raise UsageError(_NEVER_PROMPTED)
+            if self.session.durable:
+                self.receipt.mark_durable()
             self.session.prompt(self._call.parts)
         except (UsageError, OSError) as error:
             trouble = str(error)
@@ -264,10 +268,12 @@ class Turn:
         if said and said.state == "completed":
             # A reply with a piece missing is no success.
             trouble = trouble or self._garbled or self.session.wire.broken or ""
+        unclean = said.unclean if said else OUTLIVED if self.session.durable else None
         if trouble:
-            return Report(state="failed", detail=self._explain(trouble))
+            return Report(state="failed", detail=self._explain(trouble), unclean=unclean)
         why = "did not confirm the cancel" if self._forced else "exited without confirming"
-        return said or Report(state="canceled", killed=True, detail=f"the agent {why}")
+        killed = Report(state="canceled", killed=True, detail=f"the agent {why}", unclean=unclean)
+        return said or killed
 
     def _why_not_gone(self) -> str:
         if self._tree.unguarded:

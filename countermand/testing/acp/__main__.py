@@ -10,6 +10,7 @@ from countermand.testing.acp.script import STEPS, parse, perform
 _SWITCHES = {
     "stubborn": "ignore SIGTERM and the end of input",
     "finish-when-killed": "answer SIGTERM or the end of input with a normal finish",
+    "durable": "say that its work goes on without its process, as `countermand acp` does",
     "mute": "never answer initialize",
     "needs-login": "refuse session/new",
     "no-close": "do not offer session/close (version 1)",

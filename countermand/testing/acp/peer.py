@@ -153,17 +153,19 @@ class Peer:
         options = self._options
         older = options.refuse_newer or options.repeat_version
         self.version = options.version or (1 if older else min(offer, 2))
+        meta = {"_meta": {"countermand": {"durable": True}}} if options.durable else {}
         if options.mute:
             return
         if offer < self.version or (offer > self.version and options.refuse_newer):
             self.send(id=id, error={"code": -32602, "message": "Unsupported protocol version"})
         elif self.version == 2:
             result = {"protocolVersion": 2, "info": _INFO, "capabilities": {"session": {}}}
-            self.send(id=id, result=result)
+            self.send(id=id, result=result | meta)
         else:
             offered: Json = {"sessionCapabilities": {} if options.no_close else {"close": {}}}
             claimed = offer if options.repeat_version else 1
-            self.send(id=id, result={"protocolVersion": claimed, "agentCapabilities": offered})
+            result = {"protocolVersion": claimed, "agentCapabilities": offered}
+            self.send(id=id, result=result | meta)
 
     def _begin(self) -> None:
         self._inserted = True

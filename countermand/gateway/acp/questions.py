@@ -1,0 +1,119 @@
+"""Puts a run's open questions to the editor, as permission requests or as forms."""
+
+import asyncio
+import shlex
+from contextlib import suppress
+
+from acp import RequestError
+
+from countermand.agents.acp.wire import Json, fields
+from countermand.client.run import Run
+from countermand.gateway.acp.editor import Editor
+from countermand.gateway.acp.story import Story
+from countermand.model.errors import CountermandError, TooLate
+from countermand.model.events import Event
+from countermand.model.questions import APPROVAL
+
+_REFUSALS = ("no", "deny", "decline")
+
+
+class Questions:
+    def __init__(self, editor: Editor, story: Story, run: Run, by: str | None) -> None:
+        self.open: dict[str, Event] = {}
+        self._editor = editor
+        self._story = story
+        self._run = run
+        self._by = by
+        self._asking: dict[str, asyncio.Task[None]] = {}
+        self._muted = False
+
+    async def ask(self, question: Event) -> None:
+        await self.close(question.source)
+        self.open[question.source] = question
+        if not self._muted:
+            self._put(question)
+
+    async def close(self, source: str) -> None:
+        """It was answered, here or elsewhere, or is no longer asked."""
+        self.open.pop(source, None)
+        if task := self._asking.pop(source, None):
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def close_all(self) -> None:
+        for source in list(self.open):
+            await self.close(source)
+
+    def mute(self) -> None:
+        """Withdraw every request at once, so that an answer after a cancel resumes nothing."""
+        self._muted = True
+        for task in self._asking.values():
+            task.cancel()
+
+    def unmute(self) -> None:
+        """The cancel came too late, and the run still needs its answers."""
+        if self._muted:
+            self._muted = False
+            for question in self.open.values():
+                self._put(question)
+
+    def _put(self, question: Event) -> None:
+        self._asking[question.source] = asyncio.create_task(self._relay(question))
+
+    async def _relay(self, question: Event) -> None:
+        answer, trouble = None, ""
+        with suppress(RequestError, ConnectionError):
+            answer = await self._request(question)
+        try:
+            if answer is not None:
+                await self._run.answer(answer, to=question.source, by=self._by)
+                return
+        except TooLate:
+            await self._story.say(f"The answer to {question.source} came too late to count.")
+            return
+        except CountermandError as error:
+            trouble = f"The answer was not taken: {error}\n"
+        # Dismissing one request decides nothing, so the question stays open.
+        command = ["countermand", "answer", self._run.id, "ANSWER", "--to", question.source]
+        await self._story.say(
+            f"{trouble}{question.text}\nThe run waits for this. Answer with "
+            f"`{shlex.join(command)}`, or cancel."
+        )
+
+    async def _request(self, question: Event) -> str | None:
+        choices = question.choices
+        # After these two come an agent's own options, of which we cannot say what they grant.
+        permission = [word for word in choices[:2] if word in ("allow", "deny")]
+        if "deny" in permission:
+            return await self._permission(question, permission)
+        if choices == APPROVAL or (choices and not self._editor.forms):
+            return await self._permission(question, choices)
+        return await self._form(question) if self._editor.forms else None
+
+    async def _permission(self, question: Event, choices: list[str]) -> str | None:
+        options = [
+            {"optionId": c, "name": c, "kind": "reject_once" if c in _REFUSALS else "allow_once"}
+            for c in choices
+        ]
+        call = {"toolCallId": self._story.call_id(question.source)}
+        about: Json = {"title": question.text, "subject": {"type": "tool_call", "toolCall": call}}
+        if self._editor.version == 1:
+            about = {"toolCall": {**call, "title": question.text}}
+        params = {"options": options, **about}
+        match (await self._editor.request("session/request_permission", params)).get("outcome"):
+            case {"outcome": "selected", "optionId": str(choice)} if choice in choices:
+                return choice
+        return None
+
+    async def _form(self, question: Event) -> str | None:
+        field = {"type": "string"} | ({"enum": question.choices} if question.choices else {})
+        schema = {"type": "object", "properties": {"answer": field}, "required": ["answer"]}
+        params = {
+            "mode": "form",
+            "message": question.text,
+            "toolCallId": self._story.call_id(question.source),
+            "requestedSchema": schema,
+        }
+        response = await self._editor.request("elicitation/create", params)
+        answer = fields(response.get("content")).get("answer")
+        return answer if response.get("action") == "accept" and isinstance(answer, str) else None

@@ -1,0 +1,191 @@
+"""One prompt and its run, from the wait for its turn to the stop reason.
+
+held       an earlier prompt is still at work; a cancel ends it with nothing started
+inserted   it is in the conversation, and its run is started; a cancel winds the run down
+ended      the run has settled, and the final updates have been sent
+"""
+
+import asyncio
+import logging
+import uuid
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from temporalio.service import RPCError
+
+from countermand.agents.acp.wire import Json
+from countermand.client import fleet
+from countermand.client.client import Client
+from countermand.client.rpc import translated
+from countermand.gateway.acp.editor import Editor
+from countermand.gateway.acp.questions import Questions
+from countermand.gateway.acp.story import Story
+from countermand.model.errors import CountermandError, Unavailable, describe
+from countermand.model.events import Event
+from countermand.model.messages import Options
+from countermand.model.outcome import Outcome
+from countermand.model.values import Reason
+from countermand.saga.definition import Delegation
+from countermand.settings.converter import fetch
+
+INTERNAL_ERROR = -32603
+_RETRY = 1.0
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Service:
+    """What each prompt starts, and where."""
+
+    client: Client
+    delegation: Delegation[Any, Any]
+    options: Options
+
+
+class Turn:
+    def __init__(
+        self, service: Service, editor: Editor, blocks: list[Json], input: Any, by: str | None
+    ) -> None:
+        self.run = service.client.run(f"{service.delegation.name}-{uuid.uuid4().hex[:12]}")
+        self.inserted = False
+        self.decided = asyncio.Event()
+        """It has been inserted, or never will be."""
+        self.recorded = asyncio.Event()
+        """Its run has ended, or Temporal has its cancel, so this process is no longer needed."""
+        self.ended = asyncio.Event()
+        self.ending: Json = {"stopReason": "cancelled"}
+        self._service = service
+        self._editor = editor
+        self._blocks = blocks
+        self._input = input
+        self._story = Story(editor, self.run.id)
+        self._questions = Questions(editor, self._story, self.run, by)
+        self._reason: asyncio.Future[Reason] = asyncio.get_running_loop().create_future()
+
+    def cancel(self, reason: Reason) -> None:
+        if not self._reason.done():
+            self._reason.set_result(reason)
+            self._questions.mute()
+        if not self.inserted:
+            self._finish()
+
+    async def perform(self) -> None:
+        if self.ended.is_set():
+            return
+        self.inserted = True
+        self.decided.set()
+        if self._editor.version == 2:
+            echo = {"messageId": self.run.id, "content": self._blocks}
+            await self._editor.update("user_message", echo)
+        await self._editor.enter("running")
+        outcome, error = None, None
+        try:
+            outcome = await self._see_through()
+        except Exception as cause:
+            if not isinstance(cause, CountermandError):
+                logger.exception("a run could not be followed")
+            error = await self._give_up(describe(cause))
+        await self._questions.close_all()
+        await self._story.conclude(outcome, too_late=self._reason.done())
+        self.ending = self._ending(outcome, error)
+        await self._editor.enter("idle", self.ending)
+        self._finish()
+
+    def _finish(self) -> None:
+        for event in (self.decided, self.recorded, self.ended):
+            event.set()
+
+    async def _see_through(self) -> Outcome:
+        service = self._service
+        options = service.options.model_dump(include={"deadline", "grace", "budget"})
+        await service.client.start(service.delegation, self._input, id=self.run.id, **options)
+        helpers = [asyncio.create_task(work) for work in (self._pass_on(), self._look_for_worker())]
+        offset = None
+        try:
+            while True:
+                try:
+                    async with aclosing(self.run.events(offset)) as events:
+                        async for event in events:
+                            if event.outcome is not None:
+                                return event.outcome
+                            await self._tell(event)
+                            offset = event.offset
+                except Unavailable as error:
+                    await self._story.progress("", f"{error}; trying again")
+                    await asyncio.sleep(_RETRY)
+        finally:
+            for helper in helpers:
+                helper.cancel()
+
+    async def _pass_on(self) -> None:
+        """Record the cancel, once there is one, however many tries that takes."""
+        reason = await asyncio.shield(self._reason)
+        while not self.recorded.is_set():
+            try:
+                receipt = await self.run.cancel(
+                    reason.code, by=reason.by, note=reason.note, door="acp"
+                )
+            except CountermandError as error:
+                logger.warning("the cancel of %s is not recorded yet: %s", self.run.id, error)
+                await asyncio.sleep(_RETRY)
+            else:
+                self.recorded.set()
+                if receipt.answer == "too-late":
+                    self._questions.unmute()
+
+    async def _look_for_worker(self) -> None:
+        client = self._service.client
+        with suppress(RPCError):
+            if not await fleet.pollers(client.temporal, client.task_queue):
+                await self._story.progress(
+                    "",
+                    f"No worker is polling the task queue {client.task_queue!r}; "
+                    f"{self.run.id} goes on once `countermand worker` is up.",
+                )
+
+    async def _tell(self, event: Event) -> None:
+        story, questions = self._story, self._questions
+        if event.type == "status":
+            if event.state != "input-required":
+                await questions.close(event.source)
+            await story.status(event)
+        elif event.type == "question":
+            await questions.ask(event)
+        elif event.type == "progress":
+            await story.progress(event.source, event.text or "")
+        elif event.type == "artifact" and event.chunk is not None:
+            temporal = self._service.client.temporal
+            with translated(temporal):
+                parts = [await fetch(temporal.data_converter, part) for part in event.chunk.parts]
+            await story.output(event.source, event.chunk.model_copy(update={"parts": parts}))
+        elif event.type == "state" and event.state == "canceling":
+            await questions.close_all()
+        blocked = questions.open and not story.busy
+        await self._editor.enter("requires_action" if blocked else "running")
+
+    async def _give_up(self, cause: str) -> str:
+        """Nobody will follow the run, so it must not go on, nor start late."""
+        try:
+            await self.run.cancel("orphaned", note=cause, door="acp", before_start=True)
+        except CountermandError:
+            error = f"{cause}. {self.run.id} may be running: `countermand cancel {self.run.id}`"
+        else:
+            error = f"{cause}. A cancel was sent: see `countermand show {self.run.id}`"
+        await self._story.say(error)
+        return error
+
+    def _ending(self, outcome: Outcome | None, error: str | None) -> Json:
+        facts: Json = {"id": self.run.id, "clean": None}
+        if outcome is not None:
+            facts = outcome.model_dump(mode="json", include={"id", "state", "clean", "reason"})
+        meta = {"countermand": facts}
+        if outcome is not None and outcome.state == "completed":
+            # Even after a cancel: `cancelled` would say that what is still in force had stopped.
+            return {"stopReason": "end_turn", "_meta": meta}
+        if self._reason.done() or (outcome is not None and outcome.state == "canceled"):
+            return {"stopReason": "cancelled", "_meta": meta}
+        message = (outcome.error if outcome else error) or "the run failed"
+        failure = {"code": INTERNAL_ERROR, "message": message, "data": meta}
+        return {"stopReason": "error", "error": failure, "_meta": meta}

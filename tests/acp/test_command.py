@@ -1,0 +1,73 @@
+"""`countermand acp` in a process of its own."""
+
+import asyncio
+import signal
+import subprocess
+import sys
+
+from tests.acp.editor import Editor
+from tests.acp.harness import Task, adapter, new_call
+from tests.acp.plays import errand
+from tests.support.fleet import ROOT
+
+TARGET = "tests.acp.plays:errand"
+
+
+async def at_work(fleet, target=TARGET, **options):
+    await fleet.serve(errand)
+    process = await fleet.process("acp", target, stdin=asyncio.subprocess.PIPE, **options)
+    editor = await Editor(process.stdout, process.stdin, 2).open()
+    response = await editor.response(editor.prompt("wait"))
+    await editor.until(lambda: "chunk 3" in editor.text)
+    return process, editor, (await fleet.client()).run(response["result"]["messageId"])
+
+
+async def test_an_editor_that_leaves_cancels_its_run(fleet, book, agent, tmp_path):
+    noisy = "import os; print('hello'); os.write(1, b'there')\nfrom tests.acp.plays import errand"
+    (tmp_path / "noisy.py").write_text(noisy)
+    process, editor, run = await at_work(fleet, "noisy:errand", cwd=tmp_path)
+    process.stdin.close()
+    assert await process.wait() == 0
+    await editor.listening
+    outcome = await run.outcome()
+    assert (outcome.state, outcome.reason.note) == ("canceled", "the editor left")
+    assert book.log == ["+book", "-book"] and not agent.working
+
+
+async def test_sigterm_cancels_and_reports_before_the_exit(fleet, book, agent):
+    process, editor, _ = await at_work(fleet)
+    process.send_signal(signal.SIGTERM)
+    assert await process.wait() == 0
+    await editor.listening
+    assert [ending["stopReason"] for ending in editor.endings] == ["cancelled"]
+    assert book.log == ["+book", "-book"] and not agent.working
+
+
+async def test_a_countermand_that_calls_another_learns_that_it_is_not_clean(fleet, book, agent):
+    await fleet.serve(errand)
+    book.failing.add("-book")
+    command = [sys.executable, "-m", "countermand", "acp", TARGET]
+    names = ("TEMPORAL_", "COUNTERMAND_")
+    env = {name: value for name, value in fleet.environment.items() if name.startswith(names)}
+    outer = adapter(command, env=env, cancel_timeout=60)
+    task = Task(outer, new_call(ROOT, "wait"))
+    await task.until(lambda: "chunk 3" in task.text)
+    end = await task.stop(grace=120)
+    await outer.aclose()
+    assert (end.state, end.killed) == ("canceled", False) and "is not clean" in end.unclean
+    assert book.undos["book"].reason.by == "tester" and not agent.working
+
+
+async def test_killing_an_agent_whose_work_outlives_it_is_not_clean(begin):
+    simulated, task = begin("--durable", "--on-cancel", "exit", "hang")
+    await simulated.reached("hang")
+    end = await task.stop()
+    assert end.killed and "goes on without its process" in end.unclean
+
+
+def test_a_missing_extra_is_named_in_one_line():
+    program = "import sys; sys.modules['acp'] = None; from countermand.cli import main; main()"
+    command = [sys.executable, "-c", program, "acp", TARGET]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr == "error: this command needs an extra: pip install 'countermand[acp]'\n"
