@@ -2,8 +2,10 @@
 DEMO ?= research
 BIN := .venv/bin
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+# The tests start hundreds of processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test interop lint setup
+.PHONY: demo test interop soak chaos lint setup
 
 demo: setup
 	@test -f demos/$(DEMO).py || { echo "error: DEMO must be research, trip or code_race" >&2; exit 2; }
@@ -15,6 +17,12 @@ test: setup
 
 interop: setup
 	$(BIN)/pytest -q -n 2 --dist loadfile interop
+
+soak: setup
+	$(BIN)/pytest -q -n 3 --dist worksteal chaos
+
+chaos: setup
+	$(BIN)/python -m chaos $(CHAOS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from countermand.cli import acp, dev, gateway, probe, repairs, runs, trial, worker
+from countermand.cli import acp, dev, gateway, probe, repairs, replay, runs, trial, worker
 
 app = typer.Typer(
     add_completion=False,
@@ -52,5 +52,6 @@ for command in (
     repairs.resolve,
     repairs.sweep,
     probe.probe,
+    replay.replay,
 ):
     app.command()(command)

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
@@ -96,6 +97,7 @@ class Client:
         budget: Budget | Decimal | float | str | None = None,
         supersede: str | None = None,
         principal: str | None = None,
+        memo: Mapping[str, Any] | None = None,
     ) -> Run:
         """Start a run, whether or not a worker is up. The same id and input give the same run."""
         name = delegation if isinstance(delegation, str) else delegation.name
@@ -112,7 +114,7 @@ class Client:
             await self.check(name)
         with translated(self.temporal):
             try:
-                await self._start(run.id, name, input, options)
+                await self._start(run.id, name, input, options, memo or {})
             except WorkflowAlreadyStartedError:
                 await self._check_same(run.id, name, value)
             if supersede is not None:
@@ -147,7 +149,9 @@ class Client:
             self._searchable = await fleet.is_searchable(self.temporal)
         return self._searchable
 
-    async def _start(self, id: str, name: str, input: Any, options: Options) -> None:
+    async def _start(
+        self, id: str, name: str, input: Any, options: Options, memo: Mapping[str, Any]
+    ) -> None:
         await self.temporal.start_workflow(
             name,
             input,
@@ -155,7 +159,7 @@ class Client:
             task_queue=self.task_queue,
             id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
             id_conflict_policy=WorkflowIDConflictPolicy.FAIL,
-            memo={names.OPTIONS: options.plain()},
+            memo={**memo, names.OPTIONS: options.plain()},
             search_attributes=search.at_start(options) if await self.searchable() else None,
         )
 

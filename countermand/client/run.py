@@ -50,12 +50,16 @@ class Run:
         child: str | None = None,
         before_start: bool = False,
         door: str = "client",
+        stop_by: float | None = None,
     ) -> Receipt:
         """Record a cancel, of the run or of one `child`, and return without waiting for it.
 
         With `before_start`, an id that has not been used is taken, and a later start does no work.
+        `door` is for the audit. `stop_by`, in Unix time, can shorten the grace.
         """
-        request = CancelRequest.read({"code": reason, "by": by, "note": note, "door": door})
+        request = CancelRequest.read(
+            {"code": reason, "by": by, "note": note, "door": door, "stop_by": stop_by}
+        )
         with translated(self._temporal, self.id):
             if child is not None:
                 return await cancels.cancel_child(self._temporal, self.id, child, request)
@@ -107,10 +111,13 @@ class Run:
             type="outcome", offset=watching.END, time=time, state=outcome.state, outcome=outcome
         )
 
-    async def answer(self, value: Any, *, to: str | None = None, by: str | None = None) -> str:
+    async def answer(
+        self, value: Any, *, to: str | None = None, by: str | None = None, key: str | None = None
+    ) -> str:
         """Answer the open question, or the one called `to`, and give its name.
 
         Raises TooLate, having changed nothing, if it has been cancelled or answered already.
+        An answer that is repeated with the same `key` is not taken for the next question's.
         """
         late = TooLate(
             f"too late: the question is no longer open; see `countermand show {self.id}`"
@@ -127,7 +134,7 @@ class Run:
             answer = Answer(value=choose(entry, value), to=within, by=by)
             try:
                 await self._temporal.get_workflow_handle(entry.owner).execute_update(
-                    names.ANSWER, answer.plain()
+                    names.ANSWER, answer.plain(), id=key
                 )
             except WorkflowUpdateFailedError as error:
                 if isinstance(error.cause, ApplicationError) and error.cause.type == "UsageError":

@@ -49,6 +49,7 @@ def plan(ledger: Ledger, now: float) -> Plan:
     for top in list(ledger.unwinding.values()):
         if ledger.top(top) is not top or not _advance(ledger, top, now, result):
             ledger.unwinding.pop(top.key, None)
+            ledger.revision += 1  # A gather or a race may be waiting for this.
     return result
 
 

@@ -35,7 +35,7 @@ class NoEffect(ApplicationError):
 def heartbeats() -> Iterator[None]:
     """Show that this worker is alive, for as long as the block runs."""
     timeout = activity.info().heartbeat_timeout
-    pause = timeout.total_seconds() / 4 if timeout else 5
+    pause = min(timeout.total_seconds() / 4, 3) if timeout else 3
 
     async def beat() -> None:
         while True:

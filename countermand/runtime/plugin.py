@@ -114,7 +114,7 @@ class CountermandPlugin(SimplePlugin):
         watch, control = names.watch_queue(queue), names.control_queue(queue)
         # While watchers drain, the work that they hold can still be stopped and answered.
         first = [
-            _side_worker(config, watch, agents.all(), polls=4, heartbeat=4),
+            _side_worker(config, watch, agents.all() + stock.WATCHERS, polls=4, heartbeat=4),
             _side_worker(config, names.host_queue(watch, host), agents.all(), heartbeat=4),
         ]
         if config["activities"]:

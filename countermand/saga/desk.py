@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 _SEND_ATTEMPTS = 4
 _WATCHER_SILENCE = timedelta(seconds=10)
 _STOPPER_SILENCE = timedelta(seconds=3)
+_SILENCE_PER_TASK = timedelta(milliseconds=20)
+"""A worker that is busy with a large batch must not be taken for dead, and start it over."""
 _HOLDER_WAIT = timedelta(seconds=5)
 
 
@@ -183,7 +185,7 @@ class AgentDesk:
             arg=argument,
             summary=self._summary(jobs[0].action, entries),
             start_to_close_timeout=timedelta(days=3650),
-            heartbeat_timeout=_WATCHER_SILENCE,
+            heartbeat_timeout=_WATCHER_SILENCE + _SILENCE_PER_TASK * len(jobs),
             retry_policy=RetryPolicy(maximum_attempts=1),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             **self._placement(entries[0], holder, names.watch_queue(self._engine.task_queue)),
@@ -243,7 +245,7 @@ class AgentDesk:
             arg=argument,
             summary=self._summary("stop", entries),
             start_to_close_timeout=timedelta(seconds=longest + 30),
-            heartbeat_timeout=_STOPPER_SILENCE,
+            heartbeat_timeout=_STOPPER_SILENCE + _SILENCE_PER_TASK * len(jobs),
             retry_policy=RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_attempts=10),
             **self._placement(entries[0], holder, names.control_queue(self._engine.task_queue)),
         )

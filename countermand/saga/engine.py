@@ -50,6 +50,8 @@ class Engine:
         """How to ask each live entry, other than an agent, to stop."""
         self.judges: list[Callable[[], bool]] = []
         """Called on every turn, until they say that they are done."""
+        self.paused = False
+        """The wind-down waits to learn its reason."""
         self.urgent: deque[Send] = deque()
         self.forward: deque[Send] = deque()
         self._inbox: deque[Callable[[], object]] = deque()
@@ -115,11 +117,11 @@ class Engine:
         self._activities += 1
         return self.follow(handle, done)
 
-    async def control(self, name: str, argument: object, **options: Any) -> Any:
+    async def control(self, name: str, *arguments: object, **options: Any) -> Any:
         """Run one of our own small activities, which are safe to repeat until they succeed."""
         return await workflow.execute_activity(
             name,
-            argument,
+            args=arguments,
             task_queue=names.control_queue(self.task_queue),
             retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=10)),
             **{"start_to_close_timeout": timedelta(seconds=5), **options},
@@ -185,6 +187,8 @@ class Engine:
             judges, self.judges = self.judges, []
             self.judges[:0] = [judge for judge in judges if not judge()]
         self._seen = revision if not self._inbox else -1
+        if self.paused:
+            return None
         plan = winddown.plan(self.ledger, now)
         for entry in plan.tell:
             if entry.kind == "agent":

@@ -29,8 +29,6 @@ from countermand.saga import scopes, search
 from countermand.saga.engine import Engine
 from countermand.saga.uplink import Uplink
 
-_PARENT_CLOSED = "by parent close policy"
-"""The reason that Temporal gives when it cancels the children of a workflow that has closed."""
 _REFUSALS = 100
 
 
@@ -109,7 +107,10 @@ class Run(Engine):
     def request(self, request: CancelRequest) -> None:
         """A cancel from outside, of the run or of one child."""
         if request.child is None:
-            self.cancel(request.reason, request.stop_by)
+            stop_by = request.stop_by
+            if stop_by is not None and request.door != "parent":
+                stop_by = min(stop_by, workflow.time() + self.grace)
+            self.cancel(request.reason, stop_by)
             if self.uplink and request.stop_by is not None:
                 self.uplink.awaited_until(request.stop_by)
             return
@@ -125,14 +126,25 @@ class Run(Engine):
         if self._native_cancel_seen or (text := workflow.cancellation_reason()) is None:
             return
         self._native_cancel_seen = True
-        if self.link and text == _PARENT_CLOSED:
-            self.cancel(Reason(code=ORPHANED, note="its parent closed without stopping it"))
-            return
         try:
             value = json.loads(text) if text.startswith("{") else text
         except (ValueError, RecursionError):
             value = text
+        was_wanted = self.root.reason is None
         self.request(CancelRequest.read(value).model_copy(update={"child": None}))
+        parent = workflow.info().parent
+        if parent and not text and was_wanted and self.root.reason is not None:
+            # Temporal's button gives no reason, and nor does the closing of a parent.
+            self.paused = True
+            self.follow(self.control(names.HAS_CLOSED, parent.workflow_id, False), self._explained)
+
+    def _explained(self, parent_closed: asyncio.Future[Any]) -> None:
+        self.paused, given = False, self.root.reason
+        if parent_closed.result():
+            reason = Reason(code=ORPHANED, note="its parent closed without stopping it")
+            for entry in self.ledger.entries.values():
+                if entry.reason is given:
+                    self.ledger.change(entry, reason=reason)
 
     def _set_deadline(self, seconds: float) -> None:
         due = workflow.info().workflow_start_time.timestamp() + seconds

@@ -67,6 +67,7 @@ class Fleet:
         self.queue = f"test-{uuid.uuid4().hex[:8]}"
         self.config = {"agents": agents, "store": {"folder": "store"}, "sweep_every": 0}
         self._client = None
+        self._serving = False
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
@@ -92,21 +93,25 @@ class Fleet:
         }
 
     async def client(self):
-        self._client = self._client or await countermand.connect(
+        self._client = self._client or await self._connect()
+        return self._client
+
+    async def _connect(self):
+        return await countermand.connect(
             await self.temporal.connect(), task_queue=self.queue, config=self.config_file
         )
-        return self._client
 
     async def serve(self, *sources, **options):
         """Run a worker in this process until the test ends."""
+        self._serving = True
         return await self._stack.enter_async_context(
-            running(await self.client(), sources, **options)
+            running(await self._connect(), sources, **options)
         )
 
     async def start(self, delegation, input=None, **options):
         """Start a run. For a delegation itself, rather than a name, a worker is started first."""
-        if not isinstance(delegation, str) and not getattr(self, "_serving", False):
-            self._serving = await self.serve(delegation)
+        if not isinstance(delegation, str) and not self._serving:
+            await self.serve(delegation)
         return await (await self.client()).start(delegation, input, **options)
 
     async def handle(self, run):

@@ -1,0 +1,5 @@
+"""`countermand replay`."""
+
+
+def replay() -> None:
+    raise NotImplementedError
