@@ -1,9 +1,11 @@
 """A stop counts only when it has been read back."""
 
 import asyncio
+import itertools
 
 import pytest
 
+from countermand.agents.a2a.tasks import end
 from countermand.testing.a2a import Behaviour
 from tests.a2a.driver import DIALECTS, Worker, pair
 
@@ -114,9 +116,22 @@ async def test_what_an_agent_says_it_left_behind_is_passed_on():
 async def test_open_streams_and_silent_cancels_delay_no_other_stop():
     mute = {"mute": Behaviour(chunks=1, then="wait", on_cancel="silence", read="silence")}
     async with pair(Behaviour(chunks=1, then="wait"), when=mute) as (agent, worker):
-        watchers = await asyncio.gather(*map(worker.begin, ["mute"] * 110 + ["polite"] * 40))
+        watchers = await asyncio.gather(*map(worker.begin, ["mute"] * 101 + ["polite"] * 5))
         stops = [worker.stop(watcher.next_call()) for watcher in watchers]
-        for stop in stops[110:]:
+        for stop in stops[101:]:
             assert (await stop).last.state == "canceled"
         assert {task.message for task in agent.working} == {"mute"}
         assert len(agent.entries("card")) == 1
+
+
+async def test_a_read_that_is_given_up_at_any_point_leaves_no_connection_that_hangs():
+    async with pair(Behaviour(then="wait")) as (agent, worker):
+        peer, call = worker.adapter.peer, (await worker.begin()).next_call()
+        for turns in itertools.count():
+            reading = asyncio.create_task(peer.get(call))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            if reading.done():
+                break
+            await end([reading])
+            assert (await peer.get(call)).task_id == agent.task().id

@@ -25,18 +25,31 @@ _Origin = tuple[str, str]
 
 
 class _Body(httpx.AsyncByteStream):
-    def __init__(self, stream: httpx.AsyncByteStream, done: Callable[[], Awaitable[None]]) -> None:
+    """Tells `done` whether its connection can be used again.
+
+    A cancel that lands while httpcore closes a response leaves the connection busy for good, and
+    the next request on it would wait for ever.
+    """
+
+    def __init__(
+        self, stream: httpx.AsyncByteStream, done: Callable[[bool], Awaitable[None]]
+    ) -> None:
         self._stream = stream
         self._done = done
+        self._whole = False
 
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return aiter(self._stream)
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for block in self._stream:
+            yield block
+        self._whole = True
 
     async def aclose(self) -> None:
+        reusable = False
         try:
             await self._stream.aclose()
+            reusable = self._whole
         finally:
-            await self._done()
+            await self._done(reusable)
 
 
 class Connections(httpx.AsyncBaseTransport):
@@ -58,8 +71,8 @@ class Connections(httpx.AsyncBaseTransport):
             await line.aclose()
             raise
 
-        async def release() -> None:
-            if self._closed:
+        async def release(reusable: bool) -> None:
+            if self._closed or not reusable:
                 await line.aclose()
                 return
             idle.append((time.monotonic(), line))
