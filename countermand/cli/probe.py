@@ -1,5 +1,119 @@
 """`countermand probe`."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-def probe() -> None:
-    raise NotImplementedError
+import typer
+
+from countermand.cli import options, output
+from countermand.model.text import plain
+
+if TYPE_CHECKING:
+    from countermand.agents.a2a.probe import Findings
+    from countermand.agents.a2a.settings import A2ASettings
+
+_MESSAGE = "Count from 1 to 500, one number on each line. Use no tools, and change nothing."
+_OUTPUT = {
+    "read-back": "kept by the agent, and can be read back",
+    "stream-only": "streamed, but the agent does not keep it",
+    "none": "none came",
+}
+
+
+def probe(
+    agent: Annotated[str, typer.Argument(help="An A2A agent's name in the config, or its URL.")],
+    message: Annotated[
+        str, typer.Option(metavar="TEXT", help="Something harmless that takes it a while.")
+    ] = _MESSAGE,
+    wait: Annotated[
+        str, typer.Option(metavar="D", help="Cancel at the first output, or after this long.")
+    ] = "10s",
+    grace: Annotated[str, typer.Option(metavar="D", help="How long it gets to stop.")] = "30s",
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Send an A2A agent a task, cancel it, and report what it did. This starts real work."""
+
+    async def main() -> int:
+        import asyncio
+        import signal
+        from contextlib import aclosing
+
+        from countermand.agents.a2a.agent import A2AAgent
+        from countermand.agents.a2a.probe import probe
+        from countermand.model.errors import UsageError
+
+        limits = options.duration("--wait", wait), options.duration("--grace", grace)
+        if not limits[1]:
+            raise UsageError("--grace leaves no time to send the cancel; give one such as 30s")
+        if not message.strip():
+            raise UsageError("--message is empty; give the agent something to do")
+        settings = _settings(agent, config)
+        loop, interrupted = asyncio.get_running_loop(), asyncio.Event()
+        signals = signal.SIGINT, signal.SIGTERM
+
+        def interrupt() -> None:
+            interrupted.set()
+            output.note("cancelling the task; interrupt again to leave without checking on it")
+            for each in signals:
+                loop.remove_signal_handler(each)
+
+        for each in signals:
+            loop.add_signal_handler(each, interrupt)
+        output.note(f"warning: this starts real work on {agent}, which may cost money")
+        async with aclosing(A2AAgent(agent, settings)) as adapter:
+            found = await probe(adapter, message, *limits, interrupted)
+        output.document(found) if json else output.say(_as_text(found))
+        if found.stop == "unconfirmed":
+            output.note(f"warning: the task may still be running; stop it at {agent}")
+        return _exit_code(found)
+
+    output.execute(main())
+
+
+def _settings(agent: str, file: Path | None) -> "A2ASettings":
+    from pydantic import ValidationError
+
+    from countermand.agents.a2a.settings import A2ASettings
+    from countermand.model.errors import UsageError
+    from countermand.settings.config import load
+
+    if "://" in agent:
+        try:
+            return A2ASettings(a2a=agent)
+        except ValidationError as error:
+            fault = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise UsageError(f"the agent's URL {fault}") from None
+    config = load(file)
+    if (settings := config.agents.get(agent)) is None:
+        raise UsageError(f"{config.unknown_agent(agent)}, or give its URL")
+    if not isinstance(settings, A2ASettings):
+        raise UsageError(f"{agent} is an ACP agent; give probe an agent that has `a2a: URL`")
+    config.model_copy(update={"agents": {agent: settings}}).check_agents()
+    return settings
+
+
+def _as_text(found: "Findings") -> str:
+    stop: str = found.stop or "not tried"
+    if found.stop_ms is not None:
+        stop += f": it read {found.state} {found.stop_ms:,} ms after the cancel"
+    look_up = {True: "can be looked up", False: "cannot be looked up", None: None}
+    rows = {
+        "agent": found.agent,
+        "dialect": f"{found.dialect}, {'streamed' if found.streams else 'polled'}",
+        "task": found.task_id,
+        "stop": stop,
+        "output": _OUTPUT.get(found.partial_output or ""),
+        "lost send": look_up[found.look_up],
+        "left behind": found.unclean,
+        "detail": found.detail,
+    }
+    return "\n".join(f"{name:<12} {plain(value)}" for name, value in rows.items() if value)
+
+
+def _exit_code(found: "Findings") -> int:
+    if found.stop == "unconfirmed" or found.unclean:
+        return output.UNCLEAN
+    if found.stop is None:
+        return output.TOO_LATE if found.state == "completed" else output.FAILED
+    return output.OK

@@ -2,6 +2,7 @@
 
 import datetime
 import ipaddress
+import json
 import logging
 import ssl
 
@@ -11,7 +12,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import ValidationError
-from starlette.responses import JSONResponse, RedirectResponse
+from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.model.errors import ConfigError, describe
@@ -72,7 +73,7 @@ async def test_a_missing_token_is_unsent_and_not_retried():
 
 
 @every_kind
-@pytest.mark.parametrize("where", ["status", "error", "output"])
+@pytest.mark.parametrize("where", ["status", "error", "output", "escaped"])
 async def test_a_secret_that_the_agent_echoes_is_in_no_report_and_no_log(header, where, caplog):
     def echo(request):
         said = f"you sent {request.headers[header]}"
@@ -80,6 +81,7 @@ async def test_a_secret_that_the_agent_echoes_is_in_no_report_and_no_log(header,
             "status": JSONResponse({"detail": said}, 403),
             "error": {"error": {"code": -32602, "message": said}},
             "output": greeting(said),
+            "escaped": Response(json.dumps(greeting(said)).replace("-", "\\u002D")),
         }[where]
 
     caplog.set_level(logging.DEBUG)

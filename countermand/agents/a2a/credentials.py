@@ -2,7 +2,10 @@
 
 import functools
 import importlib
+import os
+import re
 import ssl
+import sys
 
 import httpx
 
@@ -20,6 +23,8 @@ def auth(settings: A2ASettings) -> httpx.Auth | None:
     if settings.auth is None:
         return None
     module, _, name = settings.auth.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
     try:
         found = getattr(importlib.import_module(module), name)
         made = found if isinstance(found, httpx.Auth) or not callable(found) else found()
@@ -83,6 +88,15 @@ def secrets_in(request: httpx.Request) -> list[str]:
 
 
 def scrub(text: str, secrets: list[str]) -> str:
+    """`text` less the secrets. It may be JSON, in which some servers escape punctuation."""
     for secret in secrets:
-        text = text.replace(secret, "[secret]")
+        text = _spellings(secret).sub("[secret]", text)
     return text
+
+
+@functools.lru_cache(maxsize=64)
+def _spellings(secret: str) -> re.Pattern[str]:
+    def spelt(char: str) -> str:
+        return char if char.isalnum() else rf"(?:\\?{re.escape(char)}|\\u(?i:{ord(char):04x}))"
+
+    return re.compile("".join(map(spelt, secret)))

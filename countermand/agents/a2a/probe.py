@@ -17,6 +17,7 @@ from countermand.model.transcript import Transcript
 from countermand.model.values import Part, Reason, Record
 
 _LAST_WORD_SECONDS = 2
+_LEAST_GRACE = 1
 
 
 class Findings(Record):
@@ -33,6 +34,8 @@ class Findings(Record):
     stop_ms: int | None
     partial_output: Literal["read-back", "stream-only", "none"] | None
     """Where the output of the stopped task could be had."""
+    unclean: str | None
+    """What the agent says that it left behind."""
     detail: str | None
 
 
@@ -63,6 +66,8 @@ async def probe(
     """Cancel at the first output, after `wait` seconds, or when `interrupted`."""
     if unsent := await agent.prepare():
         raise Unavailable(f"{agent.name} cannot be called: {unsent.detail}")
+    if interrupted.is_set():
+        raise Unavailable(f"interrupted before {agent.name} was sent anything")
     changed = asyncio.Event()
 
     async def until(condition: Callable[[], object], seconds: float) -> None:
@@ -90,25 +95,33 @@ async def probe(
         }
         heard = _Heard(agent.stop(call.model_copy(update=fields)), changed)
         tasks.append(heard.task)
+
+        def ended() -> bool:
+            return bool(heard.ended_at or watcher.ended_at)
+
+        def named_since() -> bool:
+            return watcher.known.task_id != named and not heard.known.task_id
+
+        limit = time.monotonic() + seconds
         await until(
-            lambda: heard.ended_at or watcher.ended_at or watcher.known.task_id != named, seconds
+            lambda: ended() or named_since() or (heard.task.done() and watcher.task.done()), seconds
         )
+        if named_since() and not ended():
+            await end([heard.task])
+            return await stop(max(limit - time.monotonic(), _LEAST_GRACE))
         return heard
 
     try:
         await until(lambda: watcher.output.weight or watcher.task.done() or alarm.done(), wait)
-        if watcher.known.state == "unsent":
-            raise Unavailable(f"{agent.name} took no task: {watcher.known.detail}")
         asked_at = time.monotonic()
-        if not watcher.ended_at:
+        if not watcher.ended_at and watcher.known.state != "unsent":
             stopper = await stop(grace)
-            if not (stopper.ended_at or watcher.ended_at) and time.monotonic() < asked_at + grace:
-                # The task's id has come since, and the first stop may not have found it.
-                stopper = await stop(asked_at + grace - time.monotonic())
-            if stopper.ended_at or watcher.ended_at:
-                await until(lambda: stopper.task.done() and watcher.task.done(), _LAST_WORD_SECONDS)
+            if stopper.ended_at:
+                await until(watcher.task.done, _LAST_WORD_SECONDS)
     finally:
         await end(tasks)
+    if watcher.known.state == "unsent":
+        raise Unavailable(f"{agent.name} took no task: {watcher.known.detail}")
     return await _findings(agent, call, watcher, stopper, asked_at)
 
 
@@ -117,34 +130,46 @@ async def _findings(
 ) -> Findings:
     ends = [heard for heard in (watcher, stopper) if heard and heard.ended_at]
     state = ends[0].known.state if ends else None
-    task_id = watcher.known.task_id or (stopper.known.task_id if stopper else None)
+    named = stopper.known if stopper and not watcher.known.task_id else watcher.known
     findings = Findings(
         agent=agent.name,
         dialect=(await agent.peer.dialect()).name,
-        streams=watcher.known.streaming,
-        task_id=task_id,
-        look_up=await _can_look_up(agent, call) if task_id else None,
+        streams=agent.peer.streams,
+        task_id=named.task_id,
+        look_up=await _can_look_up(agent, call) if named.task_id else None,
         state=state,
         stop=None,
         stop_ms=None,
         partial_output=None,
-        detail=watcher.known.fault or (ends[0].known.unclean if ends else None),
+        unclean=ends[0].known.unclean if ends else None,
+        detail=watcher.known.fault,
     )
     if stopper is None:
         findings.detail = (
-            "it ended before it could be cancelled; give a --message that takes longer"
+            "it completed before it could be cancelled; give a --message that takes longer"
+            if state == "completed"
+            else f"it ended as {state} by itself: {watcher.known.detail or 'it gave no reason'}"
         )
     elif not ends:
         findings.stop = "unconfirmed"
         findings.detail = "; ".join(filter(None, [stopper.known.obstacle, watcher.known.fault]))
     else:
         findings.stop = "finished" if state == "completed" else "confirmed"
-        findings.stop_ms = round(1000 * (min(heard.ended_at or 0 for heard in ends) - asked_at))
-        streamed: Literal["stream-only", "none"] = (
-            "stream-only" if watcher.output.weight else "none"
-        )
-        findings.partial_output = "read-back" if stopper.output.weight else streamed
+        first = min(heard.ended_at or 0 for heard in ends)
+        findings.stop_ms = max(round(1000 * (first - asked_at)), 0)
+        fields = {"task_id": named.task_id, "context_id": named.context_id or call.context_id}
+        if await _keeps_output(agent, call.model_copy(update=fields)):
+            findings.partial_output = "read-back"
+        else:
+            findings.partial_output = "stream-only" if watcher.output.weight else "none"
     return findings
+
+
+async def _keeps_output(agent: A2AAgent, call: Call) -> bool:
+    try:
+        return bool(call.task_id) and any(p.parts for p in (await agent.peer.get(call)).pieces)
+    except Trouble:
+        return False
 
 
 async def _can_look_up(agent: A2AAgent, call: Call) -> bool:
