@@ -4,11 +4,44 @@ import pytest
 
 from countermand.model.values import Part
 from countermand.testing.a2a import Behaviour, SimulatedAgent
+from tests.a2a.delegations import doomed, errand, text_of
 from tests.a2a.driver import Worker, pair
+from tests.support.fleet import effects, shown
 
 
 def agno(**plan):
     return pair(Behaviour(**plan), dialect="agno")
+
+
+async def test_an_agno_run_is_lost_with_its_worker_and_its_text_is_kept(fleet, book):
+    waiting = Behaviour(then="wait")
+    async with (
+        SimulatedAgent(waiting, dialect="agno") as stored,
+        SimulatedAgent(Behaviour(then="wait", read="not-found"), dialect="agno") as forgetful,
+        SimulatedAgent(waiting, dialect="agno") as team,
+    ):
+        agents = {"stored": stored, "forgetful": forgetful, "team": team}
+        settings = {"team": {"dialect": "agno", "endpoint": f"{team.url}/a2a/teams/crew"}}
+        async with doomed(fleet, settings, **agents) as runs:
+            for run in runs.values():
+                await shown(run, lambda outcome: "chunk 3" in text_of(outcome))
+        await fleet.serve(errand)
+        for name, run in runs.items():
+            outcome, task = await run.outcome(), agents[name].task()
+            assert (outcome.state, effects(outcome)) == ("failed", {"hold": "undone"})
+            assert "run lost" in outcome.error
+            assert text_of(outcome) == task.output
+            assert not task.working and not outcome.artifacts[0].complete
+
+        await shown(runs["stored"], lambda outcome: outcome.clean)
+        assert book.undos["stored"].result.text == stored.task().output
+
+        [child] = (await shown(runs["team"], lambda o: o.children[0].effect == "undone")).children
+        assert team.task().cancels and "-team" in book.log
+        assert child.clean is False and "members" in child.detail
+
+        [child] = (await runs["forgetful"].show()).children
+        assert (child.stop, child.clean, child.effect) == ("unconfirmed", False, "undo-held")
 
 
 async def test_messages_become_one_reply():
@@ -57,18 +90,15 @@ async def test_the_notice_of_a_cancel_is_not_output():
     assert watcher.chunks == stopped.chunks == []
 
 
-@pytest.mark.parametrize(("path", "clean"), [("agents/writer", True), ("teams/crew", False)])
-async def test_a_run_whose_holder_died_is_lost_and_a_team_is_then_not_clean(path, clean):
+async def test_a_team_is_cleanly_stopped_only_by_the_end_of_its_stream():
     async with SimulatedAgent(Behaviour(then="run"), dialect="agno") as agent:
-        settings = {"dialect": "agno", "endpoint": f"{agent.url}/a2a/{path}"}
-        async with Worker(agent.url, **settings) as holder:
-            first = await holder.begin()
-        await agent.wait_for("canceled")
-        async with Worker(agent.url, **settings) as other:
-            assert (await other.watch(first.next_call())).last.fault.startswith("run lost")
-            stopped = await other.stop(first.next_call())
-    assert agent.task().cancels
-    assert (stopped.last.state, stopped.last.unclean is None) == ("canceled", clean)
+        settings = {"dialect": "agno", "endpoint": f"{agent.url}/a2a/teams/crew"}
+        async with Worker(agent.url, **settings) as holder, Worker(agent.url, **settings) as other:
+            watcher = await holder.begin()
+            stopped = await other.stop(watcher.next_call())
+            await watcher
+    assert (watcher.last.state, watcher.last.unclean) == ("canceled", None)
+    assert stopped.last.state == "canceled" and "members" in stopped.last.unclean
 
 
 @pytest.mark.parametrize(

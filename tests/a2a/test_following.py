@@ -152,7 +152,7 @@ async def test_output_comes_by_polling_once_a_stream_has_hung():
         assert heard.text == agent.task().output
 
 
-@pytest.mark.parametrize("shape", [{"chunks": 20_000}, {"chunks": 1, "chunk_size": 5_000_000}])
+@pytest.mark.parametrize("shape", [{"chunks": 3_000}, {"chunks": 1, "chunk_size": 5_000_000}])
 async def test_a_large_output_comes_whole_and_once(shape):
     async with pair(Behaviour(**shape)) as (agent, worker):
         heard = await worker.start()

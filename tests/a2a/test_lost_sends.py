@@ -1,9 +1,58 @@
 """A send whose fate is unknown is looked up or reported, and never repeated."""
 
+from contextlib import AsyncExitStack
+
 import pytest
 
 from countermand.testing.a2a import Behaviour, SimulatedAgent
+from tests.a2a.delegations import doomed, errand, text_of
 from tests.a2a.driver import Worker, new_call, pair
+from tests.support.fleet import shown, stops
+
+
+async def test_a_killed_workers_send_is_found_or_reported_and_never_silently_repeated(fleet, book):
+    unlisted = Behaviour(reply="never", then="wait", listed_after=3600)
+    async with AsyncExitStack() as stack:
+        agents = {
+            name: await stack.enter_async_context(SimulatedAgent(unlisted, dialect=dialect))
+            for name, dialect in [
+                ("found", "jsonrpc-1.0"),
+                ("cancelled", "http+json"),
+                ("unknown", "jsonrpc-0.3"),
+                ("resent", "jsonrpc-0.3"),
+            ]
+        }
+        settings = {"resent": {"lost_send": "resend"}, "found": {"look_up_for": 600}}
+        async with doomed(fleet, settings, **agents) as runs:
+            for agent in agents.values():
+                await agent.wait_for("started")
+        for agent in agents.values():
+            agent.task().behaviour = agent.behaviour = Behaviour()
+        await runs["cancelled"].cancel()
+        await fleet.serve(errand)
+
+        outcome = await shown(runs["cancelled"], lambda outcome: outcome.clean)
+        task = agents["cancelled"].task()
+        assert (task.state, task.working) == ("canceled", False)
+        assert (outcome.children[0].task_id, text_of(outcome)) == (task.id, task.output)
+        assert "-cancelled" in book.log
+
+        await shown(runs["found"], lambda outcome: outcome.children[0].task_id)
+        agents["found"].release()
+        outcome = await runs["found"].outcome()
+        assert (outcome.clean, outcome.result) == (True, [agents["found"].task().output])
+
+        outcome = await runs["unknown"].outcome()
+        assert (outcome.state, outcome.clean) == ("failed", False)
+        assert stops(outcome) == {"unknown": "unconfirmed"}
+        assert outcome.children[0].detail.startswith("send lost")
+        assert agents["unknown"].working and "-unknown" not in book.log
+
+        assert (await runs["resent"].outcome()).state == "completed"
+        first, second = agents["resent"].tasks
+        assert first.messages[0].id == second.messages[0].id
+    sends = {name: len(agent.entries("send")) for name, agent in agents.items()}
+    assert sends == {"found": 1, "cancelled": 1, "unknown": 1, "resent": 2}
 
 
 @pytest.mark.parametrize("dialect", ["jsonrpc-1.0", "http+json"])

@@ -9,8 +9,9 @@ from contextlib import suppress
 from time import monotonic
 
 from countermand.agents.a2a.agno.dialect import Agno
-from countermand.agents.a2a.follow import LAG_SECONDS, Follower
+from countermand.agents.a2a.follow import LAG_SECONDS, POLL_SECONDS, Follower
 from countermand.agents.a2a.stop import Stopper
+from countermand.agents.a2a.tasks import pause
 from countermand.agents.a2a.trouble import Trouble
 from countermand.agents.a2a.wire import Update
 from countermand.model.calls import Report
@@ -18,10 +19,10 @@ from countermand.model.calls import Report
 _LOST = "run lost: Agno drops a run with the connection that started it"
 _NO_DETACH = 'on_cancel="detach" cannot be kept: an Agno run dies with our connection; use "finish"'
 _MEMBERS = (
-    "the team's stream was lost; its members were then told to stop, "
+    "the end of the team's stream was not seen; its members were told to stop, "
     "but Agno cannot show that they have"
 )
-_GLANCE_SECONDS = 0.5
+_GLANCE_SECONDS = 0.1
 _STREAM_LAG_SECONDS = 2
 _LAST_READ_SECONDS = 5
 
@@ -72,22 +73,23 @@ class AgnoFollower(Follower):
 
 
 class AgnoStopper(Stopper):
-    _abandoned = False
-
-    async def stop(self) -> None:
+    async def _read_until_ended(self) -> Update:
+        task = await super()._read_until_ended()
         dialect = await self._peer.dialect()
-        if isinstance(dialect, Agno) and dialect.is_team and self._call.task_id:
-            # A team that reads `canceled` before any cancel has lost its stream, not its members.
-            with suppress(Trouble, TimeoutError):
-                async with asyncio.timeout(_GLANCE_SECONDS):
-                    self._abandoned = (await self._peer.get(self._call)).state == "canceled"
-        await super().stop()
-
-    def _counts(self, task: Update) -> bool:
-        if self._abandoned:
-            task.unclean = _MEMBERS
-            return self._answer is None
-        return task.ended
+        if task.state == "completed" or not (isinstance(dialect, Agno) and dialect.is_team):
+            return task
+        # A team reads the same whether it was stopped or lost its stream, and in the second case
+        # its members work on until they are told. Only the stream's end shows a stop, so its
+        # holder, if there is one, reports first.
+        while self._answer:
+            self._explain()
+            await pause(POLL_SECONDS, self._answered)
+        self._blocked(f"still working: {_MEMBERS}")
+        while self._call.key in self._peer.watchers:
+            await asyncio.sleep(_GLANCE_SECONDS)
+        await asyncio.sleep(_STREAM_LAG_SECONDS)
+        task.unclean = _MEMBERS
+        return task
 
     def _explain(self) -> None:
         unseen = isinstance(self._reading, Trouble) and self._reading.kind == "not found"
