@@ -153,6 +153,8 @@ class Turn:
             await story.status(event)
         elif event.type == "question":
             await questions.ask(event)
+            if self._reason.done() and (await self.run.show()).committed:
+                questions.unmute()  # A commit can beat a cancel that was accepted.
         elif event.type == "progress":
             await story.progress(event.source, event.text or "")
         elif event.type == "artifact" and event.chunk is not None:
