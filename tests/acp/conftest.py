@@ -57,7 +57,9 @@ async def connect(fleet):
     async def connect(delegation, version, forms=True, worker=True, **limits):
         if worker:
             await fleet.serve(delegation)
-        ours, theirs = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
+        here, there = socket.socketpair()
+        ours = await asyncio.open_connection(sock=here, limit=2**24)
+        theirs = await asyncio.open_connection(sock=there)
         agent = Agent(Service(await fleet.client(), delegation, Options(**limits)), *theirs)
         served.append((ours[1], theirs[1], asyncio.create_task(agent.serve(asyncio.Event()))))
         return await Editor(*ours, version).open(forms)

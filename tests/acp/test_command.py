@@ -36,10 +36,13 @@ async def test_an_editor_that_leaves_cancels_its_run(fleet, book, agent, tmp_pat
 
 async def test_sigterm_cancels_and_reports_before_the_exit(fleet, book, agent):
     process, editor, _ = await at_work(fleet)
+    held = editor.prompt("next")
+    await editor.caught_up()
     process.send_signal(signal.SIGTERM)
     assert await process.wait() == 0
     await editor.listening
     assert [ending["stopReason"] for ending in editor.endings] == ["cancelled"]
+    assert [each["error"]["code"] for each in editor.responses(held)] == [-32800]
     assert book.log == ["+book", "-book"] and not agent.working
 
 

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from countermand.testing import SimulatedACPAgent
 from tests.acp.editor import FORM, PERMISSION
-from tests.acp.plays import approval, errand, interview, total
+from tests.acp.plays import approval, coding, errand, interview, total
 
 
 def facts(ending):
@@ -58,7 +59,10 @@ async def test_cancelled_comes_after_the_wind_down_and_the_final_updates(
 
 async def test_cancelling_the_request_winds_down_and_gets_one_response(connect, book, agent):
     editor = await connect(errand, 1)
-    id = await at_work(editor)
+    id, held = await at_work(editor), editor.prompt("next")
+    await editor.caught_up()
+    editor.withdraw(held)
+    assert (await editor.response(held))["error"]["code"] == -32800
     book.hold("-book")
     editor.withdraw(id)
     await book.reached("-book")
@@ -255,6 +259,35 @@ async def test_an_editor_without_forms_is_told_how_to_answer(connect):
     editor.prompt("anything")
     await editor.until(lambda: "--to desk/question" in editor.text)
     assert "Your name?" in editor.text and editor.sent(FORM) == []
+
+
+async def test_a_coders_permission_and_rewritten_text_reach_the_editor(
+    connect, version, fleet, tmp_path
+):
+    final = [{"type": "text", "text": "final"}]
+    rewrite = {"sessionUpdate": "agent_message", "messageId": "reply", "content": final}
+    steps = ["say:draft", "ask:Edit the code", f"update:{json.dumps(rewrite)}"]
+    coder = SimulatedACPAgent(tmp_path / "coder.log", *steps)
+    fleet.config["agents"]["coder"] = {"acp": coder.command}
+    editor = await connect(coding, version)
+    editor.prompt(json.dumps({"folder": str(tmp_path)}))
+    request = await editor.asked(PERMISSION)
+    assert [each["optionId"] for each in request["params"]["options"]] == ["allow", "deny"]
+    assert "Edit the code" in json.dumps(request) and editor.text == "**coder**\n\ndraft"
+    editor.choose(request, "deny")
+    await editor.ending()
+    assert coder.received(None)[0]["result"]["outcome"]["optionId"] == "no"
+    if version == 1:
+        assert editor.text.endswith("\n\n**coder**\n\nfinal")
+    else:
+        assert editor.updates("agent_message")[-1]["content"][1:] == final
+
+
+async def test_a_large_artifact_arrives_whole(connect, book):
+    editor = await connect(total, 1)
+    editor.prompt(json.dumps({"terms": (terms := [10**15] * 30_000)}))
+    await editor.ending()
+    assert json.loads(editor.text.split("```")[1].removeprefix("json")) == terms
 
 
 async def test_bad_requests_are_refused_in_one_line_and_start_nothing(connect, book):
