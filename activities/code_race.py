@@ -25,7 +25,7 @@ from pydantic import BaseModel, Field
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from countermand import step_key
+from countermand import Part, step_key
 
 
 class Challenge(BaseModel):
@@ -41,12 +41,6 @@ class Challenge(BaseModel):
 class Contender(BaseModel):
     repo: str
     coder: str
-
-
-class Patch(BaseModel):
-    coder: str
-    path: str
-    text: str
 
 
 class Worktree(BaseModel):
@@ -81,8 +75,8 @@ class Worktree(BaseModel):
         with self._locked():
             (self.folder / "base").write_bytes(self._git("-C", str(self.path), "rev-parse", "HEAD"))
 
-    def save(self) -> Patch | None:
-        """Write the patch, unless it is there. Call it only once the coder has stopped."""
+    def save(self) -> Part | None:
+        """Write the patch, unless it is there, and give it. The coder must have stopped."""
         with self._locked():
             if self._unsaved():
                 draft = self.patch_file.with_suffix(".draft")
@@ -91,13 +85,13 @@ class Worktree(BaseModel):
                     file.flush()
                     os.fsync(file.fileno())
                 draft.replace(self.patch_file)
-        return self.saved()
-
-    def saved(self) -> Patch | None:
         if not self.patch_file.is_file():
             return None
-        text = self.patch_file.read_bytes().decode(errors="replace")
-        return Patch(coder=self.coder, path=str(self.patch_file), text=text)
+        patch, name = self.patch_file.read_bytes(), f"{self.coder}.patch"
+        try:
+            return Part(text=patch.decode(), filename=name)
+        except UnicodeDecodeError:
+            return Part.file(patch, name)
 
     def remove(self) -> None:
         if not self.folder.exists() and not self.repo.exists():
@@ -173,8 +167,8 @@ async def track_changes(worktree: Worktree) -> None:
 
 
 @activity.defn
-async def take_patch(worktree: Worktree) -> None:
-    await asyncio.to_thread(worktree.save)
+async def take_patch(worktree: Worktree) -> Part | None:
+    return await asyncio.to_thread(worktree.save)
 
 
 @activity.defn
@@ -203,12 +197,6 @@ async def run_tests(trial: Trial) -> None:
             output.seek(max(output.seek(0, os.SEEK_END) - 500, 0))
             tail = output.read().decode(errors="replace")
             raise ApplicationError(f"the tests failed: {tail}", non_retryable=True)
-
-
-@activity.defn
-async def read_patches(worktrees: list[Worktree]) -> list[Patch]:
-    """The patches that have been saved. A coder that is not known to have stopped has none yet."""
-    return [patch for worktree in worktrees if (patch := await asyncio.to_thread(worktree.saved))]
 
 
 @activity.defn

@@ -4,13 +4,13 @@ import asyncio
 
 from temporalio import activity
 
-from activities.code_race import Contender, Patch, Worktree
-from countermand import Undo
+from activities.code_race import Contender, Worktree
+from countermand import Part, Undo
 
 
 @activity.defn
-async def save_diff(undo: Undo[Worktree, None]) -> Patch | None:
-    """Gives the patch too, so that it is in the run's history before the worktree goes."""
+async def save_diff(undo: Undo[Worktree, None]) -> Part | None:
+    """The file that an undo returns becomes an artifact, so it is safe before the worktree goes."""
     return await asyncio.to_thread(undo.input.save)
 
 

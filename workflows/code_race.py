@@ -12,13 +12,12 @@ from activities.code_race import (
     Worktree,
     close_worktree,
     create_worktree,
-    read_patches,
     run_tests,
     take_patch,
     track_changes,
 )
 from compensations.code_race import remove_worktree, save_diff
-from countermand import Saga, delegation
+from countermand import Part, Saga, delegation
 
 
 class Victory(BaseModel):
@@ -29,32 +28,27 @@ class Victory(BaseModel):
 
 @delegation(deadline="2h")
 async def code_race(saga: Saga, challenge: Challenge) -> Victory:
+    """Give a task to several coding agents, and keep the first patch that passes the tests."""
     host = await saga.host()
-    worktrees: list[Worktree] = []
 
-    async def contend(saga: Saga, coder: str) -> Worktree:
+    async def contend(saga: Saga, coder: str) -> tuple[Worktree, Part | None]:
         # `wait_for_clean` holds both undos for as long as the coder may still be writing, and
         # holds the removal if the saving fails.
         contender = Contender(repo=challenge.repo, coder=coder)
         worktree = await saga.step(
             create_worktree, contender, undo=remove_worktree, wait_for_clean=True, host=host
         )
-        worktrees.append(worktree)
         await saga.step(
             track_changes, worktree, undo=save_diff, undo_attempts=3, wait_for_clean=True, host=host
         )
-        saga.emit("workplace", {"tree": str(worktree.path), "patch": str(worktree.patch_file)})
+        saga.emit("worktree", str(worktree.path))
         await saga.delegate(coder, challenge.task, name="agent", cwd=str(worktree.path), host=host)
-        await saga.step(take_patch, worktree, host=host)
+        patch = await saga.step(take_patch, worktree, host=host)
         trial = Trial(worktree=worktree, command=challenge.test)
         await saga.step(run_tests, trial, timeout="30m", heartbeat_timeout="3s", host=host)
-        return worktree
+        return worktree, patch
 
-    try:
-        best = await saga.race(*(saga.branch(contend, c, name=c) for c in challenge.coders))
-    finally:
-        if not saga.cancelling:
-            for patch in await saga.step(read_patches, worktrees, host=host):
-                saga.emit(f"{patch.coder}.patch", patch.text)
+    best, patch = await saga.race(*(saga.branch(contend, c, name=c) for c in challenge.coders))
     await saga.step(close_worktree, best, host=host)
+    saga.emit(f"{best.coder}.patch", patch)
     return Victory(winner=best.coder, patch_file=str(best.patch_file))

@@ -63,6 +63,7 @@ async def test_a_losers_worktree_stays_until_its_stray_process_is_gone(race):
     assert race.rival.alive() == [] and not race.rivals_tree.exists() and race.worktrees == []
     assert "+almost" in patches(outcome)["rival.patch"]
     assert "+still here" in patches(outcome)["rival.patch"]
+    assert patches(outcome)["coder.patch"] == Path(outcome.result["patch_file"]).read_text()
     git(race.repo, "apply", outcome.result["patch_file"])
     assert subprocess.run(TEST, cwd=race.repo).returncode == 0
 
@@ -81,8 +82,7 @@ async def test_a_losers_worktree_stays_until_its_diff_is_safe(race):
     assert (race.rivals_tree / "idea.txt").read_text() == "almost"
     obstacle.rmdir()
     await run.retry()
-    await shown(run, lambda now: now.clean)
-    assert "+almost" in race.rivals_tree.with_name("changes.patch").read_text()
+    assert "+almost" in patches(await shown(run, lambda now: now.clean))["rival.patch"]
     assert race.worktrees == []
 
 
@@ -101,7 +101,7 @@ async def test_a_cancelled_race_keeps_the_patches_and_no_worktree(race):
     await run.cancel()
     outcome = await run.outcome()
     assert (outcome.state, outcome.clean, race.worktrees) == ("canceled", True, [])
-    assert "+almost" in race.rivals_tree.with_name("changes.patch").read_text()
+    assert "+almost" in patches(outcome)["rival.patch"]
     assert race.coder.alive() == race.rival.alive() == []
 
 

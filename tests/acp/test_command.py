@@ -1,6 +1,5 @@
 """`countermand acp` in a process of its own."""
 
-import asyncio
 import signal
 import subprocess
 import sys
@@ -13,31 +12,17 @@ from tests.support.fleet import ROOT
 TARGET = "tests.acp.plays:errand"
 
 
-async def at_work(fleet, target=TARGET, **options):
-    await fleet.serve(errand)
-    process = await fleet.process("acp", target, stdin=asyncio.subprocess.PIPE, **options)
-    editor = await Editor(process.stdout, process.stdin, 2).open()
-    response = await editor.response(editor.prompt("wait"))
-    await editor.until(lambda: "chunk 3" in editor.text)
-    return process, editor, (await fleet.client()).run(response["result"]["messageId"])
-
-
-async def test_an_editor_that_leaves_cancels_its_run(fleet, book, agent, tmp_path):
+async def test_stdout_is_the_protocols_and_sigterm_cancels_and_reports(
+    fleet, book, agent, tmp_path
+):
     noisy = "import os; print('hello'); os.write(1, b'there')\nfrom tests.acp.plays import errand"
     (tmp_path / "noisy.py").write_text(noisy)
-    process, editor, run = await at_work(fleet, "noisy:errand", cwd=tmp_path)
-    process.stdin.close()
-    assert await process.wait() == 0
-    await editor.listening
-    outcome = await run.outcome()
-    assert (outcome.state, outcome.reason.note) == ("canceled", "the editor left")
-    assert book.log == ["+book", "-book"] and not agent.working
-
-
-async def test_sigterm_cancels_and_reports_before_the_exit(fleet, book, agent):
-    process, editor, _ = await at_work(fleet)
+    process = await fleet.process("acp", "noisy:errand", cwd=tmp_path, stdin=subprocess.PIPE)
+    await fleet.serve(errand)
+    editor = await Editor(process.stdout, process.stdin, 2).open()
+    editor.prompt("wait")
     held = editor.prompt("next")
-    await editor.caught_up()
+    await editor.until(lambda: "chunk 3" in editor.text)
     process.send_signal(signal.SIGTERM)
     assert await process.wait() == 0
     await editor.listening

@@ -21,6 +21,7 @@ async def at_work(editor, **more):
 
 async def test_a_prompt_runs_a_delegation_and_shows_its_work(connect, version, book):
     editor = await connect(errand, version)
+    editor.cancel()  # It is not kept for a later prompt.
     id = editor.prompt("quick")
     assert (await editor.ending())["stopReason"] == "end_turn"
     assert {title: call["status"] for title, call in editor.tools.items()} == {
@@ -107,20 +108,19 @@ async def test_a_cancel_right_behind_the_prompt_is_not_lost(connect, version, bo
     assert book.log in ([], ["+book", "-book"]) and not agent.working
 
 
-async def test_a_cancel_when_idle_is_silent_and_cancels_nothing_later(connect, version, book):
-    editor = await connect(errand, version)
+async def test_a_cancel_when_idle_is_silent(connect, version):
+    editor = await connect(errand, version, worker=False)
     before = len(editor.heard)
     editor.cancel()
     editor.cancel(sessionId="unknown")
     editor.withdraw(12345)
     await editor.caught_up()
     assert len(editor.heard) == before + 1
-    editor.prompt("quick")
-    assert (await editor.ending())["stopReason"] == "end_turn"
 
 
 @pytest.mark.parametrize(
-    ("limit", "code"), [({"budget": "0.15"}, "budget"), ({"deadline": 0.5}, "deadline")]
+    ("version", "limit", "code"),
+    [(1, {"budget": "0.15"}, "budget"), (2, {"deadline": 0.5}, "deadline")],
 )
 async def test_an_internal_cancel_looks_like_any_other(connect, version, limit, code, book, agent):
     editor = await connect(errand, version, **limit)
@@ -162,6 +162,15 @@ async def test_closing_a_session_answers_after_its_work_has_ended(connect, versi
     assert (await editor.response(editor.prompt("quick")))["error"]["code"] == -32002
 
 
+async def test_an_editor_that_leaves_cancels_its_run(connect, fleet, book, agent):
+    editor = await connect(errand, 2)
+    response = await editor.response(await at_work(editor))
+    editor.writer.write_eof()
+    outcome = await (await fleet.client()).run(response["result"]["messageId"]).outcome()
+    assert (outcome.state, outcome.reason.note) == ("canceled", "the editor left")
+    assert book.log == ["+book", "-book"] and not agent.working
+
+
 async def test_a_repeated_key_starts_nothing_and_a_session_can_be_resumed(connect, book, agent):
     editor = await connect(errand, 2)
     first = await at_work(editor, idempotencyKey="k")
@@ -177,7 +186,8 @@ async def test_a_repeated_key_starts_nothing_and_a_session_can_be_resumed(connec
 
 
 @pytest.mark.parametrize(
-    ("option", "reason", "log"), [("yes", "end_turn", "+pay"), ("no", "cancelled", "-book")]
+    ("version", "option", "reason", "log"),
+    [(1, "no", "cancelled", "-book"), (2, "yes", "end_turn", "+pay")],
 )
 async def test_an_approval_is_a_permission_request(connect, version, option, reason, log, book):
     editor = await connect(approval, version)

@@ -6,7 +6,8 @@ import time
 import psutil
 import pytest
 
-from tests.acp.harness import collect, stop_call, until
+from countermand.testing import SimulatedACPAgent
+from tests.acp.harness import Task, adapter, collect, new_call, stop_call, until
 
 CANCELLED = {"outcome": {"outcome": "cancelled"}}
 
@@ -182,3 +183,13 @@ async def test_a_worker_that_lets_go_cancels_pending_requests_with_32800_and_kil
     assert [response["error"]["code"] for response in agent.received(None)] == [-32800]
     [end] = await collect(task.agent.watch(task.call))
     assert (end.state, end.killed) == ("failed", True)
+
+
+async def test_the_prompt_and_the_cancel_carry_their_traces(tmp_path):
+    simulated = SimulatedACPAgent(tmp_path / "agent.log", "hang")
+    sent, stopped = ({"traceparent": f"00-{'a' * 32}-{span * 16}-01"} for span in "12")
+    task = Task(adapter(simulated.command), new_call(tmp_path, trace=sent))
+    await simulated.reached("hang")
+    await collect(task.agent.stop(stop_call(task.call, trace=stopped)))
+    assert simulated.received("session/prompt")[0]["params"]["_meta"] == sent
+    assert stopped.items() <= simulated.received("session/cancel")[0]["params"]["_meta"].items()

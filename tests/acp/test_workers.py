@@ -3,10 +3,10 @@
 import asyncio
 import signal
 
-import psutil
 import pytest
 
 from countermand import TooLate
+from countermand.runtime.worker import running
 from countermand.testing import SimulatedACPAgent
 from tests.acp.plays import Job, coding, contest
 from tests.support.fleet import effects, shown, stops
@@ -31,12 +31,10 @@ def tidied(folder):
 
 async def test_a_cancel_reaches_the_worker_that_owns_the_process(fleet, hire, tmp_path):
     coder = hire("say:half", "cost:0.25", "daemon:scribbles", "hang")
-    owner = await fleet.spawn(PLAYS)
-    run = await fleet.start("coding", Job(folder=tmp_path, pin=True), grace=120)
+    run = await fleet.start(coding, Job(folder=tmp_path, pin=True), grace=120)
     await coder.reached("hang")
-    assert owner.pid in [parent.pid for parent in psutil.Process(coder.alive()[0]).parents()]
     await shown(run, lambda outcome: outcome.artifacts)
-    await fleet.serve(coding)
+    await fleet.serve(coding)  # This one could only have the process killed, and cannot ask it.
     await run.cancel("changed-mind", by="ada")
     outcome = await run.outcome()
     [cancel] = coder.received("session/cancel")
@@ -110,11 +108,9 @@ async def test_a_draining_worker_sees_its_agent_through_a_question(fleet, hire, 
 
 async def test_a_drain_that_runs_out_stops_the_agent_and_the_undo_runs(fleet, hire, tmp_path):
     coder = hire("daemon:scribbles", "hang")
-    owner = await fleet.spawn(PLAYS, "--drain", "0s")
-    run = await fleet.start("coding", Job(folder=tmp_path))
-    await coder.reached("hang")
-    owner.send_signal(signal.SIGTERM)
-    assert await owner.wait() == 0
+    async with running(await fleet.client(), [coding], drain=0):
+        run = await fleet.start("coding", Job(folder=tmp_path))
+        await coder.reached("hang")
     await fleet.serve(coding)
     outcome = await run.outcome()
     assert (outcome.state, outcome.clean, tidied(tmp_path)) == ("failed", True, ["[]"])

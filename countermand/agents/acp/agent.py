@@ -108,7 +108,7 @@ class ACPAgent:
     async def stop(self, call: Call) -> Reports:
         stop_by = call.stop_by or time.time() + _DEFAULT_GRACE
         if turn := self._turns.get(call.key):
-            turn.stop(call.reason, max(stop_by - time.time(), 0))
+            turn.stop(call.reason, max(stop_by - time.time(), 0), call.trace)
             if not turn.end:
                 yield Report(obstacle="still working: the agent's processes have not all ended")
             await turn.ended.wait()

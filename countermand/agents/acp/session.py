@@ -4,7 +4,7 @@ It does no I/O and never waits: messages come in through `wire`, and `ending` sa
 itself said that the turn ended.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import version as installed_version
 
 from countermand.agents.acp.content import OPTIONAL_BLOCKS, to_block
@@ -94,18 +94,18 @@ class Session:
 
         return self.wire.request("session/new", {"cwd": cwd, "mcpServers": []}, opened)
 
-    def prompt(self, parts: list[Part]) -> None:
+    def prompt(self, parts: list[Part], trace: Mapping[str, str]) -> None:
         """Raises UsageError, and sends nothing, if the agent cannot take these parts."""
         blocks = [to_block(part, self._accepted) for part in parts or [Part(text="")]]
-        params = {"sessionId": self.id, "prompt": blocks}
+        params = {"sessionId": self.id, "prompt": blocks, **_meta(trace)}
         self._prompt = self.wire.request("session/prompt", params, self._on_reply)
 
-    def cancel(self, reason: Reason | None) -> None:
-        self._cancel = {"sessionId": self.id}
+    def cancel(self, reason: Reason | None, trace: Mapping[str, str]) -> None:
+        meta: Json = dict(trace)
         if reason:
             # One key, because an SDK merges the keys of `_meta` into its handler's arguments.
-            why = reason.model_dump(include={"code", "by", "note"})
-            self._cancel["_meta"] = {"countermand": {"reason": why}}
+            meta["countermand"] = {"reason": reason.model_dump(include={"code", "by", "note"})}
+        self._cancel = {"sessionId": self.id, **_meta(meta)}
         self.wire.notify("session/cancel", self._cancel)
         self.questions.close()
         if self.version == 2:
@@ -205,6 +205,10 @@ class Session:
     def _end(self, ending: Report) -> None:
         self.ending = self.ending or ending
         self.questions.close()
+
+
+def _meta(meta: Mapping[str, object]) -> Json:
+    return {"_meta": dict(meta)} if meta else {}
 
 
 def _ours(meta: object) -> Json:

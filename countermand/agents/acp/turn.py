@@ -14,7 +14,7 @@ Each wait has a limit of its own, and under a stop also a share of the time that
 import asyncio
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -86,13 +86,15 @@ class Turn:
             self._tree.write, self.reports.put_nowait, self._settings.permissions, self._scrub
         )
 
-    def stop(self, reason: Reason | None, seconds: float) -> None:
+    def stop(
+        self, reason: Reason | None, seconds: float, trace: Mapping[str, str] | None = None
+    ) -> None:
         """Have it end within `seconds`. The cancel is written before this returns."""
         if self._stop is None:
             self._stop = _Stop(reason, time.monotonic(), seconds)
             if self.session.prompted and not self.session.ending and not self._forced:
                 self.cancel_sent = True
-                self.session.cancel(reason)
+                self.session.cancel(reason, trace or self._call.trace)
             self._changed.set()
 
     def answer(self, question: str | None, parts: list[Part]) -> None:
@@ -119,7 +121,7 @@ class Turn:
                 raise UsageError(_NEVER_PROMPTED)
             if self.session.durable:
                 self.receipt.mark_durable()
-            self.session.prompt(self._call.parts)
+            self.session.prompt(self._call.parts, self._call.trace)
         except (UsageError, OSError) as error:
             trouble = str(error)
         else:

@@ -66,7 +66,9 @@ class Questions:
             answer = await self._request(question)
         try:
             if answer is not None:
-                await self._run.answer(answer, to=question.source, by=self._by)
+                await self._run.answer(
+                    answer, to=question.source, by=self._by, question=question.text
+                )
                 return
         except TooLate:
             await self._story.say(f"The answer to {question.source} came too late to count.")
