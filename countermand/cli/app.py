@@ -4,7 +4,18 @@ from typing import Annotated
 
 import typer
 
-from countermand.cli import acp, dev, gateway, probe, repairs, replay, runs, trial, worker
+from countermand.cli import (
+    acp,
+    dev,
+    gateway,
+    operations,
+    probe,
+    repairs,
+    replay,
+    runs,
+    trial,
+    worker,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -48,9 +59,12 @@ for command in (
     runs.watch,
     runs.answer,
     runs.artifacts,
+    operations.ls,
+    operations.audit,
     repairs.retry,
     repairs.resolve,
     repairs.sweep,
+    operations.doctor,
     probe.probe,
     replay.replay,
 ):

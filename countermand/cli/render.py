@@ -81,6 +81,7 @@ def _facts(outcome: Outcome) -> list[tuple[str, str | None]]:
         *(("question", f"{each.name}: {each.text}") for each in outcome.questions),
         ("spend", spent),
         ("timing", ", ".join(f"{k} in {ms} ms" for k, ms in times.items() if ms is not None)),
+        ("too slow", " and ".join(f"to {part}" for part in timing.missed or ())),
     ]
 
 

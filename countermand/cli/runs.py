@@ -10,6 +10,7 @@ from countermand.model.text import plain
 
 if TYPE_CHECKING:
     from countermand.client.client import Client
+    from countermand.model.forecast import Forecast
 
 
 def start(
@@ -59,6 +60,9 @@ def cancel(
         str | None, typer.Option(metavar="NAME", help="Only this child, such as east/acme.")
     ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait, and print the Outcome.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would be stopped, undone and left.")
+    ] = False,
     before_start: Annotated[
         bool, typer.Option("--before-start", help="If the id is unused, cancel its later start.")
     ] = False,
@@ -71,6 +75,8 @@ def cancel(
     async def main() -> int:
         client = await options.connect(config, task_queue)
         run = client.run(id)
+        if dry_run:
+            return _foretell(await run.forecast(child), json)
         receipt = await run.cancel(
             reason,
             by=options.user(by),
@@ -89,6 +95,19 @@ def cancel(
         return output.TOO_LATE if late else output.OK
 
     output.execute(main())
+
+
+def _foretell(forecast: "Forecast", json: bool) -> int:
+    if json:
+        output.document(forecast)
+    else:
+        output.say(f"Nothing was sent. A cancel now would be: {forecast.answer}")
+        left = [f"{each.name} ({each.why})" for each in forecast.leave]
+        lists = {"stop": forecast.stop, "wait for": forecast.wait_for, "undo": forecast.undo}
+        for verb, names in {**lists, "leave": left}.items():
+            for name in names:
+                output.say(plain(f"{verb:<10}{name}"))
+    return output.TOO_LATE if forecast.answer == "too-late" else output.OK
 
 
 def show(

@@ -11,6 +11,12 @@ def worker(
     modules: options.Modules = None,
     drain: options.Drain = "30s",
     slots: Annotated[int, typer.Option(min=1, help="Steps and undos at once.")] = 100,
+    metrics: Annotated[
+        str | None,
+        typer.Option(
+            metavar="IP:PORT", envvar="COUNTERMAND_METRICS", help="Serve Prometheus here."
+        ),
+    ] = None,
     task_queue: options.TaskQueue = None,
     config: options.ConfigFile = None,
     json: options.Json = False,
@@ -24,7 +30,7 @@ def worker(
         from countermand.runtime.worker import work
         from countermand.settings.config import load
 
-        logs.configure(json)
+        logs.configure(json, metrics=metrics)
         sources, settings = options.modules_or_default(modules), load(config)
         patience = options.duration("--drain", drain)
         settings.check_agents()

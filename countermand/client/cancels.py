@@ -12,8 +12,10 @@ from temporalio.service import RPCError
 from countermand.client import truth
 from countermand.client.rpc import is_gone
 from countermand.model import names
-from countermand.model.aftermath import home_of
+from countermand.model.aftermath import path_at_home
+from countermand.model.entry import Entry
 from countermand.model.errors import UsageError
+from countermand.model.ledger import Ledger
 from countermand.model.messages import CancelRequest, Options, Receipt, Status
 from countermand.model.outcome import Outcome
 from countermand.model.states import ENDED
@@ -66,28 +68,34 @@ async def cancel(
     return Receipt(answer=answer)
 
 
-async def cancel_child(
-    client: temporal.Client, run: str, path: str, request: CancelRequest
-) -> Receipt:
-    ledger = (await truth.read(client, run)).ledger
+def child_standing(ledger: Ledger, path: str) -> tuple[Entry, Standing]:
+    """The child at `path`, and the answer that a cancel of it would get now."""
     kinds = ("agent", "branch", "delegation")
     child = ledger.find(path)
     if child is None or child.kind not in kinds:
         children = [e for e in ledger.entries.values() if e.kind in kinds and e is not ledger.root]
         known = ", ".join(ledger.path(entry) for entry in children[:20]) or "none yet"
+        run = ledger.root.owner
         raise UsageError(f"{run} has no child called {path!r}; its children are: {known}")
-    unwanted = ledger.top(child).reason is not None or child.cause is not None
-    if child.committed is not None or (child.phase in ENDED and child.phase != "canceled"):
-        return Receipt(answer="already-canceling" if child.phase == "unsent" else "too-late")
-    within = path.removeprefix(ledger.path(home_of(ledger, child))).lstrip("/")
-    request = request.model_copy(update={"child": within})
+    if child.committed is not None or child.phase in ("completed", "failed"):
+        return child, "too-late"
+    unwanted = ledger.top(child).reason or child.cause or child.phase in ENDED
+    return child, "already-canceling" if unwanted else "accepted"
+
+
+async def cancel_child(
+    client: temporal.Client, run: str, path: str, request: CancelRequest
+) -> Receipt:
+    ledger = (await truth.read(client, run)).ledger
+    child, answer = child_standing(ledger, path)
+    request = request.model_copy(update={"child": path_at_home(ledger, child)})
     try:
         await client.get_workflow_handle(child.owner).signal(names.CANCEL, request.plain())
     except RPCError as error:
         if not is_gone(error):
             raise
-        return Receipt(answer="already-canceling" if unwanted else "too-late")
-    return Receipt(answer="already-canceling" if unwanted else "accepted")
+        return Receipt(answer="too-late" if answer == "accepted" else answer)
+    return Receipt(answer=answer)
 
 
 async def withdraw(client: "Client", run: str, request: CancelRequest) -> bool:

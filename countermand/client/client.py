@@ -12,17 +12,18 @@ from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from countermand.client import fleet, orphans
+from countermand.client import fleet, listing, orphans
 from countermand.client.history import History
 from countermand.client.rpc import check_id, translated
 from countermand.client.run import Run
 from countermand.model import names
-from countermand.model.durations import Duration
+from countermand.model.durations import Duration, seconds
 from countermand.model.errors import ConfigError, Unavailable, UsageError, clip, describe
 from countermand.model.messages import Claim, Options
 from countermand.model.values import Budget
 from countermand.saga import search
 from countermand.settings import config as settings
+from countermand.settings import traces
 from countermand.settings.converter import extend, with_converter
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def standard_settings() -> dict[str, Any]:
 
 async def dial(**options: Any) -> temporal.Client:
     options = {"target_host": ADDRESS, **standard_settings(), **options}
+    options.setdefault("interceptors", traces.interceptors())
     try:
         return await temporal.Client.connect(**options)
     except (RuntimeError, ValueError) as error:
@@ -131,6 +133,28 @@ class Client:
             raise UsageError(fault)
         self._checked.add(name)
         return fault is not None
+
+    async def runs(
+        self,
+        *,
+        state: str | None = None,
+        reason: str | None = None,
+        delegation: str | None = None,
+        needs_attention: bool = False,
+        canceling_over: Duration | None = None,
+        children: bool = False,
+        limit: int = 100,
+    ) -> list[listing.Listed]:
+        """The runs that match, open ones first. A change takes a moment to show here."""
+        over = None if canceling_over is None else seconds(canceling_over)
+        wanted = listing.Filter(state, reason, delegation, needs_attention, over, children)
+        found: list[listing.Listed] = []
+        with translated(self.temporal):
+            async for run in listing.runs(self.temporal, wanted):
+                found.append(run)
+                if len(found) >= limit:
+                    break
+        return found
 
     async def sweep(self, *, dry_run: bool = False) -> list[str]:
         """Hand each run that closed without settling to a follow-up, and give their ids."""

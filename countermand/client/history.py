@@ -49,6 +49,8 @@ class History:
         self.parent: Execution | None = None
         self.closed_at: float | None = None
         self.narrator = Narrator()
+        self.heard: list[Report] = []
+        """What agents reported in the latest event."""
         self._client = client
         self._type = ""
         self._memo: dict[str, Any] = {}
@@ -87,6 +89,7 @@ class History:
             self.execution = (await handle.describe()).run_id
             handle = self._client.get_workflow_handle(self.run, run_id=self.execution)
         async for event in handle.fetch_history_events(wait_new_event=wait, page_size=1000):
+            self.heard = []
             told = await self._take(event)
             for each in told:
                 each.time = time_of(event)
@@ -136,14 +139,13 @@ class History:
             return []
         value = await self.decode(signal.input.payloads[0])
         if signal.signal_name == names.REPORTS:
-            return self.narrator.reports([Report.model_validate(each) for each in value])
+            return self._hear(value)
         return self.narrator.notice(Notice.model_validate(value))
 
     async def _completed(self, event: HistoryEvent) -> list[Event]:
         name = self._scheduled(event).activity_type.name
         if name in (names.ATTEND, names.STOP):
-            reports = await self._result(event) or []
-            return self.narrator.reports([Report.model_validate(each) for each in reports])
+            return self._hear(await self._result(event) or [])
         if name == names.INHERIT:
             estate = Estate.model_validate(await self._result(event))
             self.narrator.ledger = Ledger.restore(estate.ledger)
@@ -155,6 +157,10 @@ class History:
         else:
             self._unjournaled.append(event)
         return []
+
+    def _hear(self, reports: list[Any]) -> list[Event]:
+        self.heard = [Report.model_validate(each) for each in reports]
+        return self.narrator.reports(self.heard)
 
     def _scheduled(self, event: HistoryEvent) -> ActivityTaskScheduledEventAttributes:
         return self._activities[event.activity_task_completed_event_attributes.scheduled_event_id]

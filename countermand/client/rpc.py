@@ -33,10 +33,19 @@ def translated(client: Client, run: str | None = None) -> Iterator[None]:
             raise UsageError(f"Temporal refused this: {clip(error.message, 500)}") from None
         address = client.service_client.config.target_host
         raise Unavailable(f"Temporal at {address} failed: {clip(error.message, 500)}") from error
+    except KeyError as error:
+        if not is_encoded(error):
+            raise
+        raise UsageError(f"{error.args[0]}: give the workers' `codec` in the config") from None
     except TemporalError as error:
         if isinstance(error.__cause__, CountermandError):  # The store's, which the SDK wrapped.
             raise error.__cause__ from None
         raise
+
+
+def is_encoded(error: KeyError) -> bool:
+    """A payload went through a codec that this client lacks. The SDK has no error type for it."""
+    return "Unknown payload encoding" in str(error)
 
 
 def is_gone(error: RPCError) -> bool:

@@ -15,11 +15,13 @@ from temporalio.service import RPCError
 
 from countermand.client import artifacts, cancels, repairs, truth, watching
 from countermand.client.artifacts import Saved
+from countermand.client.audit import Audit, audit
 from countermand.client.rpc import is_gone, translated
 from countermand.model import names
-from countermand.model.aftermath import home_of
+from countermand.model.aftermath import path_at_home
 from countermand.model.errors import TooLate, UnknownRun, UsageError
 from countermand.model.events import Event
+from countermand.model.forecast import Forecast, forecast
 from countermand.model.messages import CLIENT_REQUESTED, Answer, CancelRequest, Receipt
 from countermand.model.outcome import Outcome, outcome_of
 from countermand.model.questions import addressee, choose
@@ -67,6 +69,21 @@ class Run:
                 return Receipt(answer="accepted")
             return await cancels.cancel(self._handle, await self._describe(), request)
 
+    async def forecast(self, child: str | None = None) -> Forecast:
+        """What a cancel would stop, undo and leave now. Nothing is sent."""
+        with translated(self._temporal, self.id):
+            ledger = (await truth.read(self._temporal, self.id)).ledger
+            if child is not None:
+                return forecast(ledger, *cancels.child_standing(ledger, child))
+            run = await self._describe()
+            answer = await cancels.standing(run)
+        return Forecast(answer=answer) if run.close_time else forecast(ledger, ledger.root, answer)
+
+    async def audit(self) -> Audit:
+        """Each cancel, stop, undo and repair in the run's tree, and where the time went."""
+        with translated(self._temporal, self.id):
+            return await audit(self._temporal, self.id)
+
     async def outcome(self) -> Outcome:
         """Wait for the run to settle. A canceled or a failed run is an Outcome, not an error."""
         with translated(self._temporal, self.id):
@@ -112,12 +129,19 @@ class Run:
         )
 
     async def answer(
-        self, value: Any, *, to: str | None = None, by: str | None = None, key: str | None = None
+        self,
+        value: Any,
+        *,
+        to: str | None = None,
+        by: str | None = None,
+        key: str | None = None,
+        question: str | None = None,
     ) -> str:
         """Answer the open question, or the one called `to`, and give its name.
 
         Raises TooLate, having changed nothing, if it has been cancelled or answered already.
-        An answer that is repeated with the same `key` is not taken for the next question's.
+        An answer that is repeated with the same `key` is not taken for the next question's, and one
+        that gives the `question`'s text is too late once that has been replaced by another.
         """
         late = TooLate(
             f"too late: the question is no longer open; see `countermand show {self.id}`"
@@ -129,9 +153,12 @@ class Run:
             ledger = (await truth.read(self._temporal, self.id)).ledger
             if (entry := addressee(ledger, to)) is None:
                 raise late
-            home, path = home_of(ledger, entry), ledger.path(entry)
-            within = path.removeprefix(ledger.path(home)).lstrip("/")
-            answer = Answer(value=choose(entry, value), to=within, by=by)
+            answer = Answer(
+                value=choose(entry, value),
+                to=path_at_home(ledger, entry),
+                by=by,
+                question=entry.question if question is None else question,
+            )
             try:
                 await self._temporal.get_workflow_handle(entry.owner).execute_update(
                     names.ANSWER, answer.plain(), id=key
@@ -142,7 +169,7 @@ class Run:
                 raise late from None
             except RPCError as error:
                 raise (late if is_gone(error) else error) from None
-        return path
+        return ledger.path(entry)
 
     async def artifacts(self) -> list[Artifact]:
         """The artifacts so far, with each reference to the store replaced by its content."""
@@ -184,7 +211,7 @@ class Run:
                 return await self._so_far(run)
         outcome = outcome_of(ledger)
         if settled is not None:
-            outcome.result = settled.result
+            outcome.result, outcome.timing = settled.result, settled.timing
             outcome.artifacts = artifacts.keep_references(outcome.artifacts, settled.artifacts)
         return outcome
 

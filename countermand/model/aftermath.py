@@ -75,6 +75,11 @@ def home_of(ledger: Ledger, entry: Entry) -> Entry:
     return next(above for above in ledger.ancestors(entry) if above.kind == "delegation")
 
 
+def path_at_home(ledger: Ledger, entry: Entry) -> str:
+    """The path by which the delegation that started `entry` knows it."""
+    return ledger.path(entry).removeprefix(ledger.path(home_of(ledger, entry))).lstrip("/")
+
+
 def to_retry(ledger: Ledger, path: str | None) -> list[Entry]:
     """What `retry` acts on: one failed or held undo, or else every failed one."""
     faults = unclean(ledger, ledger.root)

@@ -50,6 +50,8 @@ class Call(Record):
     """For `stop`: when the grace ends, in Unix time."""
     turn: int = 0
     """Counts the times that the task has been handed to a worker."""
+    trace: dict[str, str] = Field(default_factory=dict)
+    """W3C trace context headers for the agent, filled in by the worker."""
 
 
 class Report(Record):

@@ -5,7 +5,7 @@ the actions that they describe. Anyone who can read that history can rebuild the
 of the user's code and no worker.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -18,6 +18,15 @@ from countermand.model.transcript import Chunk, Transcript
 from countermand.model.values import Record, Spend
 
 FORMAT = 1
+
+# The fields whose value after some news depends on what came before that news.
+_ORDER_MATTERS = frozenset(
+    {
+        *("phase", "error", "task_id", "context_id", "told", "obstacle", "watched", "last_word"),
+        *("holder", "in_doubt", "killed", "unclean", "question", "question_id", "choices"),
+        *("owner", "reason", "stop_by"),
+    }
+)
 
 
 class Page(Record):
@@ -54,6 +63,9 @@ class Ledger:
         self._changed: dict[str, set[str]] = {}
         self._published: list[tuple[int, Report]] = []
         self._quiet = False
+        self.moment: Callable[[], int] = lambda: 0
+        """Numbers the workflow task that is under way."""
+        self._touched_at: dict[str, int] = {}
         self.add(root)
 
     @classmethod
@@ -158,6 +170,7 @@ class Ledger:
 
     def _touch(self, entry: Entry, fields: set[str]) -> None:
         self.revision += 1
+        self._touched_at[entry.key] = self.moment()
         if entry.reason is not None:
             top = self.top(entry)
             self.unwinding[top.key] = top
@@ -212,6 +225,21 @@ class Ledger:
             yield
         finally:
             self._quiet = was
+
+    @contextmanager
+    def hearing(self, about: Iterable[str]) -> Iterator[None]:
+        """Apply news of these entries, which a reader of history will apply for itself.
+
+        The reader meets a task's news in history's order, and all of it before the task's pages.
+        So where this task has already changed an entry, the two can differ, and ours is written.
+        """
+        now = self.moment()
+        changed = [key for key in about if self._touched_at.get(key) == now]
+        with self.quietly():
+            yield
+        for key in changed:
+            for entry in self.subtree(self.entries[key]):
+                self._changed.setdefault(entry.key, {"key"}).update(_ORDER_MATTERS)
 
     def turn_page(self) -> Page | None:
         """What has changed since the last page."""

@@ -42,6 +42,15 @@ class Options(Record):
         return defaults.model_copy(update={k: v for k, v in self if v is not None})
 
 
+class Objective(Record):
+    """How soon after a cancel all children should have stopped, and the run have settled."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    stop: Seconds | None = None
+    settle: Seconds | None = None
+
+
 class Link(Record):
     """What a child delegation needs to know of its parent."""
 
@@ -65,6 +74,7 @@ class Status(Record):
     reason: str | None = None
     clean: bool | None = None
     canceled_at: float | None = None
+    slow: bool | None = None
 
 
 class Receipt(Record):
@@ -109,6 +119,8 @@ class Answer(Record):
     value: Any
     to: str | None = None
     by: str | None = None
+    question: str | None = None
+    """The text that was answered, so that the answer is not taken for a later question's."""
 
 
 class Notice(Record):

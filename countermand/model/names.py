@@ -16,6 +16,7 @@ STATE = "CountermandState"
 REASON = "CountermandReason"
 PRINCIPAL = "CountermandPrincipal"
 CLEAN = "CountermandClean"
+SLOW = "CountermandSlow"
 CANCELING_SINCE = "CountermandCancelingSince"
 
 # Signals, updates and queries.

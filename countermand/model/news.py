@@ -24,9 +24,16 @@ _FROM_A_CHILD = (
 def hear(ledger: Ledger, report: Report) -> list[Chunk]:
     """Apply one report. Gives the output in it that was news."""
     entry = ledger.entries[report.key]
-    if report.task_id is not None and entry.task_id is None:
-        # A stop that was sent without the id may not have found the task.
-        ledger.change(entry, task_id=report.task_id, told=False)
+    if report.task_id not in (None, entry.task_id):
+        current = not report.read_back and report.turn == entry.turn
+        if entry.task_id is None or (entry.live and current):
+            # Some agents take an answer as a new task. No stop so far has named this one.
+            ledger.change(entry, task_id=report.task_id, told=False)
+        elif entry.live:
+            return []  # The task has been replaced, so its end is not this entry's.
+        elif entry.answered and current:
+            left = f"its answer started the task {report.task_id}, which was not stopped"
+            ledger.change(entry, unclean=left)
     known = {
         "protocol": report.protocol,
         "context_id": report.context_id,
@@ -59,7 +66,8 @@ def _end(ledger: Ledger, entry: Entry, report: Report) -> None:
             error = error or report.detail or "the agent canceled the task itself"
         ledger.change(entry, error=error, question=None, obstacle=None)
     if not report.read_back:
-        ledger.change(entry, watched=False, last_word=True)
+        # The stream may say what the agent left behind, where a read-back does not.
+        ledger.change(entry, watched=False, last_word=True, unclean=entry.unclean or report.unclean)
 
 
 def _carry_on(ledger: Ledger, entry: Entry, report: Report) -> None:

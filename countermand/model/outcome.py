@@ -44,6 +44,8 @@ class Timing(Record):
 
     stop_ms: int | None = None
     settle_ms: int | None = None
+    missed: list[str] | None = _optional()
+    """The parts of the latency objective that it missed: `stop`, `settle`."""
 
 
 class Cost(Spend):

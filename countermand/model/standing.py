@@ -30,8 +30,9 @@ def effect(entry: Entry) -> str:
         return "irreversible" if entry.irreversible else "kept"
     if entry.irreversible or entry.undo is not None:
         return "unknown"
-    # An agent that was stopped half way has done whatever it did.
-    return "kept" if entry.kind == "agent" else "none"
+    # An agent that was stopped half way, or a step that was not seen to end, did whatever it did.
+    unseen = entry.overdue and entry.phase == "canceled"
+    return "kept" if entry.kind == "agent" or unseen else "none"
 
 
 def stop(entry: Entry) -> str | None:

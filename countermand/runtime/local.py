@@ -18,6 +18,7 @@ from temporalio.service import RPCError
 
 from countermand.model.errors import Unavailable, clip
 from countermand.saga.search import KEYS
+from countermand.settings import traces
 from countermand.settings.store import data_folder
 
 SETTINGS = (
@@ -46,7 +47,7 @@ class LocalTemporal:
 
     async def connect(self) -> Client:
         """A Temporal client of this server, whatever the TEMPORAL_* settings say."""
-        return await Client.connect(self.address)
+        return await Client.connect(self.address, interceptors=traces.interceptors())
 
 
 def find_cli() -> Path:

@@ -12,6 +12,7 @@ from temporalio import activity, workflow
 from temporalio.runtime import (
     LogForwardingConfig,
     LoggingConfig,
+    PrometheusConfig,
     Runtime,
     TelemetryConfig,
     TelemetryFilter,
@@ -21,11 +22,15 @@ from countermand.model.errors import UsageError
 from countermand.model.text import plain
 
 FORMAT_VARIABLE = "COUNTERMAND_LOG_FORMAT"
+METRICS_VARIABLE = "COUNTERMAND_METRICS"
 LEVEL_VARIABLE = "COUNTERMAND_LOG_LEVEL"
 
 
-def configure(json: bool = False, level: str = "info") -> None:
-    """The two variables, where set, override `level` and can turn `json` on."""
+def configure(json: bool = False, level: str = "info", metrics: str | None = None) -> None:
+    """The two variables, where set, override `level` and can turn `json` on.
+
+    With `metrics`, a HOST:PORT, Temporal's runtime also serves Prometheus there.
+    """
     level = os.environ.get(LEVEL_VARIABLE, level).upper()
     if level not in logging.getLevelNamesMapping():
         raise UsageError(f"{LEVEL_VARIABLE} must be debug, info, warning or error, not {level!r}")
@@ -65,8 +70,18 @@ def configure(json: bool = False, level: str = "info") -> None:
         filter=TelemetryFilter(core_level="ERROR", other_level="ERROR"),
         forwarding=LogForwardingConfig(logging.getLogger("temporalio.core")),
     )
+    endpoint = metrics and PrometheusConfig(
+        metrics, counters_total_suffix=True, unit_suffix=True, durations_as_seconds=True
+    )
+    try:
+        runtime = Runtime(telemetry=TelemetryConfig(logging=core, metrics=endpoint or None))
+    except (ValueError, RuntimeError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UsageError(
+            f"cannot serve metrics at {metrics!r} ({cause}); give a free IP:PORT"
+        ) from None
     with contextlib.suppress(RuntimeError):  # The program has made a runtime of its own.
-        Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=core)))
+        Runtime.set_default(runtime)
 
 
 class _Stderr(logging.Handler):

@@ -26,7 +26,9 @@ from countermand.runtime import namespace, stock
 from countermand.runtime.agents import AgentActivities
 from countermand.runtime.discovery import Found, Source, discover
 from countermand.runtime.errands import Errands
+from countermand.saga import metrics
 from countermand.saga.definition import Delegation
+from countermand.saga.details import Details
 from countermand.saga.followup import FollowUp, Sweep
 from countermand.saga.services import Supersede, Withdrawn, catalog
 from countermand.saga.steps import activity_name
@@ -72,6 +74,8 @@ class CountermandPlugin(SimplePlugin):
         client = config["client"]
         config["client"] = with_converter(client, extend(client.data_converter, self._config))
         found = self._add_workflows(config)
+        config["interceptors"] = [*config["interceptors"], Details()]
+        metrics.objectives[config["task_queue"]] = self._config.objective
         own = [*(config.get("activities") or ()), *stock.activities(self._config)]
         taken = {activity_name(each) for each in own}
         config["activities"] = own + [

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from temporalio import activity
 
-from countermand.agents.base import Agent, Reports
+from countermand.agents.base import Agent
 from countermand.model.calls import Report
 from countermand.model.errors import ConfigError, describe
 from countermand.model.messages import Batch, Job
 from countermand.runtime.outbox import PROMPTLY, Outbox
+from countermand.runtime.tracing import traced
 
 _SLOW_PREPARATION = 0.5
 """A send that had to wait longer than this asks the workflow again, which may have cancelled."""
@@ -142,7 +143,7 @@ class Shift:
                     self._put(progress, agent, unsent)
                     return
                 progress.in_flight = True
-            await self._relay(progress, agent, getattr(agent, job.action)(job.call))
+            await self._relay(progress, agent)
         except Exception as error:
             if not isinstance(error, ConfigError):
                 logger.exception("an adapter failed")
@@ -163,16 +164,19 @@ class Shift:
         slow = time.monotonic() - began > _SLOW_PREPARATION
         return unsent or (Report(state="unsent", retry_in=0) if slow else None)
 
-    async def _relay(self, progress: _Progress, agent: Agent, reports: Reports) -> None:
-        async with contextlib.aclosing(reports):
-            async for report in reports:
-                if report.state == "unsent" and report.retry_in == 0:
-                    report.retry_in = 0.1
-                progress.in_flight &= report.task_id is None and report.state is None
-                progress.held |= report.held
-                self._put(progress, agent, report)
-                if not self._keep(progress):
-                    return
+    async def _relay(self, progress: _Progress, agent: Agent) -> None:
+        with traced(progress.job):
+            async with contextlib.aclosing(
+                getattr(agent, progress.job.action)(progress.job.call)
+            ) as reports:
+                async for report in reports:
+                    if report.state == "unsent" and report.retry_in == 0:
+                        report.retry_in = 0.1
+                    progress.in_flight &= report.task_id is None and report.state is None
+                    progress.held |= report.held
+                    self._put(progress, agent, report)
+                    if not self._keep(progress):
+                        return
 
     async def _stop(self, progress: _Progress) -> None:
         call, agent = progress.job.call, None
@@ -183,7 +187,7 @@ class Shift:
             left = (call.stop_by or 0) - max(min(time.time(), sent_at + 1), sent_at)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(max(left, 1)):
-                    await self._relay(progress, agent, agent.stop(call))
+                    await self._relay(progress, agent)
         except Exception as error:
             self._put(progress, agent, Report(obstacle=f"unreachable: {describe(error)}"))
 

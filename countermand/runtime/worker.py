@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -28,7 +29,7 @@ def serve(*sources: Source, task_queue: str | None = None, config: ConfigSource 
     """Be a worker for these modules, packages or delegations, until SIGTERM or Ctrl-C."""
 
     async def main() -> None:
-        logs.configure()
+        logs.configure(metrics=os.environ.get(logs.METRICS_VARIABLE))
         await work(await connect(task_queue=task_queue, config=config), sources)
 
     try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from temporalio import workflow
 from temporalio.common import RawValue, WorkflowIDReusePolicy
-from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.exceptions import TerminatedError, TimeoutError, WorkflowAlreadyStartedError
 
 from countermand.model import limits, names
 from countermand.model.errors import clip, describe
@@ -107,7 +107,9 @@ class ChildWork(Work[T]):
     def _closed(self, handle: asyncio.Future[Any]) -> None:
         entry, error = self._entry, failure_of(handle)
         del self._run.stoppers[entry.key]
-        if entry.settled_at is None or entry.verdict is None:
+        # One that was cut off after its last notice is an orphan all the same, and will be swept.
+        cut_off = error is not None and isinstance(error.__cause__, TerminatedError | TimeoutError)
+        if entry.settled_at is None or entry.verdict is None or cut_off:
             how = describe(error.__cause__ or error) if error else "it sent none"
             lost = f"it closed with no Outcome ({how}), so what it left behind is unknown"
             self._ledger.move(entry, "failed", unclean=lost, error=lost, asking=False)

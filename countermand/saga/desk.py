@@ -16,12 +16,12 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, CancelledError, TimeoutError, TimeoutType
 
 from countermand.model import names, winddown
-from countermand.model.calls import Call, Report
+from countermand.model.calls import ENDED, Call, Report
 from countermand.model.entry import Entry
 from countermand.model.messages import Action, Batch, Job
 from countermand.model.news import give_up_sending, hear
-from countermand.model.values import Part
-from countermand.saga import payloads
+from countermand.model.values import Part, Spend
+from countermand.saga import metrics, payloads
 
 if TYPE_CHECKING:
     from countermand.saga.engine import Engine
@@ -62,6 +62,8 @@ class AgentDesk:
         self._lost: set[str] = set()
         """The queues of holders that did not answer."""
         self._flushes = 0
+        self._told_at: dict[str, float] = {}
+        self.spent_when_told: dict[str, Spend] = {}
 
     def start(
         self, entry: Entry, parts: list[Part], cwd: str | None, deadline: float | None
@@ -76,6 +78,9 @@ class AgentDesk:
     def stop(self, entry: Entry) -> None:
         self._stops[entry.key] = entry
         self._engine.poke()
+        if entry.key not in self.spent_when_told:
+            self.spent_when_told[entry.key] = entry.spend or Spend()
+            self._told_at[entry.key] = workflow.time()
         if unheard := self._unheard.pop(entry.key, None):
             # If no worker has taken the send yet, none now will. One that has carries on.
             unheard.cancel()
@@ -91,14 +96,18 @@ class AgentDesk:
         """Take in reports, which history has already: from a signal or an activity's result."""
         reports = [Report.model_validate(each) for each in payloads.unpack(raw) or []]
         self._flushes += any(report.chunks or report.progress for report in reports)
-        for report in reports:
-            with self._ledger.quietly():
+        with self._ledger.hearing(report.key for report in reports):
+            for report in reports:
                 self._hear(report)
+        for report in reports:
             self._after(report)
 
     def _hear(self, report: Report) -> None:
         if report.key in self._ledger.entries:
             hear(self._ledger, report)
+        if report.state in ENDED and report.key in self._told_at:
+            took = workflow.time() - self._told_at.pop(report.key)
+            metrics.time("agent_stop_latency", took, agent=self._ledger.entries[report.key].target)
 
     def _after(self, report: Report) -> None:
         entry = self._ledger.entries.get(report.key)

@@ -28,8 +28,9 @@ from countermand.model.entry import Entry
 from countermand.model.errors import clip, describe
 from countermand.model.ledger import Ledger
 from countermand.model.outcome import undo_argument
+from countermand.model.transcript import Chunk
 from countermand.model.values import Reason
-from countermand.saga import payloads
+from countermand.saga import metrics, payloads
 from countermand.saga.desk import AgentDesk
 
 Send = Callable[[], int]
@@ -43,6 +44,7 @@ _ROOM_FOR_STOPS = 1990
 class Engine:
     def __init__(self, ledger: Ledger, grace: float) -> None:
         self.ledger = ledger
+        ledger.moment = workflow.info().get_current_history_length
         self.grace = grace
         self.task_queue = workflow.info().task_queue
         self.desk = AgentDesk(self)
@@ -239,8 +241,12 @@ class Engine:
             if error := failure_of(future):
                 why = f"{entry.undo} failed: {explain(error)}"
                 self.ledger.change(entry, undo_state="failed", undo_error=why)
+                metrics.count("failed_undos", undo=str(entry.undo))
             else:
                 self.ledger.change(entry, undo_state="done", undo_error=None)
+                if (part := payloads.as_file(future.result())) is not None:
+                    chunk = Chunk(id=entry.key, name=part.filename, parts=[part], complete=True)
+                    self.ledger.publish(entry, chunk)
 
         assert entry.undo is not None
         argument = payloads.pack(undo_argument(self.ledger, entry))

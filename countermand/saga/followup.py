@@ -18,8 +18,8 @@ from countermand.model import aftermath, names
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Estate, Repair, Sighting
-from countermand.model.outcome import outcome_of, unclean
-from countermand.saga import payloads
+from countermand.model.outcome import Outcome, outcome_of, unclean
+from countermand.saga import metrics, payloads
 from countermand.saga.engine import Engine
 
 HORIZON = 7 * 86400.0
@@ -35,6 +35,8 @@ class Chase(Engine):
         super().__init__(Ledger.restore(estate.ledger), estate.grace)
         self._began = workflow.time()
         self._looking = 0
+        if self.ledger.root.unclean == aftermath.UNSWEPT:
+            metrics.count("orphans")
         aftermath.take_over(self.ledger, self._began + self.grace)
         for entry in filter(self.ledger.owns, self.ledger.entries.values()):
             self._outwait(entry, estate.closed_at or self._began)
@@ -79,7 +81,7 @@ class Chase(Engine):
     def _looked(self, look: asyncio.Future[Any]) -> None:
         self._looking -= 1
         for sighting in map(Sighting.model_validate, look.result()):
-            with self.ledger.quietly():
+            with self.ledger.hearing([sighting.key]):
                 aftermath.learn(self.ledger, sighting)
             child = self.ledger.entries[sighting.key]
             if child.live and child.cause is not None and not child.overdue:
@@ -97,6 +99,9 @@ class FollowUp:
     def __init__(self) -> None:
         self._chase: Chase | None = None
         self._early: list[RawValue] = []
+
+    def outcome_so_far(self) -> Outcome | None:
+        return outcome_of(self._chase.ledger) if self._chase else None
 
     @workflow.signal(name=names.REPORTS)
     def reports(self, reports: RawValue) -> None:

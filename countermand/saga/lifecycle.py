@@ -16,10 +16,10 @@ from countermand.model.errors import UsageError, describe
 from countermand.model.ledger import Ledger, Snapshot
 from countermand.model.messages import Answer, CancelRequest, Claim, Execution, Notice, Options
 from countermand.model.news import take_notice
-from countermand.model.outcome import outcome_of, unclean
+from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.model.questions import addressee, choose
 from countermand.model.values import Part, portable
-from countermand.saga import payloads, questions, search
+from countermand.saga import metrics, payloads, questions, search
 from countermand.saga.api import Saga
 from countermand.saga.run import Run
 from countermand.saga.scopes import run_code
@@ -38,6 +38,10 @@ class DelegationWorkflow:
         self._goes = 0
         self._result = payloads.NOTHING
         self._json: Any = None
+        self._outcome: Outcome | None = None
+
+    def outcome_so_far(self) -> Outcome:
+        return self._outcome or outcome_of(self._run.ledger)
 
     # Messages. They take raw values, because Temporal drops a signal that fails to decode.
 
@@ -59,7 +63,7 @@ class DelegationWorkflow:
     def notice(self, raw: RawValue) -> None:
         run, notice = self._run, Notice.model_validate(payloads.unpack(raw))
         run.signals += 1
-        with run.ledger.quietly():
+        with run.ledger.hearing([notice.key]):
             take_notice(run.ledger, notice)
         if notice.ledger is not None:
             run.count_adopted(run.ledger.entries[notice.key])
@@ -85,7 +89,8 @@ class DelegationWorkflow:
             answer = Answer.model_validate(portable(payloads.unpack(raw)))
             entry = addressee(run.ledger, answer.to)
             cancelled = workflow.cancellation_reason() is not None and run.root.committed is None
-            if entry is None or cancelled or not run.ledger.owns(entry):
+            stale = entry is not None and answer.question not in (None, entry.question)
+            if entry is None or stale or cancelled or not run.ledger.owns(entry):
                 raise ApplicationError("the question is no longer open", type=names.TOO_LATE)
             choose(entry, answer.value)
         except (UsageError, ValueError) as error:
@@ -171,7 +176,10 @@ class DelegationWorkflow:
         run.ledger.change(root, **settled)
         result = self._json if root.verdict == "completed" else None
         snapshot.entries[0] = root.model_copy(update={"result": result})
-        outcome = outcome_of(Ledger.restore(snapshot))
+        final = Ledger.restore(snapshot)
+        outcome = self._outcome = outcome_of(final)
+        outcome.timing.missed = metrics.missed(outcome.timing) or None
+        metrics.settled(final, bool(outcome.clean), run.link is None, run.desk.spent_when_told)
         run.flush({names.OUTCOME: outcome.model_dump(mode="json")})
 
     async def _cancel_self(self) -> None:

@@ -14,7 +14,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
 from countermand.model import limits
-from countermand.model.values import portable
+from countermand.model.values import Part, portable
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -42,6 +42,17 @@ def as_json(raw: RawValue | None) -> Any:
     if value is None or isinstance(value, bytes):
         return value if value is None else value.decode()
     raise ValueError(f"a {type(value).__name__} is not JSON")
+
+
+def as_file(raw: RawValue | None) -> Part | None:
+    """The value, if it is a Part with a file name."""
+    try:
+        value = as_json(raw)
+        part = Part.model_validate(value)
+    except Exception:
+        return None
+    is_file = part.filename and (part.text is not None or part.raw is not None)
+    return part if is_file and value.keys() <= Part.model_fields.keys() else None
 
 
 def tolerant(handler: Handler) -> Handler:

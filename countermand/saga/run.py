@@ -267,6 +267,7 @@ class Run(Engine):
             reason=self.root.reason.code if self.root.reason else None,
             clean=memo.get(names.OUTCOME, {}).get("clean"),
             canceled_at=self.root.canceled_at,
+            slow="missed" in memo.get(names.OUTCOME, {}).get("timing", {}) or None,
         )
         if status != self._status:
             self._status = status

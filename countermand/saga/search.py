@@ -13,8 +13,9 @@ STATE = SearchAttributeKey.for_keyword(names.STATE)
 REASON = SearchAttributeKey.for_keyword(names.REASON)
 PRINCIPAL = SearchAttributeKey.for_keyword(names.PRINCIPAL)
 CLEAN = SearchAttributeKey.for_bool(names.CLEAN)
+SLOW = SearchAttributeKey.for_bool(names.SLOW)
 CANCELING_SINCE = SearchAttributeKey.for_datetime(names.CANCELING_SINCE)
-KEYS: list[SearchAttributeKey[Any]] = [STATE, REASON, PRINCIPAL, CLEAN, CANCELING_SINCE]
+KEYS: list[SearchAttributeKey[Any]] = [STATE, REASON, PRINCIPAL, CLEAN, SLOW, CANCELING_SINCE]
 
 registered: set[str] = set()
 """The namespaces in which this process has seen them all to be registered."""
@@ -44,6 +45,7 @@ def update(status: Status, principal: str | None) -> None:
         (REASON, status.reason),
         (PRINCIPAL, principal),
         (CLEAN, status.clean),
+        (SLOW, status.slow),
         (CANCELING_SINCE, since),
     ]
     have = workflow.info().typed_search_attributes

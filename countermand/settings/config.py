@@ -12,6 +12,7 @@ from countermand.agents.acp.settings import ACPSettings
 from countermand.model import limits
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
+from countermand.model.messages import Objective
 from countermand.settings.documents import Document
 from countermand.settings.gateway import GatewaySettings
 
@@ -45,6 +46,9 @@ class Config(Section):
     agents: dict[str, AgentSettings] = Field(default_factory=dict)
     store: StoreSettings = Field(default_factory=StoreSettings)
     gateway: GatewaySettings = Field(default_factory=GatewaySettings)
+    codec: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
+    """`module:name` of a Temporal `PayloadCodec`, or of a function that returns one."""
+    objective: Objective = Field(default_factory=Objective)
     sweep_every: Seconds = 60
     """How often orphans are looked for. With 0, this worker installs no schedule."""
     host: str | None = Field(default=None, min_length=1, max_length=200)

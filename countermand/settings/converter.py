@@ -1,13 +1,17 @@
 """The data converter that Countermand needs, built on whichever one a client already has."""
 
 import base64
+import os
+import pkgutil
+import sys
 from dataclasses import replace
 
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.contrib.pydantic import PydanticPayloadConverter
-from temporalio.converter import DataConverter, DefaultPayloadConverter
+from temporalio.converter import DataConverter, DefaultPayloadConverter, PayloadCodec
 
+from countermand.model.errors import describe
 from countermand.model.values import Part
 from countermand.settings.config import Config
 from countermand.settings.store import storage
@@ -19,7 +23,22 @@ def extend(converter: DataConverter, config: Config) -> DataConverter:
         converter = replace(converter, payload_converter_class=PydanticPayloadConverter)
     if converter.external_storage is None:
         converter = replace(converter, external_storage=storage(config.store))
+    if converter.payload_codec is None and config.codec is not None:
+        converter = replace(converter, payload_codec=_codec(config, config.codec))
     return converter
+
+
+def _codec(config: Config, name: str) -> PayloadCodec:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found = pkgutil.resolve_name(name)
+        codec = found if isinstance(found, PayloadCodec) else found()
+    except Exception as error:
+        raise config.error(("codec",), f"cannot load {name}: {describe(error)}") from None
+    if not isinstance(codec, PayloadCodec):
+        raise config.error(("codec",), f"{name} is not a PayloadCodec")
+    return codec
 
 
 def storing_over(size: int, converter: DataConverter) -> DataConverter:

@@ -40,7 +40,7 @@ async def test_watchers_see_output_as_it_comes_and_leaving_harms_nothing(fleet, 
     async def until_output():
         async for event in run.events():
             if event.source == "last" and event.chunk:
-                return event
+                break
 
     async def everything():
         return [event async for event in run.events()]

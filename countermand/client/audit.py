@@ -1,0 +1,212 @@
+"""Who asked for what in a run's tree, what each child answered, and where the time went."""
+
+import json
+from typing import Any
+
+from pydantic import Field
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from countermand.client.history import History, kind, time_of
+from countermand.client.rpc import is_gone
+from countermand.model import names
+from countermand.model.events import Event
+from countermand.model.messages import CancelRequest
+from countermand.model.values import Reason, Record
+
+_UNDO_ENDS = ("undone", "undo-failed", "undo-held")
+
+
+class Line(Record):
+    """`what` is cancel, canceling, told, obstacle, stopped, undo, answer, repair, and so on."""
+
+    time: float
+    what: str
+    source: str = ""
+    by: str | None = None
+    door: str | None = None
+    reason: Reason | None = None
+    text: str | None = None
+
+
+class Span(Record):
+    name: str
+    start_ms: int
+    ms: int
+
+
+class Audit(Record):
+    id: str
+    lines: list[Line] = Field(default_factory=list)
+    waterfall: list[Span] = Field(default_factory=list)
+    """From the first cancel, or the failure, until the run settled."""
+
+
+async def audit(client: Client, run: str) -> Audit:
+    lines: list[Line] = []
+    await _Reader(client, History(client, run), "", lines).read()
+    lines.sort(key=lambda line: line.time)
+    return Audit(id=run, lines=lines, waterfall=_waterfall(lines))
+
+
+class _Reader:
+    def __init__(self, client: Client, history: History, path: str, lines: list[Line]) -> None:
+        self._client = client
+        self._history = history
+        self._path = path
+        self._lines = lines
+        self._said: dict[tuple[str, str], str | None] = {}
+        self._signaled = False
+
+    async def read(self) -> None:
+        history, children = self._history, []
+        async for record, events in history.events(wait=False):
+            await self._record(record)
+            for event in events:
+                self._event(event)
+            if record.HasField("child_workflow_execution_started_event_attributes"):
+                children.append(getattr(record, kind(record)).workflow_execution)
+        for child in children:
+            if child.workflow_id.startswith(history.run + "/"):
+                path = self._at(child.workflow_id.removeprefix(history.run + "/"))
+                below = History(self._client, child.workflow_id, child.run_id)
+                await _Reader(self._client, below, path, self._lines)._read_if_there()
+        if history.closed_at is not None and not history.run.startswith(names.FOLLOW_UP):
+            follow_up = names.follow_up_id(history.run, history.execution or "")
+            self._history = History(self._client, follow_up)
+            await self._read_if_there()
+
+    async def _read_if_there(self) -> None:
+        try:
+            await self.read()
+        except RPCError as error:
+            if not is_gone(error):
+                raise
+
+    def _at(self, source: str) -> str:
+        return f"{self._path}/{source}".strip("/")
+
+    def _add(self, time: float, what: str, source: str = "", **fields: Any) -> None:
+        self._lines.append(Line(time=time, what=what, source=self._at(source), **fields))
+
+    def _add_once(self, time: float, what: str, source: str, text: str | None) -> None:
+        if self._said.get((what, source), "") != text:
+            self._said[what, source] = text
+            self._add(time, what, source, text=text)
+
+    async def _record(self, record: HistoryEvent) -> None:
+        history, time, details = self._history, time_of(record), getattr(record, kind(record))
+        following = history.run.startswith(names.FOLLOW_UP)
+        match kind(record).removesuffix("_event_attributes"):
+            case "workflow_execution_started" if following:
+                self._add(time, "follow-up", text="took over")
+            case "workflow_execution_completed" if following:
+                self._add(time, "follow-up", text="nothing is left")
+            case "workflow_execution_started" if not self._path:
+                self._add(time, "started", by=details.identity)
+            case "workflow_execution_terminated":
+                self._add(time, "terminated", by=details.identity, text=details.reason or None)
+            case "workflow_execution_timed_out":
+                self._add(time, "timed-out")
+            case "workflow_execution_signaled" if details.signal_name == names.CANCEL:
+                values = [await history.decode(each) for each in details.input.payloads[:1]]
+                self._signaled = True
+                self._cancel(time, values[0] if values else None, "signal", details.identity)
+            case "workflow_execution_cancel_requested":
+                self._native_cancel(time, details.cause, details.identity)
+            case "workflow_execution_update_accepted":
+                given = details.accepted_request.input
+                self._update(time, given.name, await history.decode(given.args.payloads[0]))
+        for report in history.heard:
+            if report.obstacle and (entry := history.ledger.entries.get(report.key)):
+                self._add_once(time, "obstacle", history.ledger.path(entry), report.obstacle)
+
+    def _native_cancel(self, time: float, cause: str, identity: str) -> None:
+        if cause.startswith(names.PREFIX):
+            return  # The run asked for it, so as to close as Canceled.
+        try:
+            value = json.loads(cause) if cause.startswith("{") else cause
+        except (ValueError, RecursionError):
+            value = cause
+        # Our own doors send the signal first, and then the same again as Temporal's cancel.
+        if not (
+            self._signaled and isinstance(value, dict) and value.get("door") not in (None, "parent")
+        ):
+            self._cancel(time, value, "temporal", identity)
+
+    def _cancel(self, time: float, value: object, door: str, identity: str) -> None:
+        request = CancelRequest.read(value)
+        self._add(
+            time,
+            "cancel",
+            request.child or "",
+            by=request.by or identity or None,
+            door=request.door or door,
+            reason=request.reason,
+        )
+
+    def _update(self, time: float, name: str, value: dict[str, Any]) -> None:
+        ledger = self._history.ledger
+        if name == names.ANSWER:
+            said = json.dumps(value.get("value"), ensure_ascii=False)[:200]
+            self._add(time, "answer", value.get("to") or "", by=value.get("by"), text=said)
+        elif name == names.REPAIR:
+            entries = [
+                ledger.entries[key] for key in value.get("keys", []) if key in ledger.entries
+            ]
+            text = ": ".join(filter(None, (value["action"], value.get("note"))))
+            for source in [ledger.path(entry) for entry in entries] or [""]:
+                self._add(time, "repair", source, by=value.get("by"), text=text)
+
+    def _event(self, event: Event) -> None:
+        if (
+            event.type == "state"
+            and not self._path
+            and not self._history.run.startswith(names.FOLLOW_UP)
+        ):
+            if event.state in ("canceling", "completed", "canceled", "failed"):
+                what = "canceling" if event.state == "canceling" else "settled"
+                self._add(event.time, what, reason=event.reason, text=event.state)
+        elif event.type == "status" and event.kind not in ("question", "branch"):
+            if event.state == "canceling":
+                what = "awaited" if event.kind == "step" else "told"
+                self._add_once(event.time, what, event.source, None)
+            elif event.stop not in (None, "not-started") or ("awaited", event.source) in self._said:
+                how = event.stop or ("unknown" if event.effect == "unknown" else event.state)
+                self._add_once(event.time, "stopped", event.source, how)
+            if event.effect == "undoing":
+                self._add_once(event.time, "undo", event.source, "undoing")
+            elif event.effect in _UNDO_ENDS:
+                failure = f": {event.text}" if event.effect == "undo-failed" else ""
+                self._add_once(event.time, "undo", event.source, f"{event.effect}{failure}")
+
+
+def _waterfall(lines: list[Line]) -> list[Span]:
+    own = [line for line in lines if not line.source]
+    end = next(
+        (line.time for line in own if line.what == "settled"), lines[-1].time if lines else 0
+    )
+    seen = next((line.time for line in own if line.what == "canceling"), None)
+    asked = next((line.time for line in own if line.what == "cancel"), None)
+    settled = next((line for line in own if line.what == "settled"), None)
+    if seen is None and (asked is None or (settled and settled.text != "canceled")):
+        return []
+    seen = end if seen is None else seen
+    began = seen if asked is None else min(asked, seen)
+    spans, open_since = [("reach the run", began, seen)] * (began < seen), {}
+    for line in (line for line in lines if line.source and seen <= line.time <= end):
+        action = "undo" if line.what == "undo" else "stop"
+        if line.what in ("told", "awaited") or line.text == "undoing":
+            open_since[f"{action} {line.source}"] = line.time
+        elif line.what in ("stopped", "undo") and f"{action} {line.source}" in open_since:
+            spans.append(
+                (f"{action} {line.source}", open_since.pop(f"{action} {line.source}"), line.time)
+            )
+    spans += [(name, since, end) for name, since in open_since.items()]
+    last = max((finish for _, _, finish in spans), default=began)
+    spans += [("settle", last, end)] * (last < end)
+    return [
+        Span(name=name, start_ms=round((start - began) * 1000), ms=round((finish - start) * 1000))
+        for name, start, finish in sorted(spans, key=lambda span: span[1:])
+    ]

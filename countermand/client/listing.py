@@ -1,0 +1,148 @@
+"""Lists runs from Temporal's visibility store, with their follow-ups laid over them."""
+
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
+from temporalio.service import RPCError
+
+from countermand.client import fleet, orphans, truth
+from countermand.client.cancels import status_of
+from countermand.client.repairs import quoted
+from countermand.client.rpc import is_encoded, is_gone
+from countermand.model import names
+from countermand.model.errors import UsageError
+from countermand.model.messages import ORPHANED, Status
+from countermand.model.outcome import SETTLED
+from countermand.model.values import Record
+from countermand.saga import search
+
+STATES = ("working", "input-required", "canceling", *SETTLED)
+_RUNS = f"(WorkflowType NOT STARTS_WITH '{names.PREFIX}' OR WorkflowType = '{names.WITHDRAWN}')"
+_OURS = (names.OPTIONS, names.JOURNAL, names.STATUS)
+
+
+class Listed(Record):
+    id: str
+    delegation: str
+    state: str
+    clean: bool | None
+    reason: str | None
+    started: datetime
+    canceling_since: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Filter:
+    state: str | None = None
+    reason: str | None = None
+    delegation: str | None = None
+    needs_attention: bool = False
+    canceling_over: float | None = None
+    children: bool = False
+
+    def admits(self, run: Listed) -> bool:
+        since = run.canceling_since.timestamp() if run.canceling_since else float("inf")
+        return (
+            self.state in (None, run.state)
+            and self.reason in (None, run.reason)
+            and self.delegation in (None, run.delegation)
+            and (not self.needs_attention or run.clean is False)
+            and (self.canceling_over is None or time.time() - since >= self.canceling_over)
+        )
+
+
+async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
+    """Open runs first, then the latest closed. The query narrows, and `wanted` decides."""
+    if wanted.state not in (None, *STATES):
+        raise UsageError(f"there is no state {wanted.state!r}; use one of {', '.join(STATES)}")
+    seen = set()
+    async for run in client.list_workflows(await _query(client, wanted), page_size=200):
+        if not any(key in run.raw_info.memo.fields for key in _OURS):
+            continue
+        seen.add(names.follow_up_id(run.id, run.run_id))
+        # A child that is stuck or orphaned may be so while its root looks well.
+        in_trouble = wanted.needs_attention or wanted.canceling_over is not None
+        shown = run.parent_id is None or wanted.children or in_trouble
+        if shown and wanted.admits(listed := await _listed(client, run)):
+            yield listed
+    if wanted.needs_attention:
+        async for listed in _past_retention(client, seen):
+            if wanted.admits(listed):
+                yield listed
+
+
+async def _query(client: Client, wanted: Filter) -> str:
+    conditions = [_RUNS]
+    if wanted.delegation is not None:
+        conditions.append(f"WorkflowType = {quoted(wanted.delegation)}")
+    if wanted.canceling_over is not None or wanted.state not in (None, *SETTLED):
+        conditions.append("ExecutionStatus = 'Running'")
+    if await fleet.is_searchable(client):
+        # An orphan's attributes are those that it had when it was cut off.
+        orphan = await orphans.query(client)
+        state = "canceling" if wanted.canceling_over is not None else wanted.state
+        if state not in (None, "working"):
+            conditions.append(f"({names.STATE} = '{state}' OR {orphan})")
+        if wanted.reason is not None:
+            withdrawn = f"WorkflowType = '{names.WITHDRAWN}'"
+            conditions.append(
+                f"({names.REASON} = {quoted(wanted.reason)} OR {withdrawn} OR {orphan})"
+            )
+        if wanted.needs_attention:
+            conditions.append(f"({names.CLEAN} = false OR {orphan})")
+    return " AND ".join(conditions)
+
+
+async def _listed(client: Client, run: WorkflowExecution) -> Listed:
+    try:
+        status = await status_of(run)
+    except KeyError as error:
+        if not is_encoded(error):
+            raise
+        # Another fleet's, in the same namespace. No codec touches search attributes.
+        known = run.typed_search_attributes
+        status = Status(
+            state=known.get(search.STATE, "unknown"),
+            reason=known.get(search.REASON),
+            clean=known.get(search.CLEAN),
+        )
+    listed = Listed(
+        id=run.id,
+        delegation="" if run.workflow_type == names.WITHDRAWN else run.workflow_type,
+        state=status.state,
+        clean=status.clean,
+        reason=status.reason,
+        started=run.start_time,
+    )
+    if orphans.is_orphan(run):
+        listed.state, listed.reason, listed.clean = "failed", ORPHANED, False
+    elif status.state == "canceling" and status.canceled_at is not None:
+        listed.canceling_since = datetime.fromtimestamp(status.canceled_at, UTC)
+    if listed.clean is False:
+        try:
+            follow_up = client.get_workflow_handle(names.follow_up_id(run.id, run.run_id))
+            listed.clean = (await follow_up.describe()).status == WorkflowExecutionStatus.COMPLETED
+        except RPCError as error:
+            if not is_gone(error):
+                raise
+    return listed
+
+
+async def _past_retention(client: Client, seen: set[str]) -> AsyncIterator[Listed]:
+    query = f"WorkflowType = '{names.FOLLOW_UP}' AND ExecutionStatus = 'Running'"
+    async for follow_up in client.list_workflows(query):
+        if follow_up.id not in seen and (
+            ledger := await truth.read_follow_up(client, follow_up.id)
+        ):
+            root = ledger.root
+            yield Listed(
+                id=root.owner,
+                delegation=root.target,
+                state=root.verdict or "failed",
+                clean=False,
+                reason=root.reason.code if root.reason else None,
+                started=follow_up.start_time,
+            )
