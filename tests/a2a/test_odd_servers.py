@@ -135,6 +135,21 @@ async def test_the_read_back_of_another_task_confirms_nothing():
     assert stopping.latest("state") is None
 
 
+async def test_a_send_and_a_cancel_carry_the_trace_context():
+    trace = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
+    post = methods(
+        SendMessage=greeting(trace["traceparent"]),
+        CancelTask=result(task("CANCELED")),
+        GetTask=result(task("WORKING")),
+    )
+    async with stub(post) as server, Worker(server.url) as worker:
+        assert (await worker.start(trace=trace)).text == trace["traceparent"]
+        stopping = worker.stop(new_call(task_id="t1", trace=trace))
+        await stopping.until(lambda h: "acknowledged" in (h.latest("obstacle") or ""))
+    traced = {r.sent["method"] for r in server.requests if "traceparent" in r.headers}
+    assert traced == {"SendMessage", "CancelTask"}
+
+
 async def test_a_listing_that_ignores_its_filter_gets_no_stranger_cancelled():
     listed = result({"tasks": [task("WORKING", id="someone-elses")]})
     async with stub(methods(ListTasks=listed)) as server, Worker(server.url) as worker:

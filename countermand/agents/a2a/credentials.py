@@ -14,7 +14,7 @@ from countermand.model.errors import ConfigError
 
 _PUBLIC_HEADERS = frozenset(
     {"a2a-version", "accept", "accept-encoding", "connection", "content-length", "content-type"}
-    | {"cookie", "host", "user-agent"}
+    | {"cookie", "host", "traceparent", "tracestate", "user-agent"}
 )
 
 

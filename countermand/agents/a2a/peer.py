@@ -83,6 +83,7 @@ class Peer:
         while True:
             request = dialect.send(call, stream)
             request.streams, request.repeatable = stream, False
+            request.headers = {**request.headers, **call.trace}
             heard = False
             try:
                 async with aclosing(self._http.documents(request)) as documents:
@@ -115,6 +116,7 @@ class Peer:
     async def cancel(self, call: Call) -> None:
         """Ask for a stop. The task in the reply is not read: only a read-back is believed."""
         request = (await self.dialect()).cancel(call)
+        request.headers = {**request.headers, **call.trace}
         ticket = object()
 
         def written() -> None:

@@ -5,7 +5,7 @@ from a2a.server.agent_execution import AgentExecutor
 from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes, create_rest_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
-from a2a.types import AgentCapabilities, AgentCard, AgentInterface
+from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill
 from common import job, serve, work
 from starlette.applications import Starlette
 
@@ -34,6 +34,9 @@ def app(url):
         name="worker",
         description="Counts.",
         version="1",
+        default_input_modes=["text/plain"],
+        default_output_modes=["text/plain"],
+        skills=[AgentSkill(id="count", name="count", description="Counts.", tags=["test"])],
         capabilities=AgentCapabilities(streaming=True),
         supported_interfaces=[
             AgentInterface(url=f"{url}/rpc", protocol_binding="JSONRPC", protocol_version="1.0"),
