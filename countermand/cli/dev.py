@@ -1,15 +1,18 @@
 """`countermand dev`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from countermand.cli import options, output
+from countermand.cli import gateway, options, output
 
 
 def dev(
     modules: options.Modules = None,
+    host: gateway.Host = gateway.HOST,
+    port: gateway.Port = gateway.PORT,
     temporal_port: Annotated[int, typer.Option(min=0, max=65535, help="0: a free one.")] = 7233,
     ui_port: Annotated[int, typer.Option(min=0, max=65535)] = 8233,
     data: Annotated[
@@ -20,7 +23,7 @@ def dev(
     config: options.ConfigFile = None,
     json: options.Json = False,
 ) -> None:
-    """Run a local Temporal, kept on disk, with its UI and a worker."""
+    """Run a local Temporal, kept on disk, with its UI, a worker and the gateway."""
 
     async def main() -> int:
         from countermand.client.client import connect
@@ -34,18 +37,32 @@ def dev(
         sources, settings = options.modules_or_default(modules), load(config)
         patience = options.duration("--drain", drain)
         settings.check_agents()
-        discover(sources)
+        found = discover(sources)
         database = data / "temporal.db"
-        async with local_temporal(port=temporal_port, ui_port=ui_port, database=database) as server:
+        async with (
+            local_temporal(port=temporal_port, ui_port=ui_port, database=database) as server,
+            contextlib.AsyncExitStack() as stack,
+        ):
             client = await connect(await server.connect(), task_queue=task_queue, config=settings)
+            url = None
+            if gateway.is_installed():
+                from countermand.gateway.a2a.app import Gateway
+                from countermand.gateway.a2a.server import serving
+
+                app = Gateway(client, found.delegations.values())
+                url = await stack.enter_async_context(serving(app, host, port))
+            else:
+                output.note(f"warning: {gateway.NEEDS_EXTRA}")
 
             def ready(delegations: list[str]) -> None:
-                up = {"temporal": server.address, "ui": server.ui, "delegations": delegations}
+                up = {"temporal": server.address, "ui": server.ui, "gateway": url}
                 if json:
-                    output.document(up, indent=None)
-                else:
-                    output.say(f"Temporal     {server.address}\nUI           {server.ui}")
-                    output.say(f"Delegations  {', '.join(delegations) or 'none'}")
+                    output.document(up | {"delegations": delegations}, indent=None)
+                    return
+                output.say(f"Temporal     {server.address}\nUI           {server.ui}")
+                if url:
+                    output.say(f"Gateway      {url}/a2a/agents/NAME")
+                output.say(f"Delegations  {', '.join(delegations) or 'none'}")
 
             await work(client, sources, patience, ready)
         return output.OK

@@ -1,5 +1,71 @@
 """`countermand gateway`."""
 
+from typing import Annotated
 
-def gateway() -> None:
-    raise NotImplementedError
+import typer
+
+from countermand.cli import options, output
+
+Host = Annotated[str, typer.Option(metavar="H", help="Any but loopback needs auth in the config.")]
+Port = Annotated[
+    int, typer.Option(metavar="P", min=0, max=65535, help="The gateway's. 0: a free one.")
+]
+HOST, PORT = "127.0.0.1", 8080
+NEEDS_EXTRA = "the gateway needs the gateway extra: install countermand[gateway]"
+
+
+def is_installed() -> bool:
+    from importlib.util import find_spec
+
+    return all(map(find_spec, ("a2a", "jwt", "sse_starlette", "starlette", "uvicorn")))
+
+
+def gateway(
+    modules: options.Modules = None,
+    host: Host = HOST,
+    port: Port = PORT,
+    task_queue: options.TaskQueue = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Serve the delegations in these modules as A2A agents. Workers run them."""
+
+    async def main() -> int:
+        import asyncio
+
+        from countermand.model.errors import UsageError
+
+        if not is_installed():
+            raise UsageError(NEEDS_EXTRA)
+
+        from temporalio.service import RetryConfig
+
+        from countermand.client.client import connect
+        from countermand.gateway.a2a.app import BASE, Gateway
+        from countermand.gateway.a2a.server import serving
+        from countermand.runtime import logs
+        from countermand.runtime.discovery import discover
+        from countermand.runtime.worker import on_signals
+
+        logs.configure(json)
+        found = discover(options.modules_or_default(modules))
+        # It starts whether or not Temporal is up, and does not keep callers waiting if it is not.
+        patience = RetryConfig(max_elapsed_time_millis=2000)
+        client = await connect(
+            task_queue=task_queue, config=config, lazy=True, retry_config=patience
+        )
+        app, stop = Gateway(client, found.delegations.values()), asyncio.Event()
+        if not (names := sorted(app.delegations)):
+            raise UsageError(
+                "there is no delegation to serve; name its module, or set gateway.fanout: true"
+            )
+        with on_signals(stop.set):
+            async with serving(app, host, port) as url:
+                if json:
+                    output.document({"url": url, "delegations": names}, indent=None)
+                else:
+                    output.say("\n".join(f"{url}{BASE}{name}" for name in names))
+                await stop.wait()
+        return output.OK
+
+    output.execute(main())

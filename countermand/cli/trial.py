@@ -12,10 +12,12 @@ from countermand.cli import options, output
 if TYPE_CHECKING:
     from countermand.client.run import Run
     from countermand.model.outcome import Outcome
+    from countermand.saga.definition import Delegation
+    from countermand.settings.config import Config
 
 
 def run(
-    target: Annotated[str, typer.Argument(metavar="MODULE:NAME")],
+    target: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="Or `fanout`.")],
     input: options.Input = None,
     cancel_after: Annotated[
         str | None, typer.Option(metavar="D", help="Cancel it this long after its start.")
@@ -43,6 +45,7 @@ def run(
         from countermand.client.client import connect, standard_settings
         from countermand.runtime import logs
         from countermand.runtime.discovery import find_delegation
+        from countermand.runtime.fanout.delegation import fanout
         from countermand.runtime.local import local_temporal
         from countermand.runtime.worker import DRAIN, running
         from countermand.settings.config import load
@@ -57,8 +60,12 @@ def run(
         settings = load(config)
         settings.check_agents()
         settings.sweep_every = 0  # No worker of this queue would be left to serve the schedule.
-        delegation, module = find_delegation(target)
-        value = options.read_input(input, delegation.input_type)
+        delegation: Delegation[Any, Any]
+        if target == fanout.name:
+            delegation, modules, value = fanout, [], _read_job(input, settings)
+        else:
+            delegation, module = find_delegation(target)
+            modules, value = [module.__name__], options.read_input(input, delegation.input_type)
         delegation.check_input(value)
         queue = task_queue or f"countermand-run-{uuid.uuid4().hex[:8]}"
         async with contextlib.AsyncExitStack() as stack:
@@ -68,14 +75,14 @@ def run(
                 local = await server.connect()
                 output.note(f"Local Temporal at {server.address}, with its UI at {server.ui}")
             client = await connect(local, task_queue=queue, config=settings)
-            await stack.enter_async_context(running(client, [module], DRAIN if not local else 0))
+            await stack.enter_async_context(running(client, modules, DRAIN if not local else 0))
             started = await client.start(delegation, value, id=id, **start)
             outcome, cancelled = await _see_through(started, delay)
             for saved in await started.save_artifacts(out) if out else ():
                 output.note(f"Wrote {saved.path}")
             code = output.report(outcome, json, cancelled, advise=not local)
             if not outcome.clean:
-                worker = f"countermand worker {module.__name__} --task-queue {queue}"
+                worker = " ".join(["countermand worker", *modules, "--task-queue", queue])
                 output.note(
                     "The local Temporal ends here, so what is not clean is yours to mend."
                     if local
@@ -84,6 +91,28 @@ def run(
             return code
 
     output.execute(main())
+
+
+def _read_job(text: str | None, settings: "Config") -> Any:
+    """The input of `fanout`, checked against the config too. A fault is given its line."""
+    from countermand.model.errors import UsageError
+    from countermand.runtime.fanout.job import Job
+    from countermand.settings.documents import Document
+
+    if text is None:
+        raise UsageError("fanout needs its calls; give them as --input @job.json")
+    if text == "@-":
+        document = Document("stdin", sys.stdin.buffer.read())
+    elif text.startswith("@"):
+        document = Document.read(Path(text[1:]).expanduser())
+    else:
+        options.read_input(text)
+        document = Document("--input", text.encode())
+    job = document.validate(Job)
+    if (index := job.stranger(settings.agents)) is not None:
+        fault = settings.unknown_agent(job.calls[index].agent)
+        raise document.error(("calls", index, "agent"), fault)
+    return document.value
 
 
 async def _see_through(run: "Run", delay: float | None) -> tuple["Outcome", bool]:

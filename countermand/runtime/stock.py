@@ -3,14 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
+from countermand.runtime.fanout.delegation import Roster, fanout
+from countermand.runtime.fanout.undo import send_undo
+from countermand.runtime.webhooks import await_news, post_news
 from countermand.saga.definition import Delegation
+from countermand.saga.webhook import Webhook
 from countermand.settings.config import Config
 
-DELEGATIONS: list[Delegation[Any, Any]] = []
+DELEGATIONS: list[Delegation[Any, Any]] = [fanout]
 """A user's delegation of the same name takes the place of one of these."""
-WORKFLOWS: list[type] = []
+WORKFLOWS: list[type] = [Webhook]
+WATCHERS: list[Callable[..., Any]] = [await_news, post_news]
+"""These wait on others for long, so they run on the watch queue and hold no step's slot."""
 
 
 def activities(config: Config) -> list[Callable[..., Any]]:
     """They run on the worker's own task queue, as steps and undos do."""
-    return []
+    return [Roster(config).check, send_undo]

@@ -1,7 +1,86 @@
-"""The config of the A2A gateway."""
+"""The config of the A2A gateway. It holds the names of secrets, never their values."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from countermand.agents.a2a.settings import Variable
+from countermand.model import limits
+
+Scope = Literal["agents:read", "agents:run", "agents:admin"]
 
 
-class GatewaySettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+def _url(text: str) -> str:
+    try:
+        url = urlsplit(text)
+        sound = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        sound = False
+    if not sound or not text.isprintable() or " " in text or "*" in text or "@" in url.netloc:
+        raise ValueError("must be an http or https URL with no user, password or wildcard")
+    return text
+
+
+def _base(text: str) -> str:
+    if "?" in text or "#" in text:
+        raise ValueError("must have no query or fragment")
+    return text.rstrip("/")
+
+
+def principal(name: str) -> str:
+    if not (name.strip() and len(name) <= 200 and name.isprintable()):
+        raise ValueError("must be 1 to 200 printable characters")
+    return name
+
+
+Url = Annotated[str, AfterValidator(_url)]
+BaseUrl = Annotated[Url, AfterValidator(_base)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, hide_input_in_errors=True)
+
+
+class Key(_Section):
+    principal: Annotated[str, AfterValidator(principal)]
+    token_env: Variable
+    scopes: list[Scope] = Field(default=["agents:run", "agents:read"], min_length=1)
+
+
+class JwtSettings(_Section):
+    secret_env: Variable | None = None
+    jwks_url: Url | None = None
+    issuer: str | None = None
+    audience: str | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.secret_env is None) == (self.jwks_url is None):
+            raise ValueError("give either secret_env or jwks_url")
+        if self.jwks_url and not self.audience:
+            raise ValueError("jwks_url needs audience, or tokens meant for others would be taken")
+        return self
+
+
+class GatewaySettings(_Section):
+    url: BaseUrl | None = None
+    """Where callers reach the gateway, for its cards. By default, where each request was sent."""
+    keys: list[Key] = Field(default_factory=list)
+    jwt: JwtSettings | None = None
+    fanout: bool = False
+    """Whether callers may send any message to any configured agent."""
+    webhooks: list[BaseUrl] = Field(default_factory=list)
+    """A webhook must be at or below one of these."""
+    max_body_bytes: int = Field(default=limits.MIB, ge=1024, le=64 * limits.MIB)
+    max_streams: int = Field(default=500, ge=1)
+    """Streams and blocking sends that are open at once."""
+
+    @property
+    def has_auth(self) -> bool:
+        return bool(self.keys or self.jwt)
+
+    @field_validator("keys", "webhooks", mode="before")
+    @classmethod
+    def _none_left(cls, entries: object) -> object:
+        return [] if entries is None else entries  # All have been commented out.

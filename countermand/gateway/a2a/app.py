@@ -1,0 +1,179 @@
+"""The ASGI application: its paths, who may pass, and how many may wait."""
+
+import asyncio
+import hashlib
+import ipaddress
+import logging
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+
+from countermand.client.client import Client
+from countermand.gateway.a2a import bodies, faults, wire
+from countermand.gateway.a2a.auth import Doorkeeper
+from countermand.gateway.a2a.cards import EXTENSION, Card
+from countermand.gateway.a2a.exchange import Exchange, Refusal
+from countermand.model.errors import UsageError, clip
+from countermand.runtime.fanout.delegation import fanout
+from countermand.saga.definition import Delegation
+
+logger = logging.getLogger(__name__)
+
+BASE = "/a2a/agents/"
+_CARDS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
+_READY_WITHIN = timedelta(seconds=5)
+
+
+class Gateway:
+    """Making one reads the secrets and builds the cards, and asks Temporal nothing."""
+
+    def __init__(self, client: Client, delegations: Iterable[Delegation[Any, Any]]) -> None:
+        self.settings = settings = client.config.gateway
+        # Importing `fanout` into a module, to use it as a child, does not expose it.
+        own = {each.name: each for each in delegations if each is not fanout}
+        self.delegations = ({fanout.name: fanout} if settings.fanout else {}) | own
+        self._client = client
+        self._doorkeeper = Doorkeeper(client.config)
+        self._cards = {name: Card(each, settings) for name, each in self.delegations.items()}
+        self._wire = wire.Wire(client)
+        self._waiting: set[asyncio.Task[None]] = set()
+        self._closing = False
+
+    def close(self) -> None:
+        """End the streams and the blocking sends. Their runs go on."""
+        self._closing = True
+        for task in self._waiting:
+            task.cancel()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, begun, ended = Request(scope, receive), False, False
+        name, slash, rest = scope["path"].removeprefix(BASE).partition("/")
+        rpc = scope["path"].startswith(BASE) and wire.is_rpc(slash + rest)
+
+        async def noting(message: Message) -> None:
+            nonlocal begun, ended
+            begun, ended = True, begun and not message.get("more_body")
+            await send(message)
+
+        serving = asyncio.create_task(self._serve(request, name, slash + rest, noting))
+        serving.add_done_callback(self._waiting.discard)
+        try:
+            await serving
+            return
+        except ClientDisconnect:
+            return
+        except Refusal as error:
+            refusal = error
+        except asyncio.CancelledError:
+            # If it is the caller that has gone, this reaches nobody.
+            refusal = Refusal(503, "the gateway is stopping and the task goes on; ask again")
+        except Exception:
+            logger.exception("a request failed")
+            refusal = Refusal(500, faults.UNEXPECTED)
+        if not begun:
+            await wire.failure(refusal, rpc)(scope, receive, send)
+        elif not ended:
+            await send({"type": "http.response.body", "body": b""})
+
+    async def _serve(self, request: Request, name: str, path: str, send: Send) -> None:
+        if request.scope["path"] == "/healthz":
+            response = wire.json_response({"status": "ok"})
+        elif request.scope["path"] == "/readyz":
+            response = await self._readiness()
+        elif not request.scope["path"].startswith(BASE) or name not in self.delegations:
+            known = clip(", ".join(sorted(self.delegations)) or "none")
+            raise Refusal(404, f"there is no agent here; those below {BASE} are: {known}")
+        elif path in _CARDS and request.method in ("GET", "HEAD"):
+            self._check_sender(request)
+            response = self._card(request, name)
+        else:
+            self._check_sender(request)
+            response = await self._operation(request, name, path)
+        await response(request.scope, request.receive, send)
+
+    async def _operation(self, request: Request, name: str, path: str) -> Response:
+        caller = await self._doorkeeper.identify(request.headers)
+        body = await bodies.read(request, self.settings.max_body_bytes)
+        task = asyncio.current_task()
+        assert task is not None
+
+        def hold() -> None:
+            if self._closing:
+                raise Refusal(503, "the gateway is stopping; ask again")
+            if len(self._waiting) >= (most := self.settings.max_streams):
+                raise Refusal(
+                    429,
+                    f"{most} streams and blocking sends are open (gateway.max_streams); "
+                    "try again, or send without blocking",
+                )
+            self._waiting.add(task)
+
+        def end_on_disconnect() -> None:
+            gone = asyncio.ensure_future(request.receive())
+            gone.add_done_callback(lambda _: task.cancel())
+            task.add_done_callback(lambda _: gone.cancel())
+
+        exchange = Exchange(self.delegations[name], caller, hold, end_on_disconnect)
+        response = await self._wire.reply(request, path, body, exchange)
+        for header in ("a2a-extensions", "x-a2a-extensions"):
+            if EXTENSION in request.headers.get(header, ""):
+                response.headers[header] = EXTENSION
+        return response
+
+    def _card(self, request: Request, name: str) -> Response:
+        url = (self.settings.url or str(request.base_url).rstrip("/")) + BASE + quote(name)
+        card = self._cards[name].at(url, strict=wire.version(request).startswith("1"))
+        response = wire.json_response(card)
+        tag = f'"{hashlib.sha256(response.body).hexdigest()[:32]}"'
+        if request.headers.get("if-none-match") == tag:
+            response = Response(status_code=304)
+        response.headers.update({"ETag": tag, "Cache-Control": "max-age=60", "Vary": "A2A-Version"})
+        return response
+
+    async def _readiness(self) -> Response:
+        temporal = self._client.temporal
+        try:
+            async with asyncio.timeout(_READY_WITHIN.total_seconds()):
+                asking = DescribeNamespaceRequest(namespace=temporal.namespace)
+                await temporal.workflow_service.describe_namespace(asking, timeout=_READY_WITHIN)
+        except Exception as error:
+            if isinstance(error, TimeoutError) or faults.is_outage(error):
+                raise Refusal(503, "Temporal, or the namespace in it, cannot be reached") from None
+            raise
+        return wire.json_response({"status": "ready"})
+
+    def _check_sender(self, request: Request) -> None:
+        """With no auth, any web page in a browser on this machine could otherwise start runs."""
+        if self.settings.has_auth:
+            return
+        public = urlsplit(self.settings.url or "").hostname
+        for address in ("//" + request.headers.get("host", ""), request.headers.get("origin")):
+            try:
+                host = urlsplit(address).hostname or "" if address else "localhost"
+            except ValueError:
+                host = ""
+            if host != public and not is_loopback(host):
+                raise Refusal(
+                    403, "with no auth, Host and Origin must be this machine; set gateway.keys"
+                )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def check_exposure(host: str, has_auth: bool) -> None:
+    if not (has_auth or is_loopback(host)):
+        raise UsageError(
+            f"with no auth the gateway listens only on loopback, not on {host!r}; "
+            "add gateway.keys or gateway.jwt to the config"
+        )

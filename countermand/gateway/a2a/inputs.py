@@ -1,0 +1,109 @@
+"""Reads what a caller sent: a message as an input or an answer, and our extension's fields."""
+
+import inspect
+import time
+from datetime import datetime
+from typing import Any
+
+from a2a.types import Message
+from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
+from pydantic_core import from_json
+
+from countermand.agents.a2a import metadata
+from countermand.gateway.a2a.exchange import Exchange
+from countermand.model.errors import UsageError, describe
+from countermand.model.values import portable
+from countermand.saga.definition import Delegation
+
+JSON_MODES = ["application/json", "text/plain"]
+_LONGEST_DEADLINE = 3650 * 86400
+
+
+def invalid(field: str, problem: str) -> InvalidParamsError:
+    errors = [{"field": field, "message": problem}]
+    return InvalidParamsError(f"{field}: {problem}", data={"errors": errors})
+
+
+def takes_input(delegation: Delegation[Any, Any]) -> bool:
+    return len(inspect.signature(delegation.function).parameters) > 1
+
+
+def takes_text(delegation: Delegation[Any, Any]) -> bool:
+    return delegation.input_type in (str, str | None)
+
+
+def content(message: Message, exchange: Exchange) -> tuple[bool, Any]:
+    """Whether the message has a data part, and then that part's value, or else all its text."""
+    data, texts = [], []
+    sent = exchange.params["message"]["parts"]
+    for index, (part, raw) in enumerate(zip(message.parts, sent, strict=True)):
+        kind, media_type = part.WhichOneof("content"), part.media_type.partition(";")[0].lower()
+        if kind is None:
+            raise invalid(f"message.parts[{index}]", "it has neither text nor data")
+        readable = not media_type or media_type.startswith("text/") or "json" in media_type
+        if kind not in ("text", "data") or not readable:
+            raise ContentTypeNotSupportedError(
+                f"message.parts[{index}]: only text and JSON are taken; put a file's URL in them"
+            )
+        if kind == "text":
+            texts.append(part.text)
+        elif exchange.old and metadata.field(raw, "metadata", "data_part_compat"):
+            data.append(raw["data"].get("value"))  # How a2a-sdk sends a non-object in 0.3.
+        else:
+            data.append(raw["data"])
+    if len(data) > 1:
+        raise invalid("message.parts", "there are several data parts; send one")
+    return (True, data[0]) if data else (False, "\n".join(texts))
+
+
+def run_input(message: Message, exchange: Exchange) -> Any:
+    """The delegation's input, checked against its type."""
+    delegation = exchange.delegation
+    is_data, value = content(message, exchange)
+    if not is_data and not takes_input(delegation):
+        return None  # A message must have a part, so its text is no mistake.
+    not_json = ""
+    if not is_data and not takes_text(delegation):
+        try:
+            value = portable(from_json(value.lstrip("\ufeff"), allow_inf_nan=False))
+        except ValueError as error:
+            not_json = f"the text is not JSON ({error}); send the input as a data part"
+    try:
+        delegation.check_input(value)
+    except UsageError as error:
+        raise invalid("message.parts", not_json or describe(error)) from None
+    return value
+
+
+def answer(message: Message, exchange: Exchange) -> tuple[Any, str | None]:
+    """The answer, and the name of its question if the caller gave one."""
+    _, value = content(message, exchange)
+    if isinstance(value, dict) and value.keys() == {"to", "value"}:
+        return value["value"], str(value["to"])
+    return value, None
+
+
+def deadline(exchange: Exchange) -> float | None:
+    """The seconds that the caller has left. They can shorten a deadline, and never extend one."""
+    if (given := exchange.ours("deadline")) is None:
+        return None
+    if (due := moment(given)) is None:
+        raise invalid("metadata.countermand.deadline", "give a time such as 2030-01-31T12:00:00Z")
+    own = exchange.delegation.defaults.deadline
+    return round(min(max(due - time.time(), 0), _LONGEST_DEADLINE if own is None else own), 3)
+
+
+def supersede(exchange: Exchange) -> str | None:
+    key = exchange.ours("supersede")
+    if key is not None and not (isinstance(key, str) and 0 < len(key) <= 1000):
+        raise invalid("metadata.countermand.supersede", "give a key of 1 to 1000 characters")
+    return key
+
+
+def moment(value: Any) -> float | None:
+    """An RFC 3339 time as Unix time, or None if it is not one."""
+    try:
+        parsed = datetime.fromisoformat(value)
+        return parsed.timestamp() if parsed.tzinfo else None
+    except (TypeError, ValueError, OverflowError):
+        return None

@@ -1,0 +1,189 @@
+"""Takes a message: it starts a run, repeats an earlier send, or answers a question."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from a2a.types import Message, SendMessageRequest
+from a2a.utils.errors import A2AError, InternalError, UnsupportedOperationError
+from temporalio.client import WorkflowExecutionDescription, WorkflowUpdateFailedError
+from temporalio.service import RPCError
+
+from countermand.client import truth
+from countermand.client.client import Client
+from countermand.client.rpc import is_gone
+from countermand.gateway.a2a import inputs
+from countermand.gateway.a2a.exchange import Exchange
+from countermand.gateway.a2a.hooks import Hooks
+from countermand.gateway.a2a.inputs import invalid
+from countermand.gateway.a2a.tasks import Tasks, check_chosen, digest
+from countermand.model import names
+from countermand.model.errors import TooLate, UsageError, clip
+from countermand.model.outcome import Outcome
+from countermand.runtime import a2a_task
+from countermand.runtime.a2a_task import Origin, TaskView
+from countermand.runtime.fanout.delegation import fanout
+from countermand.runtime.fanout.job import Job
+from countermand.runtime.webhooks import Target
+
+_LONGEST_ID = 1000
+
+
+@dataclass
+class Taken:
+    run: WorkflowExecutionDescription
+    fresh: TaskView | None = None
+    """The task as it began, if this message started it."""
+
+
+class Sends:
+    def __init__(self, client: Client, tasks: Tasks, hooks: Hooks) -> None:
+        self._client = client
+        self._tasks = tasks
+        self._hooks = hooks
+
+    async def take(self, request: SendMessageRequest, exchange: Exchange) -> Taken:
+        """All that can be refused is refused before anything has been done."""
+        message, target = request.message, None
+        for field, text in (("messageId", message.message_id), ("contextId", message.context_id)):
+            if len(text) > _LONGEST_ID:
+                raise invalid(f"message.{field}", f"give up to {_LONGEST_ID} characters")
+        if request.configuration.HasField("task_push_notification_config"):
+            config = request.configuration.task_push_notification_config
+            target = self._hooks.target(config, exchange.old)
+        if message.task_id:
+            run = await self._tasks.find(exchange, message.task_id)
+            return await self._answer(run, message, exchange, target)
+        if exchange.chosen_id is not None:
+            return await self._take_chosen(exchange.chosen_id, message, exchange, target)
+        # Callers with no context are known to reuse message ids, so only those with one repeat.
+        context = message.context_id or str(uuid.uuid4())
+        id = self._tasks.new_id(exchange, context, message.message_id)
+        value = self._input(message, exchange)
+        taken = await self._start(id, context, value, message, exchange)
+        await self._subscribe(taken.run, target)
+        return taken
+
+    async def _take_chosen(
+        self, id: str, message: Message, exchange: Exchange, target: Target | None
+    ) -> Taken:
+        """In `tasks/send`, another message under the same id is the answer to a question."""
+        run = await self._tasks.describe(check_chosen(id, "id"))
+        if run is not None and await self._tasks.is_visible(exchange, run):
+            origin = Origin.model_validate(await run.memo_value(a2a_task.MEMO, {}))
+            view = await a2a_task.read(self._client, id, with_artifacts=False)
+            if view.state == "input-required" and origin.digest not in (None, _digest(message)):
+                return await self._answer(run, message, exchange, target)
+        value = self._input(message, exchange)
+        taken = await self._start(id, message.context_id or id, value, message, exchange)
+        await self._subscribe(taken.run, target)
+        return taken
+
+    def _input(self, message: Message, exchange: Exchange) -> Any:
+        value = inputs.run_input(message, exchange)
+        if exchange.delegation is fanout:
+            job, agents = Job.model_validate(value), self._client.config.agents
+            if (index := job.stranger(agents)) is not None:
+                raise invalid(
+                    f"calls.{index}.agent",
+                    f"there is no agent called {job.calls[index].agent!r}; "
+                    f"use one of: {clip(', '.join(agents), 500)}",
+                )
+        return value
+
+    async def _start(
+        self, id: str, context: str, value: Any, message: Message, exchange: Exchange
+    ) -> Taken:
+        field = "message.messageId" if exchange.chosen_id is None else "id"
+        used = invalid(field, "it was already used for another message; choose a new one")
+        deadline, supersede = inputs.deadline(exchange), inputs.supersede(exchange)
+        earlier = await self._tasks.describe(id)
+        if earlier is not None and not await self._may_repeat(exchange, earlier):
+            raise used
+        origin = Origin(context_id=context, message_id=message.message_id, digest=_digest(message))
+        try:
+            await self._client.start(
+                exchange.delegation,
+                value,
+                id=id,
+                deadline=deadline,
+                supersede=supersede,
+                principal=exchange.caller.principal,
+                memo={a2a_task.MEMO: origin.plain()},
+            )
+        except UsageError:
+            if earlier or await self._tasks.describe(id):
+                raise used from None
+            raise
+        run = await self._client.temporal.get_workflow_handle(id).describe()
+        if not await self._may_repeat(exchange, run):
+            raise used
+        if earlier or run.workflow_type == names.WITHDRAWN:
+            return Taken(run)
+        outcome = Outcome(id=id, delegation=run.workflow_type, state="working")
+        return Taken(run, TaskView(outcome, origin, run.start_time, False, {}))
+
+    async def _may_repeat(self, exchange: Exchange, run: WorkflowExecutionDescription) -> bool:
+        """Whoever sends to an id that was cancelled before its start is told so."""
+        return run.workflow_type == names.WITHDRAWN or await self._tasks.is_visible(exchange, run)
+
+    async def _answer(
+        self,
+        run: WorkflowExecutionDescription,
+        message: Message,
+        exchange: Exchange,
+        target: Target | None,
+    ) -> Taken:
+        origin = Origin.model_validate(await run.memo_value(a2a_task.MEMO, {}))
+        if message.context_id not in ("", origin.context_id or run.id):
+            raise invalid("message.contextId", "the task belongs to another context")
+        value, to = inputs.answer(message, exchange)
+        key = digest(exchange.caller.principal, message.message_id) if message.context_id else None
+        if key is None or not await self._was_answered(run.id, key):
+            if run.close_time is not None:
+                raise UnsupportedOperationError("the task has ended; leave taskId out to start one")
+            with _refusals_of_an_answer():
+                await self._client.run(run.id).answer(value, to=to, by=exchange.by(), key=key)
+        await self._subscribe(run, target)
+        return Taken(run)
+
+    async def _was_answered(self, id: str, key: str) -> bool:
+        """A repeat must not answer the next question, wherever in the tree that is asked."""
+        entries = (await truth.read(self._client.temporal, id)).ledger.entries.values()
+        for owner in {e.owner for e in entries if e.kind == "question" or e.answered}:
+            try:
+                handle = self._client.temporal.get_workflow_handle(owner)
+                await handle.get_update_handle(key).result()
+                return True
+            except WorkflowUpdateFailedError:
+                continue
+            except RPCError as error:
+                if not is_gone(error):
+                    raise
+        return False
+
+    async def _subscribe(self, run: WorkflowExecutionDescription, target: Target | None) -> None:
+        """The message has been acted on by now, so a failure here must not read as a refusal."""
+        if target is not None:
+            try:
+                await self._hooks.put(run, target)
+            except A2AError as error:
+                raise InternalError(f"task {run.id} goes on without the webhook: {error}") from None
+
+
+def _digest(message: Message) -> str:
+    return digest(*(part.SerializeToString(deterministic=True) for part in message.parts))[:32]
+
+
+@contextlib.contextmanager
+def _refusals_of_an_answer() -> Iterator[None]:
+    try:
+        yield
+    except TooLate:
+        raise UnsupportedOperationError(
+            "too late: the question is no longer open, and the answer changed nothing"
+        ) from None
+    except UsageError as error:
+        raise invalid("message.parts", str(error)) from None

@@ -1,0 +1,165 @@
+"""Finds the runs that a caller may see, one by one or a page at a time."""
+
+import base64
+import hashlib
+import re
+import uuid
+from dataclasses import dataclass
+
+from a2a.types import ListTasksRequest, TaskState
+from a2a.utils.errors import TaskNotFoundError
+from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
+from temporalio.service import RPCError, RPCStatusCode
+
+from countermand.client import fleet
+from countermand.client.client import Client
+from countermand.client.rpc import check_id, is_gone
+from countermand.gateway.a2a.exchange import Exchange
+from countermand.gateway.a2a.inputs import invalid
+from countermand.model import names
+from countermand.model.errors import UsageError, clip
+from countermand.runtime import a2a_task
+
+_PAGE = 50
+_DERIVED = re.compile(r"-[0-9a-f]{16}-[0-9a-f]{24}$")
+_RUNNING = "ExecutionStatus = 'Running'"
+_STATUSES = {
+    TaskState.TASK_STATE_WORKING: _RUNNING,
+    TaskState.TASK_STATE_INPUT_REQUIRED: _RUNNING,
+    TaskState.TASK_STATE_COMPLETED: "ExecutionStatus = 'Completed'",
+    TaskState.TASK_STATE_CANCELED: "ExecutionStatus = 'Canceled'",
+    TaskState.TASK_STATE_FAILED: "ExecutionStatus IN ('Failed', 'Terminated', 'TimedOut')",
+}
+
+
+@dataclass
+class Page:
+    ids: list[str]
+    size: int
+    total: int = 0
+    next_token: str = ""
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()
+
+
+def not_found(id: str) -> TaskNotFoundError:
+    """The same words whether the task is another's or nobody's."""
+    return TaskNotFoundError(f"there is no task {clip(id, 200)!r} of yours at this agent")
+
+
+def check_chosen(id: str, field: str) -> str:
+    """An id of the caller's choice must not take one that a child or another caller will need."""
+    try:
+        check_id(id)
+    except UsageError as error:
+        raise invalid(field, str(error)) from None
+    if "/" in id or id.startswith((names.PREFIX, "fanout-undo-")) or _DERIVED.search(id):
+        raise invalid(field, "ids with a '/', or shaped like Countermand's own, cannot be chosen")
+    return id
+
+
+class Tasks:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._searchable = False
+
+    def new_id(self, exchange: Exchange, context: str, message: str | None) -> str:
+        """The same for the same caller, context and message. It begins with the context's mark."""
+        unique = digest(exchange.caller.principal, context, message or uuid.uuid4().hex)
+        return self._prefix(exchange, context) + unique[:24]
+
+    async def describe(self, id: str) -> WorkflowExecutionDescription | None:
+        """Whatever has this id, whoever's it is."""
+        try:
+            return await self._client.temporal.get_workflow_handle(check_id(id)).describe()
+        except UsageError:
+            return None
+        except RPCError as error:
+            if is_gone(error) and "amespace" not in error.message:
+                return None
+            raise
+
+    async def find(self, exchange: Exchange, id: str) -> WorkflowExecutionDescription:
+        run = await self.describe(id)
+        if run is None or not await self.is_visible(exchange, run):
+            raise not_found(id)
+        return run
+
+    async def is_visible(self, exchange: Exchange, run: WorkflowExecution) -> bool:
+        if run.task_queue != self._client.task_queue or run.parent_id:
+            return False
+        if run.workflow_type == names.WITHDRAWN:
+            return exchange.caller.is_admin
+        return run.workflow_type == exchange.delegation.name and exchange.caller.may_see(
+            await a2a_task.owner(run)
+        )
+
+    async def page(self, exchange: Exchange, request: ListTasksRequest) -> Page:
+        size = request.page_size if request.HasField("page_size") else _PAGE
+        if not 1 <= size <= 100:
+            raise invalid("pageSize", "give 1 to 100")
+        if request.status and request.status not in _STATUSES:
+            return Page([], size)
+        temporal = self._client.temporal
+        self._searchable = self._searchable or await fleet.is_searchable(temporal)
+        query, exact = self._query(exchange, request)
+        bad_token = invalid("pageToken", "give the nextPageToken of an earlier page")
+        try:
+            token = base64.b64decode(request.page_token, b"-_", validate=True)
+            listing = temporal.list_workflows(query, page_size=size, next_page_token=token or None)
+            await listing.fetch_next_page()
+        except ValueError:
+            raise bad_token from None
+        except RPCError as error:
+            if request.page_token and error.status != RPCStatusCode.UNAVAILABLE:
+                raise bad_token from None
+            raise
+        ids = [run.id for run in listing.current_page or () if await self.is_visible(exchange, run)]
+        if exact:
+            total = (await temporal.count_workflows(query)).count
+        else:
+            runs = temporal.list_workflows(query)
+            total = sum([await self.is_visible(exchange, run) async for run in runs])
+        # Temporal gives a token with any full page, even the last.
+        whole = not token and total <= len(ids)
+        more = b"" if whole else listing.next_page_token or b""
+        return Page(ids, size, total, base64.urlsafe_b64encode(more).decode())
+
+    def _query(self, exchange: Exchange, request: ListTasksRequest) -> tuple[str, bool]:
+        """The search, and whether all that it finds is the caller's to see."""
+        terms = [
+            _matching("WorkflowType =", exchange.delegation.name),
+            _matching("TaskQueue =", self._client.task_queue),
+            "ParentWorkflowId IS NULL",
+        ]
+        if request.context_id:
+            prefix = self._prefix(exchange, request.context_id)
+            terms.append(_matching("WorkflowId STARTS_WITH", prefix))
+        if request.status:
+            terms.append(_STATUSES[request.status])
+        if request.HasField("status_timestamp_after"):
+            since = f">= '{request.status_timestamp_after.ToJsonString()}'"
+            times = [f"StartTime {since}", f"(ExecutionStatus != 'Running' AND CloseTime {since})"]
+            times += [f"{names.CANCELING_SINCE} {since}"] if self._searchable else []
+            terms.append(f"({' OR '.join(times)})")
+        if self._searchable and _STATUSES.get(request.status) == _RUNNING:
+            asking = request.status == TaskState.TASK_STATE_INPUT_REQUIRED
+            terms.append(f"{names.STATE} {'=' if asking else '!='} 'input-required'")
+        if not exchange.caller.is_admin:
+            who = exchange.caller.principal
+            mine = _matching(f"{names.PRINCIPAL} =", who) if who else f"{names.PRINCIPAL} IS NULL"
+            terms.append(mine if self._searchable else None)
+        return " AND ".join(filter(None, terms)), None not in terms
+
+    def _prefix(self, exchange: Exchange, context: str) -> str:
+        name = exchange.delegation.name
+        return f"{name}-{digest(self._client.task_queue, name, context)[:16]}-"
+
+
+def _matching(comparison: str, text: str) -> str | None:
+    """None if it cannot be asked: Temporal's SQL stores escape these characters a second time."""
+    if "\\" in text or '"' in text:
+        return None
+    return f'{comparison} "{text}"'
