@@ -1,8 +1,13 @@
 """Shows a run as it goes, on stderr: a live tree on a terminal, and plain lines elsewhere."""
 
+import asyncio
+import contextlib
+import contextvars
+import io
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -49,13 +54,38 @@ class _Board:
         return tree
 
 
+class _Above(io.TextIOBase):
+    """Prints whole lines above the tree, from the event loop.
+
+    Rich's own redirection would draw from the thread that wrote, which may be a workflow's sandbox.
+    """
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()
+        self._partial = ""
+
+    def write(self, text: str) -> int:
+        self._loop.call_soon_threadsafe(self._print, text, context=self._context)
+        return len(text)
+
+    def _print(self, text: str) -> None:
+        *lines, self._partial = (self._partial + text).split("\n")
+        for line in lines:
+            self._console.print(Text.from_ansi(line))
+
+
 async def follow(run: str, events: AsyncIterator[Event]) -> Outcome:
     console = Console(file=sys.stderr, highlight=False)
     board, began = _Board(run), None
-    live = Live(board, console=console, transient=True, refresh_per_second=10)
-    if console.is_terminal:
-        live.start()
-    try:
+    with contextlib.ExitStack() as stack:
+        if console.is_terminal:
+            own: Any = _Above(console)
+            no_redirection: Any = {"redirect_stdout": False, "redirect_stderr": False}
+            stack.enter_context(Live(board, console=console, transient=True, **no_redirection))
+            stack.enter_context(contextlib.redirect_stdout(own))
+            stack.enter_context(contextlib.redirect_stderr(own))
         async for event in events:
             if event.outcome is not None:
                 return event.outcome
@@ -64,8 +94,6 @@ async def follow(run: str, events: AsyncIterator[Event]) -> Outcome:
                 board.take(event)
             else:
                 print(stamped(event, began), file=sys.stderr, flush=True)
-    finally:
-        live.stop()
     raise AssertionError("the last event of a run is its Outcome")
 
 

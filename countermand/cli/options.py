@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -89,7 +90,7 @@ def read_input(text: str | None, shape: Any = None) -> Any:
         document = (
             Document("stdin", sys.stdin.buffer.read())
             if text == "@-"
-            else Document.read(Path(text[1:]).expanduser())
+            else Document.read(Path(os.path.expanduser(text[1:])))
         )
         if shape is not None:
             document.check(shape)

@@ -10,7 +10,7 @@ from temporalio.service import RPCError
 
 from countermand.client import fleet, orphans, truth
 from countermand.client.cancels import status_of
-from countermand.client.repairs import quoted
+from countermand.client.repairs import can_match, quoted
 from countermand.client.rpc import is_encoded, is_gone
 from countermand.model import names
 from countermand.model.errors import UsageError
@@ -76,7 +76,7 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
 
 async def _query(client: Client, wanted: Filter) -> str:
     conditions = [_RUNS]
-    if wanted.delegation is not None:
+    if wanted.delegation is not None and can_match(wanted.delegation):
         conditions.append(f"WorkflowType = {quoted(wanted.delegation)}")
     if wanted.canceling_over is not None or wanted.state not in (None, *SETTLED):
         conditions.append("ExecutionStatus = 'Running'")
@@ -86,7 +86,7 @@ async def _query(client: Client, wanted: Filter) -> str:
         state = "canceling" if wanted.canceling_over is not None else wanted.state
         if state not in (None, "working"):
             conditions.append(f"({names.STATE} = '{state}' OR {orphan})")
-        if wanted.reason is not None:
+        if wanted.reason is not None and can_match(wanted.reason):
             withdrawn = f"WorkflowType = '{names.WITHDRAWN}'"
             conditions.append(
                 f"({names.REASON} = {quoted(wanted.reason)} OR {withdrawn} OR {orphan})"

@@ -13,6 +13,7 @@ from countermand.client.rpc import is_gone
 from countermand.model import aftermath, names
 from countermand.model.errors import UsageError, clip
 from countermand.model.ledger import Ledger
+from countermand.model.markdown import code
 from countermand.model.messages import Execution, Repair
 from countermand.model.outcome import unclean
 
@@ -29,7 +30,7 @@ async def follow_up(client: temporal.Client, run: Execution, task_queue: str) ->
             id=names.follow_up_id(run.run, run.execution),
             task_queue=task_queue,
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
-            static_summary=clip(f"what {run.run} left behind", 100),
+            static_summary=f"what {code(run.run, 100)} left behind",
         )
     except WorkflowAlreadyStartedError:
         return False
@@ -41,10 +42,17 @@ def quoted(text: str) -> str:
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
+def can_match(text: str) -> bool:
+    """Temporal's SQL stores escape these twice, and then match nothing."""
+    return not set(text) & set('"\\')
+
+
 async def survivor(client: temporal.Client, run: str) -> tuple[Ledger, str] | None:
     """The ledger and execution of a run that is past retention, from its follow-up."""
     prefix = names.follow_up_id(run, "")
-    async for found in client.list_workflows(f"WorkflowId STARTS_WITH {quoted(prefix)}"):
+    narrowed = f"WorkflowId STARTS_WITH {quoted(prefix)}"
+    query = narrowed if can_match(run) else f"WorkflowType = '{names.FOLLOW_UP}'"
+    async for found in client.list_workflows(query):
         execution = found.id.removeprefix(prefix)
         if "/" not in execution and (ledger := await truth.read_follow_up(client, found.id)):
             return ledger, execution

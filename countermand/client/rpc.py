@@ -1,9 +1,10 @@
 """Turns Temporal's errors into ours."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowUpdateRPCTimeoutOrCancelledError
 from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -33,6 +34,10 @@ def translated(client: Client, run: str | None = None) -> Iterator[None]:
             raise UsageError(f"Temporal refused this: {clip(error.message, 500)}") from None
         address = client.service_client.config.target_host
         raise Unavailable(f"Temporal at {address} failed: {clip(error.message, 500)}") from error
+    except WorkflowUpdateRPCTimeoutOrCancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError from error
+        raise Unavailable("no worker answered in time; it may still take effect") from error
     except KeyError as error:
         if not is_encoded(error):
             raise

@@ -7,7 +7,8 @@ from countermand.model.errors import clip
 from countermand.model.outcome import Child, Outcome
 from countermand.model.text import plain
 
-_MOST_LINES = 200
+_MOST_LINES = 60
+"""The UI sends the whole text in a URL."""
 
 
 def code(text: str, limit: int = 300) -> str:

@@ -1,6 +1,7 @@
 """CountermandPlugin: adds Countermand to a Temporal client and its workers."""
 
 import asyncio
+import contextlib
 import socket
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
@@ -109,44 +110,47 @@ class CountermandPlugin(SimplePlugin):
         return found
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        """If any worker fails, all stop: to take work and be unable to stop it would be worse."""
         config = worker.config(active_config=True)
         queue, host = config["task_queue"], self._config.host or socket.gethostname()
-        await namespace.prepare(config["client"], queue, self._config)
         holder = names.holder_queue(queue, f"{host}-{uuid.uuid4().hex[:8]}")
-        agents = AgentActivities(self._config, holder)
-        errands = Errands(queue, host).all()
-        watch, control = names.watch_queue(queue), names.control_queue(queue)
-        # While watchers drain, the work that they hold can still be stopped and answered.
-        first = [
-            _side_worker(config, watch, agents.all() + stock.WATCHERS, polls=4, heartbeat=4),
-            _side_worker(config, names.host_queue(watch, host), agents.all(), heartbeat=4),
-        ]
-        if config["activities"]:
-            first.append(_host_worker(config, names.host_queue(queue, host)))
-        last = [
-            _side_worker(config, control, agents.all() + errands, polls=10),
-            _side_worker(config, names.host_queue(control, host), agents.all()),
-            _side_worker(config, holder, agents.all()),
-        ]
-        try:
-            await _run_together(worker, next, [first, last])
-        finally:
-            await agents.aclose()
+        stages: list[list[Worker]] = []
+        tasks: list[asyncio.Future[None]] = []
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                agents = AgentActivities(self._config, holder)
+                stack.push_async_callback(agents.aclose)
+                await namespace.prepare(config["client"], queue, self._config)
+                stages = _side_workers(config, agents.all(), host, holder)
+                tasks = [asyncio.ensure_future(w.run()) for stage in stages for w in stage]
+                tasks.append(asyncio.ensure_future(next(worker)))
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                # A worker that never ran would leave whoever shuts it down waiting for ever.
+                tasks = tasks or [asyncio.ensure_future(next(worker))]
+                for stage in [[worker], *stages]:
+                    await asyncio.gather(*(each.shutdown() for each in stage))
+            await asyncio.gather(*tasks)
 
 
-async def _run_together(
-    main: Worker, run: Callable[[Worker], Awaitable[None]], stages: list[list[Worker]]
-) -> None:
-    """If any worker fails, all stop: one that took work but could not stop it would be worse."""
-    sides = [asyncio.create_task(side.run()) for stage in stages for side in stage]
-    serving = asyncio.ensure_future(run(main))
-    try:
-        await asyncio.wait([serving, *sides], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await main.shutdown()
-        for stage in stages:
-            await asyncio.gather(*(side.shutdown() for side in stage))
-    await asyncio.gather(serving, *sides)
+def _side_workers(
+    main: WorkerConfig, agents: list[Callable[..., Any]], host: str, holder: str
+) -> list[list[Worker]]:
+    """In the order of their shutdown: while watchers drain, what they hold can still be stopped."""
+    queue = main["task_queue"]
+    watch, control = names.watch_queue(queue), names.control_queue(queue)
+    first = [
+        _side_worker(main, watch, agents + stock.WATCHERS, polls=4, heartbeat=4),
+        _side_worker(main, names.host_queue(watch, host), agents, heartbeat=4),
+    ]
+    if main["activities"]:
+        first.append(_host_worker(main, names.host_queue(queue, host)))
+    last = [
+        _side_worker(main, control, agents + Errands(queue, host).all(), polls=10),
+        _side_worker(main, names.host_queue(control, host), agents),
+        _side_worker(main, holder, agents),
+    ]
+    return [first, last]
 
 
 def _side_worker(

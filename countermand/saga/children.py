@@ -9,7 +9,8 @@ from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import TerminatedError, TimeoutError, WorkflowAlreadyStartedError
 
 from countermand.model import limits, names
-from countermand.model.errors import clip, describe
+from countermand.model.errors import describe
+from countermand.model.markdown import code
 from countermand.model.messages import CancelRequest, Link, Options
 from countermand.saga import payloads, search
 from countermand.saga.engine import failure_of
@@ -71,7 +72,7 @@ class ChildWork(Work[T]):
             parent_close_policy=policies.REQUEST_CANCEL if stoppable else policies.ABANDON,
             memo={names.LINK: link.plain(), names.OPTIONS: options.plain()},
             search_attributes=search.at_start(options) if run.searchable else None,
-            static_summary=clip(path, 100),
+            static_summary=code(path, 100),
         )
         self._ledger.move(entry, "starting", run_id=run_id)
         run.follow(start, self._started_up)

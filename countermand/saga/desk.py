@@ -190,7 +190,7 @@ class AgentDesk:
         argument = self._batch(jobs)
         activity = self._engine.activity(
             names.ATTEND,
-            partial(self._attended, batch if holder is None else []),
+            partial(self._attended if holder is None else self._handed_over, batch),
             arg=argument,
             summary=self._summary(jobs[0].action, entries),
             start_to_close_timeout=timedelta(days=3650),
@@ -201,6 +201,20 @@ class AgentDesk:
         )
         self._unheard.update({job.call.key: activity for job in jobs if job.action == "start"})
         return payloads.cost(argument)
+
+    def _handed_over(self, batch: list[tuple[Entry, Job]], future: asyncio.Future[Any]) -> None:
+        """An answer for a holder names its question, so it is safe to give again."""
+
+        def again(entry: Entry, job: Job) -> None:
+            still_open = entry.question_id == job.call.question and entry.error is None
+            if still_open and entry.holder is not None and entry.turn == job.call.turn:
+                self._orders.append(_Order(entry, "answer", job.call.parts))
+
+        if future.exception() is None:
+            self.take(future.result())
+            return
+        for entry, job in batch:
+            self._engine.at(workflow.time() + 1, partial(again, entry, job))
 
     def _attended(self, batch: list[tuple[Entry, Job]], future: asyncio.Future[Any]) -> None:
         error = future.exception()

@@ -88,7 +88,7 @@ def load(source: ConfigSource = None) -> Config:
         return source
     if isinstance(source, dict):
         return _read(Document("config", to_json(source, indent=1)), Path.cwd())
-    path = Path(source or os.environ.get(VARIABLE) or FILE).expanduser()
+    path = Path(os.path.expanduser(source or os.environ.get(VARIABLE) or FILE))
     if not (source or os.environ.get(VARIABLE) or path.exists()):
         return Config()
     return _read(Document.read(path), path.absolute().parent)
@@ -107,7 +107,7 @@ def _read(document: Document, folder: Path) -> Config:
     for section in (*config.agents.values(), config.store, config.gateway):
         for key, value in section:
             if isinstance(value, Path):
-                setattr(section, key, folder / value.expanduser())
+                setattr(section, key, folder / os.path.expanduser(value))
     return config
 
 

@@ -66,7 +66,9 @@ class Document:
             line = min(mark.line + 1, self._text.rstrip("\n").count("\n") + 1) if mark else 1
             problem = " ".join(filter(None, (error.context, error.problem)))
             raise ConfigError(f"{name}:{line}: {clip(' '.join(problem.split()), 300)}") from None
-        except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
+        except ConfigError:
+            raise
+        except Exception as error:  # The parser lets many kinds out, for a tag on a bad value.
             line = self._text.count("\n", 0, getattr(error, "position", 0)) + 1
             raise ConfigError(f"{name}:{line}: {clip(describe(error), 300)}") from None
 
@@ -75,8 +77,10 @@ class Document:
         try:
             with path.open("rb") as file:
                 content = file.read(_MOST_BYTES + 1)
-        except OSError as error:
-            raise ConfigError(f"{path}: {error.strerror}; check the path") from None
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"{path}: {getattr(error, 'strerror', error)}; check the path"
+            ) from None
         if len(content) > _MOST_BYTES:
             raise ConfigError(f"{path}: it is larger than {_MOST_BYTES // limits.MIB} MiB")
         return cls(str(path), content)

@@ -46,12 +46,15 @@ async def test_run_draws_a_tree_on_a_terminal_and_takes_typed_answers(fleet, age
         start_new_session=True,
         preexec_fn=lambda: os.close(os.open(os.ttyname(0), os.O_RDWR)),
     )
-    screen = b""
+    screen, reader = b"", asyncio.StreamReader()
+    loop = asyncio.get_running_loop()
+    loop.add_reader(terminal, lambda: reader.feed_data(os.read(terminal, 65536)))
     for cue in (b"colour?", b"artifacts"):
         while cue not in screen:
-            screen += await asyncio.to_thread(os.read, terminal, 65536)
+            screen += await asyncio.wait_for(reader.read(65536), 60)
         os.write(terminal, b"red\n" * (cue == b"colour?"))
     assert await process.wait() == 0
+    loop.remove_reader(terminal)
     for descriptor in (terminal, theirs):
         os.close(descriptor)
     assert "├── ".encode() in screen and b"\x1b]0;" not in screen
