@@ -5,7 +5,6 @@ import shlex
 from contextlib import suppress
 
 from acp import RequestError
-from temporalio.client import WorkflowUpdateRPCTimeoutOrCancelledError
 
 from countermand.agents.acp.wire import Json, fields
 from countermand.client.run import Run
@@ -74,13 +73,8 @@ class Questions:
         except TooLate:
             await self._story.say(f"The answer to {question.source} came too late to count.")
             return
-        except WorkflowUpdateRPCTimeoutOrCancelledError:
-            # Temporal's SDK raises this for a cancel too, and the news of an answer can outrun it.
-            if (task := asyncio.current_task()) and task.cancelling():
-                return
-            trouble = "The answer may not have arrived.\n"
         except CountermandError as error:
-            trouble = f"The answer was not taken: {error}\n"
+            trouble = f"The answer was not confirmed: {error}\n"
         # Dismissing one request decides nothing, so the question stays open.
         command = ["countermand", "answer", self._run.id, "ANSWER", "--to", question.source]
         await self._story.say(
