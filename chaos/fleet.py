@@ -17,6 +17,8 @@ from countermand.testing import local_temporal
 
 ROOT = Path(__file__).parent.parent
 _TRIES = 20
+# Far cheaper than SQLite's default, and as safe against the death of a process.
+_DURABLE = ("--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=NORMAL")
 
 
 def _lasting_port() -> int:
@@ -75,7 +77,7 @@ class Fleet:
         agents = {
             name: {"a2a": agent.url, "look_up_for": 3} for name, agent in world.agents.items()
         }
-        settings = {"agents": agents, "store": {"folder": "store"}, "sweep_every": 5}
+        settings = {"agents": agents, "store": {"folder": "store"}, "sweep_every": 10}
         self._config.write_text(json.dumps(settings))
         # Whatever Temporal the user has configured, this keeps to its own.
         foreign = ("TEMPORAL_", "COUNTERMAND_")
@@ -116,7 +118,7 @@ class Fleet:
     async def start_temporal(self) -> LocalTemporal:
         database = self._folder / "temporal.db"
         server = await self._temporal.enter_async_context(
-            local_temporal(port=self._port, ui_port=None, database=database)
+            local_temporal(port=self._port, ui_port=None, database=database, arguments=_DURABLE)
         )
         self._temporal.callback(os.kill, server.pid, signal.SIGKILL)
         return server

@@ -79,8 +79,9 @@ class World:
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
-        for server in (self.bank, *self.agents.values()):
-            await self._stack.enter_async_context(server)
+        await self._stack.enter_async_context(self.bank)
+        for agent in self.agents.values():
+            await self._stack.enter_async_context(agent)
         self._stack.callback(asyncio.create_task(self._tire()).cancel)
         return self
 
