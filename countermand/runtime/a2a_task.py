@@ -5,7 +5,9 @@ import hashlib
 from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
+from pydantic.alias_generators import to_camel
 from temporalio.client import WorkflowExecution
 
 from countermand.agents.a2a.metadata import KEY
@@ -98,7 +100,7 @@ class TaskView:
 
     def metadata(self) -> Json:
         outcome = self.outcome
-        ours = outcome.model_dump(mode="json", exclude={"artifacts", "result"})
+        ours = _camel(outcome.model_dump(mode="json", exclude={"artifacts", "result"}))
         ours["canceling"] = self.canceling
         ours["usage"] = present(usd=ours["spend"]["usd"], tokens=ours["spend"]["tokens"])
         if self.canceling:
@@ -184,6 +186,13 @@ async def owner(run: WorkflowExecution) -> str | None:
     """The principal that started a run."""
     options = await run.memo_value(names.OPTIONS, {})
     return options.get("principal") if isinstance(options, dict) else None
+
+
+def _camel(value: Any) -> Any:
+    """A2A spells every field in camelCase."""
+    if isinstance(value, dict):
+        return {to_camel(key): _camel(inner) for key, inner in value.items()}
+    return [*map(_camel, value)] if isinstance(value, list) else value
 
 
 def _faults(scope: Outcome | Child, path: str) -> list[str]:

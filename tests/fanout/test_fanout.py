@@ -18,20 +18,20 @@ def messages(agent, containing=""):
 
 @pytest.fixture
 async def fanout(fleet):
-    await fleet.serve()
+    await fleet.serve(max_concurrent_activities=1)
     return lambda *calls, **job: fleet.start("fanout", {"calls": calls, **job})
 
 
 async def test_all_gives_each_reply_by_name_and_keeps_to_the_limit(fanout, agent):
     agent.behaviour = Behaviour(chunks=["done"], pace=0.02)
-    calls = [call("a", undo=True), call("check-agents"), call("c", message={"n": 1}, undo=True)]
+    calls = [call("a", undo=True), call("b"), call("c", message={"n": 1}, undo=True)]
     outcome = await (await fanout(*calls, limit=1)).outcome()
     assert {name: each["text"] for name, each in outcome.result.items()} == dict.fromkeys(
-        ("a", "check-agents", "c"), "done"
+        "abc", "done"
     )
     lives = [entry.kind for entry in agent.log if entry.kind in ("started", "completed")]
     assert lives == ["started", "completed"] * 3
-    assert messages(agent) == ["book a", "book check-agents", '{"data":{"n":1}}']
+    assert messages(agent) == ["book a", "book b", '{"data":{"n":1}}']
 
 
 @pytest.mark.parametrize(
@@ -67,9 +67,10 @@ async def test_a_cancel_undoes_what_was_sent_and_nothing_else(fanout, agent):
 
 
 async def test_an_unknown_agent_fails_the_run_before_any_call_is_sent(fanout, agent):
-    outcome = await (await fanout(call("a"), call("b", agent="stranger"))).outcome()
-    assert (outcome.state, outcome.clean, agent.log) == ("failed", True, [])
-    assert "no agent called 'stranger'" in outcome.error
+    for others in ([], [call("check-agents")]):
+        outcome = await (await fanout(*others, call("b", True, agent="stranger"))).outcome()
+        assert (outcome.state, outcome.clean, agent.log) == ("failed", True, [])
+        assert "no agent called 'stranger'" in outcome.error
 
 
 async def test_an_undo_whose_reply_is_lost_is_found_and_not_sent_again(fanout, agent):

@@ -75,7 +75,16 @@ async def broken(saga: Saga) -> None:
 
 @delegation(grace="60s")
 async def spread(saga: Saga, names: list[str]) -> list[str]:
-    return [reply.text for reply in await saga.gather(*(ask(saga, name) for name in names))]
+    replies = await saga.gather(*(ask(saga, name) for name in names), limit=2)
+    return [reply.text for reply in replies]
 
 
-ALL = [echo, order, relay, booking, interview, panel, approval, committed, broken, spread]
+@delegation
+async def tree(saga: Saga, depth: int) -> str:
+    if depth:
+        return await saga.delegate(tree, depth - 1, name="below")
+    saga.emit("tome", "line\u2028" * 60_000)
+    return await saga.ask("First?") + await saga.ask("Second?")
+
+
+ALL = [echo, order, relay, booking, interview, panel, approval, committed, broken, spread, tree]

@@ -1,5 +1,6 @@
 """Gateways on loopback, and a caller that speaks to them as curl would."""
 
+import asyncio
 import contextlib
 import json
 import uuid
@@ -90,6 +91,7 @@ class Caller:
         """Temporal's index follows a moment behind."""
 
         async def check():
+            await asyncio.sleep(0.1)  # A list is dear, so it is polled for gently.
             page = await self.rpc("ListTasks", **filters)
             return page["totalSize"] == len(page["tasks"]) == count and page
 

@@ -10,7 +10,9 @@ async def test_dev_serves_fanout_over_a2a_once_the_config_says_so(site, fleet, a
     ports = ("--port", 0, "--temporal-port", 0, "--ui-port", 0)
     process = await fleet.process("dev", "--json", *ports, cwd=tmp_path)
     try:
-        fanout = site.caller("fanout", url=json.loads(await process.stdout.readline())["gateway"])
+        up = json.loads(await process.stdout.readline())
+        assert "gateway" in up, up
+        fanout = site.caller("fanout", url=up["gateway"])
         calls = [{"agent": "agent", "message": "hi"}, {"agent": "stranger", "message": "hi"}]
         error = await fanout.refused("SendMessage", message=message({"calls": calls}))
         assert str(error).startswith("calls.1.agent: there is no agent called 'stranger'")

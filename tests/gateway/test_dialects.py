@@ -73,10 +73,10 @@ async def test_tasks_send_takes_the_callers_id_for_a_repeat_and_for_an_answer(si
         task = await relay.rpc("tasks/send", **first("work"))
         assert (task["id"], task["sessionId"]) == (first("")["id"], "session")
         assert state(task) == "input-required"
+        assert task["status"]["message"]["parts"][0]["type"] == "text"
     async with relay.stream("tasks/sendSubscribe", **first("the red one")) as stream:
-        *_, output, last = [event async for event in stream]
+        *_, last = [event async for event in stream]
     assert (last["id"], state(last), last["final"]) == (task["id"], "completed", True)
-    assert output["artifact"]["parts"][0]["type"] == "text"
     assert [entry.detail for entry in agent.entries("answered")] == ["the red one"]
     assert len(agent.tasks) == 1
     assert "already used" in str(await relay.refused("tasks/send", **first("other work")))

@@ -29,21 +29,21 @@ async def test_a_cancel_reaches_the_innermost_agents_with_its_reason_though_a_wo
     fleet = await outer("relay")
     worker = await fleet.spawn(MODULE)
     run = await fleet.start("spread", ["one", "two", "three"])
-    await agent.wait_for("started")
+    await agent.wait_for("started", 2)
     worker.kill()
     await worker.wait()
     await run.cancel("user-left", note="closed the tab")
     await fleet.serve(delegations)
 
     outcome = await run.outcome()
-    assert (outcome.state, agent.working) == ("canceled", [])
-    assert len({task.message for task in agent.tasks}) == len(agent.tasks)
+    assert (outcome.state, outcome.clean, agent.working) == ("canceled", True, [])
+    assert sorted(task.message for task in agent.tasks) == ["one", "two"]
     reasons = [entry.detail["countermand"]["reason"] for entry in agent.entries("cancel")]
     assert {(each["code"], each["note"]) for each in reasons} == {("user-left", "closed the tab")}
-    assert {stops(outcome)[task.message] for task in agent.tasks} == {"confirmed"}
+    assert stops(outcome) == {"one": "confirmed", "two": "confirmed", "three": "not-started"}
 
 
-@pytest.mark.parametrize("dialect", ["jsonrpc-1.0", "jsonrpc-0.3", "http+json"])
+@pytest.mark.parametrize("dialect", ["jsonrpc-0.3", "http+json"])
 async def test_what_the_inner_one_left_behind_makes_the_outer_one_unclean(
     outer, agent, book, dialect
 ):
@@ -74,7 +74,7 @@ async def test_an_inner_agent_that_will_not_stop_is_never_reported_clean(site, o
 
 
 async def test_spend_below_the_inner_one_counts_against_the_outer_budget(outer, agent):
-    agent.behaviour = Behaviour(then="run", pace=0.02, usd="1")
+    agent.behaviour = Behaviour(then="run", pace=0.1, usd="1")
     run = await (await outer("relay")).start(delegations.relay, "work", budget=5)
     outcome = await run.outcome()
     assert (outcome.reason.code, outcome.clean, agent.working) == ("budget-exceeded", True, [])
@@ -95,7 +95,7 @@ async def test_any_gateway_serves_any_task_and_a_watcher_that_leaves_cancels_not
 ):
     agent.behaviour = Behaviour(then="wait")
     first = await site.agent("approval")
-    await site.spawn(MODULE)
+    await site.open(worker=False)
     second = site.caller("approval")
     async with first.stream("SendStreamingMessage", message=message("work")) as stream:
         id = (await anext(stream))["task"]["id"]

@@ -71,6 +71,8 @@ async def test_a_bad_body_gets_the_protocols_error_with_its_field_and_starts_not
         response = await shop.post("/message:send", content=body)
         assert (response.status_code, words in response.json()["error"]["message"]) == (400, True)
     assert (await shop.post("/v1/tasks:cancel")).json()["error"]["code"] == -32700
+    xml = {"Content-Type": "text/xml"}
+    assert (await shop.post("/message:send", content="<a/>", headers=xml)).status_code == 415
     assert (await shop.post("/nothing")).status_code == 404
     assert (await site.caller("fanout").post(json={})).status_code == 404
     future = site.caller("order", **{"A2A-Version": "2.0"})

@@ -82,7 +82,7 @@ async def test_a_cancel_returns_before_the_cleanup_and_the_task_ends_with_the_ev
         "note": "closed the tab",
     }
     assert (ours(task)["clean"], ours(task)["usage"]) == (True, {"usd": "0.75"})
-    assert [(c["task_id"], c["stop"]) for c in ours(task)["children"]] == [
+    assert [(c["taskId"], c["stop"]) for c in ours(task)["children"]] == [
         (agent.entries("started")[0].task_id, "confirmed")
     ]
     [partial] = task["artifacts"]
@@ -226,3 +226,18 @@ async def test_a_subscriber_gets_each_chunk_once_and_the_final_event_of_a_cancel
     )
     assert text == "".join(entry.detail for entry in agent.entries("chunk"))
     assert (await relay.refused("SubscribeToTask", id=id)).code == -32004
+
+
+async def test_a_child_delegations_output_and_questions_are_the_tasks_own(site):
+    tree = await site.agent("tree")
+    async with tree.stream("SendStreamingMessage", message=message("1", contextId="c")) as stream:
+        first, output, last = [event async for event in stream]
+    assert said(last["statusUpdate"]) == "First?"
+    to = {"taskId": first["task"]["id"], "contextId": "c"}
+    for _ in range(2):
+        assert said(await tree.send("a", messageId="again", **to)) == "Second?"
+    task = await tree.send("b", **to)
+    assert (result(task), task["artifacts"][0]) == ("ab", output["artifactUpdate"]["artifact"])
+    assert task["artifacts"][0]["parts"] == [{"text": "line\u2028" * 60_000}]
+    assert (await tree.refused("GetTask", id=f"{task['id']}/below")).code == -32001
+    await tree.lists(1)

@@ -27,7 +27,7 @@ async def test_the_end_is_retried_until_taken_with_the_gateway_gone_and_no_secre
             id = (await site.caller("relay", url=url).send("work", wait=False, hook=hook))["id"]
         await agent.wait_for("chunk", 3)
         await client.run(id).cancel("budget-exceeded")
-        await eventually(lambda: receiver.turned_away)
+        await eventually(lambda: "the webhook answered HTTP 307" in caplog.text)
     receiver.status = 200
     await fleet.serve(delegations)
 
@@ -44,7 +44,7 @@ async def test_the_end_is_retried_until_taken_with_the_gateway_gone_and_no_secre
     for recorded in (id, f"countermand.webhook/{run.run_id}/0"):
         history = await client.temporal.get_workflow_handle(recorded).fetch_history()
         assert not any(b"SECRET" in event.SerializeToString() for event in history.events)
-    assert "HTTP 307" in caplog.text and "SECRET" not in caplog.text
+    assert receiver.turned_away and "SECRET" not in caplog.text
 
 
 async def test_a_webhook_hears_each_question_and_the_end_once_in_its_owners_version(site, receiver):

@@ -93,4 +93,5 @@ class Exchange:
 
 
 def encode(document: Any) -> bytes:
-    return to_json(document, inf_nan_mode="null")
+    """In ASCII, because some readers of a stream take U+2028 and its like for a line's end."""
+    return to_json(document, inf_nan_mode="null", ensure_ascii=True)

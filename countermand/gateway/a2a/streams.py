@@ -94,8 +94,7 @@ class Stream:
             for id, artifact in view.artifacts.items()
             for update in self._artifact(artifact.source, _whole(id, artifact))
         ]
-        changed = (view.stamp, view.outcome.spend) != (before.stamp, before.outcome.spend)
-        return [*updates, self._status()] if changed else updates
+        return [*updates, self._status()] if _gist(view) != _gist(before) else updates
 
     def _artifact(self, source: str, chunk: Chunk) -> Iterator[Json]:
         known = chunk.id in self._sent
@@ -122,6 +121,10 @@ class Stream:
 
     def _update(self, **fields: object) -> Json:
         return {"taskId": self._view.outcome.id, "contextId": self._view.context_id, **fields}
+
+
+def _gist(view: TaskView) -> object:
+    return view.stamp, view.outcome.spend.usd, view.outcome.spend.tokens
 
 
 def _whole(id: str, artifact: Artifact) -> Chunk:

@@ -14,6 +14,7 @@ from a2a.utils.error_handlers import build_error_details, build_rest_error_paylo
 from a2a.utils.errors import (
     JSON_RPC_ERROR_CODE_MAP,
     A2AError,
+    ContentTypeNotSupportedError,
     InvalidRequestError,
     JSONParseError,
     MethodNotFoundError,
@@ -106,6 +107,8 @@ def failure(error: A2AError | Refusal, rpc: bool, id: str | int | None = None) -
             document = build_rest_error_payload(
                 InvalidRequestError(str(error)) if unread else error
             )
+            if isinstance(error, ContentTypeNotSupportedError):
+                document["error"]["code"] = 415
             return json_response(document, document["error"]["code"])
         code, details = JSON_RPC_ERROR_CODE_MAP[type(error)], build_error_details(error)
         document = {"code": code, "message": str(error), "data": details}

@@ -43,8 +43,12 @@ async def fanout(saga: Saga, job: Job) -> dict[str, Result]:
 
     Calls that are no longer wanted are stopped, and then sent their undo message.
     """
-    check = cast(Callable[[list[str]], None], Roster.check)
-    await saga.step(check, sorted({call.agent for call in job.calls}), name=_unused_name(job))
+    agents = sorted({call.agent for call in job.calls})
+    # With one agent, an unknown name already fails before anything is sent. So the run that sends
+    # an undo has no step, and never waits for the slot that the undo itself is holding.
+    if len(agents) > 1:
+        check = cast(Callable[[list[str]], None], Roster.check)
+        await saga.step(check, agents, name=_unused_name(job))
     work = [_work(saga, call) for call in job.calls]
     if job.mode == "all":
         replies = await saga.gather(*work, limit=job.limit)
