@@ -23,6 +23,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=1, help="fixes the plans and the faults")
     parser.add_argument("--runs", type=int, help="default: 1000")
     parser.add_argument("--faults", type=int, help="default: one for every ten runs")
+    parser.add_argument(
+        "--minutes", type=float, default=60, help="start no run after this long (default: 60)"
+    )
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument(
         "--without",
@@ -53,6 +56,7 @@ def main() -> int:
             runs=given.runs,
             faults=given.faults,
             workers=given.workers,
+            minutes=given.minutes,
             without=given.without,
             say=lambda line: print(f"{time.monotonic() - began:5.0f}s  {line}", flush=True),
         )

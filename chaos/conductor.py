@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import math
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +19,7 @@ from chaos.faults import Faults
 from chaos.fleet import Fleet
 from chaos.world import World
 
-_AT_ONCE = 24
+_AT_ONCE = 16
 _FAULTS_AT_ONCE = 2
 _MENDING = 180
 """Seconds of calm that the follow-ups get."""
@@ -38,10 +40,11 @@ async def conduct(
     runs: int,
     faults: int,
     workers: int = 2,
+    minutes: float = math.inf,
     without: list[str] | None = None,
     say: Callable[[str], object] = lambda line: None,
 ) -> Findings:
-    findings = Findings()
+    findings, until = Findings(), time.monotonic() + 60 * minutes
     async with (
         World(Random(seed), findings.tally) as world,
         Fleet(folder, world, workers, without or []) as fleet,
@@ -49,7 +52,8 @@ async def conduct(
     ):
         callers = [Caller(plans.draw(seed, n), fleet, world, http) for n in range(runs)]
         dealer = Faults(fleet, world, seed, findings.faults)
-        await _storm(callers, dealer, faults, findings, say)
+        callers = await _storm(callers, dealer, faults, until, findings, say)
+        findings.tally["runs"] = len(callers)
         say("calm: waiting for the follow-ups")
         await _mend(callers, world)
         exits = dealer.exits + sum(process.exited for process in (*fleet.workers, fleet.gateway))
@@ -68,10 +72,14 @@ async def _storm(
     callers: list[Caller],
     dealer: Faults,
     faults: int,
+    until: float,
     findings: Findings,
     say: Callable[[str], object],
-) -> None:
-    """The faults are spread over the runs, not over time, so a slow machine gets as many."""
+) -> list[Caller]:
+    """Gives the callers that there was time for.
+
+    The faults are spread over the runs, not over time, so a slow machine gets as many.
+    """
     room, turns = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_FAULTS_AT_ONCE)
     dealt = 0
     async with asyncio.TaskGroup() as tasks:
@@ -87,6 +95,10 @@ async def _storm(
                 dealt += 1
             if number % 100 == 0:
                 say(f"{number} runs started, {dealt} faults")
+            if time.monotonic() > until:
+                say(f"out of time after {number} runs")
+                break
+    return callers[:number]
 
 
 async def _mend(callers: list[Caller], world: World) -> None:

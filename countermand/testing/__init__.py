@@ -1,4 +1,4 @@
-"""Simulated agents and a local Temporal, for testing delegations. Needs the `testing` extra."""
+"""Simulated agents, a local Temporal and the cancel explorer. Needs the `testing` extra."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,15 +7,28 @@ if TYPE_CHECKING:
     from countermand.runtime.local import local_temporal
     from countermand.testing.a2a import Behaviour, SimulatedAgent
     from countermand.testing.acp import SimulatedACPAgent
+    from countermand.testing.explorer.points import BrokenPoint, Exploration
+    from countermand.testing.explorer.search import explore
 
 _HOMES = {
     "local_temporal": "countermand.runtime.local",
     "Behaviour": "countermand.testing.a2a",
     "SimulatedAgent": "countermand.testing.a2a",
     "SimulatedACPAgent": "countermand.testing.acp",
+    "BrokenPoint": "countermand.testing.explorer.points",
+    "Exploration": "countermand.testing.explorer.points",
+    "explore": "countermand.testing.explorer.search",
 }
 
-__all__ = ["Behaviour", "SimulatedACPAgent", "SimulatedAgent", "local_temporal"]
+__all__ = [
+    "Behaviour",
+    "BrokenPoint",
+    "Exploration",
+    "SimulatedACPAgent",
+    "SimulatedAgent",
+    "explore",
+    "local_temporal",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,180 @@
+"""`explore`: learns a delegation's points, then tries each."""
+
+import asyncio
+import contextlib
+import inspect
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from temporalio.worker import Worker
+
+from countermand.client.client import Client
+from countermand.model.durations import Duration, seconds
+from countermand.model.errors import UsageError, describe
+from countermand.model.outcome import Outcome
+from countermand.model.survey import faults
+from countermand.runtime.local import LocalTemporal, local_temporal
+from countermand.saga.definition import Delegation
+from countermand.settings.config import ConfigSource, load
+from countermand.testing.explorer.hooks import HookedPlugin, Hooks
+from countermand.testing.explorer.points import (
+    UNDISTURBED,
+    BrokenPoint,
+    Exploration,
+    Point,
+    Site,
+    points_at,
+)
+from countermand.testing.explorer.trial import BY, Trial
+
+
+async def explore(
+    delegation: Delegation[Any, Any],
+    input: Any = None,
+    *,
+    check: Callable[[Outcome], object],
+    reset: Callable[[], object] = lambda: None,
+    answers: Mapping[str, Any] | None = None,
+    only: str | None = None,
+    config: ConfigSource = None,
+    temporal: LocalTemporal | None = None,
+    timeout: Duration = 60,
+) -> Exploration:
+    """Run `delegation` with a cancel, and with a failure, at each of its points in turn.
+
+    `reset` is called before each run and `check` after it; either may be async. Raises BrokenPoint
+    at the first run that does not settle in `timeout`, is not clean, or makes `check` raise or
+    return False. `only` is the name of the one point to run.
+    """
+    if not isinstance(delegation, Delegation):
+        raise UsageError(f"explore() takes a @delegation itself, not {delegation!r}")
+    delegation.check_input(input)
+    point = None if only in (None, UNDISTURBED) else Point.parse(str(only))
+    try:
+        patience = seconds(timeout)
+    except ValueError as error:
+        raise UsageError(f"timeout: {error}") from None
+    settings = load(config).model_copy(update={"sweep_every": 0})
+    async with contextlib.AsyncExitStack() as stack:
+        temporal = temporal or await stack.enter_async_context(local_temporal(ui_port=None))
+        queue, hooks = f"explore-{uuid.uuid4().hex[:8]}", Hooks()
+        client = Client(await temporal.connect(), task_queue=queue, config=settings)
+        worker = Worker(
+            client.temporal,
+            task_queue=queue,
+            activities=[hooks.gate],
+            interceptors=[hooks],
+            plugins=[HookedPlugin(hooks, delegation, settings)],
+            plugin_shutdown_timeout=None,
+        )
+        await stack.enter_async_context(worker)
+        search = _Search(client, hooks, delegation, input, check, reset, answers or {}, patience)
+        if only is None:
+            await search.everywhere()
+        elif (trial := await search.at(point)).pending:
+            known = ", ".join(" ".join(site) for site in trial.sites)
+            raise UsageError(f"the run never came to {str(trial.pending[0])!r}; it had: {known}")
+    return search.found
+
+
+@dataclass
+class _Search:
+    client: Client
+    hooks: Hooks
+    delegation: Delegation[Any, Any]
+    input: Any
+    check: Callable[[Outcome], object]
+    reset: Callable[[], object]
+    answers: Mapping[str, Any]
+    patience: float
+    found: Exploration = field(default_factory=Exploration)
+
+    async def everywhere(self) -> None:
+        trials = [await self.at(None)]
+        for site in _in_order(trials[0].sites):
+            if site[0] != "undo":
+                trials += [await self.at(point) for point in points_at(site)]
+        # An undo is tried where a failure set it off if one did, so that a cancel in it is a first.
+        causes: dict[Site, Point | None] = {}
+        for trial in sorted(trials, key=_as_a_cause):
+            for site in trial.sites:
+                if site[0] == "undo" and not trial.pending:
+                    causes.setdefault(site, trial.point)
+        for site, cause in causes.items():
+            for point in points_at(site, cause):
+                await self.at(point)
+
+    async def at(self, point: Point | None) -> Trial:
+        name = str(point or UNDISTURBED)
+        await _call(self.reset)
+        id = f"{self.client.task_queue}-{len(self.found.outcomes) + 1}"
+        trial = self.hooks.trial = Trial(self.client, id, point)
+        run = await self.client.start(self.delegation, self.input, id=id)
+        try:
+            async with asyncio.timeout(self.patience):
+                await trial.follow(self.answers)
+                outcome = await run.outcome()
+                if point and (point.path, "undo-failed") in faults(outcome) and _broke_undo(point):
+                    trial.trace.append(f">>> an operator retries the undo of {point.path}")
+                    outcome = await run.retry(point.path, by=BY)
+        except TimeoutError:
+            problem = f"It had not settled after {self.patience:g}s."
+            raise BrokenPoint(name, problem, trial.trace, await run.show()) from None
+        self.found.outcomes[name] = outcome
+        if trial.pending:
+            self.found.missed.append(name)
+        await self._judge(name, trial, outcome)
+        return trial
+
+    async def _judge(self, name: str, trial: Trial, outcome: Outcome) -> None:
+        def broken(problem: str) -> BrokenPoint:
+            return BrokenPoint(name, problem, trial.trace, outcome)
+
+        if trial.point is None and outcome.state != "completed":
+            why = outcome.error or (outcome.reason and outcome.reason.code)
+            raise broken(f"It must complete when it is left alone, but it {outcome.state}: {why}")
+        if not outcome.clean:
+            left = faults(outcome)
+            if not left or not all(_is_unavoidable(trial.point, *each) for each in left):
+                said = ", ".join(f"{path} is {word}" for path, word in left)
+                raise broken(f"The Outcome is not clean: {said}.")
+            self.found.unclean.append(name)
+            return
+        try:
+            held = await _call(self.check, outcome)
+        except Exception as error:
+            raise broken(f"The check raised {describe(error)}") from error
+        if held is not None and not held:
+            raise broken(f"The check returned {held!r}.")
+
+
+async def _call(function: Callable[..., object], *arguments: object) -> object:
+    result = function(*arguments)
+    return await result if inspect.isawaitable(result) else result
+
+
+def _in_order(sites: list[Site]) -> list[Site]:
+    """A child comes after what is in it, where a fault is easier to read."""
+    return sorted(sites, key=lambda site: site[0] == "child")
+
+
+def _as_a_cause(trial: Trial) -> tuple[bool, bool, bool]:
+    point = trial.point
+    if point is None:
+        return False, False, False
+    return True, point.fault != "fail", point.moment != "after"
+
+
+def _broke_undo(point: Point) -> bool:
+    return (point.fault, point.kind) == ("fail", "undo")
+
+
+def _is_unavoidable(point: Point | None, path: str, word: str) -> bool:
+    """Whether this is what any delegation is left with, when it is cut off at such a point."""
+    struck = [each.path for each in (point, point and point.cause) if each]
+    if word == "unknown":
+        return path in struck
+    # An undo is held only for another fault, or for what took effect after a commit.
+    return word == "undo-held" and bool(struck)
