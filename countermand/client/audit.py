@@ -57,7 +57,7 @@ class _Reader:
         self._path = path
         self._lines = lines
         self._said: dict[tuple[str, str], str | None] = {}
-        self._signaled = False
+        self._unpaired: list[tuple[str, CancelRequest]] = []
 
     async def read(self) -> None:
         history, children = self._history, []
@@ -111,7 +111,6 @@ class _Reader:
                 self._add(time, "timed-out")
             case "workflow_execution_signaled" if details.signal_name == names.CANCEL:
                 values = [await history.decode(each) for each in details.input.payloads[:1]]
-                self._signaled = True
                 self._cancel(time, values[0] if values else None, "signal", details.identity)
             case "workflow_execution_cancel_requested":
                 self._native_cancel(time, details.cause, details.identity)
@@ -129,14 +128,16 @@ class _Reader:
             value = json.loads(cause) if cause.startswith("{") else cause
         except (ValueError, RecursionError):
             value = cause
-        # Our own doors send the signal first, and then the same again as Temporal's cancel.
-        if not (
-            self._signaled and isinstance(value, dict) and value.get("door") not in (None, "parent")
-        ):
-            self._cancel(time, value, "temporal", identity)
+        self._cancel(time, value, "temporal", identity)
 
     def _cancel(self, time: float, value: object, door: str, identity: str) -> None:
         request = CancelRequest.read(value)
+        # Our own doors send a first cancel both as our signal and as Temporal's cancel.
+        twin = ("signal" if door == "temporal" else "temporal", request)
+        if request.door is not None and twin in self._unpaired:
+            self._unpaired.remove(twin)
+            return
+        self._unpaired.append((door, request))
         self._add(
             time,
             "cancel",

@@ -1,5 +1,6 @@
 """Records cancels, and says from what Temporal alone knows whether one is in time."""
 
+import asyncio
 import json
 from typing import TYPE_CHECKING, Literal
 
@@ -51,20 +52,20 @@ async def cancel(
     run: WorkflowExecutionDescription,
     request: CancelRequest,
 ) -> Receipt:
-    """Send our signal, which records every repeat, then Temporal's cancel, which others can see."""
+    """Send our signal, which records every repeat, and Temporal's cancel, which others can see."""
     answer = await standing(run)
     if run.close_time is not None:
         return Receipt(answer=answer)
-    try:
-        await handle.signal(names.CANCEL, request.plain())
-    except RPCError as error:
-        if is_gone(error):
-            return Receipt(answer=await standing(await handle.describe()))
-        if answer != "accepted":
-            raise
-        # Temporal's own cancel has no limit, as signals do, and carries the reason as well.
+    sends = [handle.signal(names.CANCEL, request.plain())]
     if answer == "accepted":
-        await handle.cancel(reason=json.dumps(request.plain()))
+        # Together, so that one workflow task takes both. Either one is enough.
+        sends.insert(0, handle.cancel(reason=json.dumps(request.plain())))
+    errors = [error for error in await asyncio.gather(*sends, return_exceptions=True) if error]
+    if any(isinstance(error, RPCError) and is_gone(error) for error in errors):
+        closed_as = await standing(await handle.describe())
+        return Receipt(answer=answer if closed_as == "already-canceling" else closed_as)
+    if len(errors) == len(sends):
+        raise errors[0]
     return Receipt(answer=answer)
 
 

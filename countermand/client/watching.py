@@ -29,8 +29,8 @@ class _Item:
 class Tree:
     """Follows the histories of a run and its descendants.
 
-    An offset counts the events that each live workflow has given. A child's last event comes
-    before its parent's word that it has ended, so a child that has ended needs no count.
+    An offset counts the events that each live workflow has given. A parent's events wait at a
+    child's closing until the child's are all out, so a child that has closed needs no count.
     """
 
     def __init__(self, client: Client, offset: str | None) -> None:
@@ -90,6 +90,11 @@ class Tree:
                     for name, child in waiting.items():
                         children[name] = asyncio.create_task(self._follow(child, name))
                     waiting = {}
+            # A canceled child may close a moment after its parent.
+            for name, task in children.items():
+                entry = history.ledger.find(name.removeprefix(path).lstrip("/"))
+                if entry is not None and entry.settled_at is not None:
+                    await task
         finally:
             for task in children.values():
                 task.cancel()

@@ -71,7 +71,8 @@ class Narrator:
         assert self.ledger is not None
         with self.ledger.quietly():
             take_notice(self.ledger, notice)
-        return self._run_state()
+        child = self.ledger.entries[notice.key]
+        return self._changes([] if child.live else [child]) + self._run_state()
 
     def _hear(self, report: Report) -> list[Event]:
         assert self.ledger is not None

@@ -51,6 +51,29 @@ class Objective(Record):
     settle: Seconds | None = None
 
 
+class Execution(Record):
+    """One run, as Temporal identifies it."""
+
+    run: str
+    execution: str
+
+
+class Route(Record):
+    """The way up to a root whose cancel is sure to come down: nothing between is exempt from it."""
+
+    root: Execution
+    via: str
+    """The key of the root's own child."""
+
+
+class Tips(Record):
+    """From a descendant's watcher to the root: tasks that are under way, and some no longer."""
+
+    via: str
+    live: list[Call] = Field(default_factory=list)
+    ended: list[str] = Field(default_factory=list)
+
+
 class Link(Record):
     """What a child delegation needs to know of its parent."""
 
@@ -64,6 +87,7 @@ class Link(Record):
     metered: bool = False
     """An ancestor has a budget."""
     adopt: bool = False
+    route: Route | None = None
 
 
 class Status(Record):
@@ -159,13 +183,9 @@ class Batch(Record):
     flushes: int = 0
     """How often the run has been sent output so far."""
     history_bytes: int = 0
-
-
-class Execution(Record):
-    """One run, as Temporal identifies it."""
-
-    run: str
-    execution: str
+    unwinding: bool = False
+    """The whole run has been cancelled, or has failed."""
+    route: Route | None = None
 
 
 class Estate(Record):

@@ -123,6 +123,8 @@ def take_notice(ledger: Ledger, notice: Notice) -> None:
     ledger.change(child, spend_below=notice.spend, asking=notice.asking, lease=notice.lease)
     if notice.ledger is not None:
         graft(ledger, notice.ledger)
+        if child.verdict == "canceled":
+            ledger.move(child, "canceled")  # It has no result, so its closing would add nothing.
 
 
 def graft(ledger: Ledger, below: Snapshot) -> None:

@@ -1,5 +1,6 @@
 """The activities that deal with agents, and the adapters that they share."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 from temporalio import activity
 
 from countermand.agents.a2a.settings import A2ASettings
-from countermand.agents.base import Agent
+from countermand.agents.base import Agent, Tellable
 from countermand.model import names
 from countermand.model.errors import ConfigError
-from countermand.model.messages import Batch
+from countermand.model.messages import Batch, Job
 from countermand.runtime.activity import heartbeats
 from countermand.runtime.outbox import Outbox
 from countermand.runtime.shift import Shift
+from countermand.runtime.shortcut import Shortcut
+from countermand.runtime.tracing import traced
 from countermand.settings.config import AgentSettings, Config
 
 
@@ -28,14 +31,16 @@ def adapter(name: str, settings: AgentSettings) -> Agent:
 
 
 class AgentActivities:
-    def __init__(self, config: Config, holder: str) -> None:
+    def __init__(
+        self, config: Config, holder: str, adapter: Callable[[str, AgentSettings], Agent]
+    ) -> None:
         self._config = config
         self._holder = holder
         self._agents = {name: adapter(name, settings) for name, settings in config.agents.items()}
         self._outboxes: dict[str, Outbox] = {}
 
     def all(self) -> list[Callable[..., Any]]:
-        return [self.attend, self.stop]
+        return [self.attend, self.stop, self.tell]
 
     @activity.defn(name=names.ATTEND)
     async def attend(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
@@ -46,6 +51,15 @@ class AgentActivities:
     async def stop(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
         with self._shift(Batch.model_validate(batch)) as shift:
             return [report.plain() for report in await shift.stop()]
+
+    @activity.defn(name=names.TELL)
+    async def tell(self, batch: dict[str, Any]) -> None:
+        async def tell(job: Job) -> None:
+            if isinstance(agent := self._agents.get(job.call.agent), Tellable):
+                with traced(job):
+                    await agent.tell(job.call)
+
+        await asyncio.gather(*map(tell, Batch.model_validate(batch).jobs))
 
     async def aclose(self) -> None:
         for agent in self._agents.values():
@@ -64,10 +78,14 @@ class AgentActivities:
             self._outboxes[execution] = Outbox(activity.client(), run, execution)
         outbox = self._outboxes[execution]
         outbox.join(batch)
+        route = None if batch.unwinding else batch.route
+        shortcut = Shortcut(activity.client(), route, run, outbox.stopping) if route else None
         try:
             with heartbeats():
-                yield Shift(batch, self._agent, outbox, self._holder)
+                yield Shift(batch, self._agent, outbox, self._holder, shortcut)
         finally:
+            if shortcut is not None:
+                shortcut.close()
             outbox.users -= 1
             if not outbox.users:
                 del self._outboxes[execution]

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import ctypes
+import errno
+import secrets
 import shutil
 import signal
 import socket
@@ -76,13 +78,18 @@ def _downloaded(folder: Path) -> list[Path]:
 
 
 def free_port(preferred: int = 0) -> int:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", preferred))
-        except OSError:
-            probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Not an ephemeral one, which a connection could take before its server has bound it."""
+    while True:
+        port, preferred = preferred or 10_000 + secrets.randbelow(22_000), 0
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError as error:
+                if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                    raise
+            else:
+                return port
 
 
 @contextlib.asynccontextmanager

@@ -28,6 +28,8 @@ class Outbox:
         self.users = 0
         self.closed = False
         """The run has closed, so reports go to its follow-up."""
+        self.stopping = asyncio.Event()
+        """The run itself has been seen to wind down."""
         self._client = client
         self._run, self._execution = run, execution
         self._pending: list[Report] = []
@@ -40,6 +42,8 @@ class Outbox:
 
     def join(self, batch: Batch) -> None:
         self.users += 1
+        if batch.unwinding:
+            self.stopping.set()
         self._flushes = max(self._flushes, batch.flushes)
         self._history_bytes = max(self._history_bytes, batch.history_bytes)
 

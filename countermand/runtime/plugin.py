@@ -22,9 +22,10 @@ from temporalio.worker import (
 )
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
+from countermand.agents.base import Agent
 from countermand.model import names
 from countermand.runtime import namespace, stock
-from countermand.runtime.agents import AgentActivities
+from countermand.runtime.agents import AgentActivities, adapter
 from countermand.runtime.discovery import Found, Source, discover
 from countermand.runtime.errands import Errands
 from countermand.saga import metrics
@@ -97,6 +98,10 @@ class CountermandPlugin(SimplePlugin):
         self._add_workflows(config)
         return config
 
+    def _adapter(self, name: str, entry: settings.AgentSettings) -> Agent:
+        """The cancel explorer wraps what this gives."""
+        return adapter(name, entry)
+
     def _add_workflows(self, config: WorkerConfig | ReplayerConfig) -> Found:
         given: Sequence[Any] = config.get("workflows") or ()
         found = discover([*self._sources, *(w for w in given if isinstance(w, Delegation))])
@@ -118,7 +123,7 @@ class CountermandPlugin(SimplePlugin):
         tasks: list[asyncio.Future[None]] = []
         async with contextlib.AsyncExitStack() as stack:
             try:
-                agents = AgentActivities(self._config, holder)
+                agents = AgentActivities(self._config, holder, self._adapter)
                 stack.push_async_callback(agents.aclose)
                 await namespace.prepare(config["client"], queue, self._config)
                 stages = _side_workers(config, agents.all(), host, holder)

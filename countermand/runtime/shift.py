@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from temporalio import activity
 
-from countermand.agents.base import Agent
-from countermand.model.calls import Report
+from countermand.agents.base import Agent, Tellable
+from countermand.model.calls import ENDED, Report
 from countermand.model.errors import ConfigError, describe
 from countermand.model.messages import Batch, Job
 from countermand.runtime.outbox import PROMPTLY, Outbox
+from countermand.runtime.shortcut import Shortcut
 from countermand.runtime.tracing import traced
 
 _SLOW_PREPARATION = 0.5
@@ -35,16 +36,23 @@ class _Progress:
     """A send is out, and nobody else could learn what its reply says."""
     held: bool = False
     task_id: str | None = None
+    tipped: str | None = None
 
 
 class Shift:
     def __init__(
-        self, batch: Batch, agent: Callable[[str], Agent], outbox: Outbox, holder: str
+        self,
+        batch: Batch,
+        agent: Callable[[str], Agent],
+        outbox: Outbox,
+        holder: str,
+        shortcut: Shortcut | None,
     ) -> None:
         self._jobs = [_Progress(job, task_id=job.call.task_id) for job in batch.jobs]
         self._agent = agent
         self._outbox = outbox
         self._holder = holder
+        self._shortcut = shortcut
         self._keep: Callable[[_Progress], bool] = lambda progress: True
         self._disowned = False
 
@@ -174,9 +182,23 @@ class Shift:
                         report.retry_in = 0.1
                     progress.in_flight &= report.task_id is None and report.state is None
                     progress.held |= report.held
+                    await self._mind_the_root(progress, agent, report)
                     self._put(progress, agent, report)
                     if not self._keep(progress):
                         return
+
+    async def _mind_the_root(self, progress: _Progress, agent: Agent, report: Report) -> None:
+        job = progress.job
+        if self._shortcut is None or job.action == "stop" or job.call.on_cancel != "cancel":
+            return
+        task_id = report.task_id or progress.task_id
+        direct = isinstance(agent, Tellable) and not progress.held
+        if direct and task_id not in (None, progress.tipped):
+            progress.tipped = task_id
+            call = job.call.model_copy(update={"task_id": task_id})
+            self._shortcut.began(call, maybe_listed=job.action != "start")
+        if report.state in ENDED or report.fault:
+            await self._shortcut.ended(job.call, completed=report.state == "completed")
 
     async def _stop(self, progress: _Progress) -> None:
         call, agent = progress.job.call, None

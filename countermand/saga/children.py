@@ -60,6 +60,7 @@ class ChildWork(Work[T]):
             contender=run.is_contender(entry),
             metered=run.metered,
             adopt=entry.adopt,
+            route=run.route_through(entry) if stoppable else None,
         )
         options = Options(principal=run.options.principal)
         policies = workflow.ParentClosePolicy
@@ -98,7 +99,7 @@ class ChildWork(Work[T]):
             handle.cancel(reason := json.dumps(request.plain()))
             return 500 + len(reason)
 
-        run.stoppers[entry.key] = lambda: run.urgent.appendleft(cancel)
+        run.stoppers[entry.key] = lambda: run.urgent.append(cancel)
         # A wind-down that came while it was starting had no handle to cancel it with.
         self._ledger.move(entry, "running", told=False)
         if entry.on_cancel == "cancel":

@@ -177,7 +177,10 @@ class AgentDesk:
 
     def _batch(self, jobs: list[Job]) -> RawValue:
         size = workflow.info().get_current_history_size()
-        return payloads.pack(Batch(jobs=jobs, flushes=self._flushes, history_bytes=size).plain())
+        route = self._engine.route()
+        batch = Batch(jobs=jobs, flushes=self._flushes, history_bytes=size, route=route)
+        batch.unwinding = self._ledger.root.reason is not None
+        return payloads.pack(batch.plain())
 
     def _placement(self, entry: Entry, holder: str | None, queue: str) -> dict[str, Any]:
         if holder is not None:

@@ -27,6 +27,7 @@ from countermand.model import limits, names, winddown
 from countermand.model.entry import Entry
 from countermand.model.errors import clip, describe
 from countermand.model.ledger import Ledger
+from countermand.model.messages import Route
 from countermand.model.outcome import undo_argument
 from countermand.model.transcript import Chunk
 from countermand.model.values import Reason
@@ -138,6 +139,10 @@ class Engine:
         winddown.abandon(self.ledger, entry, reason, stop_by or workflow.time() + self.grace)
 
     # What a subclass adds.
+
+    def route(self) -> Route | None:
+        """The root that may tell this workflow's agents of a cancel directly."""
+        return None
 
     def has_news(self) -> bool:
         return self._seen != self.ledger.revision

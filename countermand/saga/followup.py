@@ -100,6 +100,9 @@ class FollowUp:
         self._chase: Chase | None = None
         self._early: list[RawValue] = []
 
+    def ledger_so_far(self) -> Ledger | None:
+        return self._chase.ledger if self._chase else None
+
     def outcome_so_far(self) -> Outcome | None:
         return outcome_of(self._chase.ledger) if self._chase else None
 

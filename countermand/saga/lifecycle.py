@@ -14,7 +14,15 @@ from countermand.model import limits, names
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError, describe
 from countermand.model.ledger import Ledger, Snapshot
-from countermand.model.messages import Answer, CancelRequest, Claim, Execution, Notice, Options
+from countermand.model.messages import (
+    Answer,
+    CancelRequest,
+    Claim,
+    Execution,
+    Notice,
+    Options,
+    Tips,
+)
 from countermand.model.news import take_notice
 from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.model.questions import addressee, choose
@@ -39,6 +47,9 @@ class DelegationWorkflow:
         self._result = payloads.NOTHING
         self._json: Any = None
         self._outcome: Outcome | None = None
+
+    def ledger_so_far(self) -> Ledger:
+        return self._run.ledger
 
     def outcome_so_far(self) -> Outcome:
         return self._outcome or outcome_of(self._run.ledger)
@@ -68,6 +79,11 @@ class DelegationWorkflow:
         if notice.ledger is not None:
             run.count_adopted(run.ledger.entries[notice.key])
 
+    @workflow.signal(name=names.TIPS)
+    def tips(self, raw: RawValue) -> None:
+        self._run.signals += 1
+        self._run.tips.take(Tips.model_validate(payloads.unpack(raw)))
+
     @workflow.signal(name=names.GO)
     def go(self) -> None:
         self._goes += 1
@@ -77,6 +93,7 @@ class DelegationWorkflow:
     def answer(self, raw: RawValue) -> str:
         entry, answer = self._read_answer(raw)
         questions.deliver(self._run, entry, answer)
+        self._run.flush()  # So that whoever answered never reads the question as still open.
         return self._run.ledger.path(entry)
 
     @answer.validator

@@ -19,14 +19,17 @@ from countermand.model.messages import (
     LIMIT_EXCEEDED,
     ORPHANED,
     CancelRequest,
+    Execution,
     Link,
     Options,
+    Route,
     Status,
 )
 from countermand.model.outcome import state_of
 from countermand.model.values import Reason
 from countermand.saga import scopes, search
 from countermand.saga.engine import Engine
+from countermand.saga.tips import TipOffs
 from countermand.saga.uplink import Uplink
 
 _REFUSALS = 100
@@ -62,6 +65,7 @@ class Run(Engine):
         super().__init__(Ledger(root), grace)
         self.root = root
         self.uplink = Uplink(self, self.link, info.parent) if self.link and info.parent else None
+        self.tips = TipOffs(self)
         self.metered = root.budget is not None or bool(self.link and self.link.metered)
         self.deadline: float | None = self.link.deadline if self.link else None
         self.searchable = False
@@ -103,6 +107,17 @@ class Run(Engine):
     def _unwind(self, verdict: Verdict, reason: Reason, stop_by: float | None) -> None:
         self.ledger.change(self.root, verdict=verdict, canceled_at=workflow.time())
         self.abandon(self.root, reason, stop_by)
+        self.urgent.append(self.tips.tell)
+
+    def route(self) -> Route | None:
+        return self.link.route if self.link and self.root.committed is None else None
+
+    def route_through(self, child: Entry) -> Route | None:
+        """A commit needs all earlier work to have ended, so a route never comes to cross one."""
+        if self.link or self.root.committed is not None:
+            return self.route()
+        info = workflow.info()
+        return Route(root=Execution(run=info.workflow_id, execution=info.run_id), via=child.key)
 
     def request(self, request: CancelRequest) -> None:
         """A cancel from outside, of the run or of one child."""

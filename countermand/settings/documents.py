@@ -134,7 +134,9 @@ class Document:
             return json.loads(self._text, object_pairs_hook=_no_repeats)
         except json.JSONDecodeError as error:
             if self.name.lower().endswith(".json"):
-                raise ConfigError(f"{self.name}:{error.lineno}: {error.msg}") from None
+                raise ConfigError(
+                    f"{self.name}:{error.lineno}: this is not JSON ({error.msg})"
+                ) from None
         except KeyError:
             pass  # The YAML parser says on which line the key is repeated.
         # Aliases can make a few lines stand for more than memory holds.

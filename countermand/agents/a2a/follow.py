@@ -240,6 +240,10 @@ class Follower:
             await self._look_up()
             if self._call.task_id is None:
                 return None
+        if self._claim and (reading := self._peer.first_reads.get(self._call.key)):
+            await reading.wait()
+            if self._offered:
+                return self._offered
         try:
             task = await self._peer.get(self._call)
         except Trouble as trouble:

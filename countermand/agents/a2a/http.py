@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
@@ -13,11 +13,10 @@ from httpx_sse import EventSource
 
 from countermand.agents.a2a import credentials
 from countermand.agents.a2a.settings import A2ASettings
-from countermand.agents.a2a.transport import FRESH, Connections
+from countermand.agents.a2a.transport import FRESH, WRITTEN, Connections
 from countermand.agents.a2a.trouble import Trouble, refusal
-from countermand.model.errors import ConfigError, describe
+from countermand.model.errors import ConfigError
 
-_CONNECT_SECONDS = 10
 _REDIRECTS = 5
 _ERROR_BYTES = 64 * 1024
 # A shorter secret is removed only from errors: in output it could match ordinary words.
@@ -33,7 +32,6 @@ class Request:
     streams: bool = False
     repeatable: bool = True
     """False for a send, which must reach the agent at most once."""
-    on_written: Callable[[], None] | None = None
 
 
 class _Limited(httpx.AsyncByteStream):
@@ -134,17 +132,7 @@ class Http:
 
     async def _send(self, request: Request, url: str, fresh: bool) -> httpx.Response:
         client = self._client or self._connect()
-        connected = written = False
-
-        async def trace(event: str, _: object) -> None:
-            nonlocal connected, written
-            if event == "connection.connect_tcp.started":
-                connected = True
-            elif event == "http11.send_request_headers.started":
-                written = True
-            elif event == "http11.send_request_body.complete" and request.on_written:
-                request.on_written()
-
+        written: list[bool] = []
         headers = {"Accept": "application/json", **request.headers}
         if request.streams:
             headers["Accept"] = "text/event-stream, application/json"
@@ -158,17 +146,15 @@ class Http:
                 url,
                 content=content,
                 headers=headers,
-                extensions={"trace": trace, FRESH: fresh},
+                extensions={FRESH: fresh, WRITTEN: written},
             )
             return await client.send(built, stream=True)
         except httpx.TransportError as error:
             if not written:
-                cause = f"{credentials.origin(url)}: {describe(error)}"
+                cause = f"{credentials.origin(url)}: {error}"
                 raise Trouble("no connection", cause, retry_in=0) from None
-            if connected or fresh:
-                raise Trouble(
-                    "no answer", f"the connection broke: {type(error).__name__}"
-                ) from None
+            if fresh:
+                raise Trouble("no answer", f"the connection broke: {error}") from None
         except Exception as error:
             # From the user's own Auth, whose errors may quote a secret.
             cause = f"{'auth' if self._settings.auth else 'the request'} raised "
@@ -176,7 +162,7 @@ class Http:
             if written:
                 raise Trouble("no answer", cause) from None
             raise Trouble("not authorized", cause, retry_in=0) from None
-        # The server had closed the idle connection.
+        # The server may have closed the idle connection.
         return await self._send(request, url, fresh=True)
 
     def _connect(self) -> httpx.AsyncClient:
@@ -186,7 +172,7 @@ class Http:
                 auth=credentials.auth(self._settings),
                 # A compressed body could expand beyond any limit on what is read.
                 headers={"Accept-Encoding": "identity", **self._settings.headers()},
-                timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+                timeout=None,
             )
         except ConfigError as error:
             raise Trouble("misconfigured", str(error)) from None

@@ -1,8 +1,8 @@
 """The operations of one remote agent, in whatever dialect its card names."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from typing import TypeVar
 
 from countermand.agents.a2a import card, wire
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _CARD_SECONDS = 15
 _REPLY_SECONDS = 30
-_HOLD_SECONDS = 2
+_WAVE, _WAVE_SECONDS = 16, 0.01
 _PAGES = 20
 
 
@@ -40,9 +40,9 @@ class Peer:
         self._dialect: Dialect | None = None
         self._discovery: asyncio.Task[Dialect | Trouble] | None = None
         self.streams = True
-        self._unwritten: set[object] = set()
-        self._cancels_out = asyncio.Event()
-        self._cancels_out.set()
+        self.first_reads: dict[str, asyncio.Event] = {}
+        """By call key: a stop is about to read this task back, so its watcher need not."""
+        self._turns = asyncio.Semaphore(_WAVE)
 
     async def aclose(self) -> None:
         if self._discovery:
@@ -102,12 +102,7 @@ class Peer:
                     raise
 
     async def get(self, call: Call) -> Update:
-        """Read the task back. Cancels that are still being written go first."""
         dialect = await self.dialect()
-        if not self._cancels_out.is_set():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_HOLD_SECONDS):
-                    await self._cancels_out.wait()
         task = dialect.task(await _within(_REPLY_SECONDS, self._http.fetch(dialect.get(call))))
         if task.kind != "task" or task.task_id != call.task_id:
             raise Trouble("broken reply", "it is not the task that was asked for")
@@ -117,20 +112,28 @@ class Peer:
         """Ask for a stop. The task in the reply is not read: only a read-back is believed."""
         request = (await self.dialect()).cancel(call)
         request.headers = {**request.headers, **call.trace}
-        ticket = object()
+        await _within(_REPLY_SECONDS, self._http.fetch(request))
 
-        def written() -> None:
-            self._unwritten.discard(ticket)
-            if not self._unwritten:
-                self._cancels_out.set()
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Wait in line, so that a large stop goes out in waves, with its cancels first.
 
-        request.on_written = written
-        self._unwritten.add(ticket)
-        self._cancels_out.clear()
+        The first cancels are then on their way while the rest are made, and connections are used
+        again. A turn ends by itself in a moment, so a slow reply holds nobody up.
+        """
+        await self._turns.acquire()
+        held = [self._turns]
+
+        def release() -> None:
+            if held:
+                held.pop().release()
+
+        timer = asyncio.get_running_loop().call_later(_WAVE_SECONDS, release)
         try:
-            await _within(_REPLY_SECONDS, self._http.fetch(request))
+            yield
         finally:
-            written()
+            timer.cancel()
+            release()
 
     async def find(self, call: Call) -> Update | None:
         """The task that a send made. None proves nothing, because listings lag."""

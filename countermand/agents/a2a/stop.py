@@ -29,6 +29,8 @@ class Stopper:
         self._obstacle: str | None = None
         self._requests: set[asyncio.Task[None]] = set()
         self._answered = asyncio.Event()
+        self._out_of_line = asyncio.Event()
+        self._read_once = asyncio.Event()
         self._answer: Trouble | None = Trouble("no answer", "it has not replied")
         """What the latest cancel was answered with. None is success."""
         self._reading: Trouble | Update | None = None
@@ -36,14 +38,20 @@ class Stopper:
     async def stop(self) -> None:
         if self._call.task_id is None and not await self._look_up():
             return
-        asking = asyncio.create_task(self._keep_asking())
+        self._peer.first_reads[self._call.key] = self._read_once
         try:
+            async with self._peer.turn():
+                self._requests.add(asyncio.create_task(self._keep_asking()))
+                if not await pause(_READ_UNANSWERED, self._answered):
+                    self._explain()
             task = await self._read_until_ended()
             if watcher := self._peer.watchers.get(self._call.key):
                 watcher(task)
             self._emit(self._ending(task))
         finally:
-            await end([asking, *self._requests])
+            self._read_once.set()
+            self._peer.first_reads.pop(self._call.key, None)
+            await end(self._requests)
 
     def _ending(self, task: Update) -> Report:
         try:
@@ -76,6 +84,7 @@ class Stopper:
             self._requests.add(request)
             request.add_done_callback(self._requests.discard)
             await asyncio.wait([request], timeout=_REPEAT_UNANSWERED)
+            await self._out_of_line.wait()
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LAST_REPEAT)
 
@@ -90,25 +99,30 @@ class Stopper:
             self._explain()
 
     async def _read_until_ended(self) -> Update:
-        if not await pause(_READ_UNANSWERED, self._answered):
-            self._explain()
         delay = _FIRST_READ
         while True:
             began = monotonic()
-            # A read-back that hangs must leave a reason behind too.
-            slow = asyncio.get_running_loop().call_later(_READ_UNANSWERED, self._explain)
             try:
-                self._reading = task = await self._peer.get(self._call)
+                self._reading = task = await self._read()
                 if self._counts(task):
                     return task
                 self._keep(task)
             except Trouble as trouble:
                 self._reading = trouble
-            finally:
-                slow.cancel()
+            self._read_once.set()
             self._explain()
             await pause(max(delay, min(monotonic() - began, POLL_SECONDS)), self._answered)
             delay = min(1.5 * delay, POLL_SECONDS)
+
+    async def _read(self) -> Update:
+        async with self._peer.turn():
+            self._out_of_line.set()
+            # A read-back that hangs must leave a reason behind too.
+            slow = asyncio.get_running_loop().call_later(_READ_UNANSWERED, self._explain)
+            try:
+                return await self._peer.get(self._call)
+            finally:
+                slow.cancel()
 
     def _counts(self, task: Update) -> bool:
         """Whether this read-back is the end of the matter."""

@@ -1,121 +1,113 @@
-"""An httpx transport that gives every request a connection of its own, at once.
+"""An httpx transport on aiohttp, which gives every request a connection at once.
 
-httpcore's pool scans all its connections for each request, which takes seconds when hundreds are
-open, and makes requests queue once it is full. Here a request takes the connection that was idle
-last, or a new one, so no number of open streams can delay a cancel.
+httpcore costs several times as much for each request, and its pool scans all its connections each
+time, which takes seconds when hundreds are open. Here no number of open streams can delay a cancel.
 """
 
-import asyncio
 import socket
 import ssl
-import time
 import urllib.request
-from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
+from functools import cache
 
+import aiohttp
 import httpx
+from yarl import URL
+
+from countermand.model.errors import describe
 
 FRESH = "countermand.fresh"
 """A request extension: use a new connection. A server may close an idle one as we write to it."""
 
-_IDLE_SECONDS = 2.0
-_ONE = httpx.Limits(max_connections=1, keepalive_expiry=2 * _IDLE_SECONDS)
+WRITTEN = "countermand.written"
+"""A request extension: a list, which stays empty only if nothing can have been written."""
 
-_Origin = tuple[str, str]
+_IDLE_SECONDS = 2.0
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
+_NEVER_WRITTEN = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+    aiohttp.InvalidURL,
+    aiohttp.NonHttpUrlClientError,
+)
 
 
 class _Body(httpx.AsyncByteStream):
-    """Tells `done` whether its connection can be used again.
-
-    A cancel that lands while httpcore closes a response leaves the connection busy for good, and
-    the next request on it would wait for ever.
-    """
-
-    def __init__(
-        self, stream: httpx.AsyncByteStream, done: Callable[[bool], Awaitable[None]]
-    ) -> None:
-        self._stream = stream
-        self._done = done
-        self._whole = False
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for block in self._stream:
-            yield block
-        self._whole = True
+        try:
+            while block := await self._response.content.readany():
+                yield block
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            raise httpx.ReadError(type(error).__name__) from None
 
     async def aclose(self) -> None:
-        reusable = False
-        try:
-            await self._stream.aclose()
-            reusable = self._whole
-        finally:
-            await self._done(reusable)
+        # A connection goes back to the pool by itself, once its whole reply has been read.
+        self._response.close()
 
 
 class Connections(httpx.AsyncBaseTransport):
     def __init__(self, tls: ssl.SSLContext) -> None:
-        self._tls = tls
-        self._idle: dict[_Origin, deque[tuple[float, httpx.AsyncHTTPTransport]]]
-        self._idle = defaultdict(deque)
-        self._proxies: dict[_Origin, str | None] = {}
-        self._reaper: asyncio.Task[None] | None = None
-        self._closed = False
+        self._sessions = {fresh: _session(tls, fresh) for fresh in (False, True)}
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        origin = request.url.scheme, request.url.netloc.decode()
-        idle = self._idle[origin]
-        line = idle.pop()[1] if idle and not request.extensions.get(FRESH) else self._new(origin)
+        written = request.extensions.get(WRITTEN, [])
+        written.append(True)
         try:
-            response = await line.handle_async_request(request)
-        except BaseException:
-            await line.aclose()
-            raise
-
-        async def release(reusable: bool) -> None:
-            if self._closed or not reusable:
-                await line.aclose()
-                return
-            idle.append((time.monotonic(), line))
-            if self._reaper is None or self._reaper.done():
-                self._reaper = asyncio.create_task(self._reap())
-
-        assert isinstance(response.stream, httpx.AsyncByteStream)
-        response.stream = _Body(response.stream, release)
-        return response
-
-    def _new(self, origin: _Origin) -> httpx.AsyncHTTPTransport:
-        if origin not in self._proxies:
-            self._proxies[origin] = _proxy(*origin)
-        return httpx.AsyncHTTPTransport(
-            verify=self._tls,
-            limits=_ONE,
-            proxy=self._proxies[origin],
-            socket_options=[(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)],
-        )
-
-    async def _reap(self) -> None:
-        while any(self._idle.values()):
-            await asyncio.sleep(_IDLE_SECONDS / 2)
-            await self._close_idle(time.monotonic() - _IDLE_SECONDS)
-
-    async def _close_idle(self, before: float) -> None:
-        for idle in list(self._idle.values()):
-            while idle and idle[0][0] <= before:
-                await idle.popleft()[1].aclose()
+            response = await self._sessions[bool(request.extensions.get(FRESH))].request(
+                request.method,
+                URL(str(request.url), encoded=True),
+                headers=request.headers.multi_items(),
+                data=await request.aread() or None,
+                allow_redirects=False,
+                proxy=_proxy(request.url.scheme, request.url.netloc),
+            )
+        except _NEVER_WRITTEN as error:
+            written.pop()
+            # A proxy's error quotes its URL, which may have a password.
+            cause = getattr(error, "os_error", None) or getattr(error, "certificate_error", None)
+            raise httpx.ConnectError(describe(cause) if cause else type(error).__name__) from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise httpx.ReadError(type(error).__name__) from None
+        return httpx.Response(response.status, headers=response.raw_headers, stream=_Body(response))
 
     async def aclose(self) -> None:
-        self._closed = True
-        if self._reaper:
-            self._reaper.cancel()
-            await asyncio.wait([self._reaper])
-        await self._close_idle(float("inf"))
+        for session in self._sessions.values():
+            await session.close()
 
 
-def _proxy(scheme: str, netloc: str) -> str | None:
+def _session(tls: ssl.SSLContext, fresh: bool) -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(
+        ssl=tls,
+        limit=0,
+        force_close=fresh,
+        keepalive_timeout=None if fresh else _IDLE_SECONDS,
+        socket_factory=_socket,
+    )
+    return aiohttp.ClientSession(
+        connector=connector,
+        timeout=_TIMEOUT,
+        auto_decompress=False,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        max_field_size=64 * 1024,
+    )
+
+
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return made
+
+
+@cache
+def _proxy(scheme: str, netloc: bytes) -> str | None:
     """The proxy that the environment names for an origin. Loopback never goes through one."""
-    proxies = urllib.request.getproxies()
+    proxies, where = urllib.request.getproxies(), netloc.decode()
     proxy = proxies.get(scheme) or proxies.get("all")
-    local = httpx.URL(f"{scheme}://{netloc}").host in ("localhost", "127.0.0.1", "::1")
-    if not proxy or local or urllib.request.proxy_bypass(netloc):
+    local = httpx.URL(f"{scheme}://{where}").host in ("localhost", "127.0.0.1", "::1")
+    if not proxy or local or urllib.request.proxy_bypass(where):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"

@@ -1,0 +1,117 @@
+"""A root tells its descendants' agents directly, and nothing else about the run changes."""
+
+import asyncio
+import threading
+
+from countermand import ChildFailed, Saga, delegation
+from countermand.model.messages import Tips
+from countermand.testing import Behaviour
+from tests.support.fleet import eventually, shown
+from tests.support.steps import ask, do
+
+PASSED_ON = threading.Event()
+
+
+@delegation
+async def leaf(saga: Saga, name: str) -> None:
+    try:
+        await ask(saga, name)
+    except ChildFailed:
+        await do(saga, "fallback")
+
+
+@delegation
+async def sluggish(saga: Saga) -> None:
+    try:
+        await saga.delegate(leaf, "deep")
+    finally:
+        PASSED_ON.wait(60)  # Holds the workflow task that would pass the cancel on.
+
+
+@delegation
+async def top(saga: Saga) -> None:
+    await saga.delegate(sluggish)
+
+
+async def tipped(fleet, run, count):
+    """Wait until the root knows of so many live tasks."""
+    handle, converter = await fleet.handle(run), (await fleet.client()).temporal.data_converter
+
+    async def known():
+        live = set()
+        async for event in handle.fetch_history_events():
+            signal = event.workflow_execution_signaled_event_attributes
+            if signal.signal_name == "countermand.tips":
+                [tips] = await converter.decode(signal.input.payloads, [Tips])
+                live = (live | {call.key for call in tips.live}) - set(tips.ended)
+        return len(live) == count
+
+    await eventually(known)
+
+
+async def test_a_deep_agent_is_told_at_once_and_its_run_starts_no_fallback(fleet, agent, book):
+    agent.behaviour = Behaviour(then="wait")
+    PASSED_ON.clear()
+    await fleet.serve(top)
+    run = await fleet.start("top")
+    try:
+        await tipped(fleet, run, 1)
+        await run.cancel(by="shop")
+        [told] = await agent.wait_for("cancel")
+        await asyncio.sleep(1)  # Time for the leaf to go wrong, if it would.
+        assert (
+            await (await fleet.client()).run(f"{run.id}/sluggish/leaf").show()
+        ).state == "working"
+    finally:
+        PASSED_ON.set()
+    outcome = await run.outcome()
+    assert told.detail["countermand"]["reason"]["by"] == "shop" and book.begun == []
+    [task] = outcome.children[0].children[0].children
+    assert (outcome.clean, task.stop, task.detail) == (True, "confirmed", None)
+
+
+async def test_an_agent_that_fails_by_itself_still_gets_its_fallback(fleet, agent, book):
+    agent.behaviour = Behaviour(then="wait")
+    PASSED_ON.set()
+    run = await fleet.start(top)
+    await tipped(fleet, run, 1)
+    agent.tasks[0].stop()
+    assert (await run.outcome()).state == "completed" and book.log == ["+fallback"]
+
+
+@delegation
+async def committed(saga: Saga) -> None:
+    await saga.commit()
+    await saga.delegate(leaf, "committed")
+
+
+@delegation
+async def mixed(saga: Saga) -> None:
+    await saga.gather(
+        saga.delegate(committed),
+        saga.delegate(leaf, "finishing", on_cancel="finish"),
+        saga.delegate(leaf, "detached", on_cancel="detach"),
+        saga.delegate(leaf, "over"),
+        saga.delegate(leaf, "plain"),
+    )
+
+
+@delegation
+async def above(saga: Saga) -> None:
+    await saga.delegate(mixed)
+
+
+async def test_no_agent_is_told_below_work_that_is_exempt_or_over(fleet, agent, book):
+    agent.behaviour = Behaviour(then="wait")
+    run = await fleet.start(above, grace=600)
+    await agent.wait_for("replied", 5)
+    await tipped(fleet, run, 2)
+    agent.release("over")
+    await tipped(fleet, run, 1)
+    await run.cancel()
+    await shown(run, lambda outcome: outcome.children[0].children[-1].stop == "confirmed")
+    agent.release("committed")
+    agent.release("finishing")
+    assert (await run.outcome()).clean
+    assert {entry.message for entry in agent.entries("cancel")} == {"plain"}
+    assert [task.message for task in agent.working] == ["detached"]
