@@ -1,5 +1,50 @@
 """`countermand replay`."""
 
+from typing import Annotated
 
-def replay() -> None:
-    raise NotImplementedError
+import typer
+
+from countermand.cli import options, output
+from countermand.model.text import plain
+
+
+def replay(
+    modules: options.Modules = None,
+    ids: Annotated[
+        list[str] | None,
+        typer.Option("--id", metavar="ID", help="Only this run, open or not. May be repeated."),
+    ] = None,
+    task_queue: options.TaskQueue = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Check, before a deploy, that the code in these modules can take over the open runs."""
+
+    async def main() -> int:
+        from countermand.client.client import connect
+        from countermand.runtime import logs
+        from countermand.runtime.replay import Rehearsal, histories
+
+        # What a failed replay logs is said once, below.
+        logs.configure(level="critical")
+        client = await connect(config=config, task_queue=task_queue)
+        sources = options.modules_or_default(modules)
+        rehearsal = Rehearsal(sources, client.config, client.temporal.namespace)
+        results = [await rehearsal.check(each) async for each in histories(client, ids or ())]
+        broken = [result for result in results if result.problem]
+        if json:
+            output.document({"checked": len(results), "broken": broken})
+        for result in () if json else broken:
+            output.say(plain(f"{result.id}: {result.problem}"))
+        if broken:
+            output.note(
+                f"{len(broken)} of {len(results)} would be stranded by this code; put the change "
+                "behind workflow.patched(), or give it a new delegation's name"
+            )
+        elif results:
+            output.note(f"{len(results)} replayed; this code can take over")
+        else:
+            output.note(f"no run is open on the task queue {client.task_queue!r}")
+        return output.FAILED if broken else output.OK
+
+    output.execute(main())
