@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test interop soak chaos lint setup
+.PHONY: demo test interop soak chaos bench lint setup
 
 demo: setup
 	@test -f demos/$(DEMO).py || { echo "error: DEMO must be research, trip or code_race" >&2; exit 2; }
@@ -23,6 +23,10 @@ soak: setup
 
 chaos: setup
 	$(BIN)/python -m chaos $(CHAOS)
+
+bench: setup
+	@$(BIN)/python -m pip install -qq --disable-pip-version-check -c constraints.txt -e '.[bench]'
+	$(BIN)/python -m benchmarks $(BENCH)
 
 lint: setup
 	$(BIN)/ruff check .

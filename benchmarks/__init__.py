@@ -1,0 +1,1 @@
+"""`make bench`: Countermand beside the alternatives, on one server and the same agents."""

@@ -1,0 +1,57 @@
+import argparse
+import asyncio
+import contextlib
+import resource
+import tempfile
+from pathlib import Path
+
+from benchmarks import report, trials
+from benchmarks.contenders import KINDS, OURS, TUNED, Arena
+from countermand.testing import SimulatedAgent, local_temporal
+
+PARTS = ("latency", "idle", "slots", "kill", "throughput", "scale", "start-up")
+
+
+async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
+    """Each part has a new server, which all its contenders share."""
+    if part == "start-up":
+        return trials.start_up()
+    async with contextlib.AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        server = await stack.enter_async_context(local_temporal(ui_port=None))
+        agent = await stack.enter_async_context(SimulatedAgent())
+        arena = Arena(await server.connect(), server.pid, agent, folder, stack)
+        names = (OURS, TUNED) if given.quick else tuple(KINDS)
+        return await {
+            "latency": lambda: trials.latency(arena, names, given.rounds, given.shape),
+            "idle": lambda: trials.idle(arena),
+            "slots": lambda: trials.full_slots(arena, given.rounds),
+            "kill": lambda: trials.after_a_kill(arena, 3),
+            "throughput": lambda: trials.throughput(arena, 3),
+            "scale": lambda: trials.scale(arena),
+        }[part]()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("--only", action="append", choices=PARTS, help="default: all")
+    parser.add_argument("--shape", default="", help="only the shapes with this in their name")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--quick", action="store_true", help="only Countermand and tuned Temporal")
+    parser.add_argument("--chart", type=Path, default=Path(".countermand/latency.svg"))
+    given = parser.parse_args()
+    most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1] % 2**63, 65536)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    figures = {}
+    for part in given.only or PARTS:
+        figures[part] = asyncio.run(measure(part, given))
+        if part == "latency":
+            print(report.latency(figures[part]), flush=True)
+            given.chart.parent.mkdir(parents=True, exist_ok=True)
+            report.chart(figures[part], given.chart)
+            print(f"The chart is in {given.chart}.\n", flush=True)
+    print(report.others(figures))
+
+
+main()

@@ -1,0 +1,1 @@
+"""The alternatives, each written as its own users would write it."""

@@ -1,0 +1,81 @@
+"""Hand-written Temporal: a heartbeating activity for each agent, and child workflows.
+
+`python -m benchmarks.rivals.temporal QUEUE default|tuned` is its worker.
+"""
+
+import asyncio
+import os
+import sys
+from datetime import timedelta
+
+from temporalio import activity, workflow
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+with workflow.unsafe.imports_passed_through():
+    from benchmarks.rivals import a2a
+    from benchmarks.shapes import Node
+
+_TUNED = sys.argv[-1] == "tuned" if __name__ == "__main__" else False
+
+
+@activity.defn
+async def call_agent() -> None:
+    # The id is in the heartbeat, so that a retry after a worker's death does not send again.
+    known = list(activity.info().heartbeat_details)
+
+    async def follow() -> None:
+        if known:
+            await asyncio.Event().wait()
+        async for task_id in a2a.stream():
+            known.append(task_id)
+            activity.heartbeat(*known)
+
+    following = asyncio.create_task(follow())
+    try:
+        while not (await asyncio.wait([following], timeout=0.1 if _TUNED else 1))[0]:
+            activity.heartbeat(*known)
+        following.result()
+    except asyncio.CancelledError:
+        if known and not activity.is_worker_shutdown():
+            await a2a.cancel(known[0])
+        raise
+    finally:
+        following.cancel()
+
+
+@workflow.defn
+class Fan:
+    @workflow.run
+    async def run(self, tree: Node) -> None:
+        work = [
+            workflow.execute_activity(
+                call_agent,
+                start_to_close_timeout=timedelta(hours=1),
+                heartbeat_timeout=timedelta(seconds=10),
+                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            )
+            for _ in range(tree["agents"])
+        ]
+        work += [workflow.execute_child_workflow(Fan.run, child) for child in tree["children"]]
+        for result in await asyncio.gather(*work, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+
+
+async def main() -> None:
+    throttle = {"max_heartbeat_throttle_interval": timedelta(milliseconds=100)} if _TUNED else {}
+    async with Worker(
+        await Client.connect(os.environ["TEMPORAL_ADDRESS"]),
+        task_queue=sys.argv[1],
+        workflows=[Fan],
+        activities=[call_agent],
+        max_concurrent_activities=2000,
+        **throttle,
+    ):
+        print("ready", flush=True)
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

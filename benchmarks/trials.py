@@ -1,0 +1,219 @@
+"""The measurements. A cancel is timed by the agents' own log."""
+
+import asyncio
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import psutil
+
+from benchmarks.contenders import DEFAULT, OURS, TUNED, Arena, Contender, Ours, Started, enter
+from benchmarks.shapes import SHAPES, Node, node, size
+from countermand.testing import Behaviour
+
+Figures = dict[str, Any]
+WAITING = Behaviour(chunks=1, then="wait")
+_chance = random.Random(1)
+
+
+async def started(contender: Contender, tree: Node, runs: int = 1) -> list[Started]:
+    """Start the runs, and wait until all their agents work and the machine has gone quiet."""
+    agent = contender.arena.agent
+    agent.log.clear()
+    agent.by_id.clear()
+    agent.behaviour = WAITING
+    handles = [await contender.start(tree) for _ in range(runs)]
+    await agent.wait_for("replied", size(tree) * runs, timeout=600)
+    # The random part keeps a cancel from falling in step with heartbeats or polls.
+    beat = 8 if contender.name == DEFAULT else 0.1
+    await asyncio.sleep(0.8 + size(tree) * runs / 200 + _chance.random() * beat)
+    return handles
+
+
+async def cancelled(contender: Contender, handles: Sequence[Started]) -> tuple[float, float]:
+    """Milliseconds until the last agent was first told, and until all runs had settled."""
+    agent = contender.arena.agent
+
+    async def cancel(handle: Started) -> None:
+        await handle.cancel()
+        await handle.settled()
+
+    began = time.time()
+    await asyncio.gather(*map(cancel, handles))
+    settled = time.time()
+    told = {entry.task_id: entry.time for entry in reversed(agent.entries("cancel"))}
+    if told.keys() != agent.by_id.keys():
+        raise RuntimeError(f"{contender.name} told {len(told)} of {len(agent.by_id)} agents")
+    await asyncio.sleep(0.15)
+    return (max(told.values()) - began) * 1000, (settled - began) * 1000
+
+
+async def trial(contender: Contender, tree: Node, runs: int = 1) -> tuple[float, float]:
+    return await cancelled(contender, await started(contender, tree, runs))
+
+
+def spread(samples: Sequence[tuple[float, float]]) -> Figures:
+    told, settled = (sorted(column) for column in zip(*samples, strict=True))
+    return {
+        "told": statistics.median(told),
+        "told_p95": told[-(-len(told) * 95 // 100) - 1],
+        "settled": statistics.median(settled),
+        "n": len(samples),
+    }
+
+
+async def latency(arena: Arena, names: Sequence[str], rounds: int, only: str = "") -> Figures:
+    contenders = [await enter(arena, name) for name in names]
+    figures = {}
+    for contender in contenders:
+        await trial(contender, node(3, node(3)))
+    for shape, tree in SHAPES.items():
+        if only not in shape:
+            continue
+        samples: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
+        for round in range(rounds):
+            for contender in _chance.sample(contenders, len(contenders)):
+                # Each of these takes up to 16 s.
+                if contender.name != DEFAULT or round % 3 == 0:
+                    samples[contender.name].append(await trial(contender, tree))
+        figures[shape] = {name: spread(samples[name]) for name in names}
+    for contender in contenders:
+        await contender.close()
+    return figures
+
+
+async def _both(arena: Arena, measure: Callable[[Contender], Awaitable[Any]]) -> Figures:
+    figures = {}
+    for name in (OURS, TUNED):
+        contender = await enter(arena, name)
+        await trial(contender, node(3))
+        figures[name] = await measure(contender)
+        await contender.close()
+    return figures
+
+
+def _cpu(contender: Contender) -> float:
+    pids = (contender.arena.server_pid, contender.workers[0].pid)
+    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+
+
+async def idle(arena: Arena) -> Figures:
+    """Cores that the server and the worker use while 100 agents do nothing."""
+
+    async def measure(contender: Contender) -> float:
+        handles = await started(contender, node(100))
+        before = _cpu(contender)
+        await asyncio.sleep(10)
+        used = (_cpu(contender) - before) / 10
+        await cancelled(contender, handles)
+        return used
+
+    return await _both(arena, measure)
+
+
+async def full_slots(arena: Arena, rounds: int) -> Figures:
+    """One worker has all its 100 slots taken and more steps queued; the other is free."""
+    free, full = await enter(arena, OURS), await enter(arena, OURS)
+    assert isinstance(full, Ours)
+    hog = await full.client.start("hog", 120)
+    samples: dict[str, list[tuple[float, float]]] = {"free": [], "full": []}
+    for _ in range(rounds + 1):
+        samples["free"].append(await trial(free, node(3)))
+        samples["full"].append(await trial(full, node(3)))
+    await hog.cancel()
+    await hog.outcome()
+    for contender in (free, full):
+        await contender.close()
+    return {name: spread(each[1:]) for name, each in samples.items()}
+
+
+async def after_a_kill(arena: Arena, rounds: int) -> Figures:
+    """The worker that runs the tree gets SIGKILL just before the cancel. Another is up."""
+
+    async def measure(contender: Contender) -> Figures:
+        samples = []
+        for _ in range(rounds):
+            handles = await started(contender, node(3))
+            await contender.add_worker()
+            await asyncio.sleep(1)
+            contender.workers[-2].kill()
+            agent, began = arena.agent, time.time()
+            await handles[0].cancel()
+            try:
+                told = await agent.wait_for("cancel", 3, timeout=30)
+            except TimeoutError:
+                return {"told": None}
+            await handles[0].settled()
+            samples.append(((told[-1].time - began) * 1000, (time.time() - began) * 1000))
+        return spread(samples)
+
+    return await _both(arena, measure)
+
+
+async def throughput(arena: Arena, rounds: int) -> Figures:
+    """Runs of three agents that complete at once, 20 at a time."""
+    contenders = [await enter(arena, name) for name in (OURS, TUNED)]
+    arena.agent.behaviour = Behaviour(chunks=1)
+    rates: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    events = {}
+
+    async def five(contender: Contender) -> list[str]:
+        ids = []
+        for _ in range(5):
+            run = await contender.start(node(3))
+            await run.settled()
+            ids.append(run.id)
+        return ids
+
+    for _ in range(rounds + 1):
+        for contender in contenders:
+            began = time.monotonic()
+            ids = await asyncio.gather(*(five(contender) for _ in range(20)))
+            rates[contender.name].append(100 / (time.monotonic() - began))
+            runs = [await arena.temporal.get_workflow_handle(each[-1]).describe() for each in ids]
+            events[contender.name] = statistics.median(run.history_length for run in runs)
+            await asyncio.sleep(1)
+    for contender in contenders:
+        await contender.close()
+    return {n: {"rate": statistics.median(r[1:]), "events": events[n]} for n, r in rates.items()}
+
+
+async def scale(arena: Arena) -> Figures:
+    """One run of many agents, and many runs of one, each on a new worker and cancelled at once."""
+    figures: Figures = {}
+    for kind, count in ((kind, n) for kind in ("agents", "runs") for n in (100, 1000)):
+        contender = await enter(arena, OURS)
+        await trial(contender, node(3))
+        worker = psutil.Process(contender.workers[0].pid)
+        before = worker.memory_info().rss
+        tree, runs = (node(count), 1) if kind == "agents" else (node(1), count)
+        handles = await started(contender, tree, runs)
+        grown = (worker.memory_info().rss - before) / 1e6
+        samples = [await cancelled(contender, handles)]
+        samples += [await trial(contender, tree, runs) for _ in range(2)]
+        figures[f"{count} {kind}"] = spread(samples) | {"mb": grown}
+        await contender.close()
+    return figures
+
+
+def start_up() -> Figures:
+    """Milliseconds to start, against Python importing only Temporal's client."""
+    commands = {
+        "countermand --help": ["-m", "countermand", "--help"],
+        "countermand cancel's imports": [
+            "-c",
+            "import countermand.cli.app, countermand.client.client",
+        ],
+        "import temporalio.client": ["-c", "import temporalio.client"],
+    }
+    samples: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(7):
+        for name, arguments in commands.items():
+            began = time.monotonic()
+            subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+            samples[name].append((time.monotonic() - began) * 1000)
+    return {name: statistics.median(each) for name, each in samples.items()}
