@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from temporalio.client import (
     WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
     WorkflowHistoryEventFilterType,
     WorkflowUpdateFailedError,
 )
@@ -199,7 +200,13 @@ class Run:
         return await self._handle.describe()
 
     async def _so_far(self, run: WorkflowExecutionDescription) -> Outcome:
-        settled = None
+        settled, memo = None, run.raw_info.memo.fields
+        ended_itself = run.status in (
+            WorkflowExecutionStatus.COMPLETED,
+            WorkflowExecutionStatus.CANCELED,
+        )
+        if ended_itself and names.JOURNAL not in memo and names.OUTCOME not in memo:
+            raise UnknownRun(f"{self.id} is a {run.workflow_type} workflow, and not a delegation")
         if _has_outcome(run):
             settled = Outcome.model_validate(await run.memo_value(names.OUTCOME))
             if settled.clean:

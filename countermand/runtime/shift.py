@@ -19,7 +19,7 @@ from countermand.runtime.tracing import traced
 
 _SLOW_PREPARATION = 0.5
 """A send that had to wait longer than this asks the workflow again, which may have cancelled."""
-_STOP_NEWS = 0.25
+_STOP_NEWS, _STOP_NEWS_A_TASK = 0.25, 0.002
 """Most stops are over sooner, and then the activity's result says all."""
 _SEND_WAIT = 300.0
 """How long a send's reply is awaited for the follow-up, once the run has closed."""
@@ -221,7 +221,10 @@ class Shift:
         named = report.task_id not in (None, progress.task_id)
         progress.task_id = report.task_id or progress.task_id
         news = named or report.fault or report.local or report.state not in (None, "working")
-        self._outbox.put(report, _STOP_NEWS if stopping else PROMPTLY if news else None)
+        if stopping or (report.state in ENDED and self._outbox.stopping.is_set()):
+            self._outbox.put(report, _STOP_NEWS + _STOP_NEWS_A_TASK * len(self._jobs))
+        else:
+            self._outbox.put(report, PROMPTLY if news else None)
         if news or report.obstacle:
             said = report.model_dump(include={"state", "obstacle", "fault"}, exclude_none=True)
             fields = {"run": call.run, "agent": call.agent, "task_id": progress.task_id, **said}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -52,6 +53,8 @@ async def work(
             served = sorted(discover(sources).delegations)
             fields = {"task_queue": client.task_queue, "delegations": served}
             logger.info("worker is up", extra={"fields": fields})
+            # A full collection walks all that was imported, and would stall a cancel for that long.
+            gc.freeze()
             ready(served)
             await stop.wait()
             logger.info("worker is draining")

@@ -104,7 +104,7 @@ class ChildWork(Work[T]):
         self._ledger.move(entry, "running", told=False)
         if entry.on_cancel == "cancel":
             run.forward.append(go)
-        run.follow(handle, self._closed)
+        run.tend(run.follow(handle, self._closed), [entry])
 
     def _closed(self, handle: asyncio.Future[Any]) -> None:
         entry, error = self._entry, failure_of(handle)

@@ -96,11 +96,21 @@ class AgentDesk:
         """Take in reports, which history has already: from a signal or an activity's result."""
         reports = [Report.model_validate(each) for each in payloads.unpack(raw) or []]
         self._flushes += any(report.chunks or report.progress for report in reports)
-        with self._ledger.hearing(report.key for report in reports):
+        with self._ledger.hearing(r.key for r in reports if not self._only_confirms(r)):
             for report in reports:
                 self._hear(report)
         for report in reports:
             self._after(report)
+
+    def _only_confirms(self, report: Report) -> bool:
+        """A stop and a watcher each report the same end, and then their order does not matter."""
+        entry = self._ledger.entries.get(report.key)
+        return (
+            entry is not None
+            and report.state == entry.phase == "canceled"
+            and report.task_id in (None, entry.task_id)
+            and not (report.unclean or report.killed or entry.unclean or entry.killed)
+        )
 
     def _hear(self, report: Report) -> None:
         if report.key in self._ledger.entries:
@@ -202,6 +212,7 @@ class AgentDesk:
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             **self._placement(entries[0], holder, names.watch_queue(self._engine.task_queue)),
         )
+        self._engine.tend(activity, entries)
         self._unheard.update({job.call.key: activity for job in jobs if job.action == "start"})
         return payloads.cost(argument)
 
@@ -265,7 +276,7 @@ class AgentDesk:
             self._stopping[entry.key] = self._stopping.get(entry.key, 0) + 1
         argument = self._batch(jobs)
         longest = max(job.call.stop_by or 0 for job in jobs) - now
-        self._engine.activity(
+        activity = self._engine.activity(
             names.STOP,
             partial(self._stopped, entries, holder),
             arg=argument,
@@ -275,6 +286,7 @@ class AgentDesk:
             retry_policy=RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_attempts=10),
             **self._placement(entries[0], holder, names.control_queue(self._engine.task_queue)),
         )
+        self._engine.tend(activity, entries)
         return payloads.cost(argument)
 
     def _stopped(

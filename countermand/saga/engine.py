@@ -63,6 +63,7 @@ class Engine:
         self._alarm_count = 0
         self._timers: set[float] = set()
         self._tasks: set[asyncio.Future[Any]] = set()
+        self._tending: dict[asyncio.Future[Any], list[Entry]] = {}
         self._activities = 0
         self._task, self._sent = 0, 0
         self._seen = -1
@@ -108,6 +109,18 @@ class Engine:
 
         future.add_done_callback(done)
         return future
+
+    def tend(self, future: asyncio.Future[Any], entries: list[Entry]) -> None:
+        """Note that `future` will be done a moment after these entries have ended."""
+        self._tending[future] = entries
+        future.add_done_callback(self._tending.pop)
+
+    async def loose_ends(self) -> None:
+        """Wait for those. One that ended as the workflow closed would make Temporal replay it."""
+        due = [f for f, entries in self._tending.items() if not any(e.live for e in entries)]
+        if due:
+            with contextlib.suppress(TimeoutError):
+                await workflow.wait_condition(lambda: all(f.done() for f in due), timeout=1)
 
     def activity(
         self, name: str, then: Callable[[asyncio.Future[Any]], object], **options: Any

@@ -189,6 +189,7 @@ class DelegationWorkflow:
         if run.uplink is not None:
             snapshot.entries[0] = root.model_copy(update=settled)
             await self._shielded(run.uplink.report(snapshot))
+        await self._shielded(run.loose_ends())
         run.notice_native_cancel()
         run.ledger.change(root, **settled)
         result = self._json if root.verdict == "completed" else None

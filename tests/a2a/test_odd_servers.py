@@ -218,3 +218,12 @@ def test_a_stream_and_a_read_back_are_reconciled(streamed, stored, witnessed, ke
 def test_usage_is_read_where_it_makes_sense(said, usage):
     expected = usage and Spend(usd=usage[0] and Decimal(usage[0]), tokens=usage[1])
     assert metadata.usage(said) == expected
+
+
+async def test_a_balancers_cookie_goes_back_with_later_requests():
+    def sticky(request):
+        return JSONResponse(card("/"), headers={"Set-Cookie": "server=b"})
+
+    async with stub(get=sticky) as server, Worker(server.url) as worker:
+        await worker.start()
+    assert [request.cookies for request in server.requests] == [{}, {"server": "b"}]

@@ -74,6 +74,8 @@ async def test_the_plugin_keeps_a_codec_interceptors_and_workflows(fleet, agent,
     ):
         theirs = await temporal.execute_workflow(Theirs.run, id=fleet.queue, task_queue=fleet.queue)
         assert theirs == "theirs"
+        with pytest.raises(countermand.UnknownRun, match="not a delegation"):
+            await client.run(fleet.queue).show()
         assert (await (await client.start(secret, "open")).outcome()).result is True
         agent.behaviour = Behaviour(chunks=["hush"], then="wait")
         run = await client.start(secret, "hush")

@@ -1,5 +1,6 @@
 """Sends a request and reads JSON back, as one body or as events, in bounded memory."""
 
+import functools
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
@@ -60,6 +61,7 @@ class Http:
         self._settings = settings
         self._trusted = credentials.trusted_origins(settings)
         self._client: httpx.AsyncClient | None = None
+        self._has_cookies = False
 
     async def aclose(self) -> None:
         if self._client:
@@ -117,7 +119,7 @@ class Http:
         url = request.url
         for _ in range(_REDIRECTS):
             response = await self._send(request, url, fresh=not request.repeatable)
-            if response.next_request is None:
+            if not response.has_redirect_location:
                 return response
             await response.aclose()
             if request.method != "GET" and response.status_code not in (307, 308):
@@ -126,8 +128,11 @@ class Http:
                     "broken reply" if response.status_code == 303 else "misconfigured",
                     f"HTTP {response.status_code} redirects a POST; set endpoint to the final URL",
                 )
-            self.vet(response.next_request.url, "a redirect")
-            url = str(response.next_request.url)
+            try:
+                url = str(_parsed(url).join(response.headers["location"]))
+            except (httpx.InvalidURL, ValueError):
+                raise Trouble("misconfigured", "it redirects to no valid URL") from None
+            self.vet(url, "a redirect")
         raise Trouble("misconfigured", f"more than {_REDIRECTS} redirects")
 
     async def _send(self, request: Request, url: str, fresh: bool) -> httpx.Response:
@@ -141,14 +146,25 @@ class Http:
             headers["Content-Type"] = "application/json"
             content = json.dumps(request.body, separators=(",", ":"))
         try:
-            built = client.build_request(
+            built = httpx.Request(
                 request.method,
-                url,
+                _parsed(url),
                 content=content,
-                headers=headers,
+                headers=self._headers | headers,
+                cookies=client.cookies if self._has_cookies else None,
                 extensions={FRESH: fresh, WRITTEN: written},
             )
-            return await client.send(built, stream=True)
+            if client.auth is not None:
+                response = await client.send(built, stream=True)
+            else:
+                # Without an auth flow, all that the client would add is time.
+                response = await self._transport.handle_async_request(built)
+                response.request = built
+            if "set-cookie" in response.headers:
+                # A balancer's cookie sends the cancel to the server that has the task.
+                client.cookies.extract_cookies(response)
+                self._has_cookies = True
+            return response
         except httpx.TransportError as error:
             if not written:
                 cause = f"{credentials.origin(url)}: {error}"
@@ -167,16 +183,18 @@ class Http:
 
     def _connect(self) -> httpx.AsyncClient:
         try:
-            self._client = httpx.AsyncClient(
-                transport=Connections(credentials.tls(self._settings)),
-                auth=credentials.auth(self._settings),
-                # A compressed body could expand beyond any limit on what is read.
-                headers={"Accept-Encoding": "identity", **self._settings.headers()},
-                timeout=None,
-            )
+            # A compressed body could expand beyond any limit on what is read.
+            self._headers = {"Accept-Encoding": "identity", "User-Agent": "countermand"}
+            self._headers |= self._settings.headers()
+            auth = credentials.auth(self._settings)
+            self._transport = Connections(credentials.tls(self._settings))
+            self._client = httpx.AsyncClient(transport=self._transport, auth=auth, timeout=None)
         except ConfigError as error:
             raise Trouble("misconfigured", str(error)) from None
         return self._client
+
+
+_parsed = functools.lru_cache(maxsize=64)(httpx.URL)
 
 
 def _is_compressed(response: httpx.Response) -> bool:

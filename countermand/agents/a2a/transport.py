@@ -8,7 +8,7 @@ import socket
 import ssl
 import urllib.request
 from collections.abc import AsyncIterator
-from functools import cache
+from functools import lru_cache
 
 import aiohttp
 import httpx
@@ -54,16 +54,17 @@ class Connections(httpx.AsyncBaseTransport):
         self._sessions = {fresh: _session(tls, fresh) for fresh in (False, True)}
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        url, proxy = _route(request.url)
         written = request.extensions.get(WRITTEN, [])
         written.append(True)
         try:
             response = await self._sessions[bool(request.extensions.get(FRESH))].request(
                 request.method,
-                URL(str(request.url), encoded=True),
+                url,
                 headers=request.headers.multi_items(),
                 data=await request.aread() or None,
                 allow_redirects=False,
-                proxy=_proxy(request.url.scheme, request.url.netloc),
+                proxy=proxy,
             )
         except _NEVER_WRITTEN as error:
             written.pop()
@@ -102,7 +103,12 @@ def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return made
 
 
-@cache
+@lru_cache(maxsize=64)
+def _route(url: httpx.URL) -> tuple[URL, str | None]:
+    return URL(str(url), encoded=True), _proxy(url.scheme, url.netloc)
+
+
+@lru_cache(maxsize=64)
 def _proxy(scheme: str, netloc: bytes) -> str | None:
     """The proxy that the environment names for an origin. Loopback never goes through one."""
     proxies, where = urllib.request.getproxies(), netloc.decode()
