@@ -222,7 +222,7 @@ def test_usage_is_read_where_it_makes_sense(said, usage):
 
 async def test_a_balancers_cookie_goes_back_with_later_requests():
     def sticky(request):
-        return JSONResponse(card("/"), headers={"Set-Cookie": "server=b"})
+        return JSONResponse(card("/"), headers={"Set-Cookie": "server=b; Path=/"})
 
     async with stub(get=sticky) as server, Worker(server.url) as worker:
         await worker.start()
