@@ -202,7 +202,8 @@ class Ledger:
 
     def transcript(self, entry: Entry) -> Transcript:
         streamed = self._output.get(entry.key, Transcript())
-        if entry.key not in self._read_back or (entry.last_word and len(streamed)):
+        whole = entry.last_word and len(streamed) and not streamed.has_gap
+        if entry.key not in self._read_back or whole:
             return streamed
         return Transcript([*streamed.chunks(), *self._read_back[entry.key]])
 

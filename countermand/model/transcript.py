@@ -110,6 +110,8 @@ class Transcript:
     def __init__(self, chunks: Iterable[Chunk] = ()) -> None:
         self._drafts: dict[str, _Draft] = {}
         self.weight = 0
+        self.has_gap = False
+        """A chunk came for a position past the end, so one before it was lost."""
         for chunk in chunks:
             self.apply(chunk)
 
@@ -125,6 +127,7 @@ class Transcript:
         known = chunk.id in self._drafts
         draft = self._drafts.setdefault(chunk.id, _Draft(chunk.name or chunk.id))
         draft.name = chunk.name or draft.name
+        self.has_gap |= chunk.at > draft.length
         at, parts, replace = min(chunk.at, draft.length), chunk.parts, False
         if at < draft.length:
             head, tail = split(draft.parts, at)

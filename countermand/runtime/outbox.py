@@ -124,7 +124,9 @@ class Outbox:
             self.closed = not await _delivered(run.signal(names.REPORTS, plain))
         if self.closed:
             follow_up = client.get_workflow_handle(names.follow_up_id(self._run, self._execution))
-            await _delivered(follow_up.signal(names.REPORTS, plain))
+            if not await _delivered(follow_up.signal(names.REPORTS, plain)):
+                # There may be a follow-up by the next flush, and output must reach it with no gap.
+                self._pending[:0] = reports
 
 
 async def _delivered(signal: Awaitable[None]) -> bool:
