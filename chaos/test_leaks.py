@@ -23,7 +23,8 @@ async def test_sockets_tasks_and_memory_return_to_where_they_were(fleet, agent):
             run = await fleet.start("chore", name)
             await agent.wait_for("replied", containing=name, timeout=300)
             await run.cancel()
-            assert (await run.outcome()).state == "canceled"
+            outcome = await run.outcome()
+            assert (outcome.state, outcome.clean) == ("canceled", True)
 
     async def vitals_after(numbers):
         await asyncio.gather(*(cancel_one(f"<{number}>") for number in numbers))

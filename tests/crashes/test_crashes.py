@@ -7,9 +7,10 @@ from temporalio.worker import Interceptor, WorkflowInboundInterceptor, WorkflowO
 
 from activities.trip import Order
 from countermand import ChildFailed, Saga, delegation
+from countermand.testing import Behaviour
 from demos.bank import Fault
 from tests.support.fleet import effects, eventually, shown
-from tests.support.steps import do
+from tests.support.steps import ask, do
 
 ORDER = Order(email="a@example.com", flight="out", stay="two nights", price=120)
 
@@ -83,3 +84,21 @@ async def test_a_child_terminated_after_its_last_word_is_not_taken_at_that_word(
     outcome = await shown(run, lambda outcome: outcome.clean)
     assert effects(outcome.children[0]) == {"seat": "undone"}
     assert book.log == ["+seat", "-seat"]
+
+
+@delegation
+async def listener(saga: Saga) -> None:
+    await ask(saga, "story")
+
+
+async def test_output_between_a_termination_and_its_sweep_leaves_no_gap(fleet, agent):
+    agent.behaviour = Behaviour(then="run", pace=0.1, on_cancel="stop-slowly")
+    run = await fleet.start(listener)
+    await shown(run, lambda outcome: outcome.artifacts)
+    await (await fleet.handle(run)).terminate()
+    # These find the run closed, and no follow-up yet.
+    await agent.wait_for("chunk", len(agent.entries("chunk")) + 6)
+    await run.retry()
+
+    outcome = await shown(run, lambda outcome: outcome.clean)
+    assert [artifact.text for artifact in outcome.artifacts] == [agent.task().output]

@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import activity, workflow
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import ActivityError, ApplicationError, ApplicationErrorCategory
 from temporalio.worker import (
     ActivityInboundInterceptor,
     ExecuteActivityInput,
@@ -87,6 +87,7 @@ def _failure(fault: str, again: bool) -> ApplicationError:
         _BROKEN if fault == "fail" else "the explorer cut it off",
         non_retryable=not again,
         next_retry_delay=timedelta(milliseconds=1),
+        category=ApplicationErrorCategory.BENIGN,  # Or each would be logged with a traceback.
     )
 
 
