@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test interop soak chaos bench lint setup
+.PHONY: demo test heavy interop soak chaos bench lint setup
 
 demo: setup
 	@test -f demos/$(DEMO).py || { echo "error: DEMO must be research, trip or code_race" >&2; exit 2; }
@@ -13,10 +13,13 @@ demo: setup
 
 # The tests mostly wait, so there are more processes than most machines have cores.
 test: setup
-	$(BIN)/pytest -q -n 4 --dist worksteal tests
+	$(BIN)/pytest -q -n 4 --dist worksteal -m "not heavy" tests
+
+heavy: setup
+	$(BIN)/pytest -q -n 2 --dist worksteal -m heavy tests
 
 interop: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile interop
+	$(BIN)/pytest -q -n 3 --dist loadfile interop
 
 soak: setup
 	$(BIN)/pytest -q -n 3 --dist worksteal chaos

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,13 @@ from tests.support.steps import book  # noqa: F401
 for name in [name for name in os.environ if name.startswith(("TEMPORAL_", "COUNTERMAND_"))]:
     del os.environ[name]
 os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
+# Collecting garbage is otherwise a large part of what the tests, and their Temporal, do.
+os.environ.setdefault("GOGC", "400")
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

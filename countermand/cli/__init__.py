@@ -1,9 +1,12 @@
 """The `countermand` command. A command imports what it uses only when it runs."""
 
+import gc
 import sys
 
 
 def main() -> None:
+    # At the default, collecting takes a fifth of the time that the imports do.
+    gc.set_threshold(50_000)
     from countermand.cli.app import app
     from countermand.cli.output import fail
     from countermand.model.errors import CountermandError

@@ -33,6 +33,7 @@ def serve(*sources: Source, task_queue: str | None = None, config: ConfigSource 
         logs.configure(metrics=os.environ.get(logs.METRICS_VARIABLE))
         await work(await connect(task_queue=task_queue, config=config), sources)
 
+    gc.set_threshold(50_000)
     try:
         asyncio.run(main())
     except CountermandError as error:

@@ -104,7 +104,10 @@ class ChildWork(Work[T]):
         self._ledger.move(entry, "running", told=False)
         if entry.on_cancel == "cancel":
             run.forward.append(go)
-        run.tend(run.follow(handle, self._closed), [entry])
+        closing = run.follow(handle, self._closed)
+        if run.link is None:
+            # Were every level to wait, a tree would close one level at a time.
+            run.tend(closing, [entry])
 
     def _closed(self, handle: asyncio.Future[Any]) -> None:
         entry, error = self._entry, failure_of(handle)

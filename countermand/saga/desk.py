@@ -154,6 +154,10 @@ class AgentDesk:
             unwanted = entry.reason is not None and entry.on_cancel == "cancel"
             if not entry.live or (order.action == "answer" and unwanted):
                 continue
+            if order.action == "start" and entry.reason is not None:
+                # A limit was passed in the very turn that queued it.
+                self._hear(Report(key=entry.key, turn=entry.turn, state="unsent", retry_in=0))
+                continue
             if holder is None:
                 self._ledger.change(entry, turn=entry.turn + 1, watched=True)
             job = Job(action=order.action, call=self._call(entry, parts=order.parts))

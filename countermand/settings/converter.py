@@ -9,18 +9,32 @@ from dataclasses import replace
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.contrib.pydantic import PydanticPayloadConverter
-from temporalio.converter import DataConverter, DefaultPayloadConverter, PayloadCodec
+from temporalio.converter import (
+    CompositePayloadConverter,
+    DataConverter,
+    DefaultPayloadConverter,
+    PayloadCodec,
+)
 
 from countermand.model.errors import describe
 from countermand.model.values import Part
 from countermand.settings.config import Config
 from countermand.settings.store import storage
 
+_ENCODINGS = tuple(PydanticPayloadConverter().converters.values())
+
+
+class _Pydantic(CompositePayloadConverter):
+    """The SDK makes a converter for nearly every payload. These share one cache of validators."""
+
+    def __init__(self) -> None:
+        super().__init__(*_ENCODINGS)
+
 
 def extend(converter: DataConverter, config: Config) -> DataConverter:
     """Add pydantic and the store. A codec, a converter or a storage of the user's own stays."""
     if converter.payload_converter_class is DefaultPayloadConverter:
-        converter = replace(converter, payload_converter_class=PydanticPayloadConverter)
+        converter = replace(converter, payload_converter_class=_Pydantic)
     if converter.external_storage is None:
         converter = replace(converter, external_storage=storage(config.store))
     if converter.payload_codec is None and config.codec is not None:

@@ -23,6 +23,7 @@ async def nested(saga: Saga) -> None:
     await saga.delegate(single)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("root", "chunks", "size"), [(nested, 1, 5_000_000), (single, 20_000, 250), (single, 5, 10**7)]
 )
@@ -71,6 +72,7 @@ async def bulky(saga: Saga, text: str) -> str:
     return doubled
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("answer", ["yes", "no"])
 async def test_values_over_temporals_limits_cross_every_boundary(fleet, agent, book, answer):
     text = "x" * 3_000_000
@@ -90,6 +92,7 @@ async def crowd(saga: Saga, count: int) -> None:
     await saga.gather(*(ask(saga, f"t{n}") for n in range(count)))
 
 
+@pytest.mark.heavy
 async def test_a_thousand_live_children_are_stopped(fleet, agent, book):
     agent.behaviour = Behaviour(chunks=1, then="wait")
     run = await fleet.start(crowd, 1000, grace=150)
@@ -108,6 +111,7 @@ async def test_too_many_children_at_once_are_refused_before_any_is_sent(fleet, a
         True,
     )
     assert book.log == ["+a", "-a"] and agent.tasks == []
+    assert set(stops(outcome).values()) == {"not-started"}
 
 
 @delegation

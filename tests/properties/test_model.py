@@ -20,6 +20,7 @@ def sample(count):
     return (generator.randbytes(200) for _ in range(count))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("share", range(4))
 @cases(2500)
 @given(tapes)
