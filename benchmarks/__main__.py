@@ -1,7 +1,9 @@
 import argparse
 import asyncio
 import contextlib
+import json
 import resource
+import sys
 import tempfile
 from pathlib import Path
 
@@ -36,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--only", action="append", choices=PARTS, help="default: all")
     parser.add_argument("--shape", default="", help="only the shapes with this in their name")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--quick", action="store_true", help="only Countermand and tuned Temporal")
     parser.add_argument("--chart", type=Path, default=Path(".countermand/latency.svg"))
     given = parser.parse_args()
@@ -46,6 +48,7 @@ def main() -> None:
     figures = {}
     for part in given.only or PARTS:
         figures[part] = asyncio.run(measure(part, given))
+        print(f"measured {part}: {json.dumps(figures[part])}", file=sys.stderr, flush=True)
         if part == "latency":
             print(report.latency(figures[part]), flush=True)
             given.chart.parent.mkdir(parents=True, exist_ok=True)

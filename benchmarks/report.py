@@ -38,11 +38,9 @@ def latency(figures: Figures) -> str:
 def others(figures: Figures) -> str:
     rows = []
 
-    def compare(label: str, ours: float, theirs: float | None, digits: int = 0) -> None:
-        against = "never" if theirs is None else f"{theirs:,.{digits}f}"
-        rows.append(
-            [label, f"{ours:,.{digits}f}", against, f"{ours / theirs:.2f}" if theirs else ""]
-        )
+    def compare(label: str, ours: float, theirs: float, digits: int = 0) -> None:
+        against = f"{theirs:,.{digits}f}"
+        rows.append([label, f"{ours:,.{digits}f}", against, f"{ours / theirs:.2f}"])
 
     if idle := figures.get("idle"):
         compare("Cores used with 100 agents idle; tuned", idle[OURS], idle[TUNED], 2)

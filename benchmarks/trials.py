@@ -143,10 +143,7 @@ async def after_a_kill(arena: Arena, rounds: int) -> Figures:
             contender.workers[-2].kill()
             agent, began = arena.agent, time.time()
             await handles[0].cancel()
-            try:
-                told = await agent.wait_for("cancel", 3, timeout=30)
-            except TimeoutError:
-                return {"told": None}
+            told = await agent.wait_for("cancel", 3)
             await handles[0].settled()
             samples.append(((told[-1].time - began) * 1000, (time.time() - began) * 1000))
         return spread(samples)

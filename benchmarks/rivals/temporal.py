@@ -10,6 +10,7 @@ from datetime import timedelta
 
 from temporalio import activity, workflow
 from temporalio.client import Client
+from temporalio.exceptions import ActivityError, TimeoutError
 from temporalio.worker import Worker
 
 with workflow.unsafe.imports_passed_through():
@@ -44,19 +45,34 @@ async def call_agent() -> None:
         following.cancel()
 
 
+@activity.defn
+async def cancel_task(task_id: str) -> None:
+    await a2a.cancel(task_id)
+
+
+async def _delegate() -> None:
+    try:
+        await workflow.execute_activity(
+            call_agent,
+            start_to_close_timeout=timedelta(hours=1),
+            heartbeat_timeout=timedelta(seconds=10),
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+    except ActivityError as error:
+        # Its worker died, and an activity that has been cancelled is not tried again.
+        if isinstance(error.cause, TimeoutError):
+            for task_id in error.cause.last_heartbeat_details:
+                await workflow.execute_activity(
+                    cancel_task, task_id, start_to_close_timeout=timedelta(seconds=10)
+                )
+        raise
+
+
 @workflow.defn
 class Fan:
     @workflow.run
     async def run(self, tree: Node) -> None:
-        work = [
-            workflow.execute_activity(
-                call_agent,
-                start_to_close_timeout=timedelta(hours=1),
-                heartbeat_timeout=timedelta(seconds=10),
-                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-            )
-            for _ in range(tree["agents"])
-        ]
+        work = [_delegate() for _ in range(tree["agents"])]
         work += [workflow.execute_child_workflow(Fan.run, child) for child in tree["children"]]
         for result in await asyncio.gather(*work, return_exceptions=True):
             if isinstance(result, BaseException):
@@ -69,7 +85,7 @@ async def main() -> None:
         await Client.connect(os.environ["TEMPORAL_ADDRESS"]),
         task_queue=sys.argv[1],
         workflows=[Fan],
-        activities=[call_agent],
+        activities=[call_agent, cancel_task],
         max_concurrent_activities=2000,
         **throttle,
     ):
