@@ -191,7 +191,7 @@ async def scale(arena: Arena) -> Figures:
         handles = await started(contender, tree, runs)
         grown = (worker.memory_info().rss - before) / 1e6
         samples = [await cancelled(contender, handles)]
-        samples += [await trial(contender, tree, runs) for _ in range(2)]
+        samples += [await trial(contender, tree, runs) for _ in range(2 * (runs < 1000))]
         figures[f"{count} {kind}"] = spread(samples) | {"mb": grown}
         await contender.close()
     return figures

@@ -10,6 +10,7 @@ from datetime import timedelta
 
 from temporalio import activity, workflow
 from temporalio.client import Client
+from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, TimeoutError
 from temporalio.worker import Worker
 
@@ -22,12 +23,10 @@ _TUNED = sys.argv[-1] == "tuned" if __name__ == "__main__" else False
 
 @activity.defn
 async def call_agent() -> None:
-    # The id is in the heartbeat, so that a retry after a worker's death does not send again.
-    known = list(activity.info().heartbeat_details)
+    # The id goes in the heartbeat, where the workflow can find it if this worker dies.
+    known: list[str] = []
 
     async def follow() -> None:
-        if known:
-            await asyncio.Event().wait()
         async for task_id in a2a.stream():
             known.append(task_id)
             activity.heartbeat(*known)
@@ -56,10 +55,11 @@ async def _delegate() -> None:
             call_agent,
             start_to_close_timeout=timedelta(hours=1),
             heartbeat_timeout=timedelta(seconds=10),
+            # One that is cancelled while it waits to be retried would never tell its agent.
+            retry_policy=RetryPolicy(maximum_attempts=1),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
     except ActivityError as error:
-        # Its worker died, and an activity that has been cancelled is not tried again.
         if isinstance(error.cause, TimeoutError):
             for task_id in error.cause.last_heartbeat_details:
                 await workflow.execute_activity(
