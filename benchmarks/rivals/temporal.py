@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import contextlib
 import os
 import sys
 from datetime import timedelta
@@ -49,6 +50,12 @@ async def cancel_task(task_id: str) -> None:
     await a2a.cancel(task_id)
 
 
+async def _tell(task_id: str) -> None:
+    await workflow.execute_activity(
+        cancel_task, task_id, start_to_close_timeout=timedelta(seconds=10)
+    )
+
+
 async def _delegate() -> None:
     try:
         await workflow.execute_activity(
@@ -62,9 +69,10 @@ async def _delegate() -> None:
     except ActivityError as error:
         if isinstance(error.cause, TimeoutError):
             for task_id in error.cause.last_heartbeat_details:
-                await workflow.execute_activity(
-                    cancel_task, task_id, start_to_close_timeout=timedelta(seconds=10)
-                )
+                telling = asyncio.ensure_future(_tell(task_id))
+                while not telling.done():  # The workflow's cancel may arrive only now.
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await asyncio.shield(telling)
         raise
 
 
