@@ -17,6 +17,8 @@ from countermand.testing import Behaviour
 
 Figures = dict[str, Any]
 WAITING = Behaviour(chunks=1, then="wait")
+_GIVE_UP = 15
+"""Seconds. A cancel that has not reached every agent by then counts as taking this long."""
 _chance = random.Random(1)
 
 
@@ -143,7 +145,11 @@ async def after_a_kill(arena: Arena, rounds: int) -> Figures:
             contender.workers[-2].kill()
             agent, began = arena.agent, time.time()
             await handles[0].cancel()
-            told = await agent.wait_for("cancel", 3)
+            try:
+                told = await agent.wait_for("cancel", 3, timeout=_GIVE_UP)
+            except TimeoutError:
+                samples.append((_GIVE_UP * 1000, _GIVE_UP * 1000))
+                continue
             await handles[0].settled()
             samples.append(((told[-1].time - began) * 1000, (time.time() - began) * 1000))
         return spread(samples)
