@@ -134,7 +134,7 @@ async def full_slots(arena: Arena, rounds: int) -> Figures:
 
 
 async def after_a_kill(arena: Arena, rounds: int) -> Figures:
-    """The worker that runs the tree gets SIGKILL just before the cancel. Another is up."""
+    """The worker that runs the tree gets SIGKILL 200 ms before the cancel. Another is up."""
 
     async def measure(contender: Contender) -> Figures:
         samples = []
@@ -143,6 +143,8 @@ async def after_a_kill(arena: Arena, rounds: int) -> Figures:
             await contender.add_worker()
             await asyncio.sleep(1)
             contender.workers[-2].kill()
+            await contender.workers[-2].wait()
+            await asyncio.sleep(0.2)
             agent, began = arena.agent, time.time()
             await handles[0].cancel()
             try:
