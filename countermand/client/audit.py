@@ -118,7 +118,11 @@ class _Reader:
                 given = details.accepted_request.input
                 self._update(time, given.name, await history.decode(given.args.payloads[0]))
         for report in history.heard:
-            if report.obstacle and (entry := history.ledger.entries.get(report.key)):
+            if (entry := history.ledger.entries.get(report.key)) is None:
+                continue
+            if report.root_cancel and entry.caught:
+                self._add_once(report.root_cancel.time, "told", history.ledger.path(entry), None)
+            if report.obstacle:
                 self._add_once(time, "obstacle", history.ledger.path(entry), report.obstacle)
 
     def _native_cancel(self, time: float, cause: str, identity: str) -> None:

@@ -52,7 +52,7 @@ class History:
         self.heard: list[Report] = []
         """What agents reported in the latest event."""
         self._client = client
-        self._type = ""
+        self._type = self._queue = ""
         self._memo: dict[str, Any] = {}
         self._activities: dict[int, ActivityTaskScheduledEventAttributes] = {}
         self._early: list[HistoryEvent] = []
@@ -115,6 +115,8 @@ class History:
             self._activities[event.event_id] = event.activity_task_scheduled_event_attributes
         elif what == "activity_task_completed_event_attributes":
             return await self._completed(event)
+        elif what == "marker_recorded_event_attributes":
+            return await self._marked(event)
         elif what in _CLOSINGS:
             self.closed_at = time_of(event)
             if self._type != names.FOLLOW_UP and self.ledger.root.settled_at is None:
@@ -124,7 +126,7 @@ class History:
 
     async def _started(self, event: HistoryEvent) -> None:
         started = event.workflow_execution_started_event_attributes
-        self._type = started.workflow_type.name
+        self._type, self._queue = started.workflow_type.name, started.task_queue.name
         if names.LINK in started.memo.fields:
             self._memo[names.LINK] = await self.decode(started.memo.fields[names.LINK])
             parent = started.parent_workflow_execution
@@ -140,12 +142,14 @@ class History:
         value = await self.decode(signal.input.payloads[0])
         if signal.signal_name == names.REPORTS:
             return self._hear(value)
-        return self.narrator.notice(Notice.model_validate(value))
+        return self._take_notices([value])
 
     async def _completed(self, event: HistoryEvent) -> list[Event]:
         name = self._scheduled(event).activity_type.name
         if name in (names.ATTEND, names.STOP):
             return self._hear(await self._result(event) or [])
+        if name == names.COLLECT:
+            return self._take_notices(await self._result(event))
         if name == names.INHERIT:
             estate = Estate.model_validate(await self._result(event))
             self.narrator.ledger = Ledger.restore(estate.ledger)
@@ -158,6 +162,20 @@ class History:
             self._unjournaled.append(event)
         return []
 
+    async def _marked(self, event: HistoryEvent) -> list[Event]:
+        """A marker is how the SDK records the end of a local activity."""
+        marker = event.marker_recorded_event_attributes
+        if marker.marker_name != "core_local_activity" or marker.HasField("failure"):
+            return []
+        about = json.loads(marker.details["data"].payloads[0].data)
+        if about["activity_type"] != names.COLLECT:
+            return []
+        context = self._context(about["activity_id"], names.COLLECT, self._queue, is_local=True)
+        return self._take_notices(await self.decode(marker.details["result"].payloads[0], context))
+
+    def _take_notices(self, notices: list[Any]) -> list[Event]:
+        return [told for n in notices for told in self.narrator.notice(Notice.model_validate(n))]
+
     def _hear(self, reports: list[Any]) -> list[Event]:
         self.heard = [Report.model_validate(each) for each in reports]
         return self.narrator.reports(self.heard)
@@ -168,16 +186,23 @@ class History:
     async def _result(self, event: HistoryEvent) -> Any:
         scheduled = self._scheduled(event)
         payloads = event.activity_task_completed_event_attributes.result.payloads
-        context = ActivitySerializationContext(
-            namespace=self._client.namespace,
-            activity_id=scheduled.activity_id,
-            activity_type=scheduled.activity_type.name,
-            activity_task_queue=scheduled.task_queue.name,
-            workflow_id=self.run,
-            workflow_type=self._type,
-            is_local=False,
+        context = self._context(
+            scheduled.activity_id, scheduled.activity_type.name, scheduled.task_queue.name
         )
         return await self.decode(payloads[0], context) if payloads else None
+
+    def _context(
+        self, id: str, name: str, queue: str, is_local: bool = False
+    ) -> SerializationContext:
+        return ActivitySerializationContext(
+            namespace=self._client.namespace,
+            activity_id=id,
+            activity_type=name,
+            activity_task_queue=queue,
+            workflow_id=self.run,
+            workflow_type=self._type,
+            is_local=is_local,
+        )
 
     async def _orphan(self, how: str) -> None:
         """Count the steps and undos that completed after the workflow's code last ran."""

@@ -90,11 +90,6 @@ class Tree:
                     for name, child in waiting.items():
                         children[name] = asyncio.create_task(self._follow(child, name))
                     waiting = {}
-            # A canceled child may close a moment after its parent.
-            for name, task in children.items():
-                entry = history.ledger.find(name.removeprefix(path).lstrip("/"))
-                if entry is not None and entry.settled_at is not None:
-                    await task
         finally:
             for task in children.values():
                 task.cancel()

@@ -54,6 +54,14 @@ class Call(Record):
     """W3C trace context headers for the agent, filled in by the worker."""
 
 
+class RootCancel(Record):
+    """The cancel for which a root has told its descendants' agents directly."""
+
+    reason: Reason
+    stop_by: float
+    time: float
+
+
 class Report(Record):
     """News of one task. A field left at its default says nothing."""
 
@@ -95,3 +103,5 @@ class Report(Record):
     """The task queue of the worker for which the task is `local`."""
     read_back: bool = False
     """This comes from `stop`, not from the watcher."""
+    root_cancel: RootCancel | None = None
+    """With an end or a fault: the root may have caused it, so the run must wind down too."""

@@ -116,6 +116,8 @@ class CancelRequest(Record):
     child: str | None = None
     door: str | None = None
     stop_by: float | None = Field(default=None, allow_inf_nan=False)
+    told: list[str] = Field(default_factory=list)
+    """From a parent: the keys of tasks below it whose agents the root is telling directly."""
 
     @property
     def reason(self) -> Reason:
@@ -132,7 +134,10 @@ class CancelRequest(Record):
             if value.get(name) not in (None, "")
         }
         try:
-            return cls.model_validate({**texts, "stop_by": value.get("stop_by")})
+            others = {
+                name: value[name] for name in ("stop_by", "told") if value.get(name) is not None
+            }
+            return cls.model_validate(texts | others)
         except ValidationError:
             return cls.model_validate(texts)
 

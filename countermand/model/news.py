@@ -41,10 +41,14 @@ def hear(ledger: Ledger, report: Report) -> list[Chunk]:
         "streaming": report.streaming,
     }
     ledger.change(entry, **{name: value for name, value in known.items() if value})
+    if report.root_cancel is not None and entry.live:
+        ledger.change(entry, caught=True)
     if report.usage is not None:
         ledger.change(entry, spend=report.usage.at_least(entry.spend or Spend()))
     if report.state in ("completed", "canceled", "failed"):
-        _end(ledger, entry, report)
+        # Only the watcher can know whether an answer has started another task.
+        if not (report.read_back and entry.answered and entry.watched and entry.holder is None):
+            _end(ledger, entry, report)
     elif report.turn == entry.turn and not report.read_back:
         # An earlier watcher may be alive yet, and what it says of the present is out of date.
         _carry_on(ledger, entry, report)
@@ -124,7 +128,7 @@ def take_notice(ledger: Ledger, notice: Notice) -> None:
     if notice.ledger is not None:
         graft(ledger, notice.ledger)
         if child.verdict == "canceled":
-            ledger.move(child, "canceled")  # It has no result, so its closing would add nothing.
+            ledger.move(child, "canceled")  # It has closed, or this would not be here.
 
 
 def graft(ledger: Ledger, below: Snapshot) -> None:

@@ -79,7 +79,7 @@ class AgentActivities:
         outbox = self._outboxes[execution]
         outbox.join(batch)
         route = None if batch.unwinding else batch.route
-        shortcut = Shortcut(activity.client(), route, run, outbox.stopping) if route else None
+        shortcut = Shortcut(activity.client(), route, outbox.stopping) if route else None
         try:
             with heartbeats():
                 yield Shift(batch, self._agent, outbox, self._holder, shortcut)

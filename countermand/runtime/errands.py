@@ -1,8 +1,10 @@
 """The small activities that our workflows need because they cannot use a client themselves."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
+from itertools import starmap
 from typing import Any
 
 from temporalio import activity
@@ -20,6 +22,8 @@ from countermand.model.values import Part
 from countermand.runtime.activity import heartbeats
 from countermand.settings.converter import stow
 
+_AT_ONCE = 10
+
 logger = logging.getLogger(__name__)
 
 
@@ -30,6 +34,7 @@ class Errands:
 
     def all(self) -> list[Callable[..., Any]]:
         return [
+            collect,
             self.cancel_self,
             self.stow,
             self.file_claim,
@@ -111,6 +116,26 @@ class Errands:
                     logger.warning("run was orphaned", extra={"fields": {"run": run.id}})
                     found.append(run.id)
         return found
+
+
+@activity.defn(name=names.COLLECT)
+async def collect(children: dict[str, str]) -> list[dict[str, Any]]:
+    """The last notices of these canceled children, which are given as ids by their keys."""
+    client, turns = activity.client(), asyncio.Semaphore(_AT_ONCE)
+
+    async def read(key: str, run: str) -> dict[str, Any] | None:
+        try:
+            async with turns:
+                closed = await client.get_workflow_handle(run).describe()
+        except RPCError as error:
+            if is_gone(error):
+                return None
+            raise
+        notice: dict[str, Any] = await closed.memo_value(names.LEDGER, {})
+        return notice if notice.get("key") == key else None
+
+    with heartbeats():
+        return list(filter(None, await asyncio.gather(*starmap(read, children.items()))))
 
 
 async def _until_closed(handle: WorkflowHandle[Any, Any]) -> None:

@@ -6,7 +6,6 @@ import socket
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -18,16 +17,14 @@ from temporalio.worker import (
     ReplayerConfig,
     Worker,
     WorkerConfig,
-    WorkflowRunner,
 )
-from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from countermand.agents.base import Agent
 from countermand.model import names
-from countermand.runtime import namespace, stock
+from countermand.runtime import namespace, sandbox, stock
 from countermand.runtime.agents import AgentActivities, adapter
 from countermand.runtime.discovery import Found, Source, discover
-from countermand.runtime.errands import Errands
+from countermand.runtime.errands import Errands, collect
 from countermand.saga import metrics
 from countermand.saga.definition import Delegation
 from countermand.saga.details import Details
@@ -37,13 +34,6 @@ from countermand.saga.steps import activity_name
 from countermand.settings import config as settings
 from countermand.settings.converter import extend, with_converter
 
-_PASSED_THROUGH = (
-    "countermand",
-    "pydantic",
-    "pydantic_core",
-    "annotated_types",
-    "typing_inspection",
-)
 _UNLIMITED = 100_000
 # Each setting, with Temporal's default, and what replaces that default.
 _DEFAULTS = {
@@ -78,7 +68,7 @@ class CountermandPlugin(SimplePlugin):
         found = self._add_workflows(config)
         config["interceptors"] = [*config["interceptors"], Details()]
         metrics.objectives[config["task_queue"]] = self._config.objective
-        own = [*(config.get("activities") or ()), *stock.activities(self._config)]
+        own = [*(config.get("activities") or ()), *stock.activities(self._config), collect]
         taken = {activity_name(each) for each in own}
         config["activities"] = own + [
             a for name, a in found.activities.items() if name not in taken
@@ -111,7 +101,8 @@ class CountermandPlugin(SimplePlugin):
             *(delegation.workflow for delegation in delegations),
             *(catalog(delegations), FollowUp, Sweep, Supersede, Withdrawn, *stock.WORKFLOWS),
         ]
-        config["workflow_runner"] = _passing_through(config["workflow_runner"], found)
+        modules = found.modules.keys() - {"__main__"}
+        config["workflow_runner"] = sandbox.tuned(config["workflow_runner"], modules)
         return found
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
@@ -147,9 +138,8 @@ def _side_workers(
     first = [
         _side_worker(main, watch, agents + stock.WATCHERS, polls=4, heartbeat=4),
         _side_worker(main, names.host_queue(watch, host), agents, heartbeat=4),
+        _host_worker(main, names.host_queue(queue, host)),
     ]
-    if main["activities"]:
-        first.append(_host_worker(main, names.host_queue(queue, host)))
     last = [
         _side_worker(main, control, agents + Errands(queue, host).all(), polls=10),
         _side_worker(main, names.host_queue(control, host), agents),
@@ -194,11 +184,3 @@ def _host_worker(main: WorkerConfig, task_queue: str) -> Worker:
         max_heartbeat_throttle_interval=main["max_heartbeat_throttle_interval"],
         graceful_shutdown_timeout=main["graceful_shutdown_timeout"],
     )
-
-
-def _passing_through(runner: WorkflowRunner, found: Found) -> WorkflowRunner:
-    """Importing a delegation's module again for each run would be slow, and httpx would fail."""
-    if not isinstance(runner, SandboxedWorkflowRunner):
-        return runner
-    modules = (*_PASSED_THROUGH, *(found.modules.keys() - {"__main__"}))
-    return replace(runner, restrictions=runner.restrictions.with_passthrough_modules(*modules))

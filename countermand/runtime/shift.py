@@ -198,7 +198,7 @@ class Shift:
             call = job.call.model_copy(update={"task_id": task_id})
             self._shortcut.began(call, maybe_listed=job.action != "start")
         if report.state in ENDED or report.fault:
-            await self._shortcut.ended(job.call, completed=report.state == "completed")
+            report.root_cancel = await self._shortcut.ended(job.call)
 
     async def _stop(self, progress: _Progress) -> None:
         call, agent = progress.job.call, None

@@ -6,7 +6,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from temporalio import workflow
 from temporalio.common import RawValue, WorkflowIDReusePolicy
-from temporalio.exceptions import TerminatedError, TimeoutError, WorkflowAlreadyStartedError
+from temporalio.exceptions import (
+    CancelledError,
+    TerminatedError,
+    TimeoutError,
+    WorkflowAlreadyStartedError,
+)
 
 from countermand.model import limits, names
 from countermand.model.errors import describe
@@ -96,6 +101,8 @@ class ChildWork(Work[T]):
         def cancel() -> int:
             assert entry.reason is not None
             request = CancelRequest(**dict(entry.reason), stop_by=entry.stop_by, door="parent")
+            if told := run.tips.told_below(entry):
+                request.told = told
             handle.cancel(reason := json.dumps(request.plain()))
             return 500 + len(reason)
 
@@ -104,14 +111,17 @@ class ChildWork(Work[T]):
         self._ledger.move(entry, "running", told=False)
         if entry.on_cancel == "cancel":
             run.forward.append(go)
-        closing = run.follow(handle, self._closed)
-        if run.link is None:
-            # Were every level to wait, a tree would close one level at a time.
-            run.tend(closing, [entry])
+        run.follow(handle, self._closed)
 
     def _closed(self, handle: asyncio.Future[Any]) -> None:
+        del self._run.stoppers[self._entry.key]
+        if (error := failure_of(handle)) and isinstance(error.__cause__, CancelledError):
+            self._run.collector.collect(self._entry, lambda: self._conclude(handle))
+        else:
+            self._conclude(handle)
+
+    def _conclude(self, handle: asyncio.Future[Any]) -> None:
         entry, error = self._entry, failure_of(handle)
-        del self._run.stoppers[entry.key]
         # One that was cut off after its last notice is an orphan all the same, and will be swept.
         cut_off = error is not None and isinstance(error.__cause__, TerminatedError | TimeoutError)
         if entry.settled_at is None or entry.verdict is None or cut_off:

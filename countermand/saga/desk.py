@@ -32,6 +32,8 @@ _STOPPER_SILENCE = timedelta(seconds=3)
 _SILENCE_PER_TASK = timedelta(milliseconds=20)
 """A worker that is busy with a large batch must not be taken for dead, and start it over."""
 _HOLDER_WAIT = timedelta(seconds=5)
+_WATCHER_FIRST = 1.0
+_STOP_AGAIN = 0.5
 
 
 @dataclass
@@ -64,6 +66,8 @@ class AgentDesk:
         self._flushes = 0
         self._told_at: dict[str, float] = {}
         self.spent_when_told: dict[str, Spend] = {}
+        self.told_by_root: list[str] = []
+        """The keys of tasks, ours or further down, whose agents the root is telling directly."""
 
     def start(
         self, entry: Entry, parts: list[Part], cwd: str | None, deadline: float | None
@@ -76,14 +80,24 @@ class AgentDesk:
         self._orders.append(_Order(entry, "answer", parts))
 
     def stop(self, entry: Entry) -> None:
+        now = workflow.time()
+        self._note_told(entry, now)
+        if entry.key in self.told_by_root and entry.watched and entry.streaming:
+            # Its watcher will most likely see it end, and read it back, with no stop of ours.
+            self.told_by_root.remove(entry.key)
+            wait = min(_WATCHER_FIRST, ((entry.stop_by or now) - now) / 10)
+            self._engine.at(now + wait, partial(self.stop, entry))
+            return
         self._stops[entry.key] = entry
         self._engine.poke()
-        if entry.key not in self.spent_when_told:
-            self.spent_when_told[entry.key] = entry.spend or Spend()
-            self._told_at[entry.key] = workflow.time()
         if unheard := self._unheard.pop(entry.key, None):
             # If no worker has taken the send yet, none now will. One that has carries on.
             unheard.cancel()
+
+    def _note_told(self, entry: Entry, time: float) -> None:
+        if entry.key not in self.spent_when_told:
+            self.spent_when_told[entry.key] = entry.spend or Spend()
+            self._told_at[entry.key] = time
 
     def is_stopping(self, entry: Entry) -> bool:
         return entry.key in self._stops or bool(self._stopping.get(entry.key))
@@ -96,6 +110,10 @@ class AgentDesk:
         """Take in reports, which history has already: from a signal or an activity's result."""
         reports = [Report.model_validate(each) for each in payloads.unpack(raw) or []]
         self._flushes += any(report.chunks or report.progress for report in reports)
+        for report in reports:
+            if report.root_cancel is not None and report.key in self._ledger.entries:
+                self._note_told(self._ledger.entries[report.key], report.root_cancel.time)
+                self._engine.overhear(report.root_cancel)
         with self._ledger.hearing(r.key for r in reports if not self._only_confirms(r)):
             for report in reports:
                 self._hear(report)
@@ -306,6 +324,9 @@ class AgentDesk:
                 continue
             if holder in self._lost:
                 self.stop(entry)
+            elif entry.answered and not entry.overdue:
+                # Its end may have been left for the watcher to confirm, and that may yet fail.
+                self._engine.at(workflow.time() + _STOP_AGAIN, partial(self.stop, entry))
             elif not entry.watched and entry.key not in self._stops:
                 # Nobody is left who could see it end, so waiting out the grace would gain nothing.
                 self._ledger.change(entry, overdue=True)

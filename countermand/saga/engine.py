@@ -24,6 +24,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from countermand.model import limits, names, winddown
+from countermand.model.calls import RootCancel
 from countermand.model.entry import Entry
 from countermand.model.errors import clip, describe
 from countermand.model.ledger import Ledger
@@ -156,6 +157,9 @@ class Engine:
     def route(self) -> Route | None:
         """The root that may tell this workflow's agents of a cancel directly."""
         return None
+
+    def overhear(self, cancel: RootCancel) -> None:
+        """A watcher has brought word of that root's cancel."""
 
     def has_news(self) -> bool:
         return self._seen != self.ledger.revision

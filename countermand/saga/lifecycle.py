@@ -23,7 +23,6 @@ from countermand.model.messages import (
     Options,
     Tips,
 )
-from countermand.model.news import take_notice
 from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.model.questions import addressee, choose
 from countermand.model.values import Part, portable
@@ -72,12 +71,8 @@ class DelegationWorkflow:
 
     @workflow.signal(name=names.NOTICE)
     def notice(self, raw: RawValue) -> None:
-        run, notice = self._run, Notice.model_validate(payloads.unpack(raw))
-        run.signals += 1
-        with run.ledger.hearing([notice.key]):
-            take_notice(run.ledger, notice)
-        if notice.ledger is not None:
-            run.count_adopted(run.ledger.entries[notice.key])
+        self._run.signals += 1
+        self._run.take_notice(Notice.model_validate(payloads.unpack(raw)))
 
     @workflow.signal(name=names.TIPS)
     def tips(self, raw: RawValue) -> None:
@@ -120,7 +115,7 @@ class DelegationWorkflow:
         run, root = self._run, self._run.root
         run.searchable = search.is_usable()
         run_code(run, root, lambda: self._body(arguments), self._ended)
-        await run.drive(lambda: not root.live and not run.ledger.unwinding)
+        await run.drive(run.is_over)
         await self._settle()
         if root.verdict == "canceled":
             raise asyncio.CancelledError
@@ -175,21 +170,23 @@ class DelegationWorkflow:
             run.ledger.change(root, verdict="completed")
 
     async def _settle(self) -> None:
-        """Publish the Outcome. What it says is fixed here: later news is left in history."""
+        """Publish the Outcome."""
         run, root = self._run, self._run.root
-        snapshot = run.ledger.snapshot()
         if root.verdict == "canceled" and workflow.cancellation_reason() is None:
             run.flush()
-            await self._shielded(self._cancel_self())
-        await self._shielded(stow(run, snapshot))
+            await self._shielded(self._get_cancelled())
+        await self._shielded(run.loose_ends())
+        snapshot = await self._last_snapshot()
         final = Ledger.restore(snapshot)
         if unclean(final, final.root):
             await self._shielded(self._hand_over())
         settled = {"settled_at": workflow.time()}
-        if run.uplink is not None:
-            snapshot.entries[0] = root.model_copy(update=settled)
-            await self._shielded(run.uplink.report(snapshot))
-        await self._shielded(run.loose_ends())
+        snapshot.entries[0] = root.model_copy(update=settled)
+        memo = {}
+        if run.uplink is not None and root.verdict == "canceled":
+            memo[names.LEDGER] = run.uplink.last_notice(snapshot).plain()
+        elif run.uplink is not None:
+            await self._shielded(run.uplink.send(run.uplink.last_notice(snapshot)))
         run.notice_native_cancel()
         run.ledger.change(root, **settled)
         result = self._json if root.verdict == "completed" else None
@@ -198,13 +195,32 @@ class DelegationWorkflow:
         outcome = self._outcome = outcome_of(final)
         outcome.timing.missed = metrics.missed(outcome.timing) or None
         metrics.settled(final, bool(outcome.clean), run.link is None, run.desk.spent_when_told)
-        run.flush({names.OUTCOME: outcome.model_dump(mode="json")})
+        run.flush({**memo, names.OUTCOME: outcome.model_dump(mode="json")})
 
-    async def _cancel_self(self) -> None:
+    async def _last_snapshot(self) -> Snapshot:
+        """What the Outcome will say. Of news that comes as it is stowed, only the bad counts."""
+        run = self._run
+        await run.drive(run.is_over)
+        snapshot = run.ledger.snapshot()
+        await self._shielded(stow(run, snapshot))
+        await run.drive(run.is_over)
+        for entry in snapshot.entries:
+            entry.unclean = run.ledger.entries[entry.key].unclean or entry.unclean
+        return snapshot
+
+    async def _get_cancelled(self) -> None:
         """Temporal closes a workflow as Canceled only if it was asked to, from outside."""
-        assert self._run.root.reason is not None
-        self._run.follow(self._run.control(names.CANCEL_SELF, self._run.root.reason.code))
-        await workflow.wait_condition(lambda: workflow.cancellation_reason() is not None)
+        run = self._run
+
+        def was_asked() -> bool:
+            return workflow.cancellation_reason() is not None
+
+        # A parent that has yet to hear of the cancel would take our closing for a failure.
+        await workflow.wait_condition(lambda: was_asked() or not run.ahead_of_parent)
+        if not was_asked():
+            assert run.root.reason is not None
+            run.follow(run.control(names.CANCEL_SELF, run.root.reason.code))
+            await workflow.wait_condition(was_asked)
 
     async def _hand_over(self) -> None:
         info = workflow.info()

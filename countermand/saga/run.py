@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from temporalio import workflow
 
 from countermand.model import limits, names
+from countermand.model.calls import RootCancel
 from countermand.model.entry import Entry, Verdict
 from countermand.model.errors import UsageError, clip, describe
 from countermand.model.ledger import Ledger
@@ -21,13 +22,16 @@ from countermand.model.messages import (
     CancelRequest,
     Execution,
     Link,
+    Notice,
     Options,
     Route,
     Status,
 )
+from countermand.model.news import take_notice
 from countermand.model.outcome import state_of
 from countermand.model.values import Reason
 from countermand.saga import scopes, search
+from countermand.saga.collector import Collector
 from countermand.saga.engine import Engine
 from countermand.saga.tips import TipOffs
 from countermand.saga.uplink import Uplink
@@ -66,9 +70,12 @@ class Run(Engine):
         self.root = root
         self.uplink = Uplink(self, self.link, info.parent) if self.link and info.parent else None
         self.tips = TipOffs(self)
+        self.collector = Collector(self)
         self.metered = root.budget is not None or bool(self.link and self.link.metered)
         self.deadline: float | None = self.link.deadline if self.link else None
         self.searchable = False
+        self.ahead_of_parent = False
+        """It has the root's cancel by the short cut, and its parent's has yet to come."""
         self.closed: set[str] = set()
         """The scopes whose code has returned."""
         self.signals = 0
@@ -109,6 +116,16 @@ class Run(Engine):
         self.abandon(self.root, reason, stop_by)
         self.urgent.append(self.tips.tell)
 
+    def overhear(self, cancel: RootCancel) -> None:
+        if self.root.verdict is None:
+            self.ahead_of_parent = True
+            self.cancel(cancel.reason, cancel.stop_by)
+            if self.uplink:
+                self.uplink.awaited_until(cancel.stop_by)
+
+    def is_over(self) -> bool:
+        return not self.root.live and not self.ledger.unwinding
+
     def route(self) -> Route | None:
         return self.link.route if self.link and self.root.committed is None else None
 
@@ -122,9 +139,10 @@ class Run(Engine):
     def request(self, request: CancelRequest) -> None:
         """A cancel from outside, of the run or of one child."""
         if request.child is None:
-            stop_by = request.stop_by
+            self.ahead_of_parent, stop_by = False, request.stop_by
             if stop_by is not None and request.door != "parent":
                 stop_by = min(stop_by, workflow.time() + self.grace)
+            self.desk.told_by_root = request.told if request.door == "parent" else []
             self.cancel(request.reason, stop_by)
             if self.uplink and request.stop_by is not None:
                 self.uplink.awaited_until(request.stop_by)
@@ -251,9 +269,12 @@ class Run(Engine):
         self._undos += entry.undo is not None
         return True
 
-    def count_adopted(self, child: Entry) -> None:
-        adopted = filter(self.ledger.owns, self.ledger.subtree(child))
-        self._undos += sum(entry.undo is not None for entry in adopted)
+    def take_notice(self, notice: Notice) -> None:
+        with self.ledger.hearing([notice.key]):
+            take_notice(self.ledger, notice)
+        if notice.ledger is not None:
+            below = self.ledger.subtree(self.ledger.entries[notice.key])
+            self._undos += sum(entry.undo is not None for entry in filter(self.ledger.owns, below))
 
     def _limit_passed(self) -> str | None:
         info = workflow.info()

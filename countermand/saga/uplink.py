@@ -30,6 +30,7 @@ class Uplink:
         self._lease: float | None = None
         self._count = 0
         self._busy = False
+        self._awaited = False
 
     def update(self) -> None:
         """Say what has changed. One notice is in flight at a time, so they arrive in order."""
@@ -63,17 +64,21 @@ class Uplink:
                 self._lease = workflow.time() + _LEASE
             self._run.at(workflow.time() + _RENEW_EVERY, renew)
 
-        self._run.at(stop_by, renew)
+        if not self._awaited:
+            self._awaited = True
+            self._run.at(stop_by, renew)
 
-    async def report(self, snapshot: Snapshot) -> None:
-        """Hand up the settled ledger, with only those values that the parent's undos may need."""
+    async def send(self, notice: Notice) -> None:
+        # A parent that has closed reads the same from this run's history.
+        with contextlib.suppress(FailureError):
+            await self._parent.signal(names.NOTICE, notice.plain())
+
+    def last_notice(self, snapshot: Snapshot) -> Notice:
+        """The settled ledger, with only those values that the parent's undos may need."""
         ledger, entries = self._run.ledger, []
         for entry in snapshot.entries:
             values: dict[str, object] = {"input": None, "result": None}
             if self._link.adopt and entry.undo and entry.reason is None and ledger.owns(entry):
                 values = undo_values(ledger, entry)
             entries.append(entry.model_copy(update=values))
-        final = Notice(key=self._link.key, ledger=snapshot.model_copy(update={"entries": entries}))
-        # A parent that has closed reads the same from this run's history.
-        with contextlib.suppress(FailureError):
-            await self._parent.signal(names.NOTICE, final.plain())
+        return Notice(key=self._link.key, ledger=snapshot.model_copy(update={"entries": entries}))

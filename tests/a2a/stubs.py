@@ -1,5 +1,6 @@
 """A server that answers as a test says and keeps the requests, for what an agent never would."""
 
+import inspect
 from contextlib import asynccontextmanager
 
 from starlette.requests import Request
@@ -30,6 +31,7 @@ async def stub(post=lambda request: greeting(), get=lambda request: card("/"), *
         request.sent = await request.json() if await request.body() else None
         server.requests.append(request)
         answer = (post if request.method == "POST" else get)(request)
+        answer = await answer if inspect.isawaitable(answer) else answer
         await (answer if isinstance(answer, Response) else JSONResponse(answer))(
             scope, receive, send
         )

@@ -1,5 +1,7 @@
 """A2A agents in whole runs: Temporal, a worker and the Outcome, judged by the agent's log."""
 
+import asyncio
+
 import pytest
 from starlette.responses import JSONResponse
 
@@ -7,7 +9,7 @@ from countermand.testing import Behaviour, SimulatedAgent
 from countermand.testing.loopback import Loopback
 from tests.a2a.delegations import conversation, errand, text_of
 from tests.a2a.stubs import greeting, result, stub
-from tests.support.fleet import effects, shown, stops
+from tests.support.fleet import effects, eventually, shown, stops
 
 REFUSALS = {
     "internal-error": "refused: the cancel gave internal error",
@@ -74,28 +76,54 @@ async def test_a_question_is_answered_in_its_own_task(fleet, agent):
     assert [message.text for message in agent.task().messages] == ["plan a trip", "Rome"]
 
 
-async def test_an_answer_that_starts_a_new_task_is_stopped_there(fleet):
-    states = {}
+class Forking:
+    """An agent that takes an answer as a new task. Its reply to one waits for `may_reply`."""
 
-    def post(request):
+    def __init__(self):
+        self.states = {}
+        self.may_reply = asyncio.Event()
+
+    async def __call__(self, request):
         method, params = request.sent["method"], request.sent["params"]
-        id = params.get("id") or f"t{len(states) + 1}"
+        id = params.get("id") or f"t{len(self.states) + 1}"
         if method == "SendMessage":
-            states[id] = "WORKING" if states else "INPUT_REQUIRED"
+            self.states[id] = "WORKING" if self.states else "INPUT_REQUIRED"
+            if id != "t1":
+                await self.may_reply.wait()
         elif method == "CancelTask":
-            states[id] = "CANCELED"
-        task = {"id": id, "status": {"state": f"TASK_STATE_{states[id]}"}}
+            self.states[id] = "CANCELED"
+        task = {"id": id, "status": {"state": f"TASK_STATE_{self.states[id]}"}}
         return result(task | {"artifacts": [{"artifactId": id, "parts": [{"text": id}]}]})
 
-    async with stub(post) as server:
+
+@pytest.mark.parametrize("reply", ["before the cancel", "after the stop", "never"])
+async def test_an_answer_that_starts_a_new_task_is_stopped_there_or_reported(fleet, reply):
+    async with stub(agent := Forking()) as server:
         fleet.config["agents"]["agent"] = {"a2a": server.url}
         run = await fleet.start(conversation, ["go"])
         await shown(run, lambda outcome: outcome.questions)
         await run.answer("yes")
-        await shown(run, lambda outcome: "t2" in text_of(outcome))
+        await eventually(lambda: "t2" in agent.states)
+        if reply == "before the cancel":
+            agent.may_reply.set()
+            await shown(run, lambda outcome: "t2" in text_of(outcome))
         await run.cancel()
+        if reply == "after the stop":
+            # A second cancel shows that the run has had the first one's read-back.
+            await eventually(lambda: cancels_at(server) > 1)
+            agent.may_reply.set()
         outcome = await run.outcome()
-    assert (outcome.clean, states["t2"], outcome.children[0].task_id) == (True, "CANCELED", "t2")
+        agent.may_reply.set()
+    [child] = outcome.children
+    if reply == "never":
+        assert (outcome.clean, agent.states["t2"]) == (False, "WORKING")
+        assert "may have begun a task" in child.detail
+    else:
+        assert (outcome.clean, agent.states["t2"], child.task_id) == (True, "CANCELED", "t2")
+
+
+def cancels_at(server):
+    return sum((each.sent or {}).get("method") == "CancelTask" for each in server.requests)
 
 
 async def test_a_broken_agent_fails_its_child_and_is_stopped_with_its_sibling(fleet, agent, book):

@@ -3,10 +3,12 @@
 import asyncio
 import threading
 
+import pytest
+
 from countermand import ChildFailed, Saga, delegation
 from countermand.model.messages import Tips
 from countermand.testing import Behaviour
-from tests.support.fleet import eventually, shown
+from tests.support.fleet import eventually, shown, stops
 from tests.support.steps import ask, do
 
 PASSED_ON = threading.Event()
@@ -21,9 +23,17 @@ async def leaf(saga: Saga, name: str) -> None:
 
 
 @delegation
-async def sluggish(saga: Saga) -> None:
+async def middle(saga: Saga) -> None:
     try:
         await saga.delegate(leaf, "deep")
+    except ChildFailed:
+        await do(saga, "fallback")
+
+
+@delegation
+async def sluggish(saga: Saga) -> None:
+    try:
+        await saga.delegate(middle)
     finally:
         PASSED_ON.wait(60)  # Holds the workflow task that would pass the cancel on.
 
@@ -58,16 +68,37 @@ async def test_a_deep_agent_is_told_at_once_and_its_run_starts_no_fallback(fleet
         await tipped(fleet, run, 1)
         await run.cancel(by="shop")
         [told] = await agent.wait_for("cancel")
-        await asyncio.sleep(1)  # Time for the leaf to go wrong, if it would.
-        assert (
-            await (await fleet.client()).run(f"{run.id}/sluggish/leaf").show()
-        ).state == "working"
+        deep = (await fleet.client()).run(f"{run.id}/sluggish/middle/leaf")
+        early = await shown(deep, lambda outcome: outcome.reason)
+        await asyncio.sleep(1)  # Time for it to close, and its parent to go wrong, if they would.
+        assert (early.reason.by, stops(early)) == ("shop", {"deep": "confirmed"})
+        assert (await deep.show()).state == "canceling"
     finally:
         PASSED_ON.set()
     outcome = await run.outcome()
     assert told.detail["countermand"]["reason"]["by"] == "shop" and book.begun == []
-    [task] = outcome.children[0].children[0].children
+    [task] = outcome.children[0].children[0].children[0].children
     assert (outcome.clean, task.stop, task.detail) == (True, "confirmed", None)
+    assert told.task_id in {read.task_id for read in agent.entries("get")}
+    lines = [line.what for line in (await run.audit()).lines if line.source.endswith("/deep")]
+    assert lines == ["told", "stopped"]
+
+
+@pytest.mark.parametrize(
+    ("on_cancel", "stop"), [("stop-when-asked-again", "confirmed"), ("keep-working", "unconfirmed")]
+)
+async def test_an_agent_that_the_root_did_not_stop_is_stopped_by_its_own_run(
+    fleet, agent, on_cancel, stop
+):
+    agent.behaviour = Behaviour(then="wait", on_cancel=on_cancel)
+    PASSED_ON.set()
+    run = await fleet.start(top, grace=60 if stop == "confirmed" else 2)
+    await tipped(fleet, run, 1)
+    await run.cancel()
+    outcome = await run.outcome()
+    [task] = outcome.children[0].children[0].children[0].children
+    assert (task.stop, outcome.clean) == (stop, not agent.working)
+    assert len(agent.entries("cancel")) > 1
 
 
 async def test_an_agent_that_fails_by_itself_still_gets_its_fallback(fleet, agent, book):

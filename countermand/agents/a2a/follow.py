@@ -57,6 +57,8 @@ class Follower:
         self._offered: Update | None = None
         self._answered: str | None = None
         """The stamp of the question that has been answered, while the task may still show it."""
+        self._unplaced = False
+        """An answer is out, and nothing shows yet which task has taken it."""
 
         self._interval = _FIRST_POLL
         self._weight = 0
@@ -83,7 +85,7 @@ class Follower:
         if not task.resting:
             # It has moved on: by an earlier attempt at this answer, or by a sign-in elsewhere.
             return await self.watch()
-        self._answered = task.stamp
+        self._answered, self._unplaced = task.stamp, True
         key = f"{self._call.key}-{self._call.turn}"
         return await self._follow(send=self._call.model_copy(update={"key": key}))
 
@@ -116,6 +118,7 @@ class Follower:
         try:
             while delay := await self._hear(send):
                 await asyncio.sleep(delay)
+                self._unplaced = True
         finally:
             self._streaming = False
             self._closed_at = monotonic()
@@ -135,6 +138,7 @@ class Follower:
             elif trouble.declined and send.task_id is None:
                 self._verdict = Report(state="unsent", detail=self._lost, retry_in=trouble.retry_in)
             elif trouble.declined:
+                self._unplaced = False
                 # The task exists, so a declined answer must not be reported as `unsent`.
                 if trouble.retry_in is not None:
                     return max(trouble.retry_in, POLL_SECONDS)
@@ -143,9 +147,9 @@ class Follower:
 
     def _take(self, update: Update) -> None:
         self._alive_at = monotonic()
-        known = self._call.task_id
+        known, unplaced, self._unplaced = self._call.task_id, self._unplaced, False
         if known and update.task_id not in (None, known):
-            if not (self._answered and update.kind == "task"):
+            if not ((self._answered or unplaced) and update.kind == "task"):
                 return
             # fasta2a takes an answer as a new task. That is now the one to follow and to stop.
             self._call.task_id, self._answered = update.task_id, None
@@ -200,9 +204,14 @@ class Follower:
             self._interval = min(max(2 * self._interval, _FIRST_POLL), POLL_SECONDS)
             if task is None or self._is_stale(task):
                 continue
+            if task.state == "canceled" and self._unplaced:
+                await self._await_reply()
+            if task.kind == "task" and task.task_id != self._call.task_id:
+                continue
             if task.resting:
                 await self._drain()
                 return self._conclude(task)
+            self._unplaced = False
             self._weight = sum(part.weight() for piece in task.pieces for part in piece.parts)
             if self._streaming and self._output.lags(task):
                 # Twice in a row with no news between: the stream has hung.
@@ -282,6 +291,12 @@ class Follower:
         resend = self._settings.lost_send == "resend"
         self._verdict = Report(state="resend", detail=lost) if resend else Report(fault=lost)
 
+    async def _await_reply(self) -> None:
+        """A cancel has overtaken the answer, which may yet start a task of its own."""
+        limit = monotonic() + LAG_SECONDS
+        while self._unplaced and self._listening and monotonic() < limit:
+            await pause(_FIRST_POLL, self._wake)
+
     async def _drain(self) -> None:
         """Let a stream that is behind the read-back catch up, since its chunks are the better."""
         limit = monotonic() + _DRAIN_MOST
@@ -301,6 +316,8 @@ class Follower:
         if claim.state == task.state:
             report.detail = report.detail or (claim.note if task.state != "completed" else None)
             report.unclean = report.unclean or claim.unclean
+        if self._unplaced and task.state == "canceled":
+            report.unclean = report.unclean or "its answer got no reply, and may have begun a task"
         self._streaming = False
         return report
 
