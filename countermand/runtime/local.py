@@ -31,6 +31,8 @@ SETTINGS = (
     "history.timerProcessorMaxPollRPS=2000",
     "frontend.enableServerVersionCheck=false",
 )
+# As on a real server. The dev server would read its database several times for each one written.
+_CACHED_ATTRIBUTES = "system.forceSearchAttributesCacheRefreshOnRead=false"
 _START_SECONDS = 60
 _DOWNLOAD = """
 import asyncio, sys
@@ -109,7 +111,7 @@ async def local_temporal(
     command += ["--port", str(port), "--log-level", "error", *arguments]
     ui_port = None if ui_port is None else free_port(ui_port)
     command += ["--headless"] if ui_port is None else ["--ui-port", str(ui_port)]
-    for setting in SETTINGS:
+    for setting in (*SETTINGS, _CACHED_ATTRIBUTES) if searchable else SETTINGS:
         command += ["--dynamic-config-value", setting]
     for key in KEYS if searchable else ():
         command += ["--search-attribute", f"{key.name}={key.indexed_value_type.name.title()}"]

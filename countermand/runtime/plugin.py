@@ -37,6 +37,8 @@ from countermand.settings.converter import extend, with_converter
 _UNLIMITED = 100_000
 # Each setting, with Temporal's default, and what replaces that default.
 _DEFAULTS = {
+    # With fewer, tasks in a burst outwait the time-out below, and each run is replayed.
+    "workflow_task_poller_behavior": (None, PollerBehaviorSimpleMaximum(20)),
     # How long a cancel waits for a worker that has died.
     "sticky_queue_schedule_to_start_timeout": (timedelta(seconds=10), timedelta(seconds=1)),
     # How soon a step that heartbeats hears of a cancel.
@@ -136,8 +138,8 @@ def _side_workers(
     queue = main["task_queue"]
     watch, control = names.watch_queue(queue), names.control_queue(queue)
     first = [
-        _side_worker(main, watch, agents + stock.WATCHERS, polls=4, heartbeat=4),
-        _side_worker(main, names.host_queue(watch, host), agents, heartbeat=4),
+        _side_worker(main, watch, agents + stock.WATCHERS, polls=4, heartbeat=8),
+        _side_worker(main, names.host_queue(watch, host), agents, heartbeat=8),
         _host_worker(main, names.host_queue(queue, host)),
     ]
     last = [

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from countermand.saga.engine import Engine
 
 _SEND_ATTEMPTS = 4
-_WATCHER_SILENCE = timedelta(seconds=10)
+_WATCHER_SILENCE = timedelta(seconds=15)
+"""Each waiting run heartbeats twice in this time, which is most of what it costs the server."""
 _STOPPER_SILENCE = timedelta(seconds=3)
 _SILENCE_PER_TASK = timedelta(milliseconds=20)
 """A worker that is busy with a large batch must not be taken for dead, and start it over."""

@@ -45,7 +45,7 @@ class Webhook:
                 AWAIT_NEWS,
                 subscription,
                 start_to_close_timeout=timedelta(days=3650),
-                heartbeat_timeout=timedelta(seconds=10),
+                heartbeat_timeout=timedelta(seconds=15),
                 retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=30)),
             )
             if news.stamp == subscription.told:
@@ -68,7 +68,7 @@ async def _post(subscription: Subscription) -> News:
         subscription,
         start_to_close_timeout=timedelta(minutes=2),
         schedule_to_close_timeout=_KEEP_TRYING,
-        heartbeat_timeout=timedelta(seconds=10),
+        heartbeat_timeout=timedelta(seconds=15),
         retry_policy=RetryPolicy(maximum_interval=timedelta(minutes=5)),
     )
 
