@@ -28,7 +28,7 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
             "latency": lambda: trials.latency(arena, names, given.rounds, given.shape),
             "idle": lambda: trials.idle(arena),
             "slots": lambda: trials.full_slots(arena, given.rounds),
-            "kill": lambda: trials.after_a_kill(arena, 3),
+            "kill": lambda: trials.after_a_kill(arena, 5),
             "throughput": lambda: trials.throughput(arena, 3),
             "scale": lambda: trials.scale(arena),
         }[part]()
@@ -38,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--only", action="append", choices=PARTS, help="default: all")
     parser.add_argument("--shape", default="", help="only the shapes with this in their name")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--quick", action="store_true", help="only Countermand and tuned Temporal")
     parser.add_argument("--chart", type=Path, default=Path(".countermand/latency.svg"))
     given = parser.parse_args()

@@ -17,8 +17,6 @@ from countermand.testing import Behaviour
 
 Figures = dict[str, Any]
 WAITING = Behaviour(chunks=1, then="wait")
-_GIVE_UP = 15
-"""Seconds. A cancel that has not reached every agent by then counts as taking this long."""
 _chance = random.Random(1)
 
 
@@ -80,7 +78,7 @@ async def latency(arena: Arena, names: Sequence[str], rounds: int, only: str = "
         for round in range(rounds):
             for contender in _chance.sample(contenders, len(contenders)):
                 # Each of these takes up to 16 s.
-                if contender.name != DEFAULT or round % 3 == 0:
+                if contender.name != DEFAULT or round % 5 == 0:
                     samples[contender.name].append(await trial(contender, tree))
         figures[shape] = {name: spread(samples[name]) for name in names}
     for contender in contenders:
@@ -134,7 +132,7 @@ async def full_slots(arena: Arena, rounds: int) -> Figures:
 
 
 async def after_a_kill(arena: Arena, rounds: int) -> Figures:
-    """The worker that runs the tree gets SIGKILL 200 ms before the cancel. Another is up."""
+    """The worker that runs the tree gets SIGKILL, and the cancel follows at once. Another is up."""
 
     async def measure(contender: Contender) -> Figures:
         samples = []
@@ -144,16 +142,7 @@ async def after_a_kill(arena: Arena, rounds: int) -> Figures:
             await asyncio.sleep(1)
             contender.workers[-2].kill()
             await contender.workers[-2].wait()
-            await asyncio.sleep(0.2)
-            agent, began = arena.agent, time.time()
-            await handles[0].cancel()
-            try:
-                told = await agent.wait_for("cancel", 3, timeout=_GIVE_UP)
-            except TimeoutError:
-                samples.append((_GIVE_UP * 1000, _GIVE_UP * 1000))
-                continue
-            await handles[0].settled()
-            samples.append(((told[-1].time - began) * 1000, (time.time() - began) * 1000))
+            samples.append(await cancelled(contender, handles))
         return spread(samples)
 
     return await _both(arena, measure)
@@ -199,7 +188,7 @@ async def scale(arena: Arena) -> Figures:
         handles = await started(contender, tree, runs)
         grown = (worker.memory_info().rss - before) / 1e6
         samples = [await cancelled(contender, handles)]
-        samples += [await trial(contender, tree, runs) for _ in range(2 * (runs < 1000))]
+        samples += [await trial(contender, tree, runs) for _ in range(2)]
         figures[f"{count} {kind}"] = spread(samples) | {"mb": grown}
         await contender.close()
     return figures

@@ -4,9 +4,9 @@
 """
 
 import asyncio
-import contextlib
 import os
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 
 from temporalio import activity, workflow
@@ -50,30 +50,34 @@ async def cancel_task(task_id: str) -> None:
     await a2a.cancel(task_id)
 
 
-async def _tell(task_id: str) -> None:
-    await workflow.execute_activity(
-        cancel_task, task_id, start_to_close_timeout=timedelta(seconds=10)
-    )
+async def _outlast(work: asyncio.Future[None], on_cancel: Callable[[], object]) -> None:
+    """Wait for `work` to end. Awaiting it would lose its error to a cancel in the same task."""
+    while not work.done():
+        try:
+            await workflow.wait_condition(work.done)
+        except asyncio.CancelledError:
+            await workflow.wait_condition(lambda: True)  # Lets it take in an end that has come.
+            on_cancel()
 
 
 async def _delegate() -> None:
-    try:
-        await workflow.execute_activity(
-            call_agent,
-            start_to_close_timeout=timedelta(hours=1),
-            heartbeat_timeout=timedelta(seconds=10),
-            # One that is cancelled while it waits to be retried would never tell its agent.
-            retry_policy=RetryPolicy(maximum_attempts=1),
-            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-        )
-    except ActivityError as error:
-        if isinstance(error.cause, TimeoutError):
-            for task_id in error.cause.last_heartbeat_details:
-                telling = asyncio.ensure_future(_tell(task_id))
-                while not telling.done():  # The workflow's cancel may arrive only now.
-                    with contextlib.suppress(asyncio.CancelledError):
-                        await asyncio.shield(telling)
-        raise
+    call = workflow.start_activity(
+        call_agent,
+        start_to_close_timeout=timedelta(hours=1),
+        heartbeat_timeout=timedelta(seconds=10),
+        # One that is cancelled while it waits to be retried would never tell its agent.
+        retry_policy=RetryPolicy(maximum_attempts=1),
+        cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+    )
+    await _outlast(call, call.cancel)
+    error = call.exception()
+    if isinstance(error, ActivityError) and isinstance(error.cause, TimeoutError):
+        for task_id in error.cause.last_heartbeat_details:
+            telling = workflow.start_activity(
+                cancel_task, task_id, start_to_close_timeout=timedelta(seconds=10)
+            )
+            await _outlast(telling, lambda: None)
+    call.result()
 
 
 @workflow.defn
