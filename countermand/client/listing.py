@@ -21,7 +21,6 @@ from countermand.saga import search
 
 STATES = ("working", "input-required", "canceling", *SETTLED)
 _RUNS = f"(WorkflowType NOT STARTS_WITH '{names.PREFIX}' OR WorkflowType = '{names.WITHDRAWN}')"
-_OURS = (names.OPTIONS, names.JOURNAL, names.STATUS)
 
 
 class Listed(Record):
@@ -60,7 +59,7 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
         raise UsageError(f"there is no state {wanted.state!r}; use one of {', '.join(STATES)}")
     seen = set()
     async for run in client.list_workflows(await _query(client, wanted), page_size=200):
-        if not any(key in run.raw_info.memo.fields for key in _OURS):
+        if not orphans.is_ours(run):
             continue
         seen.add(names.follow_up_id(run.id, run.run_id))
         # A child that is stuck or orphaned may be so while its root looks well.
@@ -82,7 +81,7 @@ async def _query(client: Client, wanted: Filter) -> str:
         conditions.append("ExecutionStatus = 'Running'")
     if await fleet.is_searchable(client):
         # An orphan's attributes are those that it had when it was cut off.
-        orphan = await orphans.query(client)
+        orphan = orphans.query(searchable=True)
         state = "canceling" if wanted.canceling_over is not None else wanted.state
         if state not in (None, "working"):
             conditions.append(f"({names.STATE} = '{state}' OR {orphan})")

@@ -13,18 +13,21 @@ from countermand.model import names
 
 # Listing lags behind closing, so each sweep looks this far behind the start of the last.
 _OVERLAP = timedelta(minutes=10)
-_OURS = (names.OPTIONS, names.JOURNAL)
+
+
+def is_ours(run: WorkflowExecution) -> bool:
+    memo = run.raw_info.memo.fields
+    return any(key in memo for key in (names.OPTIONS, names.JOURNAL, names.STATUS))
 
 
 def is_orphan(run: WorkflowExecution) -> bool:
-    memo = run.raw_info.memo.fields
-    ours = any(key in memo for key in _OURS)
-    return run.close_time is not None and ours and names.OUTCOME not in memo
+    settled = names.OUTCOME in run.raw_info.memo.fields
+    return run.close_time is not None and is_ours(run) and not settled
 
 
-async def query(client: Client) -> str:
+def query(searchable: bool) -> str:
     """Matches every orphan, and as little else as the namespace allows."""
-    if await fleet.is_searchable(client):
+    if searchable:
         unsettled = f"{names.STATE} IN ('working', 'input-required', 'canceling')"
         return (
             f"(ExecutionStatus IN ('Terminated', 'TimedOut') "
@@ -36,7 +39,7 @@ async def query(client: Client) -> str:
 async def unswept(client: Client, task_queue: str) -> AsyncIterator[WorkflowExecution]:
     """The orphans with no follow-up, of those that closed since the last sweep that succeeded."""
     on_queue = f"TaskQueue = {quoted(task_queue)}"
-    conditions = [on_queue, await query(client)]
+    conditions = [on_queue, query(await fleet.is_searchable(client))]
     sweeps = f"{on_queue} AND WorkflowType = '{names.SWEEP}' AND ExecutionStatus = 'Completed'"
     async for last in client.list_workflows(sweeps, limit=1, page_size=1):
         conditions.append(f"CloseTime > '{(last.start_time - _OVERLAP).isoformat()}'")

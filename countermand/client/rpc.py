@@ -1,10 +1,16 @@
-"""Turns Temporal's errors into ours."""
+"""Small helpers around calls to Temporal. Above all, they turn its errors into ours."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from temporalio.client import Client, WorkflowUpdateRPCTimeoutOrCancelledError
+from temporalio.client import (
+    Client,
+    WorkflowHandle,
+    WorkflowHistoryEventFilterType,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
+)
 from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -56,6 +62,11 @@ def is_encoded(error: KeyError) -> bool:
 def is_gone(error: RPCError) -> bool:
     """The workflow has closed, or there never was one."""
     return error.status == RPCStatusCode.NOT_FOUND
+
+
+async def until_closed(run: WorkflowHandle[Any, Any]) -> None:
+    closing = WorkflowHistoryEventFilterType.CLOSE_EVENT
+    await anext(run.fetch_history_events(wait_new_event=True, event_filter_type=closing))
 
 
 def check_id(run: object) -> str:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from temporalio.client import (
     WorkflowExecutionDescription,
     WorkflowExecutionStatus,
-    WorkflowHistoryEventFilterType,
     WorkflowUpdateFailedError,
 )
 from temporalio.exceptions import ApplicationError
@@ -17,7 +16,7 @@ from temporalio.service import RPCError
 from countermand.client import artifacts, cancels, repairs, truth, watching
 from countermand.client.artifacts import Saved
 from countermand.client.audit import Audit, audit
-from countermand.client.rpc import is_gone, translated
+from countermand.client.rpc import is_gone, translated, until_closed
 from countermand.model import names
 from countermand.model.aftermath import path_at_home
 from countermand.model.errors import TooLate, UnknownRun, UsageError
@@ -90,12 +89,7 @@ class Run:
         with translated(self._temporal, self.id):
             run = await self._describe()
             if run.close_time is None and not _has_outcome(run):
-                closing = WorkflowHistoryEventFilterType.CLOSE_EVENT
-                await anext(
-                    self._handle.fetch_history_events(
-                        wait_new_event=True, event_filter_type=closing
-                    )
-                )
+                await until_closed(self._handle)
                 run = await self._describe()
             return await self._so_far(run)
 

@@ -21,8 +21,6 @@ _AT_ONCE = 8
 class Truth:
     ledger: Ledger
     history: History
-    followed: bool = False
-    """A follow-up has taken the run over."""
     executions: dict[str, str] = field(default_factory=dict)
     """Temporal's run id, for each workflow of the tree that was read."""
 
@@ -42,7 +40,7 @@ async def read(client: Client, run: str, execution: str | None = None) -> Truth:
     if truth.closed and unclean(truth.ledger, truth.ledger.root):
         later = await read_follow_up(client, names.follow_up_id(run, history.execution))
         if later is not None:
-            truth.ledger, truth.followed = later, True
+            truth.ledger = later
     children = aftermath.unsettled_children(truth.ledger)
     for start in range(0, len(children), _AT_ONCE):
         some = children[start : start + _AT_ONCE]

@@ -8,13 +8,12 @@ from itertools import starmap
 from typing import Any
 
 from temporalio import activity
-from temporalio.client import WorkflowHandle, WorkflowHistoryEventFilterType
 from temporalio.service import RPCError
 
 from countermand.client import orphans, repairs, truth
 from countermand.client.client import file_claim
 from countermand.client.history import History
-from countermand.client.rpc import is_gone
+from countermand.client.rpc import is_gone, until_closed
 from countermand.model import aftermath, names
 from countermand.model.entry import Entry
 from countermand.model.messages import CancelRequest, Claim, Execution
@@ -66,7 +65,8 @@ class Errands:
         handle = activity.client().get_workflow_handle(run)
         try:
             if wait:
-                await _until_closed(handle)
+                with heartbeats():
+                    await until_closed(handle)
             return wait or (await handle.describe()).close_time is not None
         except RPCError as error:
             if is_gone(error):
@@ -81,8 +81,8 @@ class Errands:
     async def inherit(self, execution: dict[str, Any]) -> dict[str, Any]:
         """A run's ledger, once it has closed and so can no longer act on it."""
         client, run = activity.client(), Execution.model_validate(execution)
-        await _until_closed(client.get_workflow_handle(run.run, run_id=run.execution))
         with heartbeats():
+            await until_closed(client.get_workflow_handle(run.run, run_id=run.execution))
             return (await History(client, run.run, run.execution).read()).estate().plain()
 
     @activity.defn(name=names.LOOK_IN)
@@ -136,9 +136,3 @@ async def collect(children: dict[str, str]) -> list[dict[str, Any]]:
 
     with heartbeats():
         return list(filter(None, await asyncio.gather(*starmap(read, children.items()))))
-
-
-async def _until_closed(handle: WorkflowHandle[Any, Any]) -> None:
-    closing = WorkflowHistoryEventFilterType.CLOSE_EVENT
-    with heartbeats():
-        await anext(handle.fetch_history_events(wait_new_event=True, event_filter_type=closing))

@@ -16,6 +16,8 @@ from countermand.model.messages import SUPERSEDED, CancelRequest, Claim
 from countermand.saga.definition import Delegation, define
 from countermand.saga.lifecycle import unknown_delegation
 
+_SECOND_CALL = 5.0
+
 
 class _Catalog:
     """Closes at once. A query on it is then answered by any worker, from the code that it has."""
@@ -49,6 +51,14 @@ class Withdrawn:
 
     @workflow.run
     async def run(self) -> None:
+        await asyncio.sleep(_SECOND_CALL)
+        # Whoever started it has died before the call that cancels it.
+        await workflow.execute_activity(
+            names.CANCEL_SELF,
+            "withdrawn",
+            task_queue=names.control_queue(workflow.info().task_queue),
+            start_to_close_timeout=timedelta(seconds=5),
+        )
         await workflow.wait_condition(lambda: False)
 
 

@@ -1,23 +1,19 @@
 """The config of the A2A gateway. It holds the names of secrets, never their values."""
 
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from countermand.agents.a2a.settings import Variable
 from countermand.model import limits
+from countermand.model.urls import http_url
 
 Scope = Literal["agents:read", "agents:run", "agents:admin"]
 
 
 def _url(text: str) -> str:
-    try:
-        url = urlsplit(text)
-        sound = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        sound = False
-    if not sound or not text.isprintable() or " " in text or "*" in text or "@" in url.netloc:
+    url = http_url(text)
+    if url is None or "*" in text or "@" in url.netloc:
         raise ValueError("must be an http or https URL with no user, password or wildcard")
     return text
 

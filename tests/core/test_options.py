@@ -4,9 +4,11 @@ import asyncio
 from decimal import Decimal
 
 import pytest
-from temporalio.client import WorkflowExecutionStatus
+from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 
 from countermand import Budget, Saga, UnknownRun, UsageError, delegation
+from countermand.model import names
+from countermand.saga import services
 from countermand.testing import Behaviour
 from tests.support.fleet import shown
 from tests.support.steps import ask, do
@@ -112,6 +114,16 @@ async def test_a_run_cancelled_before_its_start_does_no_work(fleet, book):
     assert (outcome.state, outcome.clean, outcome.reason.by) == ("canceled", True, "shop")
     assert book.begun == []
     assert [event.type async for event in run.events()] == ["outcome"]
+
+
+async def test_a_withdrawn_id_closes_even_if_its_client_died_half_way(fleet, monkeypatch):
+    monkeypatch.setattr(services, "_SECOND_CALL", 0.1)
+    await fleet.serve(draft)
+    temporal = await fleet.temporal.connect()
+    held = await temporal.start_workflow(names.WITHDRAWN, id=fleet.queue, task_queue=fleet.queue)
+    with pytest.raises(WorkflowFailureError):
+        await held.result()
+    assert (await held.describe()).status == WorkflowExecutionStatus.CANCELED
 
 
 @pytest.mark.parametrize(

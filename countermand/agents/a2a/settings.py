@@ -4,24 +4,19 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
 from countermand.model.limits import SOURCE_BYTES
+from countermand.model.urls import http_url
 
 DialectName = Literal["jsonrpc-1.0", "jsonrpc-0.3", "http+json", "agno"]
 
 
 def _url(text: str) -> str:
-    try:
-        url = urlsplit(text)
-        sound = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        sound = False
-    if not sound or re.search(r"\s", text):
+    if (url := http_url(text)) is None:
         raise ValueError("must be an http or https URL, such as http://127.0.0.1:9001")
     if "@" in url.netloc or url.query or url.fragment:
         raise ValueError(
