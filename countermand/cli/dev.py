@@ -38,6 +38,7 @@ def dev(
         patience = options.duration("--drain", drain)
         settings.check_agents()
         found = discover(sources)
+        options.make_folder("--data", data)
         database = data / "temporal.db"
         async with (
             local_temporal(port=temporal_port, ui_port=ui_port, database=database) as server,

@@ -15,7 +15,10 @@ _BAR = 40
 
 
 def ls(
-    state: Annotated[str | None, typer.Option()] = None,
+    state: Annotated[
+        str | None,
+        typer.Option(help="working, input-required, canceling, completed, canceled or failed."),
+    ] = None,
     reason: Annotated[str | None, typer.Option(metavar="CODE")] = None,
     delegation: Annotated[str | None, typer.Option(metavar="NAME")] = None,
     needs_attention: Annotated[

@@ -1,13 +1,17 @@
 """The arguments and options that commands share, and how their values are read."""
 
+import contextlib
 import getpass
 import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from countermand.cli import output
 
 if TYPE_CHECKING:
     from countermand.client.client import Client
@@ -53,7 +57,39 @@ async def connect(config: Path | None, task_queue: str | None = None) -> "Client
 
 def modules_or_default(modules: list[str] | None) -> list[str]:
     usual = ("workflows", "activities", "compensations")
-    return modules or [n for n in usual if Path(n).is_dir() or Path(f"{n}.py").is_file()]
+    found = modules or [n for n in usual if Path(n).is_dir() or Path(f"{n}.py").is_file()]
+    if not found:
+        output.note(
+            "warning: no MODULE was named, and this folder has no workflows, activities or "
+            "compensations; only the built-in fanout is known"
+        )
+    return found
+
+
+def make_folder(option: str, folder: Path) -> None:
+    """Make a folder that will be written to, before any work depends on it."""
+    from countermand.model.errors import UsageError
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        why = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise UsageError(f"{option}: cannot use {folder} as a folder: {why}") from None
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise UsageError(f"{option}: cannot write to {folder}; choose another folder")
+
+
+@contextlib.contextmanager
+def checking_input(text: str | None) -> Iterator[None]:
+    """If an input is refused and `--input` was left out, say so."""
+    from countermand.model.errors import UsageError
+
+    try:
+        yield
+    except UsageError as error:
+        if text is None and str(error).startswith("invalid input"):
+            raise UsageError(f"{error}; no --input was given") from None
+        raise
 
 
 def user(by: str | None) -> str | None:

@@ -10,11 +10,12 @@ from countermand.model.text import plain
 
 if TYPE_CHECKING:
     from countermand.client.client import Client
+    from countermand.client.run import Run
     from countermand.model.forecast import Forecast
 
 
 def start(
-    name: Annotated[str, typer.Argument(help="The delegation.")],
+    name: Annotated[str, typer.Argument(help="The delegation's name, without its module.")],
     input: options.Input = None,
     id: options.NewId = None,
     deadline: options.Deadline = None,
@@ -32,14 +33,19 @@ def start(
 
     async def main() -> int:
         value = options.read_input(input)
+        limits = (
+            None if deadline is None else options.duration("--deadline", deadline),
+            None if grace is None else options.duration("--grace", grace),
+        )
         client = await options.connect(config, task_queue)
-        served = await client.check(name, value)
+        with options.checking_input(input):
+            served = await client.check(name, value)
         run = await client.start(
             name,
             value,
             id=id,
-            deadline=deadline,
-            grace=grace,
+            deadline=limits[0],
+            grace=limits[1],
             budget=options.budget(budget_usd, budget_tokens),
             supersede=supersede,
         )
@@ -53,9 +59,11 @@ def start(
 
 def cancel(
     id: options.RunId,
-    reason: Annotated[str, typer.Option(metavar="CODE")] = "client-requested",
+    reason: Annotated[
+        str, typer.Option(metavar="CODE", help="Why, in a word of your own.")
+    ] = "client-requested",
     by: options.By = None,
-    note: Annotated[str | None, typer.Option(metavar="TEXT")] = None,
+    note: Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for people.")] = None,
     child: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only this child, such as east/acme.")
     ] = None,
@@ -76,7 +84,7 @@ def cancel(
         client = await options.connect(config, task_queue)
         run = client.run(id)
         if dry_run:
-            return _foretell(await run.forecast(child), json)
+            return _foretell(await _forecast(run, child, before_start), json)
         receipt = await run.cancel(
             reason,
             by=options.user(by),
@@ -95,6 +103,18 @@ def cancel(
         return output.TOO_LATE if late else output.OK
 
     output.execute(main())
+
+
+async def _forecast(run: "Run", child: str | None, before_start: bool) -> "Forecast":
+    from countermand.model.errors import UnknownRun
+    from countermand.model.forecast import Forecast
+
+    try:
+        return await run.forecast(child)
+    except UnknownRun:
+        if before_start and child is None:
+            return Forecast(answer="accepted")
+        raise
 
 
 def _foretell(forecast: "Forecast", json: bool) -> int:
@@ -190,18 +210,21 @@ def artifacts(
     """List a run's artifacts, or write them to a folder."""
 
     async def main() -> int:
+        from countermand.cli.render import artifact_line
+
         run = (await options.connect(config)).run(id)
         if out is not None:
             saved = await run.save_artifacts(out)
-            paths = "\n".join(plain(str(each.path)) for each in saved)
-            output.document(saved) if json else output.say(paths)
-        elif json:
-            output.document((await run.show()).artifacts)
+            lines = [plain(str(each.path)) for each in saved]
         else:
-            from countermand.cli.render import artifact_line
-
-            for artifact in (await run.show()).artifacts:
-                output.say(artifact_line(artifact).plain)
+            listed = (await run.show()).artifacts
+            lines = [artifact_line(each).plain for each in listed]
+        if json:
+            output.document(listed if out is None else saved)
+        elif lines:
+            output.say("\n".join(lines))
+        else:
+            output.note(f"{id} has no artifacts")
         return output.OK
 
     output.execute(main())

@@ -66,7 +66,10 @@ def run(
         else:
             delegation, module = find_delegation(target)
             modules, value = [module.__name__], options.read_input(input, delegation.input_type)
-        delegation.check_input(value)
+        with options.checking_input(input):
+            delegation.check_input(value)
+        if out is not None:
+            options.make_folder("--out", out)  # Afterwards, a local Temporal's Outcome is gone.
         queue = task_queue or f"countermand-run-{uuid.uuid4().hex[:8]}"
         async with contextlib.AsyncExitStack() as stack:
             local = None
