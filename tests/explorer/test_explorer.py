@@ -41,6 +41,11 @@ async def refund_each_time(undo: Undo[int, str]) -> None:
 
 
 @activity.defn
+async def refund_each_receipt(undo: Undo[int, str]) -> None:
+    charges[undo.step_key] = charges[undo.result] - undo.input if undo.result else 0
+
+
+@activity.defn
 async def refund_by_receipt(undo: Undo[int, str]) -> None:
     charges[undo.result.strip()] = 0
 
@@ -111,6 +116,7 @@ async def test_each_point_of_a_step_and_of_its_undo_is_a_different_situation(pro
         cause + "fail during undo pay": ("failed", 2),
         cause + "cancel after undo pay": ("canceled", 1),
         cause + "fail after undo pay": ("failed", 2),
+        "cancel after step pay + fail during undo pay": ("canceled", 2),
     }
     assert found.missed == found.unclean == []
 
@@ -120,10 +126,17 @@ async def test_each_point_of_a_step_and_of_its_undo_is_a_different_situation(pro
     [
         ({"undo": None}, "cancel during step pay", "The check raised AssertionError"),
         ({"undo": "refund_each_time"}, "fail after step pay + fail during undo pay", "-5 == 0"),
+        ({"undo": "refund_each_receipt"}, "cancel after step pay + fail during undo pay", "-5 =="),
         ({"undo": "refund_by_receipt"}, "cancel before step pay", "pay is undo-failed"),
         ({"step": "charge_without_a_key"}, "fail during step pay", "10 == 5"),
     ],
-    ids=["no undo", "undo not idempotent", "undo needs the result", "step not idempotent"],
+    ids=[
+        "no undo",
+        "undo not idempotent",
+        "nor with a result",
+        "undo needs the result",
+        "step not idempotent",
+    ],
 )
 async def test_a_mistake_is_caught_at_its_first_point_which_can_be_run_alone(
     probe, how, point, problem

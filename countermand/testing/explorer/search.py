@@ -97,13 +97,16 @@ class _Search:
             if site[0] != "undo":
                 trials += [await self.at(point) for point in points_at(site)]
         # An undo is tried where a failure set it off if one did, so that a cancel in it is a first.
-        causes: dict[Site, Point | None] = {}
+        causes: dict[Site, dict[bool, Point | None]] = {}
         for trial in sorted(trials, key=_as_a_cause):
             for site in trial.sites:
                 if site[0] == "undo" and not trial.pending:
-                    causes.setdefault(site, trial.point)
-        for site, cause in causes.items():
-            for point in points_at(site, cause):
+                    causes.setdefault(site, {}).setdefault(site in trial.informed, trial.point)
+        for site, by_result in causes.items():
+            first, *others = by_result.values()
+            # An undo may be safe to repeat with a result and not without, or the other way round.
+            repeats = [Point("fail", "during", *site, cause) for cause in others]
+            for point in points_at(site, first) + repeats:
                 await self.at(point)
 
     async def at(self, point: Point | None) -> Trial:

@@ -24,6 +24,8 @@ class Trial:
         self.point = point
         self.sites: list[Site] = []
         """Everything that the run has come to, in order."""
+        self.informed: set[Site] = set()
+        """The undos that were of completed work, and so got its result."""
         self.trace: list[str] = []
         self.pending = [each for each in (point and point.cause, point) if each]
         """The points that have yet to be reached."""
@@ -32,9 +34,11 @@ class Trial:
 
     async def site(self, kind: str, key: str) -> Site | None:
         """None if the key is not one of this run's."""
-        if key not in self._paths:
+        if key not in self._paths or kind == "undo":
             ledger = await self._ledger()
             self._paths |= {key: ledger.path(entry) for key, entry in ledger.entries.items()}
+            if kind == "undo" and key in self._paths and ledger.entries[key].phase == "completed":
+                self.informed.add((kind, self._paths[key]))
         if key not in self._paths:
             return None
         self._visit(site := (kind, self._paths[key]))
