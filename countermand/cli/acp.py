@@ -29,7 +29,7 @@ def acp(
         from countermand.model.errors import UsageError, describe
 
         if find_spec("acp") is None:
-            raise UsageError("this command needs an extra: pip install 'countermand[acp]'")
+            raise UsageError("this command needs the acp extra: install countermand[acp]")
 
         from countermand.client.client import connect
         from countermand.gateway.acp import stdio

@@ -88,6 +88,8 @@ class Report(Record):
     """With an end: what the agent itself says that it left behind."""
     killed: bool = False
     """With an end: its processes were ended by force, and all are gone."""
+    placed: bool = False
+    """The latest answer was refused, or went to the task that is being followed."""
     streaming: bool = False
     """The watcher gets output that a read-back may lack, so its last word is worth a short wait."""
     held: bool = False

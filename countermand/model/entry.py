@@ -79,6 +79,8 @@ class Entry(Record):
     in_doubt: bool = False
     """An earlier send may have been accepted."""
     answered: bool = False
+    unplaced: bool = False
+    """An answer is out, which some agents take as a new task, and its fate is not known yet."""
     watched: bool = False
     streaming: bool = False
     last_word: bool = False
@@ -106,7 +108,7 @@ class Entry(Record):
     asking: bool = False
     """A child says that something in its tree waits for a person."""
     lease: float | None = None
-    """Until when a child has said that it is still winding down."""
+    """Until when a child is awaited past the grace: it is undoing, or its ledger is on its way."""
     canceled_at: float | None = None
     stopped_at: float | None = None
     settled_at: float | None = None

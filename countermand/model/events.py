@@ -98,6 +98,8 @@ class Narrator:
         for entry in entries:
             if entry is self.ledger.root or entry.kind == "group" or entry.phase == "queued":
                 continue
+            if not self.ledger.owns(entry):
+                continue  # Its own run's history tells of it.
             source = self.ledger.path(entry)
             status = _status(entry, source)
             if self._told.get(entry.key) != status:

@@ -10,6 +10,7 @@ from countermand.model.messages import Notice
 from countermand.model.transcript import Chunk
 from countermand.model.values import Spend
 
+_UNPLACED = "its answer got no reply, and may have begun a task"
 _FROM_A_CHILD = (
     "verdict",
     "committed",
@@ -45,10 +46,14 @@ def hear(ledger: Ledger, report: Report) -> list[Chunk]:
         ledger.change(entry, caught=True)
     if report.usage is not None:
         ledger.change(entry, spend=report.usage.at_least(entry.spend or Spend()))
-    if report.state in ("completed", "canceled", "failed"):
-        # Only the watcher can know whether an answer has started another task.
-        if not (report.read_back and entry.answered and entry.watched and entry.holder is None):
-            _end(ledger, entry, report)
+    if report.placed and report.turn == entry.turn:
+        ledger.change(entry, unplaced=False)
+    if report.state == "canceled" and entry.unplaced:
+        # Only the watcher that sent the answer can know whether it began another task.
+        if not (report.read_back and entry.watched):
+            _end(ledger, entry, report.model_copy(update={"unclean": report.unclean or _UNPLACED}))
+    elif report.state in ("completed", "canceled", "failed"):
+        _end(ledger, entry, report)
     elif report.turn == entry.turn and not report.read_back:
         # An earlier watcher may be alive yet, and what it says of the present is out of date.
         _carry_on(ledger, entry, report)

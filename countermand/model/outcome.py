@@ -7,6 +7,7 @@ from pydantic import Field
 from countermand.model import standing
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
+from countermand.model.messages import ORPHANED
 from countermand.model.values import Artifact, Budget, Reason, Record, Reply, Spend
 
 FORMAT = 1
@@ -136,10 +137,7 @@ def outcome_of(ledger: Ledger) -> Outcome:
         ],
         steps=steps,
         children=children,
-        timing=Timing(
-            stop_ms=_since(root.canceled_at, root.stopped_at),
-            settle_ms=_since(root.canceled_at, root.settled_at),
-        ),
+        timing=_timing(root),
         spend=_cost(ledger),
         committed=root.committed is not None,
         questions=[question_of(ledger, entry) for entry in open_questions(ledger)],
@@ -257,6 +255,15 @@ def _cost(ledger: Ledger) -> Cost:
         unreported=[ledger.path(entry) for entry in silent],
         budget=budget,
         overshoot=budget and budget.overshoot(spent),
+    )
+
+
+def _timing(root: Entry) -> Timing:
+    if root.verdict == "failed" and root.reason and root.reason.code == ORPHANED:
+        return Timing()  # It was cut off, and never wound down.
+    return Timing(
+        stop_ms=_since(root.canceled_at, root.stopped_at),
+        settle_ms=_since(root.canceled_at, root.settled_at),
     )
 
 

@@ -89,7 +89,8 @@ def _stopping(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
             result.tell.append(entry)
     deadline = entry.stop_by
     if entry.kind == "delegation" and entry is not ledger.root and entry.on_cancel == "cancel":
-        deadline = max(deadline + CHILD_SLACK, entry.lease or 0)
+        deadline += CHILD_SLACK
+    deadline = max(deadline, entry.lease or 0)
     if entry.on_cancel == "detach" and (entry.phase != "starting" or now >= deadline):
         ledger.change(entry, detached=True)
     elif now >= deadline and (entry.kind == "branch" or entry is ledger.root):

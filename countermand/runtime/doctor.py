@@ -71,7 +71,8 @@ async def _namespace(client: Client) -> str:
         )
     days = found.config.workflow_execution_retention_ttl.seconds / 86400
     address = temporal.service_client.config.target_host
-    return f"{address}, namespace {temporal.namespace}, which keeps closed runs for {days:g} days"
+    kept = "1 day" if days == 1 else f"{days:g} days"
+    return f"{address}, namespace {temporal.namespace}, which keeps closed runs for {kept}"
 
 
 async def _search_attributes(client: Client) -> str:

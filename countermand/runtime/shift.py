@@ -33,7 +33,7 @@ class _Progress:
     job: Job
     task: asyncio.Task[None] | None = None
     in_flight: bool = False
-    """A send is out, and nobody else could learn what its reply says."""
+    """A send or an answer is out, and nobody else could learn what its reply says."""
     held: bool = False
     task_id: str | None = None
     tipped: str | None = None
@@ -146,11 +146,10 @@ class Shift:
         job, agent = progress.job, None
         try:
             agent = self._agent(job.call.agent)
-            if job.action == "start":
-                if unsent := await self._prepare(progress, agent):
-                    self._put(progress, agent, unsent)
-                    return
-                progress.in_flight = True
+            if job.action == "start" and (unsent := await self._prepare(progress, agent)):
+                self._put(progress, agent, unsent)
+                return
+            progress.in_flight = job.action != "watch"
             await self._relay(progress, agent)
         except Exception as error:
             if not isinstance(error, ConfigError):
@@ -180,7 +179,9 @@ class Shift:
                 async for report in reports:
                     if report.state == "unsent" and report.retry_in == 0:
                         report.retry_in = 0.1
-                    progress.in_flight &= report.task_id is None and report.state is None
+                    named = report.task_id is not None or report.state is not None
+                    answering = progress.job.action == "answer"
+                    progress.in_flight &= not (report.placed if answering else named)
                     progress.held |= report.held
                     await self._mind_the_root(progress, agent, report)
                     self._put(progress, agent, report)
@@ -224,7 +225,7 @@ class Shift:
         if stopping or (report.state in ENDED and self._outbox.stopping.is_set()):
             self._outbox.put(report, _STOP_NEWS + _STOP_NEWS_A_TASK * len(self._jobs))
         else:
-            self._outbox.put(report, PROMPTLY if news else None)
+            self._outbox.put(report, PROMPTLY if news or report.placed else None)
         if news or report.obstacle:
             said = report.model_dump(include={"state", "obstacle", "fault"}, exclude_none=True)
             fields = {"run": call.run, "agent": call.agent, "task_id": progress.task_id, **said}

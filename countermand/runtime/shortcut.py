@@ -29,6 +29,8 @@ class Shortcut:
 
     def __init__(self, client: Client, route: Route, stopping: asyncio.Event) -> None:
         self._root = client.get_workflow_handle(route.root.run, run_id=route.root.execution)
+        self._latest = client.get_workflow_handle(route.root.run)
+        """A root that has been reset keeps its tips, and acts on them in a new execution."""
         self._via = route.via
         self._stopping = stopping
         self._untold: dict[str, Call] = {}
@@ -96,7 +98,7 @@ class Shortcut:
             while not (self._cancel or self._stopping.is_set() or self._answered > seen):
                 self._questions += 1
                 try:
-                    told = await (await self._root.describe()).memo_value(names.TOLD, None)
+                    told = await (await self._latest.describe()).memo_value(names.TOLD, None)
                 except RPCError as error:
                     if not is_gone(error):
                         await asyncio.sleep(_ASK_AGAIN)

@@ -22,6 +22,8 @@ from countermand.saga.engine import failure_of
 if TYPE_CHECKING:
     from countermand.saga.run import Run
 
+_LEASE = 15.0
+"""The child has stopped, so the grace running out meanwhile must not count against it."""
 _BATCH = 100
 _LOCAL_BATCH = 20
 _LOCAL_WAIT = timedelta(milliseconds=500)
@@ -37,6 +39,9 @@ class Collector:
 
     def collect(self, child: Entry, then: Callable[[], object]) -> None:
         """Call `then` once the child's ledger is in ours, or is known to be lost."""
+        lease = workflow.time() + _LEASE
+        if child.stop_by is not None and child.stop_by < lease:
+            self._run.ledger.change(child, lease=lease, overdue=False)
         if not self._waiting:
             self._run.urgent.append(self._send)
         self._waiting.append((child, then))
@@ -54,7 +59,7 @@ class Collector:
                 schedule_to_close_timeout=_LOCAL_WAIT,
                 retry_policy=RetryPolicy(maximum_attempts=1),
             )
-            self._run.follow(quickly, partial(self._take, waiting))
+            self._run.tend(self._run.follow(quickly, partial(self._take, waiting)), [])
         return 500 * len(waiting)
 
     def _fetch(self, waiting: Waiting) -> None:

@@ -64,6 +64,8 @@ class AgentDesk:
         """For each send of which nothing has been heard, its activity."""
         self._lost: set[str] = set()
         """The queues of holders that did not answer."""
+        self._unsure: set[str] = set()
+        """Tasks whose read-back end was left for their watcher to confirm, which may yet fail."""
         self._flushes = 0
         self._told_at: dict[str, float] = {}
         self.spent_when_told: dict[str, Spend] = {}
@@ -140,6 +142,8 @@ class AgentDesk:
 
     def _after(self, report: Report) -> None:
         entry = self._ledger.entries.get(report.key)
+        if entry is not None and entry.live and report.read_back and report.state in ENDED:
+            self._unsure.add(entry.key)
         if entry is None or report.read_back or report.turn != entry.turn:
             return
         self._unheard.pop(entry.key, None)
@@ -179,6 +183,7 @@ class AgentDesk:
                 continue
             if holder is None:
                 self._ledger.change(entry, turn=entry.turn + 1, watched=True)
+                self._ledger.change(entry, unplaced=entry.unplaced or order.action == "answer")
             job = Job(action=order.action, call=self._call(entry, parts=order.parts))
             batches.setdefault((holder, entry.host), []).append((entry, job))
         return sum(self._attend(batch, holder) for (holder, _), batch in batches.items())
@@ -325,8 +330,8 @@ class AgentDesk:
                 continue
             if holder in self._lost:
                 self.stop(entry)
-            elif entry.answered and not entry.overdue:
-                # Its end may have been left for the watcher to confirm, and that may yet fail.
+            elif entry.key in self._unsure and not entry.overdue:
+                self._unsure.remove(entry.key)
                 self._engine.at(workflow.time() + _STOP_AGAIN, partial(self.stop, entry))
             elif not entry.watched and entry.key not in self._stops:
                 # Nobody is left who could see it end, so waiting out the grace would gain nothing.

@@ -34,6 +34,8 @@ from countermand.saga.scopes import run_code
 if TYPE_CHECKING:
     from countermand.saga.definition import Delegation
 
+_PARENT_PATIENCE = 5.0
+
 
 class DelegationWorkflow:
     """Each delegation is a subclass of this, with a `run` that calls `execute`."""
@@ -215,12 +217,29 @@ class DelegationWorkflow:
         def was_asked() -> bool:
             return workflow.cancellation_reason() is not None
 
-        # A parent that has yet to hear of the cancel would take our closing for a failure.
-        await workflow.wait_condition(lambda: was_asked() or not run.ahead_of_parent)
+        if run.ahead_of_parent:
+            # A parent that has yet to hear of the cancel would take our closing for a failure.
+            orphaned = run.follow(self._until_parent_closes())
+            await workflow.wait_condition(
+                lambda: was_asked() or orphaned.done() or not run.ahead_of_parent
+            )
         if not was_asked():
             assert run.root.reason is not None
             run.follow(run.control(names.CANCEL_SELF, run.root.reason.code))
             await workflow.wait_condition(was_asked)
+
+    async def _until_parent_closes(self) -> None:
+        """Its cancel would never come to a run that was reset to before it."""
+        parent = workflow.info().parent
+        assert parent is not None
+        await asyncio.sleep(_PARENT_PATIENCE)
+        await self._run.control(
+            names.HAS_CLOSED,
+            parent.workflow_id,
+            True,
+            start_to_close_timeout=timedelta(days=3650),
+            heartbeat_timeout=timedelta(seconds=10),
+        )
 
     async def _hand_over(self) -> None:
         info = workflow.info()

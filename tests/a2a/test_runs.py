@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from starlette.responses import JSONResponse
 
+from countermand.runtime.worker import running
 from countermand.testing import Behaviour, SimulatedAgent
 from countermand.testing.loopback import Loopback
 from tests.a2a.delegations import conversation, errand, text_of
@@ -120,6 +121,39 @@ async def test_an_answer_that_starts_a_new_task_is_stopped_there_or_reported(fle
         assert "may have begun a task" in child.detail
     else:
         assert (outcome.clean, agent.states["t2"], child.task_id) == (True, "CANCELED", "t2")
+
+
+@pytest.mark.parametrize("cut", ["the grace ends", "the worker leaves"])
+async def test_an_answer_whose_fate_is_never_learned_stays_unclean(fleet, cut):
+    async with stub(agent := Forking()) as server:
+        fleet.config["agents"]["agent"] = {"a2a": server.url}
+        client = await fleet.client()
+        async with running(client, [conversation]):
+            run = await client.start(conversation, ["go"], grace=1 if "grace" in cut else 60)
+            await shown(run, lambda outcome: outcome.questions)
+            await run.answer("yes")
+            await eventually(lambda: "t2" in agent.states)
+            await run.cancel()
+            await (run.outcome() if "grace" in cut else eventually(lambda: cancels_at(server) > 1))
+        await fleet.serve(conversation)
+        outcome = await shown(run, lambda o: o.settled and o.children[0].state == "canceled")
+        agent.may_reply.set()
+    assert (outcome.clean, agent.states) == (False, {"t1": "CANCELED", "t2": "WORKING"})
+
+
+async def test_a_task_that_took_its_answer_is_confirmed_without_its_watcher(fleet):
+    async with stub(agent := Forking()) as server:
+        agent.may_reply.set()
+        fleet.config["agents"]["agent"] = {"a2a": server.url}
+        owner = await fleet.spawn("tests.a2a.delegations")
+        run = await fleet.start("conversation", ["go"], grace=8)
+        await shown(run, lambda outcome: outcome.questions)
+        await run.answer("yes")
+        await shown(run, lambda outcome: outcome.children[0].task_id == "t2")
+        owner.kill()
+        await fleet.serve(conversation)
+        await run.cancel()
+        assert (await run.outcome()).clean and agent.states["t2"] == "CANCELED"
 
 
 def cancels_at(server):

@@ -58,4 +58,4 @@ def test_a_missing_extra_is_named_in_one_line():
     command = [sys.executable, "-c", program, "acp", TARGET]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr == "error: this command needs an extra: pip install 'countermand[acp]'\n"
+    assert done.stderr == "error: this command needs the acp extra: install countermand[acp]\n"

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import threading
 
 import pytest
 from temporalio import activity
@@ -13,10 +14,11 @@ from temporalio.worker import ActivityInboundInterceptor, Interceptor
 import countermand
 from countermand import Saga, delegation
 from countermand.client.history import History
-from countermand.model import names
+from countermand.model import names, winddown
 from countermand.model.outcome import Outcome, outcome_of
 from countermand.runtime.worker import running
 from countermand.saga import collector
+from tests.support.fleet import effects, eventually
 from tests.support.steps import do
 
 
@@ -71,6 +73,14 @@ class Hinder(Interceptor):
         return Inbound(next)
 
 
+async def as_it_closed(client, run):
+    """Its Outcome before any follow-up, which its history must agree with."""
+    closed = await client.temporal.get_workflow_handle(run.id).describe()
+    settled = Outcome.model_validate(await closed.memo_value(names.OUTCOME))
+    assert settled == outcome_of((await History(client.temporal, run.id).read()).ledger)
+    return settled
+
+
 @pytest.mark.parametrize("way", ["local", "local one hangs", "in batches", "forgotten"])
 async def test_a_parent_settles_on_its_childrens_ledgers_or_as_unclean(
     fleet, book, monkeypatch, way
@@ -86,11 +96,43 @@ async def test_a_parent_settles_on_its_childrens_ledgers_or_as_unclean(
         await book.reached("+a", "+b", "+c")
         await run.cancel()
         await run.outcome()
-    closed = await client.temporal.get_workflow_handle(run.id).describe()
-    settled = Outcome.model_validate(await closed.memo_value(names.OUTCOME))
-    rebuilt = outcome_of((await History(client.temporal, run.id).read()).ledger)
-    assert rebuilt == settled and {"-a", "-b", "-c"} <= set(book.log)
+    settled = await as_it_closed(client, run)
+    assert {"-a", "-b", "-c"} <= set(book.log)
     if way == "forgotten":
         assert not settled.clean and "no Outcome" in settled.children[0].detail
     else:
         assert settled.clean and len(settled.artifacts) == 9
+
+
+AWAY, BACK = threading.Event(), threading.Event()
+
+
+@delegation
+async def absent(saga: Saga) -> None:
+    await do(saga, "pay", wait_for_clean=True)
+    try:
+        await saga.delegate(twig, "a")
+    finally:
+        await asyncio.sleep(0.1)
+        AWAY.set()
+        BACK.wait(60)  # As if it had no worker for a while.
+
+
+async def test_a_child_that_closed_in_time_counts_though_its_parent_was_away(
+    fleet, book, monkeypatch
+):
+    monkeypatch.setattr(winddown, "CHILD_SLACK", 0)
+    book.hold("-a")
+    run, client = await fleet.start(absent, grace=2), await fleet.client()
+    try:
+        await book.reached("+a")
+        await run.cancel()
+        await eventually(AWAY.is_set)
+        book.release()
+        await client.run(f"{run.id}/twig").outcome()
+        await asyncio.sleep(2.5)  # The grace runs out.
+    finally:
+        BACK.set()
+    await run.outcome()
+    settled = await as_it_closed(client, run)
+    assert (settled.clean, effects(settled), len(settled.artifacts)) == (True, {"pay": "undone"}, 3)

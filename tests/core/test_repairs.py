@@ -59,6 +59,7 @@ async def test_two_sweeps_wind_a_terminated_run_down_once(fleet, agent, bank, bo
     assert codes == {"orphaned"} and book.log == ["+inner", "-far", "-inner"]
     assert (after.state, set(stops(after).values())) == ("failed", {"confirmed"})
     assert [artifact.text for artifact in after.artifacts] == ["chunk 1\n"] * 3
+    assert before.timing.settle_ms is after.timing.stop_ms is None
     assert await client.sweep() == []
 
 

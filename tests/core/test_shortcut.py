@@ -2,11 +2,17 @@
 
 import asyncio
 import threading
+import uuid
+from itertools import takewhile
 
 import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from countermand import ChildFailed, Saga, delegation
+from countermand.client.history import kind
 from countermand.model.messages import Tips
+from countermand.saga import lifecycle
 from countermand.testing import Behaviour
 from tests.support.fleet import eventually, shown, stops
 from tests.support.steps import ask, do
@@ -99,6 +105,44 @@ async def test_an_agent_that_the_root_did_not_stop_is_stopped_by_its_own_run(
     [task] = outcome.children[0].children[0].children[0].children
     assert (task.stop, outcome.clean) == (stop, not agent.working)
     assert len(agent.entries("cancel")) > 1
+
+
+async def reset(fleet, id, before="the end"):
+    """To the last workflow task that completed before an event of that kind."""
+    temporal = (await fleet.client()).temporal
+    events = (await temporal.get_workflow_handle(id).fetch_history()).events
+    events = takewhile(lambda event: before not in kind(event), events)
+    *_, last = (e for e in events if kind(e) == "workflow_task_completed_event_attributes")
+    await temporal.workflow_service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(
+            namespace=temporal.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=id),
+            workflow_task_finish_event_id=last.event_id,
+            request_id=str(uuid.uuid4()),
+        )
+    )
+
+
+async def test_a_reset_at_either_end_causes_no_fallback_and_no_endless_wait(
+    fleet, agent, book, monkeypatch
+):
+    monkeypatch.setattr(lifecycle, "_PARENT_PATIENCE", 0.1)
+    agent.behaviour = Behaviour(then="wait")
+    PASSED_ON.clear()
+    await fleet.serve(top)
+    run = await fleet.start("top", grace=1)
+    deep = (await fleet.client()).run(f"{run.id}/sluggish/middle/leaf")
+    try:
+        await tipped(fleet, run, 1)
+        await reset(fleet, run.id)
+        await run.cancel(by="shop")
+        await shown(deep, lambda outcome: outcome.reason or outcome.steps)
+    finally:
+        PASSED_ON.set()
+    await shown(run, lambda outcome: outcome.clean)  # Only its follow-up can reach the child.
+    assert book.begun == []
+    await reset(fleet, deep.id, before="cancel_requested")
+    assert (await deep.outcome()).state == "canceled"
 
 
 async def test_an_agent_that_fails_by_itself_still_gets_its_fallback(fleet, agent, book):

@@ -61,3 +61,8 @@ async def journey(saga: Saga, wishes: list[str]) -> str:
     await saga.approve("Go?", timeout="1h")
     await saga.commit()
     return await saga.step(reserve, "ticket", name="ticket", irreversible=True)
+
+
+@delegation
+async def relay(saga: Saga, depth: int) -> None:
+    await (saga.delegate(relay, depth - 1) if depth else saga.delegate("agent", "waits"))

@@ -69,6 +69,11 @@ class Recorder:
         handle = self.client.temporal.get_workflow_handle(run.id)
         return names.follow_up_id(run.id, (await handle.describe()).run_id)
 
+    async def was_signaled(self, run, name):
+        history = await self.client.temporal.get_workflow_handle(run.id).fetch_history()
+        signals = (event.workflow_execution_signaled_event_attributes for event in history.events)
+        return any(signal.signal_name == name for signal in signals)
+
     async def find(self, workflow_type):
         async def listed():
             query = f"WorkflowType = '{workflow_type}'"
@@ -121,6 +126,13 @@ async def record_all(recorder):
     await run.retry("card")
     await save("unclean", run.id)
     await save("follow-up", await recorder.follow_up_of(run))
+
+    run = await recorder.client.start(delegations.relay, 2, id="tree")
+    await eventually(lambda: recorder.was_signaled(run, names.TIPS))
+    await run.cancel(by="recorder")
+    await run.outcome()
+    for depth, name in enumerate(("root", "middle", "leaf")):
+        await save(f"canceled-{name}", run.id + "/relay" * depth)
 
     run = await start("terminated", "card", "waits", is_guided)
     await recorder.client.temporal.get_workflow_handle(run.id).terminate()

@@ -57,8 +57,10 @@ class Follower:
         self._offered: Update | None = None
         self._answered: str | None = None
         """The stamp of the question that has been answered, while the task may still show it."""
-        self._unplaced = False
-        """An answer is out, and nothing shows yet which task has taken it."""
+        self._unplaced = call.question is not None
+        """The run has given an answer, and may not know yet which task has taken it."""
+        self._declined = False
+        """The answer was turned away, and waits to be sent again."""
 
         self._interval = _FIRST_POLL
         self._weight = 0
@@ -80,12 +82,13 @@ class Follower:
                 return self._emit(self._verdict)
             await asyncio.sleep(POLL_SECONDS)
         if task.resting and (task.ended or self._call.question not in (None, _question(task))):
+            self._place()
             return self._emit(self._conclude(task))
         self._tell(task, self._output.read(task))
         if not task.resting:
             # It has moved on: by an earlier attempt at this answer, or by a sign-in elsewhere.
             return await self.watch()
-        self._answered, self._unplaced = task.stamp, True
+        self._answered = task.stamp
         key = f"{self._call.key}-{self._call.turn}"
         return await self._follow(send=self._call.model_copy(update={"key": key}))
 
@@ -117,8 +120,9 @@ class Follower:
     async def _listen(self, send: Call) -> None:
         try:
             while delay := await self._hear(send):
+                self._declined = True
                 await asyncio.sleep(delay)
-                self._unplaced = True
+                self._declined = False
         finally:
             self._streaming = False
             self._closed_at = monotonic()
@@ -130,6 +134,8 @@ class Follower:
             async with aclosing(self._peer.send(send)) as updates:
                 async for update in updates:
                     self._take(update)
+                    if update.task_id in (None, self._call.task_id):
+                        self._place()
             self._lost = "the reply named no task"
         except Trouble as trouble:
             self._lost = str(trouble)
@@ -138,18 +144,18 @@ class Follower:
             elif trouble.declined and send.task_id is None:
                 self._verdict = Report(state="unsent", detail=self._lost, retry_in=trouble.retry_in)
             elif trouble.declined:
-                self._unplaced = False
                 # The task exists, so a declined answer must not be reported as `unsent`.
                 if trouble.retry_in is not None:
                     return max(trouble.retry_in, POLL_SECONDS)
+                self._place()
                 self._verdict = Report(fault=f"the answer was refused: {trouble}")
         return None
 
     def _take(self, update: Update) -> None:
         self._alive_at = monotonic()
-        known, unplaced, self._unplaced = self._call.task_id, self._unplaced, False
+        known = self._call.task_id
         if known and update.task_id not in (None, known):
-            if not ((self._answered or unplaced) and update.kind == "task"):
+            if not ((self._answered or self._unplaced) and update.kind == "task"):
                 return
             # fasta2a takes an answer as a new task. That is now the one to follow and to stop.
             self._call.task_id, self._answered = update.task_id, None
@@ -176,6 +182,11 @@ class Follower:
         if update.resting:
             self._interval = 0
             self._wake.set()
+
+    def _place(self) -> None:
+        if self._unplaced:
+            self._unplaced = False
+            self._emit(Report(placed=True))
 
     def _is_stale(self, update: Update) -> bool:
         """Whether this is the question that has just been answered."""
@@ -204,14 +215,16 @@ class Follower:
             self._interval = min(max(2 * self._interval, _FIRST_POLL), POLL_SECONDS)
             if task is None or self._is_stale(task):
                 continue
-            if task.state == "canceled" and self._unplaced:
+            if task.state == "canceled" and self._declined:
+                self._place()
+            elif task.state == "canceled":
                 await self._await_reply()
             if task.kind == "task" and task.task_id != self._call.task_id:
                 continue
             if task.resting:
                 await self._drain()
                 return self._conclude(task)
-            self._unplaced = False
+            self._place()
             self._weight = sum(part.weight() for piece in task.pieces for part in piece.parts)
             if self._streaming and self._output.lags(task):
                 # Twice in a row with no news between: the stream has hung.
@@ -316,8 +329,6 @@ class Follower:
         if claim.state == task.state:
             report.detail = report.detail or (claim.note if task.state != "completed" else None)
             report.unclean = report.unclean or claim.unclean
-        if self._unplaced and task.state == "canceled":
-            report.unclean = report.unclean or "its answer got no reply, and may have begun a task"
         self._streaming = False
         return report
 
