@@ -58,6 +58,9 @@ def others(figures: Figures) -> str:
         large, small = (figures["scale"][f"{n} {kind}"] for n in (1000, 100))
         for key, what in (("told", "told, ms"), ("settled", "settled, ms"), ("mb", "worker's MB")):
             compare(f"1,000 {kind}: {what}; 100 {kind}", large[key], small[key])
+    if scale := figures.get("scale"):
+        among, alone = (scale[name]["told"] for name in ("100 of 1000 runs", "100 runs"))
+        compare("100 runs among 1,000 open: told, ms; 100 alone", among, alone)
     *ours, floor = figures.get("start-up", {"": 0}).items()
     for name, ms in ours:
         compare(f"`{name}`, ms; `{floor[0]}`", ms, floor[1])

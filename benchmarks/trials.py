@@ -20,21 +20,27 @@ WAITING = Behaviour(chunks=1, then="wait")
 _chance = random.Random(1)
 
 
-async def started(contender: Contender, tree: Node, runs: int = 1) -> list[Started]:
-    """Start the runs, and wait until all their agents work and the machine has gone quiet."""
+async def started(
+    contender: Contender, tree: Node, runs: int = 1, phase: float = 0
+) -> list[Started]:
+    """Start the runs, and wait until all their agents work and the machine has gone quiet.
+
+    `phase` is the further part of a heartbeat interval to wait, from 0 to 1.
+    """
     agent = contender.arena.agent
     agent.log.clear()
     agent.by_id.clear()
     agent.behaviour = WAITING
     handles = [await contender.start(tree) for _ in range(runs)]
     await agent.wait_for("replied", size(tree) * runs, timeout=600)
-    # The random part keeps a cancel from falling in step with heartbeats or polls.
     beat = 8 if contender.name == DEFAULT else 0.1
-    await asyncio.sleep(0.8 + size(tree) * runs / 200 + _chance.random() * beat)
+    await asyncio.sleep(0.8 + size(tree) * runs / 200 + phase * beat)
     return handles
 
 
-async def cancelled(contender: Contender, handles: Sequence[Started]) -> tuple[float, float]:
+async def cancelled(
+    contender: Contender, handles: Sequence[Started], spared: int = 0
+) -> tuple[float, float]:
     """Milliseconds until the last agent was first told, and until all runs had settled."""
     agent = contender.arena.agent
 
@@ -46,14 +52,16 @@ async def cancelled(contender: Contender, handles: Sequence[Started]) -> tuple[f
     await asyncio.gather(*map(cancel, handles))
     settled = time.time()
     told = {entry.task_id: entry.time for entry in reversed(agent.entries("cancel"))}
-    if told.keys() != agent.by_id.keys():
+    if len(told) != len(agent.by_id) - spared:
         raise RuntimeError(f"{contender.name} told {len(told)} of {len(agent.by_id)} agents")
     await asyncio.sleep(0.15)
     return (max(told.values()) - began) * 1000, (settled - began) * 1000
 
 
-async def trial(contender: Contender, tree: Node, runs: int = 1) -> tuple[float, float]:
-    return await cancelled(contender, await started(contender, tree, runs))
+async def trial(
+    contender: Contender, tree: Node, runs: int = 1, phase: float = 0
+) -> tuple[float, float]:
+    return await cancelled(contender, await started(contender, tree, runs, phase))
 
 
 def spread(samples: Sequence[tuple[float, float]]) -> Figures:
@@ -77,9 +85,12 @@ async def latency(arena: Arena, names: Sequence[str], rounds: int, only: str = "
         samples: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
         for round in range(rounds):
             for contender in _chance.sample(contenders, len(contenders)):
-                # Each of these takes up to 16 s.
-                if contender.name != DEFAULT or round % 5 == 0:
-                    samples[contender.name].append(await trial(contender, tree))
+                # A trial of the default rival takes up to 16 s.
+                turns = range(0, rounds, 5 if contender.name == DEFAULT else 1)
+                if round in turns:
+                    # A rival's time depends on where between two heartbeats the cancel falls.
+                    phase = (turns.index(round) + 0.5) / len(turns)
+                    samples[contender.name].append(await trial(contender, tree, phase=phase))
         figures[shape] = {name: spread(samples[name]) for name in names}
     for contender in contenders:
         await contender.close()
@@ -190,6 +201,9 @@ async def scale(arena: Arena) -> Figures:
         samples = [await cancelled(contender, handles)]
         samples += [await trial(contender, tree, runs) for _ in range(2)]
         figures[f"{count} {kind}"] = spread(samples) | {"mb": grown}
+        if runs == 1000:
+            some = (await started(contender, tree, runs))[:100]
+            figures["100 of 1000 runs"] = spread([await cancelled(contender, some, spared=900)])
         await contender.close()
     return figures
 

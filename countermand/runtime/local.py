@@ -29,6 +29,10 @@ SETTINGS = (
     # By default no timer fires sooner than a second after it was set.
     'history.timerProcessorMaxTimeShift="50ms"',
     "history.timerProcessorMaxPollRPS=2000",
+    # By default there are 512 of each. In a burst they time each other out, and do the work again.
+    "history.transferProcessorSchedulerWorkerCount=32",
+    "history.timerProcessorSchedulerWorkerCount=32",
+    "history.visibilityProcessorSchedulerWorkerCount=8",
     "frontend.enableServerVersionCheck=false",
 )
 # As on a real server. The dev server would read its database several times for each one written.

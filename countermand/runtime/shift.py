@@ -78,7 +78,13 @@ class Shift:
         return await self._hand_in(read_back=False)
 
     async def stop(self) -> list[Report]:
-        await asyncio.gather(*(self._stop(each) for each in self._jobs))
+        try:
+            await asyncio.gather(*(self._stop(each) for each in self._jobs))
+        except asyncio.CancelledError:
+            why = activity.cancellation_details()
+            if why is None or not why.not_found:
+                raise
+            return []  # The run has closed, or given this up: no failure to log.
         return await self._hand_in(read_back=True)
 
     async def _hand_in(self, read_back: bool) -> list[Report]:
