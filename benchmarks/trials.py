@@ -52,7 +52,7 @@ async def cancelled(
     await asyncio.gather(*map(cancel, handles))
     settled = time.time()
     told = {entry.task_id: entry.time for entry in reversed(agent.entries("cancel"))}
-    if len(told) != len(agent.by_id) - spared:
+    if told.keys() - agent.by_id.keys() or len(told) != len(agent.by_id) - spared:
         raise RuntimeError(f"{contender.name} told {len(told)} of {len(agent.by_id)} agents")
     await asyncio.sleep(0.15)
     return (max(told.values()) - began) * 1000, (settled - began) * 1000

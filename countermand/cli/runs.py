@@ -33,10 +33,8 @@ def start(
 
     async def main() -> int:
         value = options.read_input(input)
-        limits = (
-            None if deadline is None else options.duration("--deadline", deadline),
-            None if grace is None else options.duration("--grace", grace),
-        )
+        deadline_seconds = None if deadline is None else options.duration("--deadline", deadline)
+        grace_seconds = None if grace is None else options.duration("--grace", grace)
         client = await options.connect(config, task_queue)
         with options.checking_input(input):
             served = await client.check(name, value)
@@ -44,8 +42,8 @@ def start(
             name,
             value,
             id=id,
-            deadline=limits[0],
-            grace=limits[1],
+            deadline=deadline_seconds,
+            grace=grace_seconds,
             budget=options.budget(budget_usd, budget_tokens),
             supersede=supersede,
         )

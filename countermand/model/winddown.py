@@ -19,6 +19,8 @@ LINGER = 1.0
 """How long a watcher gets to hand in its last output, once a read-back has seen the end."""
 CHILD_SLACK = 5.0
 """How long after the stop time a child delegation gets to say that it is still undoing."""
+LEASE = 15.0
+"""How much longer a child delegation is awaited, each time that it is seen to be getting on."""
 
 
 @dataclass

@@ -101,8 +101,7 @@ class ChildWork(Work[T]):
         def cancel() -> int:
             assert entry.reason is not None
             request = CancelRequest(**dict(entry.reason), stop_by=entry.stop_by, door="parent")
-            if told := run.tips.told_below(entry):
-                request.told = told
+            request.told = run.tips.told_below(entry)
             handle.cancel(reason := json.dumps(request.plain()))
             return 500 + len(reason)
 

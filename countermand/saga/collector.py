@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 
-from countermand.model import names
+from countermand.model import names, winddown
 from countermand.model.entry import Entry
 from countermand.model.messages import Notice
 from countermand.saga import payloads
@@ -22,8 +22,6 @@ from countermand.saga.engine import failure_of
 if TYPE_CHECKING:
     from countermand.saga.run import Run
 
-_LEASE = 15.0
-"""The child has stopped, so the grace running out meanwhile must not count against it."""
 _BATCH = 100
 _LOCAL_BATCH = 20
 _LOCAL_WAIT = timedelta(milliseconds=500)
@@ -39,7 +37,8 @@ class Collector:
 
     def collect(self, child: Entry, then: Callable[[], object]) -> None:
         """Call `then` once the child's ledger is in ours, or is known to be lost."""
-        lease = workflow.time() + _LEASE
+        # The child has stopped, so the grace running out meanwhile must not count against it.
+        lease = workflow.time() + winddown.LEASE
         if child.stop_by is not None and child.stop_by < lease:
             self._run.ledger.change(child, lease=lease, overdue=False)
         if not self._waiting:

@@ -294,6 +294,19 @@ class Engine:
         }
 
 
+async def has_closed(run: str, task_queue: str, wait: bool) -> bool:
+    """Whether another workflow has closed. To `wait` is to return only once it has."""
+    closed = await workflow.execute_activity(
+        names.HAS_CLOSED,
+        args=[run, wait],
+        task_queue=names.control_queue(task_queue),
+        start_to_close_timeout=timedelta(days=3650),
+        heartbeat_timeout=timedelta(seconds=10),
+        retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=10)),
+    )
+    return bool(closed)
+
+
 def failure_of(future: asyncio.Future[Any]) -> BaseException | None:
     return asyncio.CancelledError() if future.cancelled() else future.exception()
 

@@ -14,7 +14,7 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import FailureError
 
-from countermand.model import aftermath, names
+from countermand.model import aftermath, names, winddown
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Estate, Repair, Sighting
@@ -26,7 +26,6 @@ HORIZON = 7 * 86400.0
 """For how long unconfirmed children are asked again, unprompted."""
 _LONGEST_PAUSE = 3600.0
 _ROUND = 5.0
-_LEASE = 15.0
 _READING = timedelta(minutes=5)
 
 
@@ -85,7 +84,7 @@ class Chase(Engine):
                 aftermath.learn(self.ledger, sighting)
             child = self.ledger.entries[sighting.key]
             if child.live and child.cause is not None and not child.overdue:
-                self.ledger.change(child, lease=workflow.time() + _LEASE)
+                self.ledger.change(child, lease=workflow.time() + winddown.LEASE)
 
     def is_idle(self) -> bool:
         return not self._looking and not any(

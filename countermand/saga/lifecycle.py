@@ -28,6 +28,7 @@ from countermand.model.questions import addressee, choose
 from countermand.model.values import Part, portable
 from countermand.saga import metrics, payloads, questions, search
 from countermand.saga.api import Saga
+from countermand.saga.engine import has_closed
 from countermand.saga.run import Run
 from countermand.saga.scopes import run_code
 
@@ -233,13 +234,7 @@ class DelegationWorkflow:
         parent = workflow.info().parent
         assert parent is not None
         await asyncio.sleep(_PARENT_PATIENCE)
-        await self._run.control(
-            names.HAS_CLOSED,
-            parent.workflow_id,
-            True,
-            start_to_close_timeout=timedelta(days=3650),
-            heartbeat_timeout=timedelta(seconds=10),
-        )
+        await has_closed(parent.workflow_id, self._run.task_queue, wait=True)
 
     async def _hand_over(self) -> None:
         info = workflow.info()

@@ -7,13 +7,14 @@ from datetime import timedelta
 from typing import Any, ClassVar
 
 from temporalio import workflow
-from temporalio.common import RawValue, RetryPolicy
+from temporalio.common import RawValue
 from temporalio.exceptions import FailureError
 
 from countermand.model import names
 from countermand.model.errors import UsageError
 from countermand.model.messages import SUPERSEDED, CancelRequest, Claim
 from countermand.saga.definition import Delegation, define
+from countermand.saga.engine import has_closed
 from countermand.saga.lifecycle import unknown_delegation
 
 _SECOND_CALL = 5.0
@@ -96,7 +97,9 @@ class Supersede:
                     await _tell(run, names.CANCEL, cancel.plain())
             elif closing is not None:
                 holder, closing = None, None
-            elif holder is None or (await _has_closed(holder, wait=False) and not self._claims):
+            elif holder is None or (
+                await has_closed(holder.run, holder.task_queue, wait=False) and not self._claims
+            ):
                 return
             if self._claims or newest is None:
                 continue
@@ -104,7 +107,9 @@ class Supersede:
                 holder = newest
                 await _tell(holder.run, names.GO)
             elif holder.run != newest.run:
-                closing = closing or asyncio.ensure_future(_has_closed(holder, wait=True))
+                closing = closing or asyncio.ensure_future(
+                    has_closed(holder.run, holder.task_queue, wait=True)
+                )
             if not (closing or self._claims) and workflow.info().is_continue_as_new_suggested():
                 workflow.continue_as_new(holder.plain())
 
@@ -112,15 +117,3 @@ class Supersede:
 async def _tell(run: str, signal: str, *arguments: object) -> None:
     with contextlib.suppress(FailureError):  # It has closed.
         await workflow.get_external_workflow_handle(run).signal(signal, args=arguments)
-
-
-async def _has_closed(claim: Claim, wait: bool) -> bool:
-    closed = await workflow.execute_activity(
-        names.HAS_CLOSED,
-        args=[claim.run, wait],
-        task_queue=names.control_queue(claim.task_queue),
-        start_to_close_timeout=timedelta(days=3650),
-        heartbeat_timeout=timedelta(seconds=10),
-        retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=10)),
-    )
-    return bool(closed)

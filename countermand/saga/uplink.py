@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
-from countermand.model import limits, names
+from countermand.model import limits, names, winddown
 from countermand.model.ledger import Snapshot
 from countermand.model.messages import Link, Notice
 from countermand.model.outcome import is_asking, undo_values
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from countermand.saga.run import Run
 
 _RENEW_EVERY = 5.0
-_LEASE = 15.0
 _UNPACED = 100
 
 
@@ -61,7 +60,7 @@ class Uplink:
 
         def renew() -> None:
             if self._run.ledger.root.reason is not None:
-                self._lease = workflow.time() + _LEASE
+                self._lease = workflow.time() + winddown.LEASE
             self._run.at(workflow.time() + _RENEW_EVERY, renew)
 
         if not self._awaited:
