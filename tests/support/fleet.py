@@ -9,6 +9,9 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+
 import countermand
 from countermand.runtime.worker import running
 
@@ -37,6 +40,26 @@ async def shown(run, condition):
         return await eventually(check)
     except TimeoutError:
         raise AssertionError(f"the last Outcome was {seen}") from None
+
+
+async def reset(temporal, id, after=None, execution=None):
+    """Reset a run to its first workflow task, or the first after an event that `after` picks."""
+    history = await temporal.get_workflow_handle(id, run_id=execution).fetch_history()
+    start = next(event.event_id for event in history.events if after is None or after(event))
+    task = next(
+        event
+        for event in history.events[start:]
+        if event.HasField("workflow_task_completed_event_attributes")
+    )
+    await temporal.workflow_service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(
+            namespace=temporal.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=id, run_id=execution or ""),
+            workflow_task_finish_event_id=task.event_id,
+            reason="a test",
+            request_id=str(uuid.uuid4()),
+        )
+    )
 
 
 def effects(scope):

@@ -1,13 +1,12 @@
 """`python -m tests.upgrades.record` records runs in every phase, for this version of the package.
 
-It replaces this version's recordings and no other's. Those of a released version stay as they are.
+It adds the recordings that this version lacks, and never replaces one.
 """
 
 import asyncio
 import base64
 import hashlib
 import json
-import shutil
 import socket
 import sys
 import tempfile
@@ -18,12 +17,13 @@ from temporalio.client import Client
 
 import countermand
 from countermand.client.history import History
+from countermand.client.rpc import until_closed
 from countermand.model import names
 from countermand.model.outcome import outcome_of
 from countermand.runtime import logs
 from countermand.runtime.worker import running
 from countermand.testing import Behaviour, SimulatedAgent, local_temporal
-from tests.support.fleet import ROOT, effects, eventually, shown
+from tests.support.fleet import ROOT, effects, eventually, reset, shown
 from tests.upgrades import delegations, recordings
 
 WHEN = {
@@ -44,7 +44,16 @@ class Recorder:
         await shown(run, until)
         return run
 
+    async def cancel(self, run, name):
+        """Record a run as it is, and again once it has been cancelled."""
+        await self.save(name, run.id)
+        await run.cancel(by="recorder")
+        await run.outcome()
+        await self.save(f"{name}-canceled", run.id)
+
     async def save(self, name, id):
+        if (path := self.folder / f"{name}.json.gz").exists():
+            return
         temporal = self.client.temporal
         handle = temporal.get_workflow_handle(id)
         while True:  # Until the history has stood still for as long as it takes to read it twice.
@@ -54,7 +63,7 @@ class Recorder:
                 break
         described = await handle.describe()
         memo = await described.memo_value(names.OUTCOME, None)
-        is_told = described.workflow_type not in (names.SWEEP, names.SUPERSEDE)
+        is_told = names.JOURNAL in described.raw_info.memo.fields
         found = await self.client.run(id).artifacts() if memo else None
         recording = {
             "id": id,
@@ -63,7 +72,11 @@ class Recorder:
             "memo": memo,
             "artifacts": found and [hashlib.sha256(a.text.encode()).hexdigest() for a in found],
         }
-        recordings.write(self.folder / f"{name}.json.gz", recording)
+        recordings.write(path, recording)
+
+    async def save_tree(self, name, id):
+        for depth, level in enumerate(("root", "middle", "leaf")):
+            await self.save(f"{name}-{level}", id + "/relay" * depth)
 
     async def follow_up_of(self, run):
         handle = self.client.temporal.get_workflow_handle(run.id)
@@ -90,7 +103,7 @@ def is_asking(outcome):
     return bool(outcome.questions)
 
 
-async def record_all(recorder):
+async def record_phases(recorder):
     start, save = recorder.start, recorder.save
 
     run = await start("working", "card", "waits", is_guided, supersede="key")
@@ -131,8 +144,7 @@ async def record_all(recorder):
     await eventually(lambda: recorder.was_signaled(run, names.TIPS))
     await run.cancel(by="recorder")
     await run.outcome()
-    for depth, name in enumerate(("root", "middle", "leaf")):
-        await save(f"canceled-{name}", run.id + "/relay" * depth)
+    await recorder.save_tree("canceled", run.id)
 
     run = await start("terminated", "card", "waits", is_guided)
     await recorder.client.temporal.get_workflow_handle(run.id).terminate()
@@ -141,6 +153,56 @@ async def record_all(recorder):
     await save("terminated", run.id)
     await save("follow-up-of-terminated", await recorder.follow_up_of(run))
     await save("sweep", await recorder.find(names.SWEEP))
+
+
+async def record_features(recorder):
+    client = recorder.client
+    guided = {
+        "find-host": delegations.pinned,
+        "withdrawn-question": delegations.impatient,
+        "raw-calls": delegations.native,
+    }
+    for name, delegation in guided.items():
+        run = await client.start(delegation, id=name, grace=1)
+        await shown(run, is_guided)
+        await recorder.cancel(run, name)
+
+    await client.check("journey")
+    await recorder.save("catalog", names.catalog_id(client.task_queue))
+
+    await client.run("withdrawn").cancel(by="recorder", before_start=True)
+    await until_closed(client.temporal.get_workflow_handle("withdrawn"))
+    await recorder.save("withdrawn", "withdrawn")
+
+    run = await client.start(delegations.pinned, id="reset")
+    first = (await shown(run, is_guided)).children[0].task_id
+    await reset(client.temporal, run.id)
+    await shown(run, lambda outcome: {c.task_id for c in outcome.children} - {None, first})
+    await recorder.cancel(run, "reset")
+
+    # Its id is such that those built on it are longer than 255 bytes.
+    run = await recorder.start("long-" + "x" * 248, "stuck", "waits", is_guided)
+    await recorder.cancel(run, "long-id")
+    await run.retry("card")
+    await recorder.save("long-id-follow-up", await recorder.follow_up_of(run))
+
+    delegations.undos_may_end.clear()
+    run = await client.start(delegations.stubborn_relay, 2, id="short-cut")
+    await eventually(lambda: recorder.was_signaled(run, names.TIPS))
+    await recorder.save_tree("short-cut-working", run.id)
+    await run.cancel(by="recorder")
+    await shown(client.run(f"{run.id}/relay/relay"), lambda o: effects(o)["card"] == "undoing")
+    await recorder.save_tree("short-cut-undoing", run.id)
+    delegations.undos_may_end.set()
+    await run.outcome()
+    await recorder.save_tree("short-cut-canceled", run.id)
+
+
+async def record_mistakes(recorder):
+    """What 0.1.0 let pass, and later versions do not."""
+    run = await recorder.client.start(delegations.careless, id="careless")
+    await shown(run, is_guided)
+    await recorder.cancel(run, "careless")
 
 
 def scrubbed(value):
@@ -160,8 +222,9 @@ def scrubbed(value):
 
 async def main():
     logs.configure(level="error")
+    folder = recordings.RECORDED / version("countermand")
+    folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        (draft := Path(scratch, "draft")).mkdir()
         store = Path(scratch, "store")
         async with local_temporal(ui_port=None) as server, SimulatedAgent(when=WHEN) as agent:
             config = {
@@ -172,16 +235,19 @@ async def main():
             }
             temporal = await Client.connect(server.address, identity="recorder")
             client = await countermand.connect(temporal, task_queue="recorded", config=config)
-            async with running(client, [delegations]), asyncio.timeout(300):
-                await record_all(Recorder(client, draft))
+            recorder = Recorder(client, folder)
+            worker = running(client, [delegations], workflows=[delegations.Plain])
+            async with worker, asyncio.timeout(300):
+                await record_phases(recorder)
+                await record_features(recorder)
+                if folder.name == "0.1.0":
+                    await record_mistakes(recorder)
         files = {
             path.name: base64.b64encode(path.read_bytes()).decode() for path in store.glob("*/*")
         }
-        recordings.write(draft / recordings.STORE, files)
-        folder = recordings.RECORDED / version("countermand")
-        shutil.rmtree(folder, ignore_errors=True)
-        shutil.copytree(draft, folder)
-    print(f"recorded {len(list(folder.iterdir())) - 1} histories in {folder.relative_to(ROOT)}")
+        if not (folder / recordings.STORE).exists():
+            recordings.write(folder / recordings.STORE, files)
+    print(f"there are {len(list(folder.iterdir())) - 1} histories in {folder.relative_to(ROOT)}")
 
 
 if __name__ == "__main__":
