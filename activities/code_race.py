@@ -14,7 +14,6 @@ import fcntl
 import hashlib
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -25,7 +24,7 @@ from pydantic import BaseModel, Field
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from countermand import Part, step_key
+from countermand import Part, run_command, step_key
 
 
 class Challenge(BaseModel):
@@ -173,30 +172,11 @@ async def take_patch(worktree: Worktree) -> Part | None:
 
 @activity.defn
 async def run_tests(trial: Trial) -> None:
-    """Fails if they do. It heartbeats, so a loser's tests are stopped and not waited for."""
-    with tempfile.TemporaryFile() as output:
-        tests = await asyncio.create_subprocess_exec(
-            *trial.command,
-            cwd=trial.worktree.path,
-            env=_environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-        try:
-            while tests.returncode is None:
-                activity.heartbeat()
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(tests.wait(), 0.5)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(tests.pid, signal.SIGKILL)
-            await tests.wait()
-        if tests.returncode:
-            output.seek(max(output.seek(0, os.SEEK_END) - 500, 0))
-            tail = output.read().decode(errors="replace")
-            raise ApplicationError(f"the tests failed: {tail}", non_retryable=True)
+    """Fails if they do. A loser's tests are stopped, with all that they started."""
+    done = await run_command(trial.command, cwd=trial.worktree.path, env=_environment())
+    if done.returncode:
+        tail = (done.stdout[-500:] + done.stderr[-500:]).decode(errors="replace")
+        raise ApplicationError(f"the tests failed: {tail}", non_retryable=True)
 
 
 @activity.defn

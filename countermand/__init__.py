@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from countermand.model.outcome import Outcome
     from countermand.model.values import Artifact, Budget, Part, Reason, Reply, Undo
     from countermand.runtime.activity import NoEffect, step_key
+    from countermand.runtime.commands import run_command
     from countermand.runtime.plugin import CountermandPlugin
     from countermand.runtime.worker import serve
     from countermand.saga.api import Saga
@@ -41,6 +42,7 @@ _HOMES = {
     "model.outcome": "Outcome",
     "model.values": "Artifact Budget Part Reason Reply Undo",
     "runtime.activity": "NoEffect step_key",
+    "runtime.commands": "run_command",
     "runtime.plugin": "CountermandPlugin",
     "runtime.worker": "serve",
     "saga.api": "Saga",
@@ -52,7 +54,8 @@ __all__ = [
     "Artifact", "Budget", "ChildFailed", "Client", "ConfigError", "CountermandError",
     "CountermandPlugin", "Delegation", "Event", "NoEffect", "Outcome", "Part", "Reason", "Receipt",
     "Reply", "Run", "Saga", "StepFailed", "TooLate", "Unavailable", "Undo", "UnknownRun",
-    "UsageError", "Work", "WorkFailed", "connect", "delegation", "serve", "step_key",
+    "UsageError", "Work", "WorkFailed", "connect", "delegation", "run_command", "serve",
+    "step_key",
 ]  # fmt: skip
 
 

@@ -76,6 +76,7 @@ def _facts(outcome: Outcome) -> list[tuple[str, str | None]]:
     return [
         ("reason", why(reason) if reason else None),
         ("error", outcome.error),
+        *(("warning", warning) for warning in outcome.warnings or ()),
         ("too late", why(outcome.late_cancel) if outcome.late_cancel else None),
         ("result", result and clip(result)),
         *(("question", f"{each.name}: {each.text}") for each in outcome.questions),

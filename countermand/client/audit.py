@@ -9,7 +9,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from countermand.client.history import History, kind, time_of
-from countermand.client.rpc import is_gone
+from countermand.client.rpc import follow_up_id, is_gone
 from countermand.model import names
 from countermand.model.events import Event
 from countermand.model.messages import CancelRequest
@@ -68,12 +68,11 @@ class _Reader:
             if record.HasField("child_workflow_execution_started_event_attributes"):
                 children.append(getattr(record, kind(record)).workflow_execution)
         for child in children:
-            if child.workflow_id.startswith(history.run + "/"):
-                path = self._at(child.workflow_id.removeprefix(history.run + "/"))
+            if (path := history.path_of_child(child.workflow_id)) is not None:
                 below = History(self._client, child.workflow_id, child.run_id)
-                await _Reader(self._client, below, path, self._lines)._read_if_there()
+                await _Reader(self._client, below, self._at(path), self._lines)._read_if_there()
         if history.closed_at is not None and not history.run.startswith(names.FOLLOW_UP):
-            follow_up = names.follow_up_id(history.run, history.execution or "")
+            follow_up = await follow_up_id(self._client, history.run, history.execution or "")
             self._history = History(self._client, follow_up)
             await self._read_if_there()
 
@@ -110,8 +109,7 @@ class _Reader:
             case "workflow_execution_timed_out":
                 self._add(time, "timed-out")
             case "workflow_execution_signaled" if details.signal_name == names.CANCEL:
-                values = [await history.decode(each) for each in details.input.payloads[:1]]
-                self._cancel(time, values[0] if values else None, "signal", details.identity)
+                self._cancel(time, history.cancels[-1], "signal", details.identity)
             case "workflow_execution_cancel_requested":
                 self._native_cancel(time, details.cause, details.identity)
             case "workflow_execution_update_accepted":
@@ -126,16 +124,10 @@ class _Reader:
                 self._add_once(time, "obstacle", history.ledger.path(entry), report.obstacle)
 
     def _native_cancel(self, time: float, cause: str, identity: str) -> None:
-        if cause.startswith(names.PREFIX):
-            return  # The run asked for it, so as to close as Canceled.
-        try:
-            value = json.loads(cause) if cause.startswith("{") else cause
-        except (ValueError, RecursionError):
-            value = cause
-        self._cancel(time, value, "temporal", identity)
+        if not cause.startswith(names.PREFIX):  # Or the run asked for it, to close as Canceled.
+            self._cancel(time, CancelRequest.from_cause(cause), "temporal", identity)
 
-    def _cancel(self, time: float, value: object, door: str, identity: str) -> None:
-        request = CancelRequest.read(value)
+    def _cancel(self, time: float, request: CancelRequest, door: str, identity: str) -> None:
         # Our own doors send a first cancel both as our signal and as Temporal's cancel.
         twin = ("signal" if door == "temporal" else "temporal", request)
         if request.door is not None and twin in self._unpaired:

@@ -1,6 +1,7 @@
 """Records cancels, and says from what Temporal alone knows whether one is in time."""
 
 import asyncio
+import contextlib
 import json
 from typing import TYPE_CHECKING, Literal
 
@@ -10,7 +11,7 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from countermand.client import truth
+from countermand.client import stranded, truth
 from countermand.client.rpc import is_gone
 from countermand.model import names
 from countermand.model.aftermath import path_at_home
@@ -48,12 +49,10 @@ async def standing(run: WorkflowExecutionDescription) -> Standing:
 
 
 async def cancel(
-    handle: temporal.WorkflowHandle[object, object],
-    run: WorkflowExecutionDescription,
-    request: CancelRequest,
+    client: temporal.Client, run: WorkflowExecutionDescription, request: CancelRequest
 ) -> Receipt:
     """Send our signal, which records every repeat, and Temporal's cancel, which others can see."""
-    answer = await standing(run)
+    handle, answer = client.get_workflow_handle(run.id), await standing(run)
     if run.close_time is not None:
         return Receipt(answer=answer)
     sends = [handle.signal(names.CANCEL, request.plain())]
@@ -66,7 +65,15 @@ async def cancel(
         return Receipt(answer=answer if closed_as == "already-canceling" else closed_as)
     if len(errors) == len(sends):
         raise errors[0]
+    await _pass_on_if_stranded(client, run)
     return Receipt(answer=answer)
+
+
+async def _pass_on_if_stranded(client: temporal.Client, run: WorkflowExecutionDescription) -> None:
+    """A worker does the same at the task's next failure, but that may be minutes away."""
+    if run.raw_description.pending_workflow_task.attempt > 1:
+        with contextlib.suppress(RPCError):
+            await stranded.stop_if_stranded(client, run.id, run.run_id)
 
 
 def child_standing(ledger: Ledger, path: str) -> tuple[Entry, Standing]:
@@ -91,7 +98,10 @@ async def cancel_child(
     child, answer = child_standing(ledger, path)
     request = request.model_copy(update={"child": path_at_home(ledger, child)})
     try:
-        await client.get_workflow_handle(child.owner).signal(names.CANCEL, request.plain())
+        await (owner := client.get_workflow_handle(child.owner)).signal(
+            names.CANCEL, request.plain()
+        )
+        await _pass_on_if_stranded(client, await owner.describe())
     except RPCError as error:
         if not is_gone(error):
             raise

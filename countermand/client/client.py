@@ -103,7 +103,7 @@ class Client:
     ) -> Run:
         """Start a run, whether or not a worker is up. The same id and input give the same run."""
         name = delegation if isinstance(delegation, str) else delegation.name
-        run = self.run(f"{name}-{uuid.uuid4().hex[:12]}" if id is None else id)
+        run = self.run(names.fitted(f"{name}-{uuid.uuid4().hex[:12]}") if id is None else id)
         given = {"deadline": deadline, "grace": grace, "budget": budget, "supersede": supersede}
         try:
             options = Options.model_validate({**given, "principal": principal})
@@ -160,13 +160,14 @@ class Client:
         """Hand each run that closed without settling to a follow-up, and give their ids."""
         with translated(self.temporal):
             if dry_run:
-                return [run.id async for run in orphans.unswept(self.temporal, self.task_queue)]
-            found = await self.temporal.execute_workflow(
+                found = orphans.candidates(self.temporal, self.task_queue)
+                return [r.id async for r in found if not await orphans.is_handled(self.temporal, r)]
+            swept = await self.temporal.execute_workflow(
                 names.SWEEP,
                 id=f"{names.sweep_id(self.task_queue)}-{uuid.uuid4().hex[:12]}",
                 task_queue=self.task_queue,
             )
-        return list(found)
+        return list(swept)
 
     async def searchable(self) -> bool:
         if self._searchable is None:

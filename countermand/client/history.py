@@ -1,10 +1,12 @@
 """Rebuilds one workflow's ledger from its history. Reading it costs the run nothing."""
 
+import contextlib
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from temporalio.api.common.v1 import Payload
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause
 from temporalio.api.history.v1 import ActivityTaskScheduledEventAttributes, HistoryEvent
 from temporalio.client import Client
 from temporalio.converter import (
@@ -13,14 +15,15 @@ from temporalio.converter import (
     WorkflowSerializationContext,
 )
 
-from countermand.model import aftermath, names
+from countermand.model import aftermath, journal, names
 from countermand.model.calls import Report
 from countermand.model.entry import Entry
-from countermand.model.errors import UsageError
+from countermand.model.errors import Lost, Unavailable, clip
 from countermand.model.events import Event, Narrator
-from countermand.model.ledger import FORMAT, Ledger, Page
-from countermand.model.messages import GRACE, Estate, Execution, Notice, Sighting
+from countermand.model.ledger import Ledger
+from countermand.model.messages import GRACE, CancelRequest, Estate, Execution, Notice, Sighting
 from countermand.model.values import portable
+from countermand.settings.converter import store_failure
 
 _CLOSINGS = {
     "workflow_execution_completed_event_attributes": "closed",
@@ -41,7 +44,10 @@ def time_of(event: HistoryEvent) -> float:
 
 
 class History:
-    """The history of a run or of a follow-up. Read it once, with `events` or `read`."""
+    """The history of a run or of a follow-up. Read it once, with `events` or `read`.
+
+    What the store cannot give is left out, and the ledger says so.
+    """
 
     def __init__(self, client: Client, run: str, execution: str | None = None) -> None:
         self.run = run
@@ -51,6 +57,16 @@ class History:
         self.narrator = Narrator()
         self.heard: list[Report] = []
         """What agents reported in the latest event."""
+        self.failure: str | None = None
+        """Why the latest workflow task failed, if none has completed since."""
+        self.cancels: list[CancelRequest] = []
+        """Those that the workflow has yet to see."""
+        self.reset_from: str | None = None
+        """The execution that the latest reset was made from."""
+        self.outage: Unavailable | None = None
+        """Set if something was left out that the store may yet give."""
+        self._just_reset = False
+        self._children: dict[str | None, Entry] = {}
         self._client = client
         self._type = self._queue = ""
         self._memo: dict[str, Any] = {}
@@ -67,6 +83,22 @@ class History:
         root = Entry(key=key, kind="delegation", phase="starting", owner=self.run, run_id=self.run)
         root.name = root.target = self._type
         return Ledger(root)
+
+    @property
+    def task_queue(self) -> str:
+        return self._queue
+
+    @property
+    def is_cut_off(self) -> bool:
+        """It was reset, and its ledger lacks what the history that was cut off had started."""
+        return self._just_reset or self.ledger.root.cut_off
+
+    def path_of_child(self, run: str) -> str | None:
+        """The path of the child delegation with this id. None for any other workflow."""
+        if run not in self._children:
+            entries = self.ledger.entries.values()
+            self._children = {e.run_id: e for e in entries if e.kind == "delegation"}
+        return self.ledger.path(self._children[run]) if run in self._children else None
 
     def estate(self) -> Estate:
         grace = self.ledger.root.grace
@@ -90,7 +122,10 @@ class History:
             handle = self._client.get_workflow_handle(self.run, run_id=self.execution)
         async for event in handle.fetch_history_events(wait_new_event=wait, page_size=1000):
             self.heard = []
-            told = await self._take(event)
+            try:
+                told = await self._take(event)
+            except Exception as error:
+                told = self._leave_out(event, error)
             for each in told:
                 each.time = time_of(event)
             yield event, told
@@ -99,16 +134,53 @@ class History:
         context = context or WorkflowSerializationContext(self._client.namespace, self.run)
         return (await self._client.data_converter.with_context(context).decode([payload]))[0]
 
+    async def _decode_if_there(self, payload: Payload, what: str) -> Any:
+        try:
+            return await self.decode(payload)
+        except Exception as error:
+            journal.warn(self._own_ledger(), f"{what}: {self._store_failure(error)}")
+            return None
+
+    def _store_failure(self, error: Exception) -> Unavailable:
+        if (failure := store_failure(error)) is None:
+            raise error
+        self.outage = self.outage if isinstance(failure, Lost) else failure
+        return failure
+
+    def _own_ledger(self) -> Ledger:
+        self.narrator.ledger = self.ledger
+        return self.narrator.ledger
+
+    def _leave_out(self, event: HistoryEvent, error: Exception) -> list[Event]:
+        """Large reports of agents hold only output. Anything else may hold entries."""
+        failure = self._store_failure(error)
+        if self.narrator.ledger is None and self._type == names.FOLLOW_UP:
+            raise failure
+        name = event.workflow_execution_signaled_event_attributes.signal_name
+        if event.HasField("activity_task_completed_event_attributes"):
+            name = self._scheduled(event).activity_type.name
+        if name in (names.REPORTS, names.ATTEND, names.STOP):
+            journal.warn(self.ledger, f"some output is missing: {failure}")
+        else:
+            journal.note_gap(self._own_ledger(), str(failure))
+        return []
+
     async def _take(self, event: HistoryEvent) -> list[Event]:
         what = kind(event)
         details = getattr(event, what, None)
-        narrator = self.narrator
         if what == "workflow_execution_started_event_attributes":
             await self._started(event)
         elif what == "workflow_properties_modified_event_attributes":
             fields = event.workflow_properties_modified_event_attributes.upserted_memo.fields
             if names.JOURNAL in fields:
-                return narrator.page(_page(await self.decode(fields[names.JOURNAL])))
+                return await self._page(fields)
+        elif what == "workflow_task_completed_event_attributes":
+            self.failure, self.cancels, self._just_reset = None, [], False
+        elif what == "workflow_task_failed_event_attributes":
+            self._task_failed(event)
+        elif what == "workflow_execution_cancel_requested_event_attributes":
+            cause = event.workflow_execution_cancel_requested_event_attributes.cause
+            self.cancels.append(CancelRequest.from_cause(cause))
         elif what == "workflow_execution_signaled_event_attributes":
             return await self._signaled(event)
         elif what == "activity_task_scheduled_event_attributes":
@@ -132,8 +204,28 @@ class History:
             parent = started.parent_workflow_execution
             self.parent = Execution(run=parent.workflow_id, execution=parent.run_id)
 
+    async def _page(self, memo: Mapping[str, Payload]) -> list[Event]:
+        page = journal.read(await self.decode(memo[names.JOURNAL]))
+        if names.VALUES in memo:
+            values = await self._decode_if_there(memo[names.VALUES], "some values are missing")
+            journal.put_back(page, values and journal.read(values))
+        return self.narrator.page(page)
+
+    def _task_failed(self, event: HistoryEvent) -> None:
+        failed, causes = event.workflow_task_failed_event_attributes, WorkflowTaskFailedCause
+        if failed.cause == causes.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW:
+            self.reset_from, self._just_reset, self.failure = failed.base_run_id, True, None
+        elif failed.cause != causes.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND:
+            why = failed.failure.cause.message or failed.failure.message
+            self.failure = clip(" ".join(why.split()), 400) or "no reason was given"
+
     async def _signaled(self, event: HistoryEvent) -> list[Event]:
         signal = event.workflow_execution_signaled_event_attributes
+        if signal.signal_name == names.CANCEL:
+            value = None
+            with contextlib.suppress(Exception):  # As in the workflow, it counts regardless.
+                value = await self.decode(signal.input.payloads[0])
+            self.cancels.append(CancelRequest.read(value))
         if signal.signal_name not in (names.REPORTS, names.NOTICE):
             return []
         if self.narrator.ledger is None:
@@ -207,14 +299,23 @@ class History:
     async def _orphan(self, how: str) -> None:
         """Count the steps and undos that completed after the workflow's code last ran."""
         assert self.closed_at is not None
-        ledger = self.narrator.ledger = self.ledger
+        ledger = self._own_ledger()
         done = {self._scheduled(event).activity_id: event for event in self._unjournaled}
         for entry in ledger.entries.values():
             if entry.undo_state == "running" and names.undo_id(entry.key) in done:
                 ledger.change(entry, undo_state="done")
             elif entry.kind == "step" and entry.live and entry.key in done:
-                ledger.move(entry, "completed", result=_json(await self._result(done[entry.key])))
+                ledger.move(entry, "completed")
+                await self._recover_result(entry, done[entry.key])
         aftermath.orphan(ledger, how, self.closed_at)
+
+    async def _recover_result(self, step: Entry, completion: HistoryEvent) -> None:
+        if step.undo is not None:
+            try:
+                self.ledger.change(step, result=_json(await self._result(completion)))
+            except Exception as error:
+                self._store_failure(error)
+                self.ledger.change(step, result_lost=True)
 
 
 def _json(value: Any) -> Any:
@@ -222,10 +323,3 @@ def _json(value: Any) -> Any:
         return portable(json.loads(json.dumps(value)))
     except (TypeError, ValueError):
         return None
-
-
-def _page(value: Any) -> Page:
-    page = Page.model_validate(value)
-    if page.format > FORMAT:
-        raise UsageError(f"this run's journal has format {page.format}; upgrade Countermand")
-    return page

@@ -5,13 +5,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
-from temporalio.service import RPCError
+from temporalio.client import Client, WorkflowExecution
 
-from countermand.client import fleet, orphans, truth
+from countermand.client import fleet, orphans, resets, truth
 from countermand.client.cancels import status_of
 from countermand.client.repairs import can_match, quoted
-from countermand.client.rpc import is_encoded, is_gone
+from countermand.client.rpc import is_encoded
 from countermand.model import names
 from countermand.model.errors import UsageError
 from countermand.model.messages import ORPHANED, Status
@@ -61,11 +60,13 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
     async for run in client.list_workflows(await _query(client, wanted), page_size=200):
         if not orphans.is_ours(run):
             continue
-        seen.add(names.follow_up_id(run.id, run.run_id))
+        seen.add(run.run_id)
         # A child that is stuck or orphaned may be so while its root looks well.
         in_trouble = wanted.needs_attention or wanted.canceling_over is not None
         shown = run.parent_id is None or wanted.children or in_trouble
-        if shown and wanted.admits(listed := await _listed(client, run)):
+        if not (shown and wanted.admits(listed := await _listed(client, run))):
+            continue
+        if listed.clean is not False or not await resets.was_reset(client, run.id, run.run_id):
             yield listed
     if wanted.needs_attention:
         async for listed in _past_retention(client, seen):
@@ -121,19 +122,14 @@ async def _listed(client: Client, run: WorkflowExecution) -> Listed:
     elif status.state == "canceling" and status.canceled_at is not None:
         listed.canceling_since = datetime.fromtimestamp(status.canceled_at, UTC)
     if listed.clean is False:
-        try:
-            follow_up = client.get_workflow_handle(names.follow_up_id(run.id, run.run_id))
-            listed.clean = (await follow_up.describe()).status == WorkflowExecutionStatus.COMPLETED
-        except RPCError as error:
-            if not is_gone(error):
-                raise
+        listed.clean = await orphans.is_clean_now(client, run)
     return listed
 
 
 async def _past_retention(client: Client, seen: set[str]) -> AsyncIterator[Listed]:
     query = f"WorkflowType = '{names.FOLLOW_UP}' AND ExecutionStatus = 'Running'"
     async for follow_up in client.list_workflows(query):
-        if follow_up.id not in seen and (
+        if follow_up.id.rpartition("/")[2] not in seen and (
             ledger := await truth.read_follow_up(client, follow_up.id)
         ):
             root = ledger.root

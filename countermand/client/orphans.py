@@ -3,12 +3,11 @@
 from collections.abc import AsyncIterator
 from datetime import timedelta
 
-from temporalio.client import Client, WorkflowExecution
-from temporalio.service import RPCError
+from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
-from countermand.client import fleet
+from countermand.client import fleet, resets
 from countermand.client.repairs import quoted
-from countermand.client.rpc import is_gone
+from countermand.client.rpc import describe, follow_up_id
 from countermand.model import names
 
 # Listing lags behind closing, so each sweep looks this far behind the start of the last.
@@ -36,33 +35,24 @@ def query(searchable: bool) -> str:
     return "ExecutionStatus IN ('Terminated', 'TimedOut', 'Failed')"
 
 
-async def unswept(client: Client, task_queue: str) -> AsyncIterator[WorkflowExecution]:
-    """The orphans with no follow-up, of those that closed since the last sweep that succeeded."""
+async def candidates(client: Client, task_queue: str) -> AsyncIterator[WorkflowExecution]:
+    """The orphans that closed since the last sweep that succeeded."""
     on_queue = f"TaskQueue = {quoted(task_queue)}"
     conditions = [on_queue, query(await fleet.is_searchable(client))]
     sweeps = f"{on_queue} AND WorkflowType = '{names.SWEEP}' AND ExecutionStatus = 'Completed'"
     async for last in client.list_workflows(sweeps, limit=1, page_size=1):
         conditions.append(f"CloseTime > '{(last.start_time - _OVERLAP).isoformat()}'")
     async for run in client.list_workflows(" AND ".join(conditions)):
-        if is_orphan(run) and not await _is_handled(client, run):
+        if is_orphan(run):
             yield run
 
 
-async def _is_handled(client: Client, run: WorkflowExecution) -> bool:
-    try:
-        await client.get_workflow_handle(names.follow_up_id(run.id, run.run_id)).describe()
-    except RPCError as error:
-        if not is_gone(error):
-            raise
-    else:
-        return True
-    # A reset terminates a run and carries on in another, which still owns all that it started.
-    try:
-        latest = await client.get_workflow_handle(run.id).describe()
-        this = await client.get_workflow_handle(run.id, run_id=run.run_id).describe()
-    except RPCError as error:
-        if not is_gone(error):
-            raise
-        return True
-    first = this.raw_info.first_run_id
-    return latest.run_id != run.run_id and latest.raw_info.first_run_id == first
+async def is_handled(client: Client, run: WorkflowExecution) -> bool:
+    has_follow_up = await describe(client, await follow_up_id(client, run.id, run.run_id))
+    return has_follow_up is not None or await resets.was_reset(client, run.id, run.run_id)
+
+
+async def is_clean_now(client: Client, run: WorkflowExecution) -> bool:
+    """Whether the follow-up of a run that closed unclean has finished."""
+    follow_up = await describe(client, await follow_up_id(client, run.id, run.run_id))
+    return follow_up is not None and follow_up.status == WorkflowExecutionStatus.COMPLETED

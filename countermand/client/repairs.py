@@ -9,7 +9,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from countermand.client import truth
-from countermand.client.rpc import is_gone
+from countermand.client.rpc import follow_up_id, is_gone
 from countermand.model import aftermath, names
 from countermand.model.errors import UsageError, clip
 from countermand.model.ledger import Ledger
@@ -27,7 +27,7 @@ async def follow_up(client: temporal.Client, run: Execution, task_queue: str) ->
         await client.start_workflow(
             names.FOLLOW_UP,
             run.plain(),
-            id=names.follow_up_id(run.run, run.execution),
+            id=await follow_up_id(client, run.run, run.execution),
             task_queue=task_queue,
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
             static_summary=f"what {code(run.run, 100)} left behind",
@@ -49,12 +49,12 @@ def can_match(text: str) -> bool:
 
 async def survivor(client: temporal.Client, run: str) -> tuple[Ledger, str] | None:
     """The ledger and execution of a run that is past retention, from its follow-up."""
-    prefix = names.follow_up_id(run, "")
-    narrowed = f"WorkflowId STARTS_WITH {quoted(prefix)}"
+    prefixes = (names.follow_up_id(run, ""), names.long_follow_up_id(run, ""))
+    narrowed = " OR ".join(f"WorkflowId STARTS_WITH {quoted(each)}" for each in prefixes)
     query = narrowed if can_match(run) else f"WorkflowType = '{names.FOLLOW_UP}'"
     async for found in client.list_workflows(query):
-        execution = found.id.removeprefix(prefix)
-        if "/" not in execution and (ledger := await truth.read_follow_up(client, found.id)):
+        start, _, execution = found.id.rpartition("/")
+        if f"{start}/" in prefixes and (ledger := await truth.read_follow_up(client, found.id)):
             return ledger, execution
     return None
 
@@ -88,7 +88,8 @@ async def order(
                 await follow_up(client.temporal, execution, closed.task_queue)
         keys = [entry.key for entry in entries if entry.owner == owner]
         repair = Repair(action=action, keys=keys, by=by and clip(by, 200), note=note and clip(note))
-        handle = client.temporal.get_workflow_handle(names.follow_up_id(owner, execution.execution))
+        id = await follow_up_id(client.temporal, owner, execution.execution)
+        handle = client.temporal.get_workflow_handle(id)
         try:
             await handle.execute_update(names.REPAIR, repair.plain())
         except RPCError as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 from temporalio.client import (
     Client,
+    WorkflowExecutionDescription,
     WorkflowHandle,
     WorkflowHistoryEventFilterType,
     WorkflowUpdateRPCTimeoutOrCancelledError,
@@ -14,7 +15,7 @@ from temporalio.client import (
 from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.model import limits
+from countermand.model import limits, names
 from countermand.model.errors import (
     CountermandError,
     Unavailable,
@@ -62,6 +63,30 @@ def is_encoded(error: KeyError) -> bool:
 def is_gone(error: RPCError) -> bool:
     """The workflow has closed, or there never was one."""
     return error.status == RPCStatusCode.NOT_FOUND
+
+
+async def describe(
+    client: Client, id: str, execution: str | None = None
+) -> WorkflowExecutionDescription | None:
+    """None if there is no such workflow, or can be none because the id is too long."""
+    try:
+        return await client.get_workflow_handle(id, run_id=execution).describe()
+    except RPCError as error:
+        if is_gone(error) or (error.status == RPCStatusCode.INVALID_ARGUMENT and _is_long(id)):
+            return None
+        raise
+
+
+def _is_long(id: str) -> bool:
+    return names.fitted(id) != id
+
+
+async def follow_up_id(client: Client, run: str, execution: str) -> str:
+    """The id that a run's follow-up has, or will have. 0.1.0 did not shorten it."""
+    long = names.long_follow_up_id(run, execution)
+    if _is_long(long) and await describe(client, long):
+        return long
+    return names.follow_up_id(run, execution)
 
 
 async def until_closed(run: WorkflowHandle[Any, Any]) -> None:

@@ -19,13 +19,14 @@ from countermand.client.audit import Audit, audit
 from countermand.client.rpc import is_gone, translated, until_closed
 from countermand.model import names
 from countermand.model.aftermath import path_at_home
-from countermand.model.errors import TooLate, UnknownRun, UsageError
+from countermand.model.errors import Lost, TooLate, UnknownRun, UsageError
 from countermand.model.events import Event
 from countermand.model.forecast import Forecast, forecast
 from countermand.model.messages import CLIENT_REQUESTED, Answer, CancelRequest, Receipt
 from countermand.model.outcome import Outcome, outcome_of
 from countermand.model.questions import addressee, choose
 from countermand.model.values import Artifact
+from countermand.settings.converter import store_failure
 
 if TYPE_CHECKING:
     from countermand.client.client import Client
@@ -67,7 +68,7 @@ class Run:
                 return await cancels.cancel_child(self._temporal, self.id, child, request)
             if before_start and await cancels.withdraw(self._client, self.id, request):
                 return Receipt(answer="accepted")
-            return await cancels.cancel(self._handle, await self._describe(), request)
+            return await cancels.cancel(self._temporal, await self._describe(), request)
 
     async def forecast(self, child: str | None = None) -> Forecast:
         """What a cancel would stop, undo and leave now. Nothing is sent."""
@@ -201,12 +202,10 @@ class Run:
         )
         if ended_itself and names.JOURNAL not in memo and names.OUTCOME not in memo:
             raise UnknownRun(f"{self.id} is a {run.workflow_type} workflow, and not a delegation")
-        if _has_outcome(run):
-            settled = Outcome.model_validate(await run.memo_value(names.OUTCOME))
-            if settled.clean:
-                return settled
+        if _has_outcome(run) and (settled := await _stored_outcome(run)) and settled.clean:
+            return settled
         ledger = (await truth.read(self._temporal, self.id, run.run_id)).ledger
-        if settled is None and ledger.root.settled_at is not None:
+        if not _has_outcome(run) and ledger.root.settled_at is not None:
             run = await self._describe()
             if _has_outcome(run):
                 return await self._so_far(run)
@@ -214,7 +213,19 @@ class Run:
         if settled is not None:
             outcome.result, outcome.timing = settled.result, settled.timing
             outcome.artifacts = artifacts.keep_references(outcome.artifacts, settled.artifacts)
+        elif _has_outcome(run):
+            outcome.warnings = [*(outcome.warnings or ()), "the store has lost the result"]
         return outcome
+
+
+async def _stored_outcome(run: WorkflowExecutionDescription) -> Outcome | None:
+    """None if the store has lost it. The run's history says the same, less the result."""
+    try:
+        return Outcome.model_validate(await run.memo_value(names.OUTCOME))
+    except Exception as error:
+        if isinstance(store_failure(error), Lost):
+            return None
+        raise
 
 
 def _has_outcome(run: WorkflowExecutionDescription) -> bool:

@@ -7,9 +7,10 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from countermand.client.history import History
-from countermand.client.rpc import is_gone
-from countermand.model import aftermath, names
+from countermand.client.rpc import follow_up_id, is_gone
+from countermand.model import aftermath
 from countermand.model.entry import Entry
+from countermand.model.errors import Unavailable
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Execution, Sighting
 from countermand.model.outcome import unclean
@@ -37,8 +38,10 @@ async def read(client: Client, run: str, execution: str | None = None) -> Truth:
     history = await History(client, run, execution).read()
     assert history.execution is not None
     truth = Truth(history.ledger, history, executions={run: history.execution})
+    if history.failure is not None and not truth.closed:
+        aftermath.strand(truth.ledger, history.failure, history.cancels)
     if truth.closed and unclean(truth.ledger, truth.ledger.root):
-        later = await read_follow_up(client, names.follow_up_id(run, history.execution))
+        later = await read_follow_up(client, await follow_up_id(client, run, history.execution))
         if later is not None:
             truth.ledger = later
     children = aftermath.unsettled_children(truth.ledger)
@@ -60,6 +63,8 @@ def sighting(child: Entry, below: Truth | None) -> Sighting:
 async def read_follow_up(client: Client, follow_up: str) -> Ledger | None:
     try:
         return (await History(client, follow_up).read()).narrator.ledger
+    except Unavailable:
+        return None  # The store lacks what it inherited, so the run's own ledger is all there is.
     except RPCError as error:
         if is_gone(error):
             return None
@@ -69,10 +74,14 @@ async def read_follow_up(client: Client, follow_up: str) -> Ledger | None:
 async def read_child(client: Client, child: Entry) -> Truth | None:
     """None if it never started, or Temporal no longer has it."""
     assert child.run_id is not None
-    try:
-        below = await read(client, child.run_id)
-    except RPCError as error:
-        if is_gone(error):
-            return None
-        raise
-    return below if below.ledger.root.key == child.key else None
+    # The latest run carries on from a reset. But it may be another, which has used the id since.
+    for execution in dict.fromkeys((None, child.execution)):
+        try:
+            below = await read(client, child.run_id, execution)
+        except RPCError as error:
+            if is_gone(error):
+                return None
+            raise
+        if below.ledger.root.key == child.key:
+            return below
+    return None

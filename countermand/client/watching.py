@@ -72,7 +72,7 @@ class Tree:
         try:
             async for record, events in history.events(wait=True):
                 if (child := _child_in(record, history, self._client)) is not None:
-                    name = _join(path, child.run.removeprefix(history.run + "/"))
+                    name = _join(path, history.path_of_child(child.run) or "")
                     if "started" in kind(record):
                         waiting[name] = child
                     else:
@@ -101,7 +101,7 @@ def _child_in(record: HistoryEvent, parent: History, client: Client) -> History 
     if not kind(record).startswith("child_workflow_execution_"):
         return None
     child = getattr(record, kind(record)).workflow_execution
-    if not child.workflow_id.startswith(parent.run + "/"):
+    if parent.path_of_child(child.workflow_id) is None:
         return None
     return History(client, child.workflow_id, child.run_id)
 

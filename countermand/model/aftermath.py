@@ -1,10 +1,10 @@
 """What becomes of a ledger once its run has closed: orphans, take-overs and repairs."""
 
-from countermand.model import standing, winddown
+from countermand.model import journal, standing, winddown
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError
 from countermand.model.ledger import Ledger
-from countermand.model.messages import ORPHANED, Repair, Sighting
+from countermand.model.messages import ORPHANED, CancelRequest, Repair, Sighting
 from countermand.model.news import graft
 from countermand.model.outcome import unclean
 from countermand.model.values import Reason
@@ -29,6 +29,20 @@ def orphan(ledger: Ledger, how: str, closed_at: float) -> None:
             ledger.change(entry, overdue=True, told=False, obstacle=f"its run {how}")
         elif winddown.owes_undo(entry):
             ledger.change(entry, undo_state="held")
+
+
+def strand(ledger: Ledger, failure: str, cancels: list[CancelRequest]) -> None:
+    """Describe an open run whose workflow task fails, with the cancels that it cannot see."""
+    root = ledger.root
+    for request in cancels:
+        top = root if request.child is None else ledger.find(request.child)
+        if top is root and root.verdict is None and root.committed is None:
+            winddown.abandon(ledger, root, request.reason, 0)
+        elif top is not None and top is not root and ledger.owns(top) and not top.decided:
+            ledger.change(top, on_cancel="cancel")
+            winddown.abandon(ledger, top, request.reason, 0)
+    owed = "; the undos are owed until it is mended or terminated" * (root.reason is not None)
+    journal.warn(ledger, f"the run is stranded, for its workflow task fails: {failure}{owed}")
 
 
 def take_over(ledger: Ledger, stop_by: float) -> None:

@@ -44,6 +44,12 @@ class Call(Record):
     cwd: str | None = None
     question: str | None = None
     """For `answer`: the `question` of the report that is being answered."""
+    resent: bool = False
+    """An earlier send may have begun a task other than this one."""
+    unplaced: bool = False
+    """Nobody knows yet which task took the latest answer."""
+    lost_answer: bool = False
+    """Nobody learned which task took an earlier answer."""
     reason: Reason | None = None
     """For `stop`."""
     stop_by: float | None = None
@@ -105,5 +111,9 @@ class Report(Record):
     """The task queue of the worker for which the task is `local`."""
     read_back: bool = False
     """This comes from `stop`, not from the watcher."""
+    caught: bool = False
+    """The task was stopped for a cancel that its run has yet to see."""
+    unseen: bool = False
+    """This is of a step: an attempt passed its time-out, and nobody saw it end."""
     root_cancel: RootCancel | None = None
     """With an end or a fault: the root may have caused it, so the run must wind down too."""

@@ -4,11 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from countermand.model.calls import OnCancel
+from countermand.model.calls import Call, OnCancel
 from countermand.model.states import ENDED, LIVE, Phase
 from countermand.model.values import Budget, Reason, Record, Spend
 
 Kind = Literal["delegation", "branch", "group", "step", "agent", "question"]
+RawCall = Literal["activity", "workflow", "nexus"]
 Verdict = Literal["completed", "canceled", "failed"]
 UndoState = Literal["running", "done", "failed", "held"]
 Label = Annotated[str, Field(min_length=1, max_length=200)]
@@ -43,6 +44,8 @@ class Entry(Record):
     wait_for_clean: bool = False
     on_cancel: OnCancel = "cancel"
     adopt: bool = False
+    provisional: bool = False
+    """A child delegation in a race or a quorum that it has not won. It counts as adopted."""
     contest: bool = False
     """A race or a quorum."""
     timeout: float | None = None
@@ -50,6 +53,13 @@ class Entry(Record):
     input: Any = None
     result: Any = None
     """Like `input`, kept only where an undo will need it."""
+    input_lost: bool = False
+    result_lost: bool = False
+    """The store no longer has the value."""
+    raw: RawCall | None = None
+    """The code made this step with one of Temporal's own calls, and not through its Saga."""
+    unused: bool = False
+    """The code made it, and never awaited it."""
 
     # The wind-down.
     reason: Reason | None = None
@@ -62,6 +72,10 @@ class Entry(Record):
     """Nothing waits for it any longer, though it has not been seen to end."""
     detached: bool = False
     obstacle: str | None = None
+    unseen: bool = False
+    """An attempt at this step passed its time-out, and nobody saw that attempt end."""
+    behind_commit: bool = False
+    """It came before something that took effect after a commit, in a history that was cut off."""
     undo_state: UndoState | None = None
     undo_error: str | None = None
     released: bool = False
@@ -81,6 +95,8 @@ class Entry(Record):
     answered: bool = False
     unplaced: bool = False
     """An answer is out, which some agents take as a new task, and its fate is not known yet."""
+    lost_answer: bool = False
+    """An answer was still unplaced when the next one was given."""
     watched: bool = False
     streaming: bool = False
     last_word: bool = False
@@ -95,6 +111,11 @@ class Entry(Record):
     # A delegation: the run itself, or a child.
     run_id: str | None = None
     """Its workflow id."""
+    execution: str | None = None
+    """Temporal's id for its first run, which tells it from a later use of the workflow id."""
+    cut_off: bool = False
+    """The run was reset, and has yet to take in what the history that was cut off had started."""
+    warnings: list[str] = Field(default_factory=list)
     verdict: Verdict | None = None
     cause: Reason | None = None
     """The reason that a child gives for itself."""
@@ -126,3 +147,20 @@ class Entry(Record):
     def decided(self) -> bool:
         """It has succeeded or never will."""
         return self.phase in ENDED or self.error is not None or self.reason is not None
+
+    def call(self, **fields: Any) -> Call:
+        """What an adapter needs to know of this agent's task."""
+        return Call(
+            key=self.key,
+            agent=self.target,
+            run=self.owner,
+            context_id=self.context_id or self.key,
+            task_id=self.task_id,
+            on_cancel=self.on_cancel,
+            question=self.question_id if self.answered else None,
+            resent=self.in_doubt,
+            unplaced=self.unplaced,
+            lost_answer=self.lost_answer,
+            turn=self.turn,
+            **fields,
+        )

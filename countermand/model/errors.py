@@ -6,6 +6,7 @@
         UnknownRun        no run has this id
       TooLate             an answer came after its question had been cancelled or answered
       Unavailable         Temporal, a worker or the store cannot be reached
+        Lost              the store can be reached, and no longer has a value
       WorkFailed          catchable inside a delegation
         StepFailed
         ChildFailed
@@ -38,6 +39,10 @@ class TooLate(CountermandError):
 
 class Unavailable(CountermandError):
     """Something that Countermand needs cannot be reached."""
+
+
+class Lost(Unavailable):
+    """A value that was in the store is missing or damaged."""
 
 
 class WorkFailed(CountermandError):

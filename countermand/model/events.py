@@ -54,11 +54,12 @@ class Narrator:
         if self.ledger is None:
             self.ledger = Ledger(Entry.model_validate(page.changes[0]))
         # A page is one moment, so nothing is told of an entry until all of it has been applied.
-        entries = [self.ledger.redo(change) for change in page.changes]
+        entries = [self.ledger.redo(change) or self.ledger.root for change in page.changes]
         begins = self._state is None or state_of(self.ledger) == "canceling"
         events, done = self._run_state() if begins else [], 0
         for before, report in page.output:
-            events += self._changes(entries[done:before]) + self._hear(report)
+            events += self._changes(entries[done:before])
+            events += self._hear(report) if report.key in self.ledger.entries else []
             done = before
         return events + self._changes(entries[done:]) + self._run_state()
 
@@ -69,6 +70,8 @@ class Narrator:
 
     def notice(self, notice: Notice) -> list[Event]:
         assert self.ledger is not None
+        if notice.key not in self.ledger.entries:
+            return []  # A reset repeats the signals of the history that it cut off.
         with self.ledger.quietly():
             take_notice(self.ledger, notice)
         child = self.ledger.entries[notice.key]
@@ -122,13 +125,14 @@ class Narrator:
 
 
 def _status(entry: Entry, source: str) -> Event:
-    is_child = entry.kind in ("agent", "branch", "delegation")
+    is_step = standing.is_step(entry)
+    is_child = not is_step and entry.kind != "question"
     return Event(
         type="status",
         source=source,
         kind=kind_of(entry),
         state=standing.state(entry),
         stop=standing.stop(entry) if is_child else None,
-        effect=standing.effect(entry) if entry.kind == "step" or entry.undo else None,
+        effect=standing.effect(entry) if is_step or entry.undo else None,
         text=standing.detail(entry),
     )

@@ -34,7 +34,7 @@ def forecast(ledger: Ledger, top: Entry, answer: str) -> Forecast:
         if entry.phase in ("queued", "unsent"):
             continue
         if entry.live and entry.kind in ("step", "agent", "delegation") and path:
-            let_finish = entry.kind == "step" or entry.committed is not None
+            let_finish = standing.is_step(entry) or entry.committed is not None
             if let_finish or (entry.on_cancel == "finish" and entry is not top):
                 result.wait_for.append(path)
             elif why is None:
@@ -60,7 +60,7 @@ def _spared(entry: Entry, insist: bool) -> str | None:
         finishes = entry.phase == "completed" or (entry.on_cancel == "finish" and not insist)
         if entry.committed is not None:
             return "committed"
-        return "not adopted" if finishes and not entry.adopt else None
+        return "not adopted" if finishes and not (entry.adopt or entry.provisional) else None
     if entry.irreversible:
         return "irreversible"
     took_effect = standing.effect(entry) == "kept" or (entry.kind == "step" and entry.live)

@@ -36,6 +36,8 @@ class Page(Record):
     changes: list[dict[str, Any]] = Field(default_factory=list)
     output: list[tuple[int, Report]] = Field(default_factory=list)
     """Each with the number of changes that come before it."""
+    apart: dict[str, list[str]] = Field(default_factory=dict)
+    """By key, the fields that are too large for the page, and are in one of their own."""
 
 
 class Snapshot(Record):
@@ -254,11 +256,15 @@ class Ledger:
         self._changed, self._published = {}, []
         return page
 
-    def redo(self, change: dict[str, Any]) -> Entry:
-        """Apply one change from a page."""
+    def redo(self, change: dict[str, Any]) -> Entry | None:
+        """Apply one change from a page. None if the entry was made in a page that is lost."""
         patch = Entry.model_validate(change)
         with self.quietly():
             if (entry := self.entries.get(patch.key)) is None:
+                if patch.parent is None:
+                    return None
+                if patch.parent not in self.entries:
+                    patch.parent = self.root.key
                 self.add(patch)
                 return patch
             self.change(entry, **{name: getattr(patch, name) for name in patch.model_fields_set})

@@ -12,18 +12,24 @@ NAME_LENGTH = 100
 NESTING = 64
 """Levels of lists and objects in one value."""
 ID_BYTES = 900
-"""A run's id, a child's included. Temporal allows 1,000, and ids of ours are built on it."""
+"""A run's id. Temporal allows 1,000 unless the server says less."""
+DERIVED_ID_BYTES = 255
+"""An id that we build from another. Every server takes this much, those on SQL included."""
 SOURCE_BYTES = 100 * MIB
 """The output of one agent, or all that one scope emits."""
 OUTPUT_BYTES = 256 * MIB
 """The output that one workflow holds. A child delegation's large parts do not count."""
 INLINE_BYTES = 128 * 1024
 """A larger value goes to the store."""
+FACTS_BYTES = 3 * MIB // 2
+"""Ids never go to the store, so a message of ids may take this much."""
 HISTORY_EVENTS = 45_000
 HISTORY_BYTES = 20 * MIB
 SIGNALS = 9_000
 TASK_BYTES = 3 * MIB // 2
 """Arguments sent from one workflow task. Its whole reply must fit gRPC's 4 MiB."""
+ATTEMPT_SLACK = 2.0
+"""Seconds that a worker has to end an attempt past its time-out, before Temporal gives it up."""
 HOST_WAIT = 120
 """Seconds that work pinned to a host waits for one of its workers."""
 

@@ -1,13 +1,16 @@
 """What callers, parents and children send to a run, and what our activities take."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from countermand.model.calls import Call
 from countermand.model.durations import Seconds
+from countermand.model.entry import Entry
 from countermand.model.errors import clip
 from countermand.model.ledger import Snapshot
+from countermand.model.states import Phase
 from countermand.model.values import Budget, Reason, Record, Spend
 
 CLIENT_REQUESTED = "client-requested"
@@ -124,6 +127,15 @@ class CancelRequest(Record):
         return Reason(code=self.code, by=self.by, note=self.note)
 
     @classmethod
+    def from_cause(cls, text: str) -> Self:
+        """From the reason of Temporal's own cancel, which is always of the whole run."""
+        try:
+            value = json.loads(text) if text.startswith("{") else text
+        except (ValueError, RecursionError):
+            value = text
+        return cls.read(value).model_copy(update={"child": None})
+
+    @classmethod
     def read(cls, value: object) -> Self:
         """Make the best of whatever came with a cancel. A bad argument must not lose it."""
         if not isinstance(value, dict):
@@ -191,6 +203,37 @@ class Batch(Record):
     unwinding: bool = False
     """The whole run has been cancelled, or has failed."""
     route: Route | None = None
+    execution: str | None = None
+    """The one that scheduled it. After a reset, Temporal hands the same batch out for another."""
+    owner: Execution | None = None
+    """The run that gets the reports, if that is not the workflow which scheduled the batch."""
+
+
+class Stops(Record):
+    """The tasks to stop for a run that cannot do it."""
+
+    owner: Execution
+    task_queue: str
+    grace: float
+    tasks: list[Entry]
+
+
+class StepHeader(Record):
+    """What the worker of a step's attempt needs to know. It travels as a header."""
+
+    key: str
+    task_queue: str
+    """The run's."""
+    timeout: float | None = None
+    """After how long the worker ends the attempt. Temporal's own time-out is a little later."""
+    has_undo: bool = False
+
+
+class WorkflowEnd(Record):
+    """How a raw child workflow stands. With no `phase`, it is still open."""
+
+    phase: Phase | None = None
+    unclean: str | None = None
 
 
 class Estate(Record):

@@ -2,6 +2,8 @@
 
 import hashlib
 
+from countermand.model import limits
+
 TASK_QUEUE = "countermand"
 
 # Memo keys.
@@ -9,6 +11,7 @@ OPTIONS = "countermand"
 LINK = "countermand.parent"
 STATUS = "countermand.status"
 JOURNAL = "countermand.journal"
+VALUES = "countermand.values"
 OUTCOME = "countermand.outcome"
 LEDGER = "countermand.ledger"
 TOLD = "countermand.told"
@@ -46,6 +49,17 @@ FIND_HOST = "countermand.find-host"
 INHERIT = "countermand.inherit"
 LOOK_IN = "countermand.look-in"
 FIND_ORPHANS = "countermand.find-orphans"
+READ_CUT_OFF = "countermand.read-cut-off"
+CHECK_WORKFLOW = "countermand.check-workflow"
+CHECK_ATTEMPTS = "countermand.check-attempts"
+
+# Headers.
+STEP = "countermand.step"
+
+# Patches.
+PATCH = "countermand.0.2"
+RESET_PATCH = "countermand.reset"
+FIRST_TASK_RESET_PATCH = "countermand.first-task-reset"
 
 # Workflows of our own. No delegation's name may start with the prefix.
 PREFIX = "countermand."
@@ -54,11 +68,30 @@ SUPERSEDE = "countermand.supersede"
 WITHDRAWN = "countermand.withdrawn"
 FOLLOW_UP = "countermand.follow-up"
 SWEEP = "countermand.sweep"
+STOP_STRANDED = "countermand.stop-stranded"
 
 # Failure types.
 NO_EFFECT = "NoEffect"
+NO_EFFECT_THIS_ATTEMPT = "NoEffectThisAttempt"
+TIMED_OUT = "TemporalTimeout:StartToClose"
+"""The worker ended the attempt. A retry policy knows Temporal's own time-out by the same name."""
+OVERRAN = "countermand.Overran"
+"""The worker could not end the attempt, which went on past its time-out."""
 TOO_LATE = "TooLate"
 DELEGATION_FAILED = "DelegationFailed"
+
+_EXECUTION_BYTES = 36
+_SCHEDULE_ID_BYTES = 200
+"""Temporal builds longer ids on a schedule's."""
+
+
+def fitted(id: str, size: int = limits.DERIVED_ID_BYTES) -> str:
+    """`id` if it takes no more than `size` bytes, and otherwise its start and a hash of it."""
+    encoded = id.encode()
+    if len(encoded) <= size:
+        return id
+    digest = hashlib.sha256(encoded).hexdigest()[:24]
+    return f"{encoded[: size - len(digest) - 1].decode(errors='ignore')}~{digest}"
 
 
 def control_queue(task_queue: str) -> str:
@@ -73,12 +106,12 @@ def watch_queue(task_queue: str) -> str:
 
 def host_queue(task_queue: str, host: str | None) -> str:
     """The part of a queue that only the workers of one host serve."""
-    return task_queue if host is None else f"{task_queue}@{host}"
+    return task_queue if host is None else fitted(f"{task_queue}@{host}")
 
 
 def holder_queue(task_queue: str, worker: str) -> str:
     """One worker's own, for work whose only handle is that worker's connection."""
-    return f"{task_queue}.worker.{worker}"
+    return fitted(f"{task_queue}.worker.{worker}")
 
 
 def undo_id(key: str) -> str:
@@ -87,16 +120,26 @@ def undo_id(key: str) -> str:
 
 
 def catalog_id(task_queue: str) -> str:
-    return f"{CATALOG}/{task_queue}"
+    return fitted(f"{CATALOG}/{task_queue}")
 
 
 def sweep_id(task_queue: str) -> str:
-    return f"{SWEEP}/{task_queue}"
+    return fitted(f"{SWEEP}/{task_queue}", _SCHEDULE_ID_BYTES)
 
 
 def follow_up_id(run: str, execution: str) -> str:
     """`execution` is Temporal's run id: a follow-up may outlast the retention of its run's id."""
+    start = fitted(f"{FOLLOW_UP}/{run}", limits.DERIVED_ID_BYTES - _EXECUTION_BYTES - 1)
+    return f"{start}/{execution}"
+
+
+def long_follow_up_id(run: str, execution: str) -> str:
+    """What 0.1.0 called a follow-up. It differs from `follow_up_id` only if it does not fit."""
     return f"{FOLLOW_UP}/{run}/{execution}"
+
+
+def stop_stranded_id(execution: str) -> str:
+    return f"{STOP_STRANDED}/{execution}"
 
 
 def supersede_id(delegation: str, principal: str | None, key: str) -> str:

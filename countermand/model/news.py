@@ -3,6 +3,7 @@
 The workflow and every reader of its history apply the same news through these functions.
 """
 
+from countermand.model import winddown
 from countermand.model.calls import Report
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger, Snapshot
@@ -25,6 +26,9 @@ _FROM_A_CHILD = (
 def hear(ledger: Ledger, report: Report) -> list[Chunk]:
     """Apply one report. Gives the output in it that was news."""
     entry = ledger.entries[report.key]
+    if report.unseen:
+        ledger.change(entry, unseen=True)
+        return []
     if report.task_id not in (None, entry.task_id):
         current = not report.read_back and report.turn == entry.turn
         if entry.task_id is None or (entry.live and current):
@@ -42,7 +46,7 @@ def hear(ledger: Ledger, report: Report) -> list[Chunk]:
         "streaming": report.streaming,
     }
     ledger.change(entry, **{name: value for name, value in known.items() if value})
-    if report.root_cancel is not None and entry.live:
+    if (report.caught or report.root_cancel is not None) and entry.live:
         ledger.change(entry, caught=True)
     if report.usage is not None:
         ledger.change(entry, spend=report.usage.at_least(entry.spend or Spend()))
@@ -147,12 +151,7 @@ def graft(ledger: Ledger, below: Snapshot) -> None:
     ledger.change(child, cause=theirs.reason, spend_below=None, asking=False)
     if theirs.verdict == "failed":
         ledger.change(child, error=theirs.error)
-    adopted = (
-        child.adopt
-        and theirs.verdict == "completed"
-        and theirs.settled_at is not None
-        and theirs.committed is None
-    )
+    adopted = child.adopt and winddown.can_be_adopted(child)
     for entry in below.entries[1:]:
         known = ledger.entries.get(entry.key)
         if known is not None and known.owner != entry.owner:
@@ -166,3 +165,5 @@ def graft(ledger: Ledger, below: Snapshot) -> None:
             ledger.change(known, **dict(entry))
     for key, chunks in below.output.items():
         ledger.write(ledger.entries[key], chunks)
+    if child.provisional and child.reason is not None and child.stop_by is not None:
+        winddown.abandon(ledger, child, child.reason, child.stop_by)  # It has lost already.

@@ -82,6 +82,8 @@ class Outcome(Record):
     spend: Cost = Field(default_factory=Cost)
     committed: bool = False
     questions: list[Question] = Field(default_factory=list)
+    warnings: list[str] | None = _optional()
+    """What keeps the run from going on, or this Outcome from being whole."""
 
     @property
     def settled(self) -> bool:
@@ -141,6 +143,7 @@ def outcome_of(ledger: Ledger) -> Outcome:
         spend=_cost(ledger),
         committed=root.committed is not None,
         questions=[question_of(ledger, entry) for entry in open_questions(ledger)],
+        warnings=root.warnings or None,
     )
 
 
@@ -193,7 +196,7 @@ def source_of(ledger: Ledger, entry: Entry) -> str:
 
 
 def kind_of(entry: Entry) -> str:
-    return entry.protocol or entry.kind
+    return "workflow" if entry.raw == "workflow" else entry.protocol or entry.kind
 
 
 def _artifacts(ledger: Ledger, entry: Entry) -> list[Artifact]:
@@ -206,7 +209,7 @@ def _artifacts(ledger: Ledger, entry: Entry) -> list[Artifact]:
 def _scope(ledger: Ledger, scope: Entry) -> tuple[list[Step], list[Child]]:
     steps, children = [], []
     for entry in ledger.members(scope):
-        if entry.kind == "step":
+        if standing.is_step(entry):
             steps.append(
                 Step(name=entry.name, effect=standing.effect(entry), detail=standing.detail(entry))
             )

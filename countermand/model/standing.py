@@ -28,11 +28,16 @@ def effect(entry: Entry) -> str:
         return _UNDO_EFFECTS.get(entry.undo_state or "", "undo-due")
     if entry.phase == "completed":
         return "irreversible" if entry.irreversible else "kept"
-    if entry.irreversible or entry.undo is not None:
+    if entry.irreversible or entry.undo is not None or entry.unseen:
         return "unknown"
-    # An agent that was stopped half way, or a step that was not seen to end, did whatever it did.
-    unseen = entry.overdue and entry.phase == "canceled"
-    return "kept" if entry.kind == "agent" or unseen else "none"
+    # An agent that was stopped half way, or a step that outlasted its run, did whatever it did.
+    outlasted = entry.overdue and entry.phase == "canceled"
+    return "kept" if entry.kind == "agent" or outlasted else "none"
+
+
+def is_step(entry: Entry) -> bool:
+    """Whether an Outcome lists it among the steps. A raw child workflow is among the children."""
+    return entry.kind == "step" and entry.raw != "workflow"
 
 
 def stop(entry: Entry) -> str | None:
@@ -43,7 +48,7 @@ def stop(entry: Entry) -> str | None:
         return "detached"
     if entry.live:
         return "unconfirmed" if entry.overdue else None
-    if entry.kind == "delegation" and entry.unclean is not None:
+    if entry.run_id is not None and entry.unclean is not None:
         return "unconfirmed"
     if not entry.caught:
         return None
@@ -77,6 +82,12 @@ def detail(entry: Entry) -> str | None:
         return entry.resolved
     notes = [_why_unconfirmed(entry) if entry.live and entry.overdue else None]
     notes += [entry.unclean, entry.undo_error, entry.error]
+    if entry.unseen and effect(entry) == "unknown":
+        notes.append("an attempt passed its time-out and was not seen to end")
+    if entry.unused:
+        notes.append("not started: it was never awaited")
+    if entry.result_lost:
+        notes.append("the store has lost its result")
     return "; ".join(dict.fromkeys(note for note in notes if note)) or None
 
 

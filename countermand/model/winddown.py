@@ -38,11 +38,20 @@ class Plan:
 
 def abandon(ledger: Ledger, top: Entry, reason: Reason, stop_by: float) -> None:
     """Set the token of `top` and of all below it. The first reason wins."""
-    for entry in ledger.subtree(top):
-        if entry.reason is None and ledger.owns(entry):
+    for entry in filter(ledger.owns, ledger.subtree(top)):
+        if entry.reason is None:
             ledger.change(entry, reason=reason, stop_by=stop_by)
             if entry.phase == "queued":
                 ledger.move(entry, "starting" if entry.in_doubt else "unsent")
+        if entry.provisional and can_be_adopted(entry):
+            for below in ledger.subtree(entry)[1:]:
+                if below.owner == entry.run_id and below.reason is None:
+                    ledger.change(below, owner=entry.owner)
+
+
+def can_be_adopted(child: Entry) -> bool:
+    """Whether a child delegation has closed with effects that stand, and may be undone."""
+    return child.verdict == "completed" and child.settled_at is not None and child.committed is None
 
 
 def plan(ledger: Ledger, now: float) -> Plan:
@@ -63,10 +72,12 @@ def _advance(ledger: Ledger, top: Entry, now: float, result: Plan) -> bool:
         ledger.change(top, stopped_at=now)
     if awaited or any(entry.undo_state == "running" for entry in entries):
         return True
-    barrier = _barrier(ledger) if top is ledger.root else None
+    barrier = commit_barrier(ledger) if top is ledger.root else None
     for entry in sorted(filter(owes_undo, entries), key=lambda each: each.order, reverse=True):
-        held = (barrier is not None and entry.order <= barrier) or (
-            entry.wait_for_clean and not _clean_after(ledger, entry)
+        held = (
+            entry.behind_commit
+            or (barrier is not None and entry.order <= barrier)
+            or (entry.wait_for_clean and not _clean_after(ledger, entry))
         )
         if held and not entry.released:
             ledger.change(entry, undo_state="held")
@@ -141,7 +152,7 @@ def _clean_after(ledger: Ledger, entry: Entry) -> bool:
     )
 
 
-def _barrier(ledger: Ledger) -> tuple[int, ...] | None:
+def commit_barrier(ledger: Ledger) -> tuple[int, ...] | None:
     """The order of the last thing that has, or may have, taken effect since the commit.
 
     Undoing it or anything before it could leave the customer charged and with nothing.

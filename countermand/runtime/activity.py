@@ -22,13 +22,16 @@ def step_key() -> str:
 
 
 class NoEffect(ApplicationError):
-    """Raise it from a step to fail it at once and say that no attempt at it had any effect.
+    """Raise it from a step to fail it at once, and say that this attempt had no effect.
 
-    Its undo then does not run, and even an irreversible step leaves the run clean.
+    If it is the first attempt, the undo does not run, and even an irreversible step leaves the run
+    clean. After an earlier attempt, which may have acted, it is a failure like any other.
     """
 
     def __init__(self, message: str) -> None:
-        super().__init__(message, type=names.NO_EFFECT, non_retryable=True)
+        is_retry = activity.in_activity() and activity.info().attempt > 1
+        kind = names.NO_EFFECT_THIS_ATTEMPT if is_retry else names.NO_EFFECT
+        super().__init__(message, type=kind, non_retryable=True)
 
 
 @contextmanager

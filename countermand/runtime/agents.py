@@ -44,7 +44,10 @@ class AgentActivities:
 
     @activity.defn(name=names.ATTEND)
     async def attend(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
-        with self._shift(Batch.model_validate(batch)) as shift:
+        given = Batch.model_validate(batch)
+        if given.execution not in (None, activity.info().workflow_run_id):
+            return []  # The run was reset, and this may have been sent. It looks the tasks up.
+        with self._shift(given) as shift:
             return [report.plain() for report in await shift.attend()]
 
     @activity.defn(name=names.STOP)
@@ -74,6 +77,8 @@ class AgentActivities:
     def _shift(self, batch: Batch) -> Iterator[Shift]:
         info = activity.info()
         run, execution = info.workflow_id or "", info.workflow_run_id or ""
+        if batch.owner is not None:
+            run, execution = batch.owner.run, batch.owner.execution
         if execution not in self._outboxes:
             self._outboxes[execution] = Outbox(activity.client(), run, execution)
         outbox = self._outboxes[execution]

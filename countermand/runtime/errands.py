@@ -1,25 +1,28 @@
 """The small activities that our workflows need because they cannot use a client themselves."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable
 from itertools import starmap
 from typing import Any
 
 from temporalio import activity
-from temporalio.service import RPCError
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.client import orphans, repairs, truth
+from countermand.client import orphans, repairs, resets, stranded, truth, workflows
 from countermand.client.client import file_claim
 from countermand.client.history import History
 from countermand.client.rpc import is_gone, until_closed
 from countermand.model import aftermath, names
 from countermand.model.entry import Entry
-from countermand.model.messages import CancelRequest, Claim, Execution
+from countermand.model.errors import describe
+from countermand.model.messages import Claim, Execution, Sighting
 from countermand.model.values import Part
 from countermand.runtime.activity import heartbeats
-from countermand.settings.converter import stow
+from countermand.runtime.attempts import last_was_unseen
+from countermand.settings.converter import store_failure, stow
 
 _AT_ONCE = 10
 
@@ -42,6 +45,9 @@ class Errands:
             self.inherit,
             self.look_in,
             self.find_orphans,
+            self.read_cut_off,
+            self.check_workflow,
+            self.check_attempts,
         ]
 
     @activity.defn(name=names.CANCEL_SELF)
@@ -83,39 +89,87 @@ class Errands:
         client, run = activity.client(), Execution.model_validate(execution)
         with heartbeats():
             await until_closed(client.get_workflow_handle(run.run, run_id=run.execution))
-            return (await History(client, run.run, run.execution).read()).estate().plain()
+            if await resets.was_reset(client, run.run, run.execution):
+                raise ApplicationError("the run was reset, and carries on", non_retryable=True)
+            history = await History(client, run.run, run.execution).read()
+            await resets.complete(client, history, history.ledger)
+            return await _hand_over(client, history)
+
+    @activity.defn(name=names.READ_CUT_OFF)
+    async def read_cut_off(self) -> dict[str, Any]:
+        client, info = activity.client(), activity.info()
+        history = await History(client, info.workflow_id or "", info.workflow_run_id).read()
+        return (await resets.read_cut_off(client, history)).plain()
 
     @activity.defn(name=names.LOOK_IN)
     async def look_in(self, children: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Read each child delegation, and see to it that one that should wind down does."""
-        client, sightings = activity.client(), []
+        sightings = []
         for child in map(Entry.model_validate, children):
-            below = await truth.read_child(client, child)
-            sightings.append(truth.sighting(child, below).plain())
-            if below is None:
-                continue
+            try:
+                sightings.append((await self._look_in(activity.client(), child)).plain())
+            except Exception as error:  # The next look tries again.
+                _warn("a child delegation was not read", child.run_id, error)
+        return sightings
+
+    async def _look_in(self, client: Client, child: Entry) -> Sighting:
+        if below := await truth.read_child(client, child):
+            if below.history.outage is not None:
+                raise below.history.outage
             root = below.ledger.root
             unaware = root.verdict is None and root.late_cancel is None
             if root.unclean == aftermath.UNSWEPT:
                 await repairs.follow_up(client, below.execution, self._task_queue)
             elif unaware and child.reason is not None and child.on_cancel == "cancel":
-                request = CancelRequest(**dict(child.reason), door="parent")
-                with contextlib.suppress(RPCError):  # The next look tries again.
-                    await client.get_workflow_handle(root.owner).signal(
-                        names.CANCEL, request.plain()
-                    )
-        return sightings
+                await stranded.cancel_child(client, child)
+        return truth.sighting(child, below)
+
+    @activity.defn(name=names.CHECK_WORKFLOW)
+    async def check_workflow(self, child: dict[str, Any]) -> dict[str, Any]:
+        return (await workflows.check(activity.client(), Entry.model_validate(child))).plain()
+
+    @activity.defn(name=names.CHECK_ATTEMPTS)
+    async def check_attempts(self, activity_id: str) -> bool:
+        return await last_was_unseen(activity.client(), activity_id)
 
     @activity.defn(name=names.FIND_ORPHANS)
     async def find_orphans(self) -> list[str]:
-        client, found = activity.client(), []
+        """A passing failure fails the sweep, but only once every other orphan has its follow-up."""
+        client, found, failure = activity.client(), [], None
         with heartbeats():
-            async for run in orphans.unswept(client, self._task_queue):
+            async for run in orphans.candidates(client, self._task_queue):
                 execution = Execution(run=run.id, execution=run.run_id)
-                if await repairs.follow_up(client, execution, self._task_queue):
-                    logger.warning("run was orphaned", extra={"fields": {"run": run.id}})
-                    found.append(run.id)
+                try:
+                    if not await orphans.is_handled(client, run) and await repairs.follow_up(
+                        client, execution, self._task_queue
+                    ):
+                        logger.warning("run was orphaned", extra={"fields": {"run": run.id}})
+                        found.append(run.id)
+                except RPCError as error:
+                    _warn("an orphan got no follow-up", run.id, error)
+                    failure = failure if error.status == RPCStatusCode.INVALID_ARGUMENT else error
+        if failure is not None:
+            raise failure
         return found
+
+
+async def _hand_over(client: Client, history: History) -> dict[str, Any]:
+    """While the store is down the follow-up cannot begin, and the agents must not wait for it."""
+    estate = history.estate().plain()
+    try:
+        if history.outage is not None:
+            raise history.outage
+        await client.data_converter.encode([estate])
+    except Exception as error:
+        if store_failure(error):
+            known = await truth.read(client, history.run, history.execution)
+            await stranded.stop_children(client, known)
+        raise
+    return estate
+
+
+def _warn(what: str, run: str | None, error: Exception) -> None:
+    logger.warning(what, extra={"fields": {"run": run, "error": describe(error)}})
 
 
 @activity.defn(name=names.COLLECT)

@@ -7,18 +7,21 @@ from collections.abc import Awaitable, Collection
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from countermand.client.rpc import is_gone
+from countermand.client.rpc import follow_up_id, is_gone
 from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.errors import describe
 from countermand.model.messages import Batch
 from countermand.model.transcript import coalesce
-from countermand.settings.converter import storing_over, with_converter
+from countermand.settings.converter import bypassing_store, storing_over, with_converter
 
 PROMPTLY = 0.03
 """Long enough for a burst of task ids or ends to share a signal, or an activity's result."""
 _INLINE_HISTORY = 2 * limits.MIB
 _SMALL = 2048
+_LARGE = limits.INLINE_BYTES // 8
+"""A weight counts characters, and JSON can take six bytes for one."""
+_IDS = {"key", "turn", "read_back", "protocol", "task_id", "context_id", "holder"}
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +37,8 @@ class Outbox:
         self._run, self._execution = run, execution
         self._pending: list[Report] = []
         self._latest: dict[tuple[str, bool], Report] = {}
+        self._named: set[tuple[str, str]] = set()
+        """The task ids that have gone ahead of their output."""
         self._flushes = 0
         self._history_bytes = 0
         self._sending = asyncio.Lock()
@@ -67,14 +72,17 @@ class Outbox:
         def is_wanted(report: Report) -> bool:
             return report.key in keys and report.read_back == read_back
 
-        if self.closed or (self._is_crowded and _weight(self._pending) > _SMALL):
+        if self.closed or self._may_be_stored(self._pending):
             await self.flush()
         async with self._sending:
             reports = self._drain()
-            for report in reports:
-                if not is_wanted(report):
-                    self._pending.append(report)
-            return list(filter(is_wanted, reports))
+            wanted = list(filter(is_wanted, reports))
+            self._pending += [report for report in reports if not is_wanted(report)]
+            if read_back and self._may_be_stored(wanted):
+                # The store is failing. That the tasks have stopped must not wait for it.
+                self._pending += wanted
+                return [report.model_copy(update={"chunks": []}) for report in wanted]
+            return wanted
 
     async def flush(self) -> None:
         async with self._sending:
@@ -84,7 +92,9 @@ class Outbox:
             if not (reports := self._drain()):
                 return
             try:
-                await self._signal(reports)
+                if self._may_be_stored(reports):
+                    await self._send_ids(reports)
+                await self._signal(reports, self._storing_client())
             except Exception as error:
                 logger.warning("reports were not delivered yet", extra=_fields(self._run, error))
                 self._pending[:0] = reports
@@ -97,6 +107,22 @@ class Outbox:
     def _is_crowded(self) -> bool:
         """From here on, all but the smallest signals go to the store."""
         return self._history_bytes + _weight(self._pending) > _INLINE_HISTORY
+
+    def _may_be_stored(self, reports: list[Report]) -> bool:
+        return _weight(reports) > (_SMALL if self._is_crowded else _LARGE)
+
+    def _storing_client(self) -> Client:
+        if not self._is_crowded:
+            return self._client
+        return with_converter(self._client, storing_over(_SMALL, self._client.data_converter))
+
+    async def _send_ids(self, reports: list[Report]) -> None:
+        """An id never travels with a large value: without it, the task could not be stopped."""
+        new = [r for r in reports if r.task_id and (r.key, r.task_id) not in self._named]
+        new += [r for r in reports if r.holder and (r.key, r.holder) not in self._named]
+        if ids := [Report.model_validate(r.model_dump(include=_IDS)) for r in new]:
+            await self._signal(ids, bypassing_store(self._client))
+            self._named |= {(r.key, id) for r in ids for id in (r.task_id, r.holder) if id}
 
     def _drain(self) -> list[Report]:
         reports, self._pending, self._latest = self._pending, [], {}
@@ -115,16 +141,14 @@ class Outbox:
         self._tasks.add(task := asyncio.create_task(self.flush()))
         task.add_done_callback(self._tasks.discard)
 
-    async def _signal(self, reports: list[Report]) -> None:
-        client, plain = self._client, [report.plain() for report in reports]
-        if self._is_crowded:
-            client = with_converter(client, storing_over(_SMALL, client.data_converter))
+    async def _signal(self, reports: list[Report], client: Client) -> None:
+        plain = [report.plain() for report in reports]
         if not self.closed:
             run = client.get_workflow_handle(self._run, run_id=self._execution)
             self.closed = not await _delivered(run.signal(names.REPORTS, plain))
         if self.closed:
-            follow_up = client.get_workflow_handle(names.follow_up_id(self._run, self._execution))
-            if not await _delivered(follow_up.signal(names.REPORTS, plain)):
+            id = await follow_up_id(client, self._run, self._execution)
+            if not await _delivered(client.get_workflow_handle(id).signal(names.REPORTS, plain)):
                 # There may be a follow-up by the next flush, and output must reach it with no gap.
                 self._pending[:0] = reports
 

@@ -23,14 +23,18 @@ from countermand.agents.base import Agent
 from countermand.model import names
 from countermand.runtime import namespace, sandbox, stock
 from countermand.runtime.agents import AgentActivities, adapter
+from countermand.runtime.attempts import AttemptInterceptor
 from countermand.runtime.discovery import Found, Source, discover
 from countermand.runtime.errands import Errands, collect
+from countermand.runtime.failed_tasks import FailedTasks
 from countermand.saga import metrics
 from countermand.saga.definition import Delegation
 from countermand.saga.details import Details
 from countermand.saga.followup import FollowUp, Sweep
+from countermand.saga.interceptor import CallInterceptor
 from countermand.saga.services import Supersede, Withdrawn, catalog
 from countermand.saga.steps import activity_name
+from countermand.saga.stranded import StopStranded
 from countermand.settings import config as settings
 from countermand.settings.converter import extend, with_converter
 
@@ -68,7 +72,12 @@ class CountermandPlugin(SimplePlugin):
         client = config["client"]
         config["client"] = with_converter(client, extend(client.data_converter, self._config))
         found = self._add_workflows(config)
-        config["interceptors"] = [*config["interceptors"], Details()]
+        config["interceptors"] = [
+            *config["interceptors"],
+            Details(),
+            CallInterceptor(),
+            AttemptInterceptor(config["client"]),
+        ]
         metrics.objectives[config["task_queue"]] = self._config.objective
         own = [*(config.get("activities") or ()), *stock.activities(self._config), collect]
         taken = {activity_name(each) for each in own}
@@ -87,6 +96,7 @@ class CountermandPlugin(SimplePlugin):
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
         converter = config.get("data_converter") or DataConverter.default
         config["data_converter"] = extend(converter, self._config)
+        config["interceptors"] = [*(config.get("interceptors") or ()), CallInterceptor()]
         self._add_workflows(config)
         return config
 
@@ -118,6 +128,7 @@ class CountermandPlugin(SimplePlugin):
             try:
                 agents = AgentActivities(self._config, holder, self._adapter)
                 stack.push_async_callback(agents.aclose)
+                stack.callback(FailedTasks(worker, config["client"]).close)
                 await namespace.prepare(config["client"], queue, self._config)
                 stages = _side_workers(config, agents.all(), host, holder)
                 tasks = [asyncio.ensure_future(w.run()) for stage in stages for w in stage]
@@ -143,7 +154,9 @@ def _side_workers(
         _host_worker(main, names.host_queue(queue, host)),
     ]
     last = [
-        _side_worker(main, control, agents + Errands(queue, host).all(), polls=10),
+        _side_worker(
+            main, control, agents + Errands(queue, host).all(), polls=10, workflows=[StopStranded]
+        ),
         _side_worker(main, names.host_queue(control, host), agents),
         _side_worker(main, holder, agents),
     ]
@@ -156,11 +169,15 @@ def _side_worker(
     activities: list[Callable[..., Any]],
     polls: int = 1,
     heartbeat: float = 1,
+    workflows: Sequence[type] = (),
 ) -> Worker:
     return Worker(
         main["client"],
         task_queue=task_queue,
         activities=activities,
+        workflows=workflows,
+        max_cached_workflows=0,
+        workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
         interceptors=main["interceptors"],
         identity=main["identity"],
         max_concurrent_activities=_UNLIMITED,

@@ -3,8 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from temporalio.worker import WorkflowInstance, WorkflowInstanceDetails, WorkflowRunner
+from temporalio.worker import (
+    UnsandboxedWorkflowRunner,
+    WorkflowInstance,
+    WorkflowInstanceDetails,
+    WorkflowRunner,
+)
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from countermand.runtime.eviction import guarded
 
 _PASSED_THROUGH = (
     "countermand",
@@ -17,6 +24,8 @@ _PASSED_THROUGH = (
 
 def tuned(runner: WorkflowRunner, modules: Iterable[str]) -> WorkflowRunner:
     """Importing a delegation's module again for each run would be slow, and httpx would fail."""
+    if type(runner) is UnsandboxedWorkflowRunner:
+        return _Unsandboxed()
     if not isinstance(runner, SandboxedWorkflowRunner):
         return runner
     restrictions = runner.restrictions.with_passthrough_modules(*_PASSED_THROUGH, *modules)
@@ -37,4 +46,9 @@ class _Runner(SandboxedWorkflowRunner):
         if inside is not None:
             for name in ("get_serialization_context", "get_external_store_context"):
                 setattr(instance, name, getattr(inside, name))
-        return instance
+        return guarded(instance)
+
+
+class _Unsandboxed(UnsandboxedWorkflowRunner):
+    def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
+        return guarded(super().create_instance(det))

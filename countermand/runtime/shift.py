@@ -55,6 +55,7 @@ class Shift:
         self._shortcut = shortcut
         self._keep: Callable[[_Progress], bool] = lambda progress: True
         self._disowned = False
+        self._for_another = batch.owner is not None
 
     async def attend(self) -> list[Report]:
         """Never ends as cancelled: the workflow takes that to mean that nothing was sent."""
@@ -89,7 +90,7 @@ class Shift:
 
     async def _hand_in(self, read_back: bool) -> list[Report]:
         async def rest() -> list[Report]:
-            if self._disowned:
+            if self._disowned or self._for_another:
                 await self._outbox.flush()
             return await self._outbox.take({each.job.call.key for each in self._jobs}, read_back)
 
@@ -223,6 +224,7 @@ class Shift:
     def _put(self, progress: _Progress, agent: Agent | None, report: Report) -> None:
         call, stopping = progress.job.call, progress.job.action == "stop"
         report.key, report.turn, report.read_back = call.key, call.turn, stopping
+        report.caught = self._for_another
         report.protocol = agent.protocol if agent else None
         report.holder = self._holder if report.local else None
         named = report.task_id not in (None, progress.task_id)

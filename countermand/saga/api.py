@@ -17,6 +17,7 @@ from countermand.model.questions import APPROVAL
 from countermand.model.states import ENDED
 from countermand.model.transcript import Chunk
 from countermand.model.values import Reason, Reply, Spend, Undo
+from countermand.saga.calls import must_be_awaited
 from countermand.saga.children import ChildWork
 from countermand.saga.groups import GroupWork
 from countermand.saga.questions import QuestionWork
@@ -230,6 +231,7 @@ class Saga:
 
     # People.
 
+    @must_be_awaited
     async def ask(
         self,
         question: str,
@@ -242,6 +244,7 @@ class Saga:
         limit = time_limit("timeout", timeout)
         return (await QuestionWork(self._run, question, name, list(choices), limit)).value
 
+    @must_be_awaited
     async def approve(
         self, question: str, *, timeout: Duration | None = None, name: str | None = None
     ) -> None:
@@ -259,14 +262,16 @@ class Saga:
             run.cancel(reason)
         else:
             run.fail(f"it was not approved ({reason.code}): {reason.note}", reason.code)
-        raise asyncio.CancelledError
+        raise run.cancel_for(run.scope())
 
     # The token.
 
     @property
     def cancelling(self) -> bool:
         """Whether this scope has been cancelled. Once true, it stays true."""
-        return self._run.scope().reason is not None
+        if (scope := self._run.scope()).reason is not None:
+            self._run.aware.add(scope.key)
+        return scope.reason is not None
 
     def checkpoint(self) -> Done:
         """Raise the cancel, if there has been one."""
@@ -274,6 +279,7 @@ class Saga:
             raise asyncio.CancelledError
         return Done()
 
+    @must_be_awaited
     async def commit(self) -> None:
         """Pass the point of no return: from here on, a cancel is recorded and changes nothing."""
         run = self._run
@@ -291,6 +297,7 @@ class Saga:
             if entry.phase not in ENDED
             and entry.kind != "group"
             and entry.on_cancel != "detach"
+            and entry.raw is None
             and entry is not scope
         ]
         if live:
@@ -298,6 +305,7 @@ class Saga:
         if scope.committed is None:
             run.ledger.change(scope, committed=run.count + 1)
 
+    @must_be_awaited
     async def host(self) -> str:
         """The name of a host that has a worker. Give it as `host=` to work that shares a disk."""
         await self._run.enter()

@@ -17,7 +17,7 @@ from countermand.model import limits, names
 from countermand.model.errors import describe
 from countermand.model.markdown import code
 from countermand.model.messages import CancelRequest, Link, Options
-from countermand.saga import payloads, search
+from countermand.saga import legacy, payloads, search
 from countermand.saga.engine import failure_of
 from countermand.saga.steps import pack_argument
 from countermand.saga.work import Work
@@ -47,7 +47,7 @@ class ChildWork(Work[T]):
     def _launch(self) -> int:
         run, entry = self._run, self._entry
         path = self._ledger.path(entry)
-        run_id = f"{entry.owner}/{path}"
+        run_id = legacy.derived_id(names.fitted(f"{entry.owner}/{path}"), f"{entry.owner}/{path}")
         depth = run.link.depth + 1 if run.link else 1
         if depth > limits.DEPTH:
             run.overflow(f"delegations are nested more than {limits.DEPTH} deep")
@@ -56,15 +56,17 @@ class ChildWork(Work[T]):
             run.overflow(f"the id of {entry.name} would be longer than {limits.ID_BYTES} bytes")
             return 0
         stoppable = entry.on_cancel == "cancel"
+        contender = run.is_contender(entry)
+        provisional = contender and entry.on_cancel != "detach" and legacy.is_current()
         link = Link(
             key=entry.key,
             depth=depth,
             grace=run.grace,
             deadline=self._set_time_limit(),
             gated=stoppable,
-            contender=run.is_contender(entry),
+            contender=contender,
             metered=run.metered,
-            adopt=entry.adopt,
+            adopt=entry.adopt or provisional,
             route=run.route_through(entry) if stoppable else None,
         )
         options = Options(principal=run.options.principal)
@@ -80,7 +82,7 @@ class ChildWork(Work[T]):
             search_attributes=search.at_start(options) if run.searchable else None,
             static_summary=code(path, 100),
         )
-        self._ledger.move(entry, "starting", run_id=run_id)
+        self._ledger.move(entry, "starting", run_id=run_id, provisional=provisional)
         run.follow(start, self._started_up)
         return 1000 + payloads.cost(self._argument)
 
@@ -107,7 +109,7 @@ class ChildWork(Work[T]):
 
         run.stoppers[entry.key] = lambda: run.urgent.append(cancel)
         # A wind-down that came while it was starting had no handle to cancel it with.
-        self._ledger.move(entry, "running", told=False)
+        self._ledger.move(entry, "running", told=False, execution=handle.first_execution_run_id)
         if entry.on_cancel == "cancel":
             run.forward.append(go)
         run.follow(handle, self._closed)

@@ -21,7 +21,7 @@ from countermand.model.entry import Entry
 from countermand.model.messages import Action, Batch, Job
 from countermand.model.news import give_up_sending, hear
 from countermand.model.values import Part, Spend
-from countermand.saga import metrics, payloads
+from countermand.saga import legacy, metrics, payloads
 
 if TYPE_CHECKING:
     from countermand.saga.engine import Engine
@@ -112,6 +112,7 @@ class AgentDesk:
     def take(self, raw: RawValue) -> None:
         """Take in reports, which history has already: from a signal or an activity's result."""
         reports = [Report.model_validate(each) for each in payloads.unpack(raw) or []]
+        reports = [each for each in reports if not each.unseen or legacy.is_current()]
         self._flushes += any(report.chunks or report.progress for report in reports)
         for report in reports:
             if report.root_cancel is not None and report.key in self._ledger.entries:
@@ -144,7 +145,7 @@ class AgentDesk:
         entry = self._ledger.entries.get(report.key)
         if entry is not None and entry.live and report.read_back and report.state in ENDED:
             self._unsure.add(entry.key)
-        if entry is None or report.read_back or report.turn != entry.turn:
+        if entry is None or report.read_back or report.unseen or report.turn != entry.turn:
             return
         self._unheard.pop(entry.key, None)
         if entry.phase != "queued":
@@ -183,7 +184,9 @@ class AgentDesk:
                 continue
             if holder is None:
                 self._ledger.change(entry, turn=entry.turn + 1, watched=True)
-                self._ledger.change(entry, unplaced=entry.unplaced or order.action == "answer")
+            if holder is None and order.action == "answer":
+                lost = entry.lost_answer or entry.unplaced
+                self._ledger.change(entry, unplaced=True, lost_answer=lost)
             job = Job(action=order.action, call=self._call(entry, parts=order.parts))
             batches.setdefault((holder, entry.host), []).append((entry, job))
         return sum(self._attend(batch, holder) for (holder, _), batch in batches.items())
@@ -198,26 +201,16 @@ class AgentDesk:
         return sum(self._stop(batch, holder) for (holder, _), batch in batches.items())
 
     def _call(self, entry: Entry, **fields: Any) -> Call:
-        message = self._messages.get(entry.key)
-        return Call(
-            key=entry.key,
-            agent=entry.target,
-            run=entry.owner,
-            context_id=entry.context_id or entry.key,
-            task_id=entry.task_id,
-            on_cancel=entry.on_cancel,
-            cwd=message.cwd if message else None,
-            deadline=message.deadline if message else None,
-            question=entry.question_id if entry.answered else None,
-            turn=entry.turn,
-            **fields,
-        )
+        if message := self._messages.get(entry.key):
+            fields |= {"cwd": message.cwd, "deadline": message.deadline}
+        return entry.call(**fields)
 
     def _batch(self, jobs: list[Job]) -> RawValue:
         size = workflow.info().get_current_history_size()
         route = self._engine.route()
         batch = Batch(jobs=jobs, flushes=self._flushes, history_bytes=size, route=route)
         batch.unwinding = self._ledger.root.reason is not None
+        batch.execution = workflow.info().run_id
         return payloads.pack(batch.plain())
 
     def _placement(self, entry: Entry, holder: str | None, queue: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ of the loop therefore sees all that has arrived, a cancel included, before anyth
 import asyncio
 import contextlib
 import heapq
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Coroutine
 from datetime import timedelta
 from functools import partial
@@ -23,16 +23,16 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from countermand.model import limits, names, winddown
+from countermand.model import journal, limits, names, winddown
 from countermand.model.calls import RootCancel
 from countermand.model.entry import Entry
 from countermand.model.errors import clip, describe
-from countermand.model.ledger import Ledger
+from countermand.model.ledger import Ledger, Page
 from countermand.model.messages import Route
 from countermand.model.outcome import undo_argument
 from countermand.model.transcript import Chunk
 from countermand.model.values import Reason
-from countermand.saga import metrics, payloads
+from countermand.saga import legacy, metrics, payloads
 from countermand.saga.desk import AgentDesk
 
 Send = Callable[[], int]
@@ -41,6 +41,7 @@ Send = Callable[[], int]
 # Temporal wedges at 2,000 pending activities. Stops may use the room that other sends leave.
 _ROOM = 1700
 _ROOM_FOR_STOPS = 1990
+_EVICTIONS = 100
 
 
 class Engine:
@@ -56,6 +57,8 @@ class Engine:
         """Called on every turn, until they say that they are done."""
         self.paused = False
         """The wind-down waits to learn its reason."""
+        self.frozen = False
+        """The ledger is known to lack entries, so nothing is decided, woken or started."""
         self.urgent: deque[Send] = deque()
         self.forward: deque[Send] = deque()
         self._inbox: deque[Callable[[], object]] = deque()
@@ -65,7 +68,8 @@ class Engine:
         self._timers: set[float] = set()
         self._tasks: set[asyncio.Future[Any]] = set()
         self._tending: dict[asyncio.Future[Any], list[Entry]] = {}
-        self._activities = 0
+        self._evictions: Counter[object] = Counter()
+        self.activities = 0
         self._task, self._sent = 0, 0
         self._seen = -1
 
@@ -87,8 +91,14 @@ class Engine:
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for a turn of the loop in which `condition` holds."""
-        workflow.random()  # Raises during eviction, when the loop is gone and would never wake us.
         future = asyncio.get_running_loop().create_future()
+        try:
+            workflow.random()  # Raises during eviction, when the loop would never wake us.
+        except BaseException:
+            self._evictions[task := asyncio.current_task()] += 1
+            if self._evictions[task] > _EVICTIONS:
+                await future  # Code that swallows every exception would spin. Here it stays.
+            raise
         self._waiters.append((condition, future))
         self.poke()
         await future
@@ -127,11 +137,11 @@ class Engine:
         self, name: str, then: Callable[[asyncio.Future[Any]], object], **options: Any
     ) -> asyncio.Future[Any]:
         def done(future: asyncio.Future[Any]) -> None:
-            self._activities -= 1
+            self.activities -= 1
             then(future)
 
         handle = workflow.start_activity(name, result_type=RawValue, **options)
-        self._activities += 1
+        self.activities += 1
         return self.follow(handle, done)
 
     async def control(self, name: str, *arguments: object, **options: Any) -> Any:
@@ -164,6 +174,10 @@ class Engine:
     def has_news(self) -> bool:
         return self._seen != self.ledger.revision
 
+    def may_go_on(self) -> bool:
+        """Whether forward work may start."""
+        return True
+
     def review(self) -> None:
         """Called on every turn, before anything is decided."""
 
@@ -182,7 +196,7 @@ class Engine:
             with contextlib.suppress(asyncio.CancelledError):
                 await workflow.wait_condition(self.has_news)
                 wake_at = self._decide()
-                if self._wake() or self.has_news():
+                if (not self.frozen and self._wake()) or self.has_news():
                     self.poke()
                     continue
                 self._send()
@@ -194,8 +208,22 @@ class Engine:
                 self.flush()
 
     def flush(self, memo: dict[str, Any] | None = None) -> None:
-        page = self.ledger.turn_page()
-        self.publish({**({names.JOURNAL: page.plain()} if page else {}), **(memo or {})})
+        memo = dict(memo or {})
+        if page := self.ledger.turn_page():
+            if journal.is_large(page):
+                page = self._keep_out_of_store(page, memo)
+            memo[names.JOURNAL] = page.plain()
+        self.publish(memo)
+
+    def _keep_out_of_store(self, page: Page, memo: dict[str, Any]) -> Page:
+        """Write what must go ahead of a large page's end, and give that end."""
+        if values := journal.take_values(page):
+            memo[names.VALUES] = values.plain()
+        if journal.is_large(page) and legacy.is_current():
+            *ahead, page = journal.divide(page)
+            for each in ahead:
+                workflow.upsert_memo({names.JOURNAL: each.plain()})
+        return page
 
     def _decide(self) -> float | None:
         now = workflow.time()
@@ -211,7 +239,7 @@ class Engine:
             judges, self.judges = self.judges, []
             self.judges[:0] = [judge for judge in judges if not judge()]
         self._seen = revision if not self._inbox else -1
-        if self.paused:
+        if self.paused or self.frozen:
             return None
         plan = winddown.plan(self.ledger, now)
         for entry in plan.tell:
@@ -237,10 +265,10 @@ class Engine:
     def _send(self) -> None:
         if (task := workflow.info().get_current_history_length()) != self._task:
             self._task, self._sent = task, 0
-        if self._activities < _ROOM_FOR_STOPS:
+        if self.activities < _ROOM_FOR_STOPS:
             self._sent += self.desk.send_stops()
-        for queue in (self.urgent, self.forward):
-            while queue and self._sent < limits.TASK_BYTES and self._activities < _ROOM:
+        for queue in (self.urgent, self.forward) if self.may_go_on() else (self.urgent,):
+            while queue and self._sent < limits.TASK_BYTES and self.activities < _ROOM:
                 self._sent += queue.popleft()()
         self._sent += self.desk.send_jobs()
 
@@ -271,6 +299,10 @@ class Engine:
                     self.ledger.publish(entry, chunk)
 
         assert entry.undo is not None
+        if entry.input_lost:
+            why = f"{entry.undo} cannot run: the store has lost its input"
+            self.ledger.change(entry, undo_state="failed", undo_error=why)
+            return 0
         argument = payloads.pack(undo_argument(self.ledger, entry))
         self.activity(
             entry.undo,

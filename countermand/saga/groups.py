@@ -56,6 +56,7 @@ class GroupWork(Work[T]):
 
     def _open(self, parent: Entry) -> None:
         super()._open(parent)
+        self._parent = parent
         if len(self._members) > limits.MEMBERS:
             self._run.overflow(f"one {self._entry.target} has over {limits.MEMBERS:,} members")
             return
@@ -115,6 +116,10 @@ class GroupWork(Work[T]):
         self._leaving += losers
         if any(self._ledger.is_unwinding(member._entry) for member in self._leaving):
             return False
+        if self._entry.contest and not self._run.is_contender(self._parent):
+            for winner in self._won:
+                for entry in self._ledger.subtree(winner._entry):
+                    self._ledger.change(entry, provisional=False)
         return self._ledger.move(self._entry, "completed")
 
     def _error(self) -> WorkFailed:

@@ -26,11 +26,11 @@ from countermand.model.messages import (
 from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.model.questions import addressee, choose
 from countermand.model.values import Part, portable
-from countermand.saga import metrics, payloads, questions, search
+from countermand.saga import legacy, metrics, payloads, questions, search
 from countermand.saga.api import Saga
 from countermand.saga.engine import has_closed
 from countermand.saga.run import Run
-from countermand.saga.scopes import run_code
+from countermand.saga.scopes import in_library, run_code
 
 if TYPE_CHECKING:
     from countermand.saga.definition import Delegation
@@ -49,6 +49,10 @@ class DelegationWorkflow:
         self._result = payloads.NOTHING
         self._json: Any = None
         self._outcome: Outcome | None = None
+
+    @property
+    def run_state(self) -> Run:
+        return self._run
 
     def ledger_so_far(self) -> Ledger:
         return self._run.ledger
@@ -116,7 +120,9 @@ class DelegationWorkflow:
 
     async def execute(self, arguments: tuple[RawValue, ...]) -> RawValue:
         run, root = self._run, self._run.root
+        in_library.set(True)
         run.searchable = search.is_usable()
+        run.resets.begin()
         run_code(run, root, lambda: self._body(arguments), self._ended)
         await run.drive(run.is_over)
         await self._settle()
@@ -175,6 +181,7 @@ class DelegationWorkflow:
     async def _settle(self) -> None:
         """Publish the Outcome."""
         run, root = self._run, self._run.root
+        run.calls.list_unused()
         if root.verdict == "canceled" and workflow.cancellation_reason() is None:
             run.flush()
             await self._shielded(self._get_cancelled())
@@ -242,7 +249,7 @@ class DelegationWorkflow:
             await workflow.start_child_workflow(
                 names.FOLLOW_UP,
                 Execution(run=info.workflow_id, execution=info.run_id).plain(),
-                id=names.follow_up_id(info.workflow_id, info.run_id),
+                id=legacy.follow_up_id(info.workflow_id, info.run_id),
                 parent_close_policy=workflow.ParentClosePolicy.ABANDON,
                 static_summary="what the wind-down could not finish",
             )

@@ -1,7 +1,6 @@
 """One run of a delegation: its cancel token and the doors to it, its names, and its limits."""
 
 import asyncio
-import json
 from typing import Any
 
 from pydantic import ValidationError
@@ -31,8 +30,10 @@ from countermand.model.news import take_notice
 from countermand.model.outcome import state_of
 from countermand.model.values import Reason
 from countermand.saga import scopes, search
+from countermand.saga.calls import Calls
 from countermand.saga.collector import Collector
 from countermand.saga.engine import Engine
+from countermand.saga.resets import Resets
 from countermand.saga.tips import TipOffs
 from countermand.saga.uplink import Uplink
 
@@ -51,12 +52,10 @@ class Run(Engine):
             self.options = Options()
             self.bad_options = f"the memo {names.OPTIONS!r} is invalid: {describe(error)}"
         self.options = self.options.over(defaults)
-        # The original id, which a reset keeps, so that a reset run's undos match its steps.
-        self._keys = info.original_execution_run_id
         grace = self.link.grace if self.link else GRACE
         grace = grace if self.options.grace is None else self.options.grace
         root = Entry(
-            key=self.link.key if self.link else f"{self._keys}.0",
+            key=self.link.key if self.link else f"{info.original_execution_run_id}.0",
             kind="delegation",
             name=info.workflow_type,
             target=info.workflow_type,
@@ -71,6 +70,8 @@ class Run(Engine):
         self.uplink = Uplink(self, self.link, info.parent) if self.link and info.parent else None
         self.tips = TipOffs(self)
         self.collector = Collector(self)
+        self.calls = Calls(self)
+        self.resets = Resets(self)
         self.metered = root.budget is not None or bool(self.link and self.link.metered)
         self.deadline: float | None = self.link.deadline if self.link else None
         self.searchable = False
@@ -78,6 +79,10 @@ class Run(Engine):
         """It has the root's cancel by the short cut, and its parent's has yet to come."""
         self.closed: set[str] = set()
         """The scopes whose code has returned."""
+        self.aware: set[str] = set()
+        """The cancelled scopes whose code learned of it before the loop had told them."""
+        self.tasks: dict[str, asyncio.Future[Any]] = {}
+        """The task that runs each scope's code."""
         self.signals = 0
         self.count = 0
         self._names: dict[str, dict[str, int]] = {}
@@ -124,7 +129,10 @@ class Run(Engine):
                 self.uplink.awaited_until(cancel.stop_by)
 
     def is_over(self) -> bool:
-        return not self.root.live and not self.ledger.unwinding
+        return not self.root.live and not self.ledger.unwinding and not self.frozen
+
+    def may_go_on(self) -> bool:
+        return not self.frozen and not self.resets.is_unwinding()
 
     def route(self) -> Route | None:
         return self.link.route if self.link and self.root.committed is None else None
@@ -153,18 +161,14 @@ class Run(Engine):
 
     def has_news(self) -> bool:
         cancelled = workflow.cancellation_reason() is not None
-        return super().has_news() or cancelled != self._native_cancel_seen
+        return super().has_news() or cancelled != self._native_cancel_seen or self.resets.has_news()
 
     def notice_native_cancel(self) -> None:
         if self._native_cancel_seen or (text := workflow.cancellation_reason()) is None:
             return
         self._native_cancel_seen = True
-        try:
-            value = json.loads(text) if text.startswith("{") else text
-        except (ValueError, RecursionError):
-            value = text
         was_wanted = self.root.reason is None
-        self.request(CancelRequest.read(value).model_copy(update={"child": None}))
+        self.request(CancelRequest.from_cause(text))
         parent = workflow.info().parent
         if parent and not text and was_wanted and self.root.reason is not None:
             # Temporal's button gives no reason, and nor does the closing of a parent.
@@ -195,16 +199,31 @@ class Run(Engine):
             self.cancel(Reason(code=BUDGET_EXCEEDED, note=note))
 
     def review(self) -> None:
-        self.notice_native_cancel()
+        self._catch_up()
         self.check_budget()
         if self.root.verdict is None and (limit := self._limit_passed()):
             self.overflow(limit)
 
     # Starting work.
 
-    def scope(self) -> Entry:
+    def _catch_up(self) -> None:
+        """Act on what the loop has not been woken for."""
         self.notice_native_cancel()
+        self.resets.notice()
+        self.calls.fail_if_thrown_away()
+
+    def current_scope(self) -> Entry:
         return scopes.current.get(self.root)
+
+    def scope(self) -> Entry:
+        """The current scope, with its token up to date."""
+        self._catch_up()
+        return self.current_scope()
+
+    def cancel_for(self, scope: Entry) -> asyncio.CancelledError:
+        """What to raise in the code of a cancelled scope."""
+        self.aware.add(scope.key)
+        return asyncio.CancelledError()
 
     async def enter(self) -> Entry:
         """The scope in which new work starts. Raises the cancel if its token is set."""
@@ -216,12 +235,12 @@ class Run(Engine):
             # A loop that swallows every cancel would otherwise spin, and block the wind-down.
             self.ledger.move(scope, "canceled")
             await self.until(lambda: False)
-        raise asyncio.CancelledError
+        raise self.cancel_for(scope)
 
     def register(self, parent: Entry, name: str | None, default: str, **fields: Any) -> Entry:
         try:
             entry = Entry(
-                key=f"{self._keys}.{self.count + 1}",
+                key=f"{self.resets.keys}.{self.count + 1}",
                 parent=parent.key,
                 order=(self.count + 1,),
                 owner=self.root.owner,
@@ -239,6 +258,9 @@ class Run(Engine):
     def _take_name(self, parent: Entry, name: str | None, default: str) -> str:
         scope = next(e for e in (parent, *self.ledger.ancestors(parent)) if e.kind != "group")
         taken = self._names.setdefault(scope.key, {})
+        if name is not None and name in taken and (raw := self._raw_call_named(scope, name)):
+            self.ledger.change(raw, name=self._take_name(scope, None, name))
+            return name
         if name in taken:
             raise UsageError(
                 f"the name {name!r} is used twice in {scope.name}; give each step and child its "
@@ -250,6 +272,10 @@ class Run(Engine):
             name = f"{default}-{taken[default]}"
         taken[name] = 1
         return name
+
+    def _raw_call_named(self, scope: Entry, name: str) -> Entry | None:
+        """It took the name by default, so it gives way to work that asks for it."""
+        return next((e for e in self.ledger.members(scope) if e.raw and e.name == name), None)
 
     def is_contender(self, entry: Entry) -> bool:
         """Whether it is part of a race or a quorum, here or in any ancestor."""
@@ -270,6 +296,8 @@ class Run(Engine):
         return True
 
     def take_notice(self, notice: Notice) -> None:
+        if notice.key not in self.ledger.entries:
+            return  # A reset repeats the signals of the history that it cut off.
         with self.ledger.hearing([notice.key]):
             take_notice(self.ledger, notice)
         if notice.ledger is not None:

@@ -21,6 +21,9 @@ T = TypeVar("T")
 current: ContextVar[Entry] = ContextVar("countermand.scope")
 """Work belongs to the scope whose code starts it, whichever Saga object that code uses."""
 
+in_library: ContextVar[bool] = ContextVar("countermand.in-library", default=False)
+"""The code that runs is ours. Any other's calls to Temporal are entered in the ledger."""
+
 
 def run_code(
     run: "Run",
@@ -33,6 +36,7 @@ def run_code(
 
     async def main() -> None:
         current.set(scope)
+        in_library.set(False)
         try:
             await body()
         except SystemExit as error:
@@ -42,12 +46,12 @@ def run_code(
         # Nothing outlives its scope: what the code started and did not await is wound down.
         members = ledger.children(scope)
         for stray in members:
-            if not stray.succeeded:
+            if not stray.succeeded and (stray.live or stray.raw is None):
                 run.abandon(stray, Reason(code=SUPERSEDED, note="its scope returned without it"))
         await run.until(lambda: scope.reason or not any(map(ledger.is_unwinding, members)))
 
     def done(task: asyncio.Future[Any]) -> None:
-        run.stoppers.pop(scope.key)
+        del run.stoppers[scope.key], run.tasks[scope.key]
         error = None if task.cancelled() else task.exception()
         if error is not None and not isinstance(error, CountermandError):
             workflow.logger.warning("delegation code raised an exception", exc_info=error)
@@ -62,7 +66,8 @@ def run_code(
         ended(error)
 
     ledger.move(scope, "running")
-    run.stoppers[scope.key] = run.follow(main(), done).cancel
+    task = run.tasks[scope.key] = run.follow(main(), done)
+    run.stoppers[scope.key] = task.cancel
 
 
 class BranchWork(Work[T]):

@@ -12,16 +12,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from temporalio import workflow
 from temporalio.api.common.v1 import RetryPolicy as RetryPolicyMessage
 from temporalio.common import RawValue, RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError, CancelledError
 
-from countermand.model import names
 from countermand.model.durations import Duration
 from countermand.model.entry import UNDO_ATTEMPTS, UNDO_TIMEOUT, Entry
 from countermand.model.errors import StepFailed, UsageError, clip, describe
 from countermand.model.transcript import Chunk
 from countermand.model.values import Part
 from countermand.saga import payloads
-from countermand.saga.engine import explain, failure_of
+from countermand.saga.attempts import Attempts, activity_id, starting
+from countermand.saga.engine import failure_of
 from countermand.saga.work import Work, time_limit
 
 if TYPE_CHECKING:
@@ -142,7 +141,6 @@ class StepWork(Work[T]):
             **undo_fields(undo, lambda: payloads.as_json(raw), undo_timeout, undo_attempts),
             **fields,
         )
-        self._withdrawn = False
 
     def _open(self, parent: Entry) -> None:
         if self._fields.get("irreversible") and self._run.is_contender(parent):
@@ -153,43 +151,34 @@ class StepWork(Work[T]):
         super()._open(parent)
 
     def _launch(self) -> int:
-        entry, task = self._entry, workflow.info().get_current_history_length()
-        activity = self._run.activity(
-            self._takes.name,
-            self._finished,
-            args=self._arguments,
-            activity_id=entry.key,
-            summary=clip(self._ledger.path(entry), 100),
-            start_to_close_timeout=timedelta(seconds=entry.timeout or STEP_TIMEOUT),
-            heartbeat_timeout=self._heartbeat and timedelta(seconds=self._heartbeat),
-            retry_policy=self._retries,
-            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-            **self._run.placement(entry, self._run.task_queue),
-        )
-
-        def stop() -> None:
-            # Cancelled in the workflow task that scheduled it, it never reaches the server.
-            self._withdrawn = task == workflow.info().get_current_history_length()
-            activity.cancel()
-
-        self._run.stoppers[entry.key] = stop
+        run, entry = self._run, self._entry
+        self._attempts = Attempts(run, entry)
+        token = starting.set(self._attempts)
+        try:
+            activity = run.activity(
+                self._takes.name,
+                self._finished,
+                args=self._arguments,
+                activity_id=activity_id(entry),
+                summary=clip(self._ledger.path(entry), 100),
+                start_to_close_timeout=timedelta(seconds=entry.timeout or STEP_TIMEOUT),
+                heartbeat_timeout=self._heartbeat and timedelta(seconds=self._heartbeat),
+                retry_policy=self._retries,
+                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+                **run.placement(entry, run.task_queue),
+            )
+        finally:
+            starting.reset(token)
+        run.stoppers[entry.key] = lambda: self._attempts.cancel(activity)
         self._ledger.move(entry, "running")
         return payloads.cost(*self._arguments)
 
     def _finished(self, activity: asyncio.Future[Any]) -> None:
-        entry = self._entry
-        del self._run.stoppers[entry.key]
-        if (error := failure_of(activity)) is None:
-            self._completed(activity.result())
-            return
-        self._cause = cause = error.cause if isinstance(error, ActivityError) else error
-        if entry.told and isinstance(cause, CancelledError | asyncio.CancelledError):
-            # Temporal does not say whether an earlier attempt ran, so it may have happened.
-            self._ledger.move(entry, "unsent" if self._withdrawn else "canceled")
-        elif isinstance(cause, ApplicationError) and cause.type == names.NO_EFFECT:
-            self._ledger.move(entry, "unsent", error=cause.message)
+        del self._run.stoppers[self._entry.key]
+        if error := failure_of(activity):
+            self._cause = self._attempts.failed(error)
         else:
-            self._ledger.move(entry, "failed", error=explain(error))
+            self._completed(activity.result())
 
     def _completed(self, raw: RawValue | None) -> None:
         entry, result = self._entry, None

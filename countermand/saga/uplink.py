@@ -77,7 +77,8 @@ class Uplink:
         ledger, entries = self._run.ledger, []
         for entry in snapshot.entries:
             values: dict[str, object] = {"input": None, "result": None}
-            if self._link.adopt and entry.undo and entry.reason is None and ledger.owns(entry):
+            adoptable = self._link.adopt and (self._link.contender or ledger.owns(entry))
+            if adoptable and entry.undo and entry.reason is None:
                 values = undo_values(ledger, entry)
             entries.append(entry.model_copy(update=values))
         return Notice(key=self._link.key, ledger=snapshot.model_copy(update={"entries": entries}))

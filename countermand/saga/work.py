@@ -2,8 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Coroutine, Generator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from temporalio import workflow
 
@@ -13,27 +12,30 @@ from countermand.model.entry import Entry
 from countermand.model.errors import ChildFailed, UsageError, WorkFailed, clip, describe
 from countermand.model.messages import DEADLINE_EXCEEDED, DEPENDENCY_FAILED, SUPERSEDED
 from countermand.model.values import Reason
+from countermand.saga.calls import Call
 
 if TYPE_CHECKING:
     from countermand.saga.run import Run
 
 T = TypeVar("T", covariant=True)
 
+_METHODS = {"step": "step", "agent": "delegate", "delegation": "delegate", "branch": "branch"}
 
-class Work(Coroutine[Any, Any, T], Generic[T]):
+
+class Work(Call[T]):
     """Await it once, or give it to one `gather`, `race` or `quorum`."""
 
     _failure: type[WorkFailed] = ChildFailed
     _entry: Entry
 
     def __init__(self, run: "Run", name: str | None, default_name: str, **fields: Any) -> None:
-        self._run = run
         self._ledger = run.ledger
         self._name = None if name is None else check_name(name)
         self._default_name = default_name.replace("/", "-")[: limits.NAME_LENGTH - 8]
         self._fields = fields
         self._cause: BaseException | None = None
-        self._coroutine: Coroutine[Any, Any, T] | None = None
+        method = _METHODS.get(fields["kind"], default_name)
+        super().__init__(run, method, self._name or self._default_name, fields)
 
     # What each kind of work does.
 
@@ -43,6 +45,7 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
             raise UsageError(
                 f"{self._entry.name} was already started; make a new call to repeat it"
             )
+        self._use()
         self._entry = self._run.register(parent, self._name, self._default_name, **self._fields)
 
     def _start(self) -> None:
@@ -123,29 +126,10 @@ class Work(Coroutine[Any, Any, T], Generic[T]):
             failure = self._give_up()
             await run.until(lambda: scope.reason or not self._ledger.is_unwinding(entry))
         if scope.reason is not None:
-            raise asyncio.CancelledError
+            raise run.cancel_for(scope)
         if failure is not None:
             raise failure
         return self._value()
-
-    # A coroutine, so that asyncio takes it wherever it takes one, but made only when first needed.
-
-    def _started(self) -> Coroutine[Any, Any, T]:
-        self._coroutine = self._coroutine or self._perform()
-        return self._coroutine
-
-    def __await__(self) -> Generator[Any, None, T]:
-        return self._perform().__await__()
-
-    def send(self, value: Any) -> Any:
-        return self._started().send(value)
-
-    def throw(self, *exception: Any) -> Any:
-        return self._started().throw(*exception)
-
-    def close(self) -> None:
-        if self._coroutine is not None:
-            self._coroutine.close()
 
 
 def check_name(name: object, slashes: bool = False) -> str:

@@ -16,7 +16,8 @@ from temporalio.converter import (
     PayloadCodec,
 )
 
-from countermand.model.errors import describe
+from countermand.model import limits
+from countermand.model.errors import Unavailable, describe
 from countermand.model.values import Part
 from countermand.settings.config import Config
 from countermand.settings.store import storage
@@ -60,6 +61,16 @@ def storing_over(size: int, converter: DataConverter) -> DataConverter:
     return replace(
         converter, external_storage=replace(converter.external_storage, payload_size_threshold=size)
     )
+
+
+def store_failure(error: BaseException) -> Unavailable | None:
+    """The store's own error, if this is one. The SDK wraps it."""
+    return next((e for e in (error, error.__cause__) if isinstance(e, Unavailable)), None)
+
+
+def bypassing_store(client: Client) -> Client:
+    """For a message of ids, which must get through when the store cannot be written to."""
+    return with_converter(client, storing_over(limits.FACTS_BYTES, client.data_converter))
 
 
 def with_converter(client: Client, converter: DataConverter) -> Client:

@@ -21,7 +21,7 @@ from temporalio.converter import (
 )
 
 from countermand.model import limits
-from countermand.model.errors import ConfigError, Unavailable, describe
+from countermand.model.errors import ConfigError, Lost, Unavailable, describe
 from countermand.settings.config import StoreSettings
 
 
@@ -51,6 +51,9 @@ class Shelf(StorageDriver):
     async def get(self, digest: str) -> bytes:
         raise NotImplementedError
 
+    def is_missing(self, error: Exception) -> bool:
+        return isinstance(error, FileNotFoundError)
+
     async def store(
         self, context: StorageDriverStoreContext, payloads: Sequence[Payload]
     ) -> list[StorageDriverClaim]:
@@ -76,12 +79,12 @@ class Shelf(StorageDriver):
         try:
             content = await self.get(digest)
         except Exception as error:
-            raise Unavailable(
+            raise (Lost if self.is_missing(error) else Unavailable)(
                 f"cannot read from {self}: {describe(error)}; "
                 "every worker and client needs the same `store` in its config"
             ) from None
         if hashlib.sha256(content).hexdigest() != digest:
-            raise Unavailable(f"{digest} in {self} is damaged; restore it from a backup")
+            raise Lost(f"{digest} in {self} is damaged; restore it from a backup")
         return Payload.FromString(content)
 
 
@@ -134,6 +137,9 @@ class Bucket(Shelf):
         return boto3.Session().client(
             "s3", endpoint_url=self._settings.endpoint, region_name=self._settings.region
         )
+
+    def is_missing(self, error: Exception) -> bool:
+        return type(error).__name__ == "NoSuchKey"  # Each of boto3's clients has its own class.
 
     def _object(self, digest: str) -> dict[str, Any]:
         return {"Bucket": self._settings.s3, "Key": f"countermand/{digest}"}

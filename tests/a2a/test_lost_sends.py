@@ -48,7 +48,8 @@ async def test_a_killed_workers_send_is_found_or_reported_and_never_silently_rep
         assert outcome.children[0].detail.startswith("send lost")
         assert agents["unknown"].working and "-unknown" not in book.log
 
-        assert (await runs["resent"].outcome()).state == "completed"
+        outcome = await runs["resent"].outcome()
+        assert (outcome.state, outcome.clean) == ("completed", False)
         first, second = agents["resent"].tasks
         assert first.messages[0].id == second.messages[0].id
     sends = {name: len(agent.entries("send")) for name, agent in agents.items()}

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from temporalio.exceptions import ApplicationError
 
@@ -22,6 +23,7 @@ class Race:
 
     def __init__(self, fleet, folder):
         self.fleet, self.folder = fleet, folder
+        self.test = TEST
         self.repo = new_repo(folder / "calc")
 
     async def start(self, *steps):
@@ -29,7 +31,7 @@ class Race:
         self.rival = SimulatedACPAgent(self.folder / "rival.log", *steps)
         for name in ("coder", "rival"):
             self.fleet.config["agents"][name] = {"acp": getattr(self, name).command}
-        challenge = Challenge(repo=str(self.repo), task="Fix add().", test=TEST)
+        challenge = Challenge(repo=str(self.repo), task="Fix add().", test=self.test)
         return await self.fleet.start(code_race, challenge, grace=120)
 
     def let_go(self):
@@ -93,6 +95,18 @@ async def test_the_first_to_finish_loses_if_its_tests_fail(race):
     outcome = await run.outcome()
     assert (outcome.result["winner"], outcome.clean, race.worktrees) == ("coder", True, [])
     assert "+add = max" in patches(outcome)["rival.patch"]
+
+
+async def test_a_daemon_that_the_tests_start_does_not_outlive_the_race(race, tmp_path):
+    pids = tmp_path / "pids"
+    race.test = ["sh", "-c", f"setsid sleep 600 & echo $! >> {pids}; sleep 0.2"]
+    run = await race.start("hang")
+    race.let_go()
+    assert (await run.outcome()).clean
+    left = [psutil.Process(pid) for pid in [int(pids.read_text())] if psutil.pid_exists(pid)]
+    for process in left:
+        process.kill()
+    assert not left
 
 
 async def test_a_cancelled_race_keeps_the_patches_and_no_worktree(race):

@@ -168,4 +168,7 @@ async def lazy(saga: Saga) -> None:
 
 async def test_work_that_is_not_awaited_never_starts(fleet, book):
     outcome = await (await fleet.start(lazy)).outcome()
-    assert book.begun == ["+awaited"] and effects(outcome) == {"awaited": "kept"}
+    assert book.begun == ["+awaited"] and effects(outcome) == {
+        "awaited": "kept",
+        "forgotten": "none",
+    }

@@ -126,10 +126,13 @@ class Fleet:
 
     async def serve(self, *sources, **options):
         """Run a worker in this process until the test ends."""
+        return await self._stack.enter_async_context(self.serving(*sources, **options))
+
+    @contextlib.asynccontextmanager
+    async def serving(self, *sources, **options):
         self._serving = True
-        return await self._stack.enter_async_context(
-            running(await self._connect(), sources, **options)
-        )
+        async with running(await self._connect(), sources, **options) as worker:
+            yield worker
 
     async def start(self, delegation, input=None, **options):
         """Start a run. For a delegation itself, rather than a name, a worker is started first."""

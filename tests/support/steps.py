@@ -22,6 +22,11 @@ class Book:
         self.failing = set()
         self._gates = {}
 
+    @property
+    def standing(self):
+        """What has been done, and not undone."""
+        return {line[1:] for line in self.log if line[0] == "+" and f"-{line[1:]}" not in self.log}
+
     def hold(self, *lines):
         """Make these wait, once begun, until they are released."""
         self._gates |= {line: asyncio.Event() for line in lines}

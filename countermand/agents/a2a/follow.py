@@ -11,12 +11,13 @@ import random
 from contextlib import aclosing
 from time import monotonic
 
+from countermand.agents.a2a import strays
 from countermand.agents.a2a.output import Output
 from countermand.agents.a2a.peer import Peer
 from countermand.agents.a2a.tasks import Emit, end, pause
 from countermand.agents.a2a.trouble import Trouble
 from countermand.agents.a2a.wire import Update
-from countermand.model.calls import Call, Report
+from countermand.model.calls import ENDED, Call, Report
 from countermand.model.transcript import Chunk
 
 POLL_SECONDS = 1.0
@@ -83,7 +84,7 @@ class Follower:
             await asyncio.sleep(POLL_SECONDS)
         if task.resting and (task.ended or self._call.question not in (None, _question(task))):
             self._place()
-            return self._emit(self._conclude(task))
+            return await self._finish(self._conclude(task))
         self._tell(task, self._output.read(task))
         if not task.resting:
             # It has moved on: by an earlier attempt at this answer, or by a sign-in elsewhere.
@@ -98,13 +99,18 @@ class Follower:
             self._streaming = True
             self._listener = asyncio.create_task(self._listen(send))
         try:
-            self._emit(await self._until_rest())
+            await self._finish(await self._until_rest())
         except Trouble as trouble:
             self._emit(Report(fault=str(trouble)))
         finally:
             if self._peer.watchers.get(self._call.key) == self._offer:
                 del self._peer.watchers[self._call.key]
             await end([self._listener] if self._listener else [])
+
+    async def _finish(self, last: Report) -> None:
+        if last.state in ENDED:
+            last.unclean = await strays.of_repeated_send(self._peer, self._call) or last.unclean
+        self._emit(last)
 
     def _offer(self, task: Update) -> None:
         if task.task_id == (self._call.task_id or task.task_id):
@@ -215,9 +221,9 @@ class Follower:
             self._interval = min(max(2 * self._interval, _FIRST_POLL), POLL_SECONDS)
             if task is None or self._is_stale(task):
                 continue
-            if task.state == "canceled" and self._declined:
+            if task.ended and self._declined:
                 self._place()
-            elif task.state == "canceled":
+            elif task.ended:
                 await self._await_reply()
             if task.kind == "task" and task.task_id != self._call.task_id:
                 continue
@@ -305,7 +311,7 @@ class Follower:
         self._verdict = Report(state="resend", detail=lost) if resend else Report(fault=lost)
 
     async def _await_reply(self) -> None:
-        """A cancel has overtaken the answer, which may yet start a task of its own."""
+        """The task's end has overtaken the answer, which may yet start a task of its own."""
         limit = monotonic() + LAG_SECONDS
         while self._unplaced and self._listening and monotonic() < limit:
             await pause(_FIRST_POLL, self._wake)
@@ -329,6 +335,9 @@ class Follower:
         if claim.state == task.state:
             report.detail = report.detail or (claim.note if task.state != "completed" else None)
             report.unclean = report.unclean or claim.unclean
+        if task.ended:
+            unplaced = self._unplaced and self._call.unplaced
+            report.unclean = report.unclean or strays.of_lost_answer(self._call, task, unplaced)
         self._streaming = False
         return report
 

@@ -111,7 +111,7 @@ class Http:
             raise Trouble("no answer", f"the reply broke off: {type(error).__name__}") from None
         except Trouble as trouble:
             detail = credentials.scrub(trouble.detail, secrets)
-            raise Trouble(trouble.kind, detail, trouble.retry_in) from None
+            raise Trouble(trouble.kind, detail, trouble.retry_in, trouble.in_doubt) from None
         finally:
             await response.aclose()
 
@@ -123,10 +123,10 @@ class Http:
                 return response
             await response.aclose()
             if request.method != "GET" and response.status_code not in (307, 308):
-                # 303 says that the request was acted on.
                 raise Trouble(
                     "broken reply" if response.status_code == 303 else "misconfigured",
                     f"HTTP {response.status_code} redirects a POST; set endpoint to the final URL",
+                    in_doubt=response.status_code != 301,  # The others may follow an action.
                 )
             try:
                 url = str(_parsed(url).join(response.headers["location"]))

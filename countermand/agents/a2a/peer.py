@@ -92,7 +92,9 @@ class Peer:
                         yield dialect.event(document)
                 return
             except Trouble as trouble:
-                if heard and trouble.declined:
+                if not trouble.declined:
+                    raise
+                if heard:
                     raise Trouble("internal error", trouble.detail) from None
                 if stream and trouble.kind == "unsupported" and not dialect.held:
                     stream = False
@@ -137,8 +139,12 @@ class Peer:
 
     async def find(self, call: Call) -> Update | None:
         """The task that a send made. None proves nothing, because listings lag."""
+        return next(iter(await self.find_all(call)), None)
+
+    async def find_all(self, call: Call) -> list[Update]:
+        """The tasks that a message has begun. There are several only if it was sent again."""
         dialect = await self.dialect()
-        context, page = call.context_id or call.key, None
+        context, page, found = call.context_id or call.key, None, []
         for _ in range(_PAGES):
             request = dialect.listing(context, page)
             result = dialect.result(await _within(_REPLY_SECONDS, self._http.fetch(request)))
@@ -150,12 +156,14 @@ class Peer:
                 for task in result.get("tasks") or []
                 if isinstance(task, dict) and task.get("contextId") == context
             ]
-            for task in tasks:
-                if call.key in task.asked or (context == call.key and not task.asked):
-                    return task
-            if not (page := result.get("nextPageToken")):
+            found += [
+                task
+                for task in tasks
+                if call.key in task.asked or (context == call.key and not task.asked)
+            ]
+            if (found and not call.resent) or not (page := result.get("nextPageToken")):
                 break
-        return None
+        return found
 
 
 def _objects_to_our_context(trouble: Trouble, call: Call) -> bool:

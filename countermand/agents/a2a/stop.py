@@ -7,6 +7,7 @@ Nothing that the cancel says counts as a stop. It only explains why there has be
 import asyncio
 from time import monotonic
 
+from countermand.agents.a2a import strays
 from countermand.agents.a2a.follow import POLL_SECONDS, ending
 from countermand.agents.a2a.output import Output
 from countermand.agents.a2a.peer import Peer
@@ -47,7 +48,15 @@ class Stopper:
             task = await self._read_until_ended()
             if watcher := self._peer.watchers.get(self._call.key):
                 watcher(task)
-            self._emit(self._ending(task))
+            last = self._ending(task)
+            # Of a canceled task, the run asks the watcher that sent the answer.
+            unplaced = self._call.unplaced and task.state != "canceled"
+            last.unclean = (
+                await strays.of_repeated_send(self._peer, self._call)
+                or last.unclean
+                or strays.of_lost_answer(self._call, task, unplaced)
+            )
+            self._emit(last)
         finally:
             self._read_once.set()
             self._peer.first_reads.pop(self._call.key, None)

@@ -43,16 +43,24 @@ _STATUSES: dict[int, Kind] = {
     503: "no answer",
     504: "no answer",
 }
+_TURNED_AWAY = frozenset(
+    {400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 422, 426, 428, 429, 431}
+    | {501, 505}
+)
+"""The statuses that prove that no agent acted. Hosts give others, such as 424, while it works."""
 
 
 class Trouble(Exception):
     """A request that gave no result. `retry_in` is set if the same one may succeed later."""
 
-    def __init__(self, kind: Kind, detail: str, retry_in: float | None = None) -> None:
+    def __init__(
+        self, kind: Kind, detail: str, retry_in: float | None = None, in_doubt: bool = False
+    ) -> None:
         super().__init__(kind, detail)
         self.kind = kind
         self.detail = detail
         self.retry_in = retry_in
+        self.in_doubt = in_doubt or kind in ("no answer", "broken reply", "internal error")
 
     def __str__(self) -> str:
         return f"{self.kind} ({clip(' '.join(self.detail.split()), 400)})"
@@ -60,7 +68,7 @@ class Trouble(Exception):
     @property
     def declined(self) -> bool:
         """Whether it is certain that the agent did not act on the request."""
-        return self.kind not in ("no answer", "broken reply", "internal error")
+        return not self.in_doubt
 
 
 def refusal(status: int, body: Any) -> Trouble | None:
@@ -80,4 +88,5 @@ def refusal(status: int, body: Any) -> Trouble | None:
     by_status: Kind = "rejected" if 300 <= status < 500 and code != -32603 else "internal error"
     kind = known[0] if known else _STATUSES.get(status, by_status)
     label = f"HTTP {status}" if status >= 300 else f"code {code}"
-    return Trouble(kind, f"{label}: {error['message']}" if error.get("message") else label)
+    detail = f"{label}: {error['message']}" if error.get("message") else label
+    return Trouble(kind, detail, in_doubt=status >= 300 and status not in _TURNED_AWAY)

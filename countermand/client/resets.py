@@ -1,0 +1,78 @@
+"""Finds and reads the history that a reset has cut off."""
+
+import contextlib
+
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.service import RPCError
+
+from countermand.client import truth
+from countermand.client.history import History
+from countermand.client.repairs import can_match, quoted
+from countermand.client.rpc import describe, follow_up_id, until_closed
+from countermand.model import resets, winddown
+from countermand.model.ledger import Ledger
+from countermand.model.messages import Estate
+from countermand.model.news import graft
+
+
+async def was_reset(client: Client, run: str, execution: str) -> bool:
+    """If so, another execution carries on, and answers for all that this one started."""
+    this = await describe(client, run, execution)
+    if this is None or this.raw_description.workflow_extended_info.reset_run_id:
+        return this is not None
+    # A reset that is made from an older execution terminates the latest, and leaves no mark on it.
+    latest = await describe(client, run)
+    return (
+        this.status == WorkflowExecutionStatus.TERMINATED
+        and latest is not None
+        and latest.run_id != execution
+        and latest.raw_info.first_run_id == this.raw_info.first_run_id
+    )
+
+
+async def read_cut_off(client: Client, history: History) -> Estate:
+    """What the execution before this one has left. Its follow-up, if it has one, is ended."""
+    run, execution = history.run, await _predecessor(client, history)
+    await until_closed(client.get_workflow_handle(run, run_id=execution))
+    follow_up = await describe(client, await follow_up_id(client, run, execution))
+    if follow_up is not None and follow_up.close_time is None:
+        with contextlib.suppress(RPCError):
+            await client.get_workflow_handle(follow_up.id).terminate("its run was reset")
+    old = await truth.read(client, run, execution)
+    if old.history.outage is not None:
+        raise old.history.outage
+    await complete(client, old.history, old.ledger)
+    await _open_children(client, old.ledger)
+    old.ledger.root.execution = execution
+    # With a follow-up, an undo may have begun a moment ago.
+    since = old.history.closed_at if follow_up is None else None
+    return Estate(ledger=old.ledger.snapshot(), closed_at=since)
+
+
+async def complete(client: Client, history: History, ledger: Ledger) -> None:
+    """For a run that was reset, and closed before it had taken over what that cut off."""
+    if history.is_cut_off:
+        old = await read_cut_off(client, history)
+        resets.take_over(ledger, Ledger.restore(old.ledger), history.closed_at or 0)
+
+
+async def _predecessor(client: Client, history: History) -> str:
+    """It is the one that the reset was made from, unless that was an older one."""
+    assert history.reset_from is not None
+    this = await client.get_workflow_handle(history.run, run_id=history.execution).describe()
+    base = await client.get_workflow_handle(history.run, run_id=history.reset_from).describe()
+    found = (base.start_time, base.run_id)
+    if can_match(history.run):
+        async for other in client.list_workflows(f"WorkflowId = {quoted(history.run)}"):
+            if found[0] < other.start_time < this.start_time:
+                found = (other.start_time, other.run_id)
+    return found[1]
+
+
+async def _open_children(client: Client, ledger: Ledger) -> None:
+    """Completed child delegations are cut off too, and only they have their undos' values."""
+    for child in ledger.subtree(ledger.root)[1:]:
+        if child.kind == "delegation" and child.on_cancel != "detach":
+            if winddown.can_be_adopted(child) and (below := await truth.read_child(client, child)):
+                graft(ledger, below.ledger.snapshot())
+            child.provisional = True

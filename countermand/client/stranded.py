@@ -1,0 +1,63 @@
+"""Gets a cancel to the children of a run that cannot pass it on."""
+
+import contextlib
+
+from temporalio.client import Client
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+
+from countermand.client import truth
+from countermand.model import names
+from countermand.model.entry import Entry
+from countermand.model.errors import clip
+from countermand.model.messages import CancelRequest, Stops
+from countermand.settings.converter import bypassing_store
+
+
+async def stop_if_stranded(client: Client, run: str, execution: str) -> None:
+    known = await truth.read(client, run, execution)
+    if known.history.failure is not None and not known.closed:
+        await stop_children(client, known)
+
+
+async def stop_children(client: Client, known: truth.Truth) -> None:
+    """It needs neither the run's code nor the store, and is safe to repeat."""
+    ledger, task_queue = known.ledger, known.history.task_queue
+    unwanted = [
+        entry
+        for entry in filter(ledger.owns, ledger.subtree(ledger.root)[1:])
+        if entry.live and entry.reason is not None and entry.on_cancel == "cancel"
+    ]
+    if tasks := [_only_ids(entry) for entry in unwanted if entry.kind == "agent"]:
+        grace = known.history.estate().grace
+        stops = Stops(owner=known.execution, task_queue=task_queue, grace=grace, tasks=tasks)
+        with contextlib.suppress(WorkflowAlreadyStartedError):
+            await bypassing_store(client).start_workflow(
+                names.STOP_STRANDED,
+                stops.plain(),
+                id=names.stop_stranded_id(known.execution.execution),
+                task_queue=names.control_queue(task_queue),
+            )
+    for child in unwanted:
+        if child.run_id is not None and child.cause is None:
+            await cancel_child(client, child)
+
+
+async def cancel_child(client: Client, child: Entry) -> None:
+    """Cancel a child workflow for a parent that cannot. If it fails, the next look tries again."""
+    assert child.run_id is not None and child.reason is not None
+    if child.raw is not None and child.execution is None:
+        return  # The id may be another workflow's.
+    request = CancelRequest(**dict(child.reason), door="parent")
+    handle = client.get_workflow_handle(child.run_id, first_execution_run_id=child.execution)
+    with contextlib.suppress(RPCError):
+        await (handle.cancel() if child.raw else handle.signal(names.CANCEL, request.plain()))
+
+
+def _only_ids(task: Entry) -> Entry:
+    assert task.reason is not None
+    reason = task.reason.model_copy(
+        update={"note": task.reason.note and clip(task.reason.note, 200)}
+    )
+    large = dict.fromkeys(("input", "result", "question", "error", "obstacle"))
+    return task.model_copy(update={**large, "choices": [], "reason": reason})

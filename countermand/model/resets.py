@@ -1,0 +1,110 @@
+"""What a reset leaves behind, and how the run that carries on takes it over.
+
+Temporal's reset starts a run again from an earlier event. What the run had started since then is
+in no ledger of the new run, and goes on. So the new run puts it under a branch of its own, which
+it then winds down like any other that is no longer wanted.
+"""
+
+from dataclasses import dataclass, field
+
+from countermand.model import winddown
+from countermand.model.entry import Entry
+from countermand.model.ledger import Ledger
+from countermand.model.messages import ORPHANED
+from countermand.model.values import Reason
+
+BRANCH = "before-reset"
+REASON = Reason(code=ORPHANED, note="its run was reset to before it")
+
+
+@dataclass
+class TakenOver:
+    entries: list[Entry] = field(default_factory=list)
+    conflict: str | None = None
+    """Why the run's code cannot go on from where the reset has put it."""
+
+
+def take_over(ledger: Ledger, old: Ledger, stop_by: float) -> TakenOver:
+    """Bring into `ledger` all that `old`, the ledger that was cut off, has and it has not."""
+    result, taken = TakenOver(), set[str]()
+    barrier = winddown.commit_barrier(old)
+    branch = _branch(ledger, old)
+    for theirs in list(old.entries.values())[1:]:
+        ours = ledger.entries.get(theirs.key)
+        if ours is not None and not _started_since(ours, theirs):
+            result.conflict = result.conflict or _compare(ledger, ours, theirs)
+            continue
+        entry = _made_ready(old, theirs, stop_by)
+        entry.behind_commit |= barrier is not None and theirs.order <= barrier
+        if ours is not None:
+            result.conflict = f"it was reset to before {ledger.path(ours)} had its turn"
+            ledger.change(ours, **dict(entry))
+        elif theirs.parent in taken or _is_in_own_scope(old, theirs):
+            entry.order = branch.order + entry.order
+            if theirs.parent not in taken:
+                _attach(ledger, entry, branch)
+            ledger.add(entry)
+        else:
+            continue  # It is below a child delegation that the run still has.
+        taken.add(entry.key)
+        result.entries.append(ledger.entries[entry.key])
+        for chunk in old.transcript(theirs).chunks():
+            ledger.publish(ledger.entries[entry.key], chunk)
+    if branch.key in ledger.entries:
+        winddown.abandon(ledger, branch, REASON, stop_by)
+    ledger.change(ledger.root, cut_off=False)
+    return result
+
+
+def _branch(ledger: Ledger, old: Ledger) -> Entry:
+    root = ledger.root
+    earlier = sum(entry.target == BRANCH for entry in ledger.children(root))
+    last = max((entry.order[0] for entry in ledger.entries.values() if entry.order), default=0)
+    return Entry(
+        key=f"{root.key}.reset-{old.root.execution}",
+        kind="branch",
+        name=f"{BRANCH}-{earlier + 1}" if earlier else BRANCH,
+        target=BRANCH,
+        parent=root.key,
+        order=(last + 1, 0),
+        owner=root.owner,
+        phase="canceled",
+    )
+
+
+def _attach(ledger: Ledger, entry: Entry, branch: Entry) -> None:
+    if branch.key not in ledger.entries:
+        ledger.add(branch)
+    entry.parent = branch.key
+    names = {member.name for member in ledger.members(branch)}
+    while entry.name in names:  # They may come from several scopes.
+        entry.name += "+"
+
+
+def _started_since(ours: Entry, theirs: Entry) -> bool:
+    return ours.phase == "queued" and theirs.phase not in ("queued", "unsent")
+
+
+def _is_in_own_scope(ledger: Ledger, entry: Entry) -> bool:
+    return all(e is ledger.root or e.kind != "delegation" for e in ledger.ancestors(entry))
+
+
+def _compare(ledger: Ledger, ours: Entry, theirs: Entry) -> str | None:
+    """For work that began before the point of the reset, and so is in both ledgers."""
+    if ours.live and ours.task_id is None:
+        ledger.change(ours, task_id=theirs.task_id, protocol=theirs.protocol)
+    if ours.reason is None and theirs.undo_state not in (None, "held"):
+        return f"it was reset to after {ledger.path(ours)}, which has since been undone"
+    return None
+
+
+def _made_ready(old: Ledger, theirs: Entry, stop_by: float) -> Entry:
+    """A copy for its new owner, which has yet to tell it anything."""
+    entry = Entry.model_validate(theirs.plain())
+    if old.owns(theirs):
+        entry.watched = False
+        if entry.live and entry.reason is not None:
+            entry.told, entry.overdue, entry.obstacle, entry.stop_by = False, False, None, stop_by
+        if entry.undo_state in ("held", "failed"):
+            entry.undo_state = None
+    return entry

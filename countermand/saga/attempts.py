@@ -1,0 +1,114 @@
+"""Cancels one activity of the user's, and judges from its end what its attempts may have left.
+
+A worker ends an attempt at its time-out, and Temporal's own time-out comes a little later. So when
+Temporal times an attempt out, nobody has seen it end, and it may be working still.
+"""
+
+import asyncio
+from contextvars import ContextVar
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from temporalio import workflow
+from temporalio.converter import PayloadConverter
+from temporalio.exceptions import (
+    ActivityError,
+    ApplicationError,
+    CancelledError,
+    TimeoutError,
+    TimeoutType,
+)
+from temporalio.worker import StartActivityInput, StartLocalActivityInput
+
+from countermand.model import limits, names
+from countermand.model.entry import Entry
+from countermand.model.messages import StepHeader
+from countermand.saga import legacy
+from countermand.saga.engine import explain
+
+if TYPE_CHECKING:
+    from countermand.saga.run import Run
+
+Start = TypeVar("Start", StartActivityInput, StartLocalActivityInput)
+
+starting: ContextVar["Attempts | None"] = ContextVar("countermand.starting", default=None)
+"""How a step gets its header on its activity, which only an interceptor can put there."""
+
+
+def activity_id(step: Entry) -> str:
+    """What `step_key()` gives. A step that nothing undoes keeps it over a reset, to act once."""
+    if step.undo is not None:
+        return step.key
+    return f"{workflow.info().original_execution_run_id}.{step.order[0]}"
+
+
+class Attempts:
+    def __init__(self, run: "Run", entry: Entry) -> None:
+        self._run = run
+        self._entry = entry
+        self._task = workflow.info().get_current_history_length()
+        self._withdrawn = False
+        self._id: str | None = None
+        self._first_time_out = float("inf")
+
+    def prepare(self, start: Start) -> Start:
+        """The same start, with what its worker needs to end an attempt."""
+        run, entry, timeout = self._run, self._entry, start.start_to_close_timeout
+        header = StepHeader(key=entry.key, task_queue=run.task_queue, has_undo=bool(entry.undo))
+        is_ours = True
+        if isinstance(start, StartActivityInput):
+            self._id = start.activity_id
+            is_ours = entry.raw is None or start.task_queue in (None, run.task_queue)
+            if soonest := min(filter(None, (timeout, start.heartbeat_timeout)), default=None):
+                self._first_time_out = workflow.time() + soonest.total_seconds()
+        if timeout and is_ours:
+            header.timeout = timeout.total_seconds()
+            timeout += timedelta(seconds=limits.ATTEMPT_SLACK)
+        headers = {**start.headers, names.STEP: PayloadConverter.default.to_payload(header.plain())}
+        return replace(start, start_to_close_timeout=timeout, headers=headers)
+
+    def cancel(self, activity: asyncio.Future[Any]) -> None:
+        # Cancelled in the workflow task that scheduled it, it never reaches the server.
+        self._withdrawn = self._task == workflow.info().get_current_history_length()
+        if not (workflow.time() >= self._first_time_out and self._minds_unseen()):
+            activity.cancel()
+            return
+
+        # If it is waiting for a retry, the cancel wipes out why the last attempt failed.
+        def checked(check: asyncio.Future[Any]) -> None:
+            if check.result():
+                self._run.ledger.change(self._entry, unseen=True)
+            activity.cancel()
+
+        self._run.follow(self._run.control(names.CHECK_ATTEMPTS, self._id), checked)
+
+    def _minds_unseen(self) -> bool:
+        """An undo accounts for every attempt, and an irreversible step is unknown as it is."""
+        entry = self._entry
+        return entry.undo is None and not entry.irreversible and legacy.is_current()
+
+    def failed(self, error: BaseException) -> BaseException | None:
+        """Enter the end in the ledger, and give its cause."""
+        ledger, entry = self._run.ledger, self._entry
+        cause = error.cause if isinstance(error, ActivityError) else error
+        unseen = _was_unseen(cause) and self._minds_unseen()
+        if isinstance(cause, ApplicationError) and cause.type in (names.TIMED_OUT, names.OVERRAN):
+            cause = error.__cause__ = TimeoutError(
+                cause.message, type=TimeoutType.START_TO_CLOSE, last_heartbeat_details=()
+            )
+        if entry.told and isinstance(cause, CancelledError | asyncio.CancelledError):
+            # Temporal does not say whether an earlier attempt ran, so it may have happened.
+            ledger.move(entry, "unsent" if self._withdrawn else "canceled")
+        elif isinstance(cause, ApplicationError) and cause.type == names.NO_EFFECT:
+            ledger.move(entry, "unsent", error=cause.message)
+        else:
+            ledger.move(entry, "failed", error=explain(error), unseen=entry.unseen or unseen)
+        return cause
+
+
+def _was_unseen(cause: BaseException | None) -> bool:
+    if isinstance(cause, TimeoutError):
+        never_began = cause.type == TimeoutType.SCHEDULE_TO_START
+        return not never_began or _was_unseen(cause.cause)
+    return isinstance(cause, ApplicationError) and cause.type == names.OVERRAN

@@ -1,0 +1,80 @@
+"""Sees every call to Temporal that a workflow makes, and picks out those of a delegation's code."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from temporalio import workflow
+from temporalio.worker import (
+    Interceptor,
+    StartActivityInput,
+    StartChildWorkflowInput,
+    StartLocalActivityInput,
+    StartNexusOperationInput,
+    WorkflowInboundInterceptor,
+    WorkflowInterceptorClassInput,
+    WorkflowOutboundInterceptor,
+)
+
+from countermand.model import names
+from countermand.saga import attempts, scopes
+from countermand.saga.lifecycle import DelegationWorkflow
+from countermand.saga.raw_calls import RawCall
+
+
+class CallInterceptor(Interceptor):
+    def workflow_interceptor_class(
+        self, input: WorkflowInterceptorClassInput
+    ) -> type[WorkflowInboundInterceptor]:
+        return _Inbound
+
+
+class _Inbound(WorkflowInboundInterceptor):
+    def init(self, outbound: WorkflowOutboundInterceptor) -> None:
+        super().init(_Outbound(outbound))
+
+
+class _Outbound(WorkflowOutboundInterceptor):
+    def start_activity(self, input: StartActivityInput) -> Any:
+        if step := attempts.starting.get():
+            return self.next.start_activity(step.prepare(input))
+        if call := _open_activity(input):
+            return call.start_activity(input, self.next.start_activity)
+        return self.next.start_activity(input)
+
+    def start_local_activity(self, input: StartLocalActivityInput) -> Any:
+        if call := _open_activity(input):
+            return call.start_activity(input, self.next.start_local_activity)
+        return self.next.start_local_activity(input)
+
+    async def start_child_workflow(self, input: StartChildWorkflowInput) -> Any:
+        fields = {"raw": "workflow", "run_id": input.id}
+        if input.parent_close_policy == workflow.ParentClosePolicy.ABANDON:
+            fields["on_cancel"] = "detach"
+        if call := _open(input.workflow, input.cancellation_type.name, **fields):
+            waits = workflow.ChildWorkflowCancellationType.WAIT_CANCELLATION_COMPLETED
+            start = replace(input, cancellation_type=waits)
+            return await call.start_other(partial(self.next.start_child_workflow, start))
+        return await self.next.start_child_workflow(input)
+
+    async def start_nexus_operation(self, input: StartNexusOperationInput[Any, Any]) -> Any:
+        if call := _open(input.operation_name, input.cancellation_type.name, raw="nexus"):
+            waits = workflow.NexusOperationCancellationType.WAIT_COMPLETED
+            start = replace(input, cancellation_type=waits)
+            return await call.start_other(partial(self.next.start_nexus_operation, start))
+        return await self.next.start_nexus_operation(input)
+
+
+def _open_activity(input: StartActivityInput | StartLocalActivityInput) -> RawCall | None:
+    timeout = input.start_to_close_timeout or input.schedule_to_close_timeout
+    seconds = timeout.total_seconds() if timeout else None
+    return _open(input.activity, input.cancellation_type.name, raw="activity", timeout=seconds)
+
+
+def _open(name: str, cancellation: str, **fields: Any) -> RawCall | None:
+    if scopes.in_library.get() or name.startswith(names.PREFIX):
+        return None
+    instance = workflow.instance()
+    if not isinstance(instance, DelegationWorkflow) or instance.run_state.root.phase == "starting":
+        return None  # A plain workflow's, or that of another interceptor before the run began.
+    return RawCall.open(instance.run_state, name, cancellation, **fields)

@@ -1,0 +1,105 @@
+"""What a reset cuts off is stopped and undone by the run that carries on."""
+
+import pytest
+
+from countermand import Saga, delegation
+from countermand.testing import Behaviour
+from tests.support.fleet import effects, eventually, reset, shown
+from tests.support.steps import ask, do, recall
+
+
+@pytest.fixture(autouse=True)
+def agent_waits(agent):
+    agent.behaviour = Behaviour(then="wait")
+
+
+@delegation
+async def leg(saga: Saga, waits: bool) -> None:
+    await do(saga, f"leg-{waits}")
+    if waits:
+        await ask(saga, "below")
+
+
+@delegation
+async def tour(saga: Saga, deep: bool) -> None:
+    await do(saga, "card")
+    await do(saga, "room")
+    if deep:
+        await saga.delegate(leg, False)
+    await (saga.delegate(leg, True) if deep else ask(saga, "guide", undo=recall))
+
+
+def balance(book):
+    """For each thing, how often it was done less how often it was undone."""
+    names = {line[1:] for line in book.log if line[0] == "+"}
+    return {n: count for n in names if (count := book.log.count(f"+{n}") - book.log.count(f"-{n}"))}
+
+
+async def working(fleet, agent, deep=False):
+    run = await fleet.start(tour, deep)
+    await shown(run, lambda outcome: outcome.artifacts)
+    return run, (await fleet.client()).temporal
+
+
+@pytest.mark.parametrize("deep", [False, True])
+async def test_a_reset_to_the_first_task_then_a_cancel_leaves_nothing(fleet, agent, book, deep):
+    run, temporal = await working(fleet, agent, deep)
+    await reset(temporal, run.id)
+    await agent.wait_for("replied", 2)
+    assert agent.working == agent.tasks[1:]
+    assert set(balance(book).values()) == {1}
+    assert len(set(book.keys["+card"])) == 2  # The first key has been undone, and is refused.
+    await run.cancel()
+    outcome = await run.outcome()
+    assert outcome.clean and not agent.working
+    assert balance(book) == ({"leg-False": 1} if deep else {})
+    assert effects(outcome.children[0]) == {"card": "undone", "room": "undone"}
+    assert await (await fleet.client()).sweep() == []
+
+
+async def test_a_reset_to_the_middle_keeps_what_came_before_it(fleet, agent, book):
+    run, temporal = await working(fleet, agent)
+    await reset(temporal, run.id, lambda e: e.HasField("activity_task_completed_event_attributes"))
+    await agent.wait_for("replied", 2)
+    agent.release()
+    outcome = await run.outcome()
+    assert book.log == ["+card", "+room", "-guide", "-room", "+room"]
+    assert [task.state for task in agent.tasks] == ["canceled", "completed"]
+    assert (outcome.state, outcome.clean) == ("completed", True)
+
+
+async def test_two_resets_leave_nothing(fleet, agent, book):
+    run, temporal = await working(fleet, agent)
+    first = (await temporal.get_workflow_handle(run.id).describe()).run_id
+    await reset(temporal, run.id)
+    await agent.wait_for("replied", 2)
+    await shown(run, lambda outcome: len(outcome.artifacts) == 2)
+    await reset(temporal, run.id, execution=first)
+    await agent.wait_for("replied", 3)
+    await run.cancel()
+    assert (await run.outcome()).clean
+    assert not agent.working and balance(book) == {}
+
+
+async def test_a_reset_run_is_unclean_while_the_task_that_was_cut_off_works(fleet, agent, book):
+    agent.behaviour = Behaviour(then="wait", on_cancel="keep-working")
+    run = await fleet.start(tour, False, grace=1)
+    await shown(run, lambda outcome: outcome.artifacts)
+    agent.behaviour = Behaviour()
+    await reset((await fleet.client()).temporal, run.id)
+    outcome = await run.outcome()
+    assert (outcome.state, outcome.clean, len(agent.working)) == ("completed", False, 1)
+    agent.release()
+    await shown(run, lambda outcome: outcome.clean)
+    assert "-guide" in book.log
+
+
+async def test_a_run_that_is_terminated_just_after_a_reset_is_swept_whole(fleet, agent, book):
+    async with fleet.serving(tour):
+        run, temporal = await working(fleet, agent)
+    await reset(temporal, run.id)
+    await temporal.get_workflow_handle(run.id).terminate()
+    await fleet.serve(tour)
+    await eventually((await fleet.client()).sweep)
+    await shown(run, lambda outcome: outcome.clean)
+    assert not agent.working and balance(book) == {}
