@@ -40,6 +40,7 @@ class Caller:
     def __init__(self, script: Script, fleet: Fleet, world: World, http: httpx.AsyncClient) -> None:
         self.id = script.name
         self.record: dict[str, Any] = {"name": script.name, "cancel": None, "readings": []}
+        self.record["plan"] = script.plan.model_dump()
         self._script = script
         self._fleet = fleet
         self._world = world

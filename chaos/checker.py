@@ -100,6 +100,8 @@ def _check_run(run: Json, deeds: dict[str, Deeds], forgotten: set[str]) -> Itera
         yield from _check_claims(reading["outcome"], deeds, reading["logs"])
         if reading["outcome"]["clean"]:
             yield from _check_clean(reading["outcome"], deeds, reading["logs"])
+            declared = {"": reading["outcome"], **dict(items(reading["outcome"]))}
+            yield from _check_kept(run["plan"], declared, wanted=True)
     yield from loose_ends(outcomes[-1], forgotten)
 
 
@@ -142,12 +144,6 @@ def _check_task(
 
 def _check_clean(outcome: Json, deeds: dict[str, Deeds], now: dict[str, int]) -> Iterator[str]:
     declared = dict(items(outcome))
-    # A child delegation that completed is left as it is, unless it was adopted.
-    left_alone = tuple(
-        f"{path}/"
-        for path, item in declared.items()
-        if item.get("kind") == "delegation" and item["state"] == "completed"
-    )
     for path, done in list(deeds.items()):
         item = declared.get(path, {})
         effect = item.get("effect")
@@ -165,8 +161,26 @@ def _check_clean(outcome: Json, deeds: dict[str, Deeds], now: dict[str, int]) ->
             yield f"clean, but the letter of {path} is not declared"
         if effect == "kept" and min(done.at["void"], done.at["letter"]) < NEVER:
             yield f"clean with {path} kept, but it has been undone"
-        if effect == "kept" and outcome["state"] != "completed" and not path.startswith(left_alone):
-            yield f"clean and {outcome['state']}, but {path} has an undo that never ran"
+
+
+def _check_kept(node: Json, declared: dict[str, Json], wanted: bool) -> Iterator[str]:
+    """An effect with an undo may stand only where the program meant to keep it."""
+    path = node["label"].partition("/")[2]
+    item = declared.get(path, {})
+    if item.get("effect") == "kept" and not wanted:
+        yield f"clean, but {path} has an undo that never ran"
+    if node["kind"] in ("branch", "child"):
+        left_alone = node["kind"] == "child" and not node["undo"]
+        wanted = item.get("state") == "completed" and (wanted or left_alone)
+    if node["kind"] == "race" and sum(_keeps(each, declared) for each in node["members"]) > 1:
+        yield "clean, but the effects of a race's loser stand"
+    for member in node["members"]:
+        yield from _check_kept(member, declared, wanted)
+
+
+def _keeps(node: Json, declared: dict[str, Json]) -> bool:
+    kept = declared.get(node["label"].partition("/")[2], {}).get("effect") == "kept"
+    return kept or any(_keeps(member, declared) for member in node["members"])
 
 
 def loose_ends(outcome: Json, forgotten: set[str]) -> Iterator[str]:

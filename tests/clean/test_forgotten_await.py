@@ -40,7 +40,7 @@ async def test_a_forgotten_await_lets_no_charge_through(fleet, agent, book, call
 
 @delegation
 async def prudent(saga: Saga) -> None:
-    later, spare = do(saga, "later"), do(saga, "spare")
+    later, _spare = do(saga, "later"), do(saga, "spare")
     await asyncio.create_task(do(saga, "first"))
     await later
 

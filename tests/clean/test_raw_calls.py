@@ -39,7 +39,7 @@ async def test_an_activity_is_awaited_whatever_its_cancellation_type(fleet, book
     run = await fleet.start(raw, kind)
     await book.reached("+raw")
     await canceling(run)
-    assert effects(await run.show()) == {"card": "kept", "act": "running"}
+    assert effects(await run.show()) == {"card": "undo-due", "act": "running"}
     book.release()
     outcome = await run.outcome()
     assert book.log == ["+card", "+raw", "-card"]
@@ -136,8 +136,9 @@ class Plain:
         try:
             await workflow.execute_activity(act, name, **MINUTE)
             await workflow.wait_condition(lambda: False)
-        finally:
+        except (ActivityError, asyncio.CancelledError):
             await workflow.execute_activity(act, f"{name}-tidied", **MINUTE)
+            raise
 
 
 @delegation

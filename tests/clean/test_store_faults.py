@@ -37,8 +37,9 @@ async def test_with_the_stores_files_lost_agents_stop_and_undos_run_or_are_repor
 
     assert (await run.cancel()).answer == "accepted"
     await agent.wait_for("canceled")
-    done = await fleet.cli("show", run.id)
-    assert agent.task().id in done.out and "stranded" in done.out
+    shows = (await fleet.cli("show", run.id, "--json")).json
+    assert shows["children"][0]["task_id"] == agent.task().id
+    assert "stranded" in shows["warnings"][-1]
 
     await (await fleet.handle(run)).terminate()
     await eventually((await fleet.client()).sweep)
@@ -54,7 +55,9 @@ async def reading(saga: Saga) -> None:
 
 
 async def test_a_task_whose_first_event_cannot_be_stored_is_still_stopped(fleet, agent, tmp_path):
-    agent.behaviour = Behaviour(then="wait", chunks=1, chunk_size=400_000)
+    large = {"chunks": 1, "chunk_size": 400_000}
+    agent.behaviour = Behaviour(then="wait", reply="late", reply_delay=0.05, **large)
+    agent.streaming = agent.listing = False
     (tmp_path / "store").write_text("not a folder")
     run = await fleet.start(reading)
     await shown(run, lambda outcome: outcome.children and outcome.children[0].task_id)

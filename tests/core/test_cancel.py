@@ -62,6 +62,48 @@ async def test_every_door_gives_the_same_cleanup(fleet, agent, book, door):
     assert (await handle.describe()).status == WorkflowExecutionStatus.CANCELED
 
 
+@delegation
+async def doomed(saga: Saga, code: str) -> None:
+    async def trouble(saga: Saga) -> None:
+        await saga.ask("Ready?")
+        if code == "budget-exceeded":
+            saga.spend(usd=2)
+        if code == "declined":
+            await saga.approve("Go on?", timeout="1h")
+        if code == "deadline-exceeded":
+            await saga.approve("Go on?", timeout=0.01)
+        if code == "dependency-failed":
+            raise RuntimeError("a bug")
+        await saga.ask("Wait?", name="wait")
+
+    await do(saga, "first")
+    await do(saga, "second")
+    await saga.gather(ask(saga, "task", undo=recall), saga.branch(trouble))
+
+
+@pytest.mark.parametrize(
+    "code", ["budget-exceeded", "declined", "deadline-exceeded", "dependency-failed", "superseded"]
+)
+async def test_every_reason_takes_the_same_path(fleet, agent, book, code):
+    agent.behaviour = Behaviour(then="wait")
+    run = await fleet.start(doomed, code, budget=1, supersede="key")
+    await shown(run, lambda outcome: outcome.artifacts and outcome.questions)
+    await run.answer("yes")
+    if code == "declined":
+        await shown(run, lambda outcome: outcome.questions)
+        await run.answer("no")
+    if code == "superseded":
+        book.hold("+first")
+        await fleet.start(doomed, code, supersede="key")
+    outcome = await run.outcome()
+    assert book.log == ["+first", "+second", "-task", "-second", "-first"] and not agent.working
+    told = agent.entries("cancel")[0].detail["countermand"]["reason"]["code"]
+    assert {told, outcome.reason.code, *(undo.reason.code for undo in book.undos.values())} == {
+        code
+    }
+    assert outcome.clean and (outcome.state == "failed") == (code == "dependency-failed")
+
+
 @pytest.mark.parametrize("arguments", [[], ["stop it"], [7], [{"code": ["x"]}], [None, "more"]])
 async def test_a_malformed_cancel_signal_still_cancels(fleet, agent, book, arguments):
     run = await under_way(fleet, agent)

@@ -6,7 +6,7 @@ import pytest
 
 from countermand import ChildFailed, Saga, delegation
 from countermand.testing import Behaviour
-from tests.support.fleet import effects, shown, stops
+from tests.support.fleet import shown, stops
 from tests.support.steps import act, ask, do, recall
 
 WAIT = Behaviour(chunks=1, then="wait")
@@ -160,15 +160,9 @@ async def test_a_contender_cannot_do_what_cannot_be_undone(fleet, book, how):
 
 
 @delegation
-async def lazy(saga: Saga) -> None:
-    do(saga, "never")
-    assert await saga.gather() == []
-    await do(saga, "awaited")
+async def idle(saga: Saga) -> list[str]:
+    return await saga.gather()
 
 
-async def test_work_that_is_not_awaited_never_starts(fleet, book):
-    outcome = await (await fleet.start(lazy)).outcome()
-    assert book.begun == ["+awaited"] and effects(outcome) == {
-        "awaited": "kept",
-        "forgotten": "none",
-    }
+async def test_a_gather_of_nothing_gives_nothing(fleet):
+    assert (await (await fleet.start(idle)).outcome()).result == []

@@ -116,10 +116,17 @@ def no_more_is_claimed_than_is_known(run, ledger, outcome):
             continue
         assert not fact.working, f"clean, but {path} is working"
         unwanted = any(each.reason for each in [entry, *ledger.ancestors(entry)])
-        if entry.undo and unwanted and ledger.owns(entry):
+        if entry.undo and unwanted and not _left_to_its_child(ledger, entry):
             assert fact.undos or not fact.happened, f"clean, but {path} is not undone"
         left = any(report.key == entry.key and report.unclean for report in run.heard)
         assert not left, f"clean, but {path} said that it left something"
+
+
+def _left_to_its_child(ledger, entry):
+    """A completed child delegation is undone only if it was adopted, or has not won its race."""
+    child = ledger.entries[entry.parent]
+    completed = child.kind == "delegation" and child.phase == "completed"
+    return completed and child is not ledger.root and not (child.adopt or child.provisional)
 
 
 def history_says_the_same(run):

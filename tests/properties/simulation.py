@@ -31,8 +31,8 @@ class Batch:
 
 
 class Simulation:
-    def __init__(self, content, code="client-requested"):
-        self.tape, self.code, self.now = Tape(content), code, 0.0
+    def __init__(self, content):
+        self.tape, self.now = Tape(content), 0.0
         self.ledger = Ledger(Entry(key="r", kind="delegation", owner="run", phase="running"))
         self.reader = Narrator()
         self.facts: dict[str, Fact] = {}
@@ -46,6 +46,7 @@ class Simulation:
         self.following = False
         self.wake_at = None
         self._batch = Batch()
+        self._ending = set()
         self._tasks = 0
         self.ledger.moment = lambda: self._tasks
 
@@ -176,7 +177,7 @@ class Simulation:
             fields["on_cancel"] = tape.one(*["cancel"] * 5, "finish", "detach")
         if fields.get("on_cancel") != "detach":
             if kind == "delegation":
-                fields["adopt"] = not tape.once_in(3)
+                fields |= tape.one({"adopt": True}, {"provisional": True}, {})
             elif kind != "branch" and not tape.once_in(4):
                 fields |= {"undo": "undo", "wait_for_clean": tape.once_in(4)}
             elif kind == "step":
@@ -197,11 +198,16 @@ class Simulation:
             if report := fact.move(tape):
                 last = report.read_back or report.state != "working"
                 self._report(report, batch.results if last and tape.once_in(2) else batch.signals)
+        elif entry.key in self._ending:
+            return
         elif entry.kind == "step" and fact.working:
             end = tape.one("completed", "completed", "failed", "canceled", "unsent")
             fact.working = False
             fact.happened = end == "completed" or (end != "unsent" and tape.once_in(2))
-            batch.results.append(partial(self.ledger.move, entry, end))
+            # An attempt that has timed out may work on. An undo must refuse it, if there is one.
+            fact.working = unseen = end == "failed" and not entry.undo and tape.once_in(3)
+            batch.results.append(partial(self.ledger.move, entry, end, unseen=unseen))
+            self._ending.add(entry.key)
         elif fact.working and not self.following:
             verdict = tape.one("completed", "completed", "failed", *["canceled"] * 3 * fact.told)
             fact.settle(verdict, undo_works=not tape.once_in(3))
@@ -245,7 +251,7 @@ class Simulation:
     def _unwind(self, verdict):
         if self.root.verdict is None:
             self.ledger.change(self.root, verdict=verdict, canceled_at=self.now)
-            self._abandon(self.root, self.code)
+            self._abandon(self.root, "client-requested")
         elif self.root.reason is not None:
             promises.a_repeat_changes_nothing(self)
 

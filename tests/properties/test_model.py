@@ -30,15 +30,6 @@ def test_every_promise_holds_at_every_turn(share, tape):
     assert run.outcomes[-1].clean
 
 
-@cases(200)
-@given(tapes, st.sampled_from(["deadline-exceeded", "budget-exceeded", "a-word-of-ones-own"]))
-def test_every_reason_takes_the_same_path(tape, code):
-    usual, other = Simulation(tape).play(), Simulation(tape, code).play()
-    assert other.orders == usual.orders
-    said = other.outcomes[-1].model_dump_json().replace(code, "client-requested")
-    assert said == usual.outcomes[-1].model_dump_json()
-
-
 def test_the_cases_reach_every_kind_of_ending():
     seen = Counter()
     for tape in sample(400):
@@ -67,6 +58,7 @@ def _tells_one_at_a_time(plan):
         (winddown, "plan", lambda plan: lambda ledger, now: plan(ledger, now + 99), "before"),
         (winddown, "owes_undo", lambda owes: lambda e: owes(e) and e.order < (3,), "later"),
         (standing, "is_unclean", lambda real: lambda e: real(e) and not e.live, "clean, but"),
+        (winddown, "can_be_adopted", lambda real: lambda e: real(e) and e.adopt, "not undone"),
     ],
 )
 def test_the_checks_catch_a_broken_model(monkeypatch, module, name, sabotage, complaint):

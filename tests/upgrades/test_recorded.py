@@ -1,7 +1,7 @@
 """What an earlier version left in Temporal and in the store still works with this one.
 
 If a replay fails here, the change would strand a run in flight: put it behind `workflow.patched`.
-Only a version that was never released may be recorded again: `python -m tests.upgrades.record`.
+`python -m tests.upgrades.record` adds recordings. Those of a released version are never replaced.
 """
 
 import base64
