@@ -86,7 +86,7 @@ async def doomed(saga: Saga, code: str) -> None:
 )
 async def test_every_reason_takes_the_same_path(fleet, agent, book, code):
     agent.behaviour = Behaviour(then="wait")
-    run = await fleet.start(doomed, code, budget=1, supersede="key")
+    run = await fleet.start(doomed, code, budget=1, supersede=fleet.queue)
     await shown(run, lambda outcome: outcome.artifacts and outcome.questions)
     await run.answer("yes")
     if code == "declined":
@@ -94,7 +94,7 @@ async def test_every_reason_takes_the_same_path(fleet, agent, book, code):
         await run.answer("no")
     if code == "superseded":
         book.hold("+first")
-        await fleet.start(doomed, code, supersede="key")
+        await fleet.start(doomed, code, supersede=fleet.queue)
     outcome = await run.outcome()
     assert book.log == ["+first", "+second", "-task", "-second", "-first"] and not agent.working
     told = agent.entries("cancel")[0].detail["countermand"]["reason"]["code"]
