@@ -1,8 +1,10 @@
+import asyncio
 import gc
 import os
 
 import pytest
 
+from countermand.client.feed import FeedReader
 from countermand.testing import SimulatedAgent, local_temporal
 from demos.bank import Bank
 from tests.support.fleet import Fleet
@@ -41,7 +43,31 @@ async def bank(monkeypatch):
 
 
 @pytest.fixture
-async def fleet(temporal, agent, tmp_path):
+def feed_fault():
+    """`FEED=dead pytest tests/...` runs any tests so. It reaches the workers in this process."""
+    return os.environ.get("FEED", "sound")
+
+
+@pytest.fixture
+def feed(feed_fault, monkeypatch):
+    read = FeedReader.read
+
+    async def faulty(self, wait):
+        if feed_fault == "dead":
+            raise ConnectionError("the feed is dead")
+        seen = []
+        async for entry in read(self, wait):
+            await asyncio.sleep(0.2 * (feed_fault == "slow"))
+            seen = [*seen, entry, entry] if feed_fault == "repeating" else [entry]
+            for each in seen:
+                yield each
+
+    if feed_fault != "sound":
+        monkeypatch.setattr(FeedReader, "read", faulty)
+
+
+@pytest.fixture
+async def fleet(temporal, agent, feed, tmp_path):
     """A task queue of the test's own, on which `agent` goes by the name "agent"."""
     async with Fleet(temporal, tmp_path, {"agent": {"a2a": agent.url}}) as fleet:
         yield fleet

@@ -1,19 +1,11 @@
 """The interface between a worker and an agent of any protocol."""
 
 from collections.abc import AsyncGenerator
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from countermand.model.calls import Call, Report
 
 Reports = AsyncGenerator[Report, None]
-
-
-@runtime_checkable
-class Tellable(Protocol):
-    """An agent whose tasks any worker can ask to stop, on behalf of the run that owns them."""
-
-    async def tell(self, call: Call) -> None:
-        """Ask once, and read nothing back."""
 
 
 class Agent(Protocol):

@@ -37,6 +37,12 @@ def next_steps(outcome: Outcome) -> list[str]:
 
 
 def _while_open(outcome: Outcome, run: str) -> list[str]:
+    if outcome.stranded:
+        return [
+            "Deploy code that can replay it, and it goes on. Or stop and undo it from its ledger: "
+            f"countermand wind-down {quote(stranded)}"
+            for stranded in outcome.stranded[:_MOST]
+        ]
     lines = []
     for question in outcome.questions[:_MOST]:
         to = f" --to {quote(question.name)}" if len(outcome.questions) > 1 else ""

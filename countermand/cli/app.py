@@ -6,6 +6,7 @@ import typer
 
 from countermand.cli import (
     acp,
+    bulk,
     dev,
     gateway,
     operations,
@@ -55,6 +56,7 @@ for command in (
     acp.acp,
     runs.start,
     runs.cancel,
+    bulk.unblock,
     runs.show,
     runs.watch,
     runs.answer,
@@ -63,6 +65,7 @@ for command in (
     operations.audit,
     repairs.retry,
     repairs.resolve,
+    repairs.wind_down,
     repairs.sweep,
     operations.doctor,
     probe.probe,

@@ -20,9 +20,10 @@ def ls(
         typer.Option(help="working, input-required, canceling, completed, canceled or failed."),
     ] = None,
     reason: Annotated[str | None, typer.Option(metavar="CODE")] = None,
-    delegation: Annotated[str | None, typer.Option(metavar="NAME")] = None,
+    delegation: options.Delegation = None,
+    label: options.Label = None,
     needs_attention: Annotated[
-        bool, typer.Option("--needs-attention", help="Settled and still not clean, or orphaned.")
+        bool, typer.Option("--needs-attention", help="Not clean, orphaned or stranded.")
     ] = False,
     canceling_over: Annotated[
         str | None, typer.Option(metavar="D", help="Winding down for longer than this.")
@@ -43,6 +44,7 @@ def ls(
             state=state,
             reason=reason,
             delegation=delegation,
+            labels=options.labels(label),
             needs_attention=needs_attention,
             canceling_over=over,
             children=children,
@@ -57,6 +59,8 @@ def ls(
             output.document(runs[:limit])
         elif rows:
             _table([("ID", "DELEGATION", "STATE", "CLEAN", "REASON", "STARTED"), *rows])
+            for trouble in filter(None, (run.trouble for run in runs[:limit])):
+                output.say(plain(trouble))
         if not runs or len(runs) > limit:
             output.note("there are more; raise --limit" if runs else "no run matches")
         return output.OK

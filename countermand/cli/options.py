@@ -44,6 +44,16 @@ BudgetTokens = Annotated[int | None, typer.Option(metavar="N", help="Or past thi
 Drain = Annotated[
     str, typer.Option(metavar="D", help="How long steps in flight get to end after SIGTERM.")
 ]
+Label = Annotated[
+    list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="May be repeated.")
+]
+Delegation = Annotated[str | None, typer.Option(metavar="NAME", help="Runs of this delegation.")]
+Principal = Annotated[
+    str | None, typer.Option(metavar="WHO", help="Runs that this caller started.")
+]
+Agent = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Runs with a live task on this agent.")
+]
 By = Annotated[str | None, typer.Option(metavar="WHO", help="Who asks. Default: your user name.")]
 
 
@@ -97,6 +107,19 @@ def user(by: str | None) -> str | None:
         return by or getpass.getuser()
     except (KeyError, OSError):
         return None
+
+
+def labels(pairs: list[str] | None) -> dict[str, str]:
+    from countermand.model.errors import UsageError
+
+    found: dict[str, str] = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise UsageError(f"--label {pair!r}: write it as KEY=VALUE")
+        if found.setdefault(key, value) != value:
+            raise UsageError(f"--label {key} is given two values, and a run has only one")
+    return found
 
 
 def budget(usd: str | None, tokens: int | None) -> Any:

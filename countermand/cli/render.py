@@ -75,6 +75,7 @@ def _facts(outcome: Outcome) -> list[tuple[str, str | None]]:
     result = None if outcome.result is None else json.dumps(outcome.result, ensure_ascii=False)
     return [
         ("reason", why(reason) if reason else None),
+        ("labels", ", ".join(f"{key}={value}" for key, value in (outcome.labels or {}).items())),
         ("error", outcome.error),
         *(("warning", warning) for warning in outcome.warnings or ()),
         ("too late", why(outcome.late_cancel) if outcome.late_cancel else None),

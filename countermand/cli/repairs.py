@@ -43,6 +43,21 @@ def resolve(
     output.execute(main())
 
 
+def wind_down(
+    id: options.RunId,
+    by: options.By = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """End a stranded run, stop its agents and run its undos, without its delegation's code."""
+
+    async def main() -> int:
+        run = (await options.connect(config)).run(id)
+        return _mended(output.report(await run.wind_down(by=options.user(by)), json))
+
+    output.execute(main())
+
+
 def _mended(code: int) -> int:
     """A repair has succeeded once the run is clean, even if the run itself failed."""
     return output.OK if code == output.FAILED else code

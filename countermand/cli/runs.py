@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from countermand.cli import options, output
+from countermand.cli import bulk, options, output
 from countermand.model.text import plain
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ def start(
     supersede: Annotated[
         str | None, typer.Option(metavar="KEY", help="Cancel older runs that have this key.")
     ] = None,
+    label: options.Label = None,
     task_queue: options.TaskQueue = None,
     config: options.ConfigFile = None,
     json: options.Json = False,
@@ -46,6 +47,7 @@ def start(
             grace=grace_seconds,
             budget=options.budget(budget_usd, budget_tokens),
             supersede=supersede,
+            labels=options.labels(label),
         )
         output.document({"id": run.id, "delegation": name}) if json else output.say(run.id)
         if not served:
@@ -56,7 +58,16 @@ def start(
 
 
 def cancel(
-    id: options.RunId,
+    id: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="The run's id. Or give selectors.")
+    ] = None,
+    label: options.Label = None,
+    delegation: options.Delegation = None,
+    principal: options.Principal = None,
+    agent: options.Agent = None,
+    block: Annotated[
+        bool, typer.Option("--block", help="With selectors: later runs do no work, until unblock.")
+    ] = False,
     reason: Annotated[
         str, typer.Option(metavar="CODE", help="Why, in a word of your own.")
     ] = "client-requested",
@@ -76,10 +87,29 @@ def cancel(
     config: options.ConfigFile = None,
     json: options.Json = False,
 ) -> None:
-    """Cancel a run: stop its agents, check them, and undo its steps."""
+    """Cancel a run, or all that match the selectors: stop the agents, check, and undo."""
 
     async def main() -> int:
+        from countermand.model.errors import UsageError
+
+        labels = options.labels(label) or None
+        selectors = {
+            "labels": labels,
+            "delegation": delegation,
+            "principal": principal,
+            "agent": agent,
+        }
+        if (id is None) == all(value is None for value in selectors.values()):
+            raise UsageError(
+                "give either a run's ID, or any of --label, --delegation, --principal and --agent"
+            )
+        if (child or before_start) if id is None else block:
+            raise UsageError("--child and --before-start go with an ID, and --block with selectors")
         client = await options.connect(config, task_queue)
+        if id is None:
+            why = {"reason": reason, "by": options.user(by), "note": note}
+            how = {"block": block, "wait": wait, "dry_run": dry_run}
+            return await bulk.cancel_all(client, json, **selectors, **why, **how)
         run = client.run(id)
         if dry_run:
             return _foretell(await _forecast(run, child, before_start), json)
@@ -120,11 +150,7 @@ def _foretell(forecast: "Forecast", json: bool) -> int:
         output.document(forecast)
     else:
         output.say(f"Nothing was sent. A cancel now would be: {forecast.answer}")
-        left = [f"{each.name} ({each.why})" for each in forecast.leave]
-        lists = {"stop": forecast.stop, "wait for": forecast.wait_for, "undo": forecast.undo}
-        for verb, names in {**lists, "leave": left}.items():
-            for name in names:
-                output.say(plain(f"{verb:<10}{name}"))
+        bulk.print_forecast(forecast)
     return output.TOO_LATE if forecast.answer == "too-late" else output.OK
 
 

@@ -141,6 +141,7 @@ class _Reader:
             by=request.by or identity or None,
             door=request.door or door,
             reason=request.reason,
+            text=request.selector and f"of all runs with {request.selector}",
         )
 
     def _update(self, time: float, name: str, value: dict[str, Any]) -> None:

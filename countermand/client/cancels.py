@@ -11,12 +11,13 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from countermand.client import stranded, truth
+from countermand.client import feed, stranded, truth
 from countermand.client.rpc import is_gone
 from countermand.model import names
 from countermand.model.aftermath import path_at_home
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError
+from countermand.model.feed import FeedEntry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import CancelRequest, Options, Receipt, Status
 from countermand.model.outcome import Outcome
@@ -55,10 +56,15 @@ async def cancel(
     handle, answer = client.get_workflow_handle(run.id), await standing(run)
     if run.close_time is not None:
         return Receipt(answer=answer)
-    sends = [handle.signal(names.CANCEL, request.plain())]
+    request.in_feed = answer == "accepted"
+    sends = [asyncio.ensure_future(handle.signal(names.CANCEL, request.plain()))]
     if answer == "accepted":
         # Together, so that one workflow task takes both. Either one is enough.
-        sends.insert(0, handle.cancel(reason=json.dumps(request.plain())))
+        sends.insert(0, asyncio.ensure_future(handle.cancel(reason=json.dumps(request.plain()))))
+        recorded, _ = await asyncio.wait(sends, return_when=asyncio.FIRST_COMPLETED)
+        if not any(send.exception() for send in recorded):
+            entry = FeedEntry(reason=request.reason, execution=run.run_id, stop_by=request.stop_by)
+            await feed.write(client, run.task_queue, entry)
     errors = [error for error in await asyncio.gather(*sends, return_exceptions=True) if error]
     if any(isinstance(error, RPCError) and is_gone(error) for error in errors):
         closed_as = await standing(await handle.describe())

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +12,15 @@ from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from countermand.client import fleet, listing, orphans
+from countermand.client import bulk, fleet, listing, orphans
 from countermand.client.history import History
 from countermand.client.rpc import check_id, translated
 from countermand.client.run import Run
 from countermand.model import names
+from countermand.model.bulk import BulkCancel
 from countermand.model.durations import Duration, seconds
 from countermand.model.errors import ConfigError, Unavailable, UsageError, clip, describe
-from countermand.model.messages import Claim, Options
+from countermand.model.messages import CLIENT_REQUESTED, CancelRequest, Claim, Options
 from countermand.model.values import Budget
 from countermand.saga import search
 from countermand.settings import config as settings
@@ -83,6 +84,7 @@ class Client:
         self.task_queue = task_queue or os.environ.get(TASK_QUEUE_VARIABLE) or names.TASK_QUEUE
         self._checked: set[str] = set()
         self._searchable: bool | None = None
+        self._has_labels = False
 
     def run(self, id: str) -> Run:
         """A handle on the run with this id. Making one asks Temporal nothing."""
@@ -99,6 +101,7 @@ class Client:
         budget: Budget | Decimal | float | str | None = None,
         supersede: str | None = None,
         principal: str | None = None,
+        labels: Mapping[str, str] | None = None,
         memo: Mapping[str, Any] | None = None,
     ) -> Run:
         """Start a run, whether or not a worker is up. The same id and input give the same run."""
@@ -106,7 +109,9 @@ class Client:
         run = self.run(names.fitted(f"{name}-{uuid.uuid4().hex[:12]}") if id is None else id)
         given = {"deadline": deadline, "grace": grace, "budget": budget, "supersede": supersede}
         try:
-            options = Options.model_validate({**given, "principal": principal})
+            options = Options.model_validate(
+                {**given, "principal": principal, "labels": labels or {}}
+            )
             value = to_jsonable_python(input)
         except ValueError as error:
             raise UsageError(f"cannot start {name}: {describe(error)}") from None
@@ -140,6 +145,7 @@ class Client:
         state: str | None = None,
         reason: str | None = None,
         delegation: str | None = None,
+        labels: Mapping[str, str] | None = None,
         needs_attention: bool = False,
         canceling_over: Duration | None = None,
         children: bool = False,
@@ -147,7 +153,8 @@ class Client:
     ) -> list[listing.Listed]:
         """The runs that match, open ones first. A change takes a moment to show here."""
         over = None if canceling_over is None else seconds(canceling_over)
-        wanted = listing.Filter(state, reason, delegation, needs_attention, over, children)
+        having = bulk.selector_of(labels).labels if labels else {}
+        wanted = listing.Filter(state, reason, delegation, needs_attention, over, children, having)
         found: list[listing.Listed] = []
         with translated(self.temporal):
             async for run in listing.runs(self.temporal, wanted):
@@ -155,6 +162,53 @@ class Client:
                 if len(found) >= limit:
                     break
         return found
+
+    async def cancel_all(
+        self,
+        reason: str = CLIENT_REQUESTED,
+        *,
+        labels: Mapping[str, str] | None = None,
+        delegation: str | None = None,
+        principal: str | None = None,
+        agent: str | None = None,
+        by: str | None = None,
+        note: str | None = None,
+        block: bool = False,
+        wait: bool = False,
+        dry_run: bool = False,
+        progress: Callable[[int, int], object] | None = None,
+        door: str = "client",
+    ) -> bulk.BulkReceipt:
+        """Cancel every root run on this task queue that matches all the selectors given.
+
+        With `block`, matching runs that start later do no work until `unblock`. With `wait`, this
+        returns once all have settled, and calls `progress(settled, total)` meanwhile.
+        """
+        order = BulkCancel(
+            selector=bulk.selector_of(
+                labels, delegation=delegation, principal=principal, agent=agent
+            ),
+            reason=CancelRequest.read({"code": reason, "by": by, "note": note}).reason,
+            door=door,
+            task_queue=self.task_queue,
+        )
+        with translated(self.temporal):
+            return await bulk.cancel_all(
+                self, order, block=block, wait=wait, dry_run=dry_run, progress=progress
+            )
+
+    async def unblock(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        delegation: str | None = None,
+        principal: str | None = None,
+        agent: str | None = None,
+    ) -> None:
+        """Lift the block that was set with exactly these selectors."""
+        selector = bulk.selector_of(labels, delegation=delegation, principal=principal, agent=agent)
+        with translated(self.temporal):
+            await bulk.unblock(self, selector)
 
     async def sweep(self, *, dry_run: bool = False) -> list[str]:
         """Hand each run that closed without settling to a follow-up, and give their ids."""
@@ -177,6 +231,9 @@ class Client:
     async def _start(
         self, id: str, name: str, input: Any, options: Options, memo: Mapping[str, Any]
     ) -> None:
+        if options.labels and not self._has_labels:
+            self._has_labels = await fleet.has_labels(self.temporal)
+        attributes = search.at_start(options, with_labels=self._has_labels)
         await self.temporal.start_workflow(
             name,
             input,
@@ -185,7 +242,7 @@ class Client:
             id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
             id_conflict_policy=WorkflowIDConflictPolicy.FAIL,
             memo={**memo, names.OPTIONS: options.plain()},
-            search_attributes=search.at_start(options) if await self.searchable() else None,
+            search_attributes=attributes if await self.searchable() else None,
         )
 
     async def _check_same(self, id: str, name: str, value: Any) -> None:

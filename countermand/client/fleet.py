@@ -63,7 +63,15 @@ async def ask_workers(client: Client, task_queue: str, name: str, *value: Any) -
 
 async def is_searchable(client: Client) -> bool:
     """Whether all our search attributes are registered. This needs no operator's rights."""
-    query = " AND ".join(f"{key.name} IS NOT NULL" for key in KEYS)
+    return await _are_registered(client, [key.name for key in KEYS])
+
+
+async def has_labels(client: Client) -> bool:
+    return await _are_registered(client, [names.LABELS])
+
+
+async def _are_registered(client: Client, attributes: list[str]) -> bool:
+    query = " AND ".join(f"{name} IS NOT NULL" for name in attributes)
     try:
         await client.count_workflows(f"WorkflowId = '{names.CATALOG}' AND {query}")
     except RPCError as error:

@@ -73,6 +73,7 @@ class History:
         self._activities: dict[int, ActivityTaskScheduledEventAttributes] = {}
         self._early: list[HistoryEvent] = []
         self._unjournaled: list[HistoryEvent] = []
+        self._stopped: set[str] = set()
 
     @property
     def ledger(self) -> Ledger:
@@ -187,6 +188,8 @@ class History:
             self._activities[event.event_id] = event.activity_task_scheduled_event_attributes
         elif what == "activity_task_completed_event_attributes":
             return await self._completed(event)
+        elif what == "activity_task_failed_event_attributes":
+            self._activity_failed(event)
         elif what == "marker_recorded_event_attributes":
             return await self._marked(event)
         elif what in _CLOSINGS:
@@ -254,6 +257,11 @@ class History:
             self._unjournaled.append(event)
         return []
 
+    def _activity_failed(self, event: HistoryEvent) -> None:
+        failed = event.activity_task_failed_event_attributes
+        if failed.failure.application_failure_info.type in (names.STOPPED, names.NOT_BEGUN):
+            self._stopped.add(self._activities[failed.scheduled_event_id].activity_id)
+
     async def _marked(self, event: HistoryEvent) -> list[Event]:
         """A marker is how the SDK records the end of a local activity."""
         marker = event.marker_recorded_event_attributes
@@ -297,7 +305,7 @@ class History:
         )
 
     async def _orphan(self, how: str) -> None:
-        """Count the steps and undos that completed after the workflow's code last ran."""
+        """Count the steps and undos that ended after the workflow's code last ran."""
         assert self.closed_at is not None
         ledger = self._own_ledger()
         done = {self._scheduled(event).activity_id: event for event in self._unjournaled}
@@ -307,6 +315,9 @@ class History:
             elif entry.kind == "step" and entry.live and entry.key in done:
                 ledger.move(entry, "completed")
                 await self._recover_result(entry, done[entry.key])
+            elif entry.kind == "step" and entry.key in self._stopped:
+                ledger.move(entry, "canceled")
+        aftermath.apply_unseen(ledger, self.cancels)
         aftermath.orphan(ledger, how, self.closed_at)
 
     async def _recover_result(self, step: Entry, completion: HistoryEvent) -> None:

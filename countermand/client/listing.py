@@ -2,19 +2,20 @@
 
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from pydantic import Field
 from temporalio.client import Client, WorkflowExecution
 
-from countermand.client import fleet, orphans, resets, truth
+from countermand.client import fleet, orphans, resets, selecting, truth
 from countermand.client.cancels import status_of
 from countermand.client.repairs import can_match, quoted
-from countermand.client.rpc import is_encoded
+from countermand.client.rpc import describe, in_parallel, is_encoded
 from countermand.model import names
 from countermand.model.errors import UsageError
 from countermand.model.messages import ORPHANED, Status
-from countermand.model.outcome import SETTLED
+from countermand.model.outcome import SETTLED, state_of
 from countermand.model.values import Record
 from countermand.saga import search
 
@@ -30,6 +31,9 @@ class Listed(Record):
     reason: str | None
     started: datetime
     canceling_since: datetime | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    trouble: str | None = None
+    """Why an open run needs attention. It is looked for only when that is asked."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Filter:
     needs_attention: bool = False
     canceling_over: float | None = None
     children: bool = False
+    labels: dict[str, str] = field(default_factory=dict)
 
     def admits(self, run: Listed) -> bool:
         since = run.canceling_since.timestamp() if run.canceling_since else float("inf")
@@ -47,7 +52,8 @@ class Filter:
             self.state in (None, run.state)
             and self.reason in (None, run.reason)
             and self.delegation in (None, run.delegation)
-            and (not self.needs_attention or run.clean is False)
+            and (not self.needs_attention or run.clean is False or run.trouble is not None)
+            and self.labels.items() <= run.labels.items()
             and (self.canceling_over is None or time.time() - since >= self.canceling_over)
         )
 
@@ -56,6 +62,9 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
     """Open runs first, then the latest closed. The query narrows, and `wanted` decides."""
     if wanted.state not in (None, *STATES):
         raise UsageError(f"there is no state {wanted.state!r}; use one of {', '.join(STATES)}")
+    for listed in await stuck(client) if wanted.needs_attention else ():
+        if wanted.admits(listed):
+            yield listed
     seen = set()
     async for run in client.list_workflows(await _query(client, wanted), page_size=200):
         if not orphans.is_ours(run):
@@ -74,8 +83,29 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
                 yield listed
 
 
+async def stuck(client: Client, task_queue: str | None = None) -> list[Listed]:
+    """The open runs whose workflow task fails. Temporal can say so only of one run at a time."""
+
+    async def check(run: WorkflowExecution) -> Listed | None:
+        now = await describe(client, run.id, run.run_id)
+        if now is None or now.raw_description.pending_workflow_task.attempt < 2:
+            return None
+        ledger = (await truth.read(client, run.id, run.run_id)).ledger
+        if run.id not in ledger.root.stranded:
+            return None
+        listed, reason = await _listed(client, run), ledger.root.reason
+        listed.state, listed.reason = state_of(ledger), reason.code if reason else None
+        listed.trouble = "; ".join(ledger.root.warnings)
+        return listed
+
+    query = f"{_RUNS} AND ExecutionStatus = 'Running'"
+    query += f" AND TaskQueue = {quoted(task_queue)}" if task_queue else ""
+    runs = [run async for run in client.list_workflows(query) if orphans.is_ours(run)]
+    return [listed for listed in await in_parallel(check, runs) if listed]
+
+
 async def _query(client: Client, wanted: Filter) -> str:
-    conditions = [_RUNS]
+    conditions = [_RUNS, *await selecting.label_conditions(client, wanted.labels)]
     if wanted.delegation is not None and can_match(wanted.delegation):
         conditions.append(f"WorkflowType = {quoted(wanted.delegation)}")
     if wanted.canceling_over is not None or wanted.state not in (None, *SETTLED):
@@ -98,12 +128,12 @@ async def _query(client: Client, wanted: Filter) -> str:
 
 async def _listed(client: Client, run: WorkflowExecution) -> Listed:
     try:
-        status = await status_of(run)
+        status, labels = await status_of(run), (await selecting.root_of(run)).labels
     except KeyError as error:
         if not is_encoded(error):
             raise
         # Another fleet's, in the same namespace. No codec touches search attributes.
-        known = run.typed_search_attributes
+        known, labels = run.typed_search_attributes, {}
         status = Status(
             state=known.get(search.STATE, "unknown"),
             reason=known.get(search.REASON),
@@ -116,6 +146,7 @@ async def _listed(client: Client, run: WorkflowExecution) -> Listed:
         clean=status.clean,
         reason=status.reason,
         started=run.start_time,
+        labels=labels,
     )
     if orphans.is_orphan(run):
         listed.state, listed.reason, listed.clean = "failed", ORPHANED, False
@@ -140,4 +171,5 @@ async def _past_retention(client: Client, seen: set[str]) -> AsyncIterator[Liste
                 clean=False,
                 reason=root.reason.code if root.reason else None,
                 started=follow_up.start_time,
+                labels=root.labels,
             )

@@ -1,10 +1,11 @@
 """Small helpers around calls to Temporal. Above all, they turn its errors into ours."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
+from temporalio.api.common.v1 import Payload
 from temporalio.client import (
     Client,
     WorkflowExecutionDescription,
@@ -12,6 +13,7 @@ from temporalio.client import (
     WorkflowHistoryEventFilterType,
     WorkflowUpdateRPCTimeoutOrCancelledError,
 )
+from temporalio.converter import WorkflowSerializationContext
 from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -23,6 +25,9 @@ from countermand.model.errors import (
     UsageError,
     clip,
 )
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @contextmanager
@@ -87,6 +92,31 @@ async def follow_up_id(client: Client, run: str, execution: str) -> str:
     if _is_long(long) and await describe(client, long):
         return long
     return names.follow_up_id(run, execution)
+
+
+async def decode(client: Client, workflow_id: str, payload: Payload) -> Any:
+    """A value that was sent to this workflow, or that it wrote."""
+    context = WorkflowSerializationContext(client.namespace, workflow_id)
+    return (await client.data_converter.with_context(context).decode([payload]))[0]
+
+
+async def in_parallel(
+    function: Callable[[T], Awaitable[R]], items: Iterable[T], at_once: int = 16
+) -> list[R]:
+    """The results, in order. An error ends all the calls."""
+    pending, results = enumerate(items), dict[int, R]()
+
+    async def work() -> None:
+        for index, item in pending:
+            results[index] = await function(item)
+
+    tasks = [asyncio.create_task(work()) for _ in range(at_once)]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return [results[index] for index in range(len(results))]
 
 
 async def until_closed(run: WorkflowHandle[Any, Any]) -> None:

@@ -13,13 +13,13 @@ from temporalio.client import (
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from countermand.client import artifacts, cancels, repairs, truth, watching
+from countermand.client import artifacts, cancels, repairs, stranded, truth, watching
 from countermand.client.artifacts import Saved
 from countermand.client.audit import Audit, audit
 from countermand.client.rpc import is_gone, translated, until_closed
 from countermand.model import names
 from countermand.model.aftermath import path_at_home
-from countermand.model.errors import Lost, TooLate, UnknownRun, UsageError
+from countermand.model.errors import Lost, TooLate, UnknownRun, UsageError, clip
 from countermand.model.events import Event
 from countermand.model.forecast import Forecast, forecast
 from countermand.model.messages import CLIENT_REQUESTED, Answer, CancelRequest, Receipt
@@ -189,6 +189,16 @@ class Run:
         """Record that a step or a child has been mended by hand."""
         with translated(self._temporal, self.id):
             await repairs.order(self._client, self.id, "resolve", name, by=by, note=note)
+        return await self.show()
+
+    async def wind_down(self, *, by: str | None = None) -> Outcome:
+        """Stop and undo a stranded run from its ledger, with none of its delegation's code.
+
+        Returns once the follow-up has done all that it can for now.
+        """
+        with translated(self._temporal, self.id):
+            await stranded.wind_down(self._temporal, self.id, by and clip(by, 100))
+            await repairs.order(self._client, self.id, "retry", None, by=by)
         return await self.show()
 
     async def _describe(self) -> WorkflowExecutionDescription:

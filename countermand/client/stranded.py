@@ -6,10 +6,11 @@ from temporalio.client import Client
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from countermand.client import truth
-from countermand.model import names
+from countermand.client import feed, repairs, truth
+from countermand.model import aftermath, names
 from countermand.model.entry import Entry
-from countermand.model.errors import clip
+from countermand.model.errors import UsageError, clip
+from countermand.model.feed import FeedEntry
 from countermand.model.messages import CancelRequest, Stops
 from countermand.settings.converter import bypassing_store
 
@@ -17,7 +18,28 @@ from countermand.settings.converter import bypassing_store
 async def stop_if_stranded(client: Client, run: str, execution: str) -> None:
     known = await truth.read(client, run, execution)
     if known.history.failure is not None and not known.closed:
+        if (reason := known.ledger.root.reason) is not None:
+            entry = FeedEntry(reason=reason, execution=execution)
+            await feed.write(client, known.history.task_queue, entry)  # Only it can reach a step.
         await stop_children(client, known)
+
+
+async def wind_down(client: Client, run: str, by: str | None) -> None:
+    """End a stranded run, and have its follow-up stop and undo what its ledger lists."""
+    known = await truth.read(client, run)
+    if not known.closed:
+        if known.history.failure is None:
+            below = ", ".join(known.ledger.root.stranded)
+            advice = f"give this command {below}" if below else "use `countermand cancel`"
+            raise UsageError(f"{run} is not stranded; {advice}")
+        await stop_if_stranded(client, run, known.execution.execution)
+        handle = client.get_workflow_handle(run, run_id=known.execution.execution)
+        await handle.terminate(
+            reason="it was stranded" + (f", and {by} wound it down" if by else "")
+        )
+    elif known.ledger.root.unclean != aftermath.UNSWEPT:
+        return
+    await repairs.follow_up(client, known.execution, known.history.task_queue)
 
 
 async def stop_children(client: Client, known: truth.Truth) -> None:

@@ -51,6 +51,9 @@ async def read(client: Client, run: str, execution: str | None = None) -> Truth:
         for child, below in zip(some, found, strict=True):
             aftermath.learn(truth.ledger, sighting(child, below))
             truth.executions |= below.executions if below else {}
+            if below and below.ledger.root.stranded:
+                truth.ledger.root.stranded += below.ledger.root.stranded
+                truth.ledger.root.warnings += below.ledger.root.warnings
     return truth
 
 

@@ -32,7 +32,17 @@ def orphan(ledger: Ledger, how: str, closed_at: float) -> None:
 
 
 def strand(ledger: Ledger, failure: str, cancels: list[CancelRequest]) -> None:
-    """Describe an open run whose workflow task fails, with the cancels that it cannot see."""
+    """Describe an open run whose workflow task fails."""
+    root = ledger.root
+    apply_unseen(ledger, cancels)
+    owed = sum(e.undo is not None and standing.is_unclean(e) for e in ledger.subtree(root))
+    undos = f"; undos owed: {owed}" if root.reason is not None else ""
+    journal.warn(ledger, f"{root.owner} is stranded, for its workflow task fails: {failure}{undos}")
+    ledger.change(root, stranded=[root.owner])
+
+
+def apply_unseen(ledger: Ledger, cancels: list[CancelRequest]) -> None:
+    """Apply the cancels that are in a run's history, and that its code has not seen."""
     root = ledger.root
     for request in cancels:
         top = root if request.child is None else ledger.find(request.child)
@@ -41,8 +51,6 @@ def strand(ledger: Ledger, failure: str, cancels: list[CancelRequest]) -> None:
         elif top is not None and top is not root and ledger.owns(top) and not top.decided:
             ledger.change(top, on_cancel="cancel")
             winddown.abandon(ledger, top, request.reason, 0)
-    owed = "; the undos are owed until it is mended or terminated" * (root.reason is not None)
-    journal.warn(ledger, f"the run is stranded, for its workflow task fails: {failure}{owed}")
 
 
 def take_over(ledger: Ledger, stop_by: float) -> None:

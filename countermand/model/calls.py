@@ -60,8 +60,8 @@ class Call(Record):
     """W3C trace context headers for the agent, filled in by the worker."""
 
 
-class RootCancel(Record):
-    """The cancel for which a root has told its descendants' agents directly."""
+class AncestorCancel(Record):
+    """A cancel that a worker learned of from the feed, and that the run may not have seen."""
 
     reason: Reason
     stop_by: float
@@ -112,8 +112,8 @@ class Report(Record):
     read_back: bool = False
     """This comes from `stop`, not from the watcher."""
     caught: bool = False
-    """The task was stopped for a cancel that its run has yet to see."""
+    """The work was stopped for a cancel that its run has yet to see."""
     unseen: bool = False
     """This is of a step: an attempt passed its time-out, and nobody saw it end."""
-    root_cancel: RootCancel | None = None
-    """With an end or a fault: the root may have caused it, so the run must wind down too."""
+    root_cancel: AncestorCancel | None = None
+    """With an end or a fault: this cancel may have caused it, so the run must wind down too."""

@@ -116,6 +116,9 @@ class Entry(Record):
     cut_off: bool = False
     """The run was reset, and has yet to take in what the history that was cut off had started."""
     warnings: list[str] = Field(default_factory=list)
+    stranded: list[str] = Field(default_factory=list)
+    """The runs in its tree whose workflow task fails. Only a reader of history can know."""
+    labels: dict[str, str] = Field(default_factory=dict)
     verdict: Verdict | None = None
     cause: Reason | None = None
     """The reason that a child gives for itself."""

@@ -9,6 +9,8 @@ from countermand.model.calls import Call
 from countermand.model.durations import Seconds
 from countermand.model.entry import Entry
 from countermand.model.errors import clip
+from countermand.model.feed import Lineage
+from countermand.model.labels import Labels
 from countermand.model.ledger import Snapshot
 from countermand.model.states import Phase
 from countermand.model.values import Budget, Reason, Record, Spend
@@ -23,7 +25,7 @@ ORPHANED = "orphaned"
 LIMIT_EXCEEDED = "limit-exceeded"
 
 GRACE = 30.0
-TEXT_LIMITS = {"code": 100, "by": 200, "note": 2000, "door": 100, "child": 2000}
+TEXT_LIMITS = {"code": 100, "by": 200, "note": 2000, "door": 100, "child": 2000, "selector": 500}
 
 
 def _as_budget(value: object) -> object:
@@ -40,9 +42,10 @@ class Options(Record):
     budget: Annotated[Budget | None, BeforeValidator(_as_budget)] = None
     supersede: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
     principal: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    labels: Labels = Field(default_factory=dict)
 
     def over(self, defaults: "Options") -> "Options":
-        return defaults.model_copy(update={k: v for k, v in self if v is not None})
+        return defaults.model_copy(update={k: v for k, v in self if v not in (None, {})})
 
 
 class Objective(Record):
@@ -61,22 +64,6 @@ class Execution(Record):
     execution: str
 
 
-class Route(Record):
-    """The way up to a root whose cancel is sure to come down: nothing between is exempt from it."""
-
-    root: Execution
-    via: str
-    """The key of the root's own child."""
-
-
-class Tips(Record):
-    """From a descendant's watcher to the root: tasks that are under way, and some no longer."""
-
-    via: str
-    live: list[Call] = Field(default_factory=list)
-    ended: list[str] = Field(default_factory=list)
-
-
 class Link(Record):
     """What a child delegation needs to know of its parent."""
 
@@ -90,7 +77,7 @@ class Link(Record):
     metered: bool = False
     """An ancestor has a budget."""
     adopt: bool = False
-    route: Route | None = None
+    lineage: Lineage | None = None
 
 
 class Status(Record):
@@ -119,8 +106,12 @@ class CancelRequest(Record):
     child: str | None = None
     door: str | None = None
     stop_by: float | None = Field(default=None, allow_inf_nan=False)
+    selector: str | None = None
+    """For the audit: that of the bulk cancel which this is part of."""
+    in_feed: bool = False
+    """The sender, or an ancestor, writes it to the feed."""
     told: list[str] = Field(default_factory=list)
-    """From a parent: the keys of tasks below it whose agents the root is telling directly."""
+    """From a parent under 0.1.0: the keys of tasks whose agents its root was telling."""
 
     @property
     def reason(self) -> Reason:
@@ -147,7 +138,9 @@ class CancelRequest(Record):
         }
         try:
             others = {
-                name: value[name] for name in ("stop_by", "told") if value.get(name) is not None
+                name: value[name]
+                for name in ("stop_by", "in_feed", "told")
+                if value.get(name) is not None
             }
             return cls.model_validate(texts | others)
         except ValidationError:
@@ -202,7 +195,7 @@ class Batch(Record):
     history_bytes: int = 0
     unwinding: bool = False
     """The whole run has been cancelled, or has failed."""
-    route: Route | None = None
+    lineage: Lineage | None = None
     execution: str | None = None
     """The one that scheduled it. After a reset, Temporal hands the same batch out for another."""
     owner: Execution | None = None
@@ -227,6 +220,15 @@ class StepHeader(Record):
     timeout: float | None = None
     """After how long the worker ends the attempt. Temporal's own time-out is a little later."""
     has_undo: bool = False
+    lineage: Lineage | None = None
+
+
+class Lease(Record):
+    """An activity that does not show by its own heartbeats that its worker is alive."""
+
+    run: str
+    execution: str
+    activity: str
 
 
 class WorkflowEnd(Record):

@@ -15,11 +15,13 @@ VALUES = "countermand.values"
 OUTCOME = "countermand.outcome"
 LEDGER = "countermand.ledger"
 TOLD = "countermand.told"
+"""Like TIPS and TELL, it is only in the histories of 0.1.0."""
 
 # Search attributes.
 STATE = "CountermandState"
 REASON = "CountermandReason"
 PRINCIPAL = "CountermandPrincipal"
+LABELS = "CountermandLabels"
 CLEAN = "CountermandClean"
 SLOW = "CountermandSlow"
 CANCELING_SINCE = "CountermandCancelingSince"
@@ -35,6 +37,8 @@ CLAIM = "countermand.claim"
 CHECK = "countermand.check"
 REPAIR = "countermand.repair"
 LOOK = "countermand.look"
+FEED_ENTRY = "countermand.feed-entry"
+BLOCK = "countermand.block"
 
 # Activities.
 ATTEND = "countermand.attend"
@@ -52,6 +56,10 @@ FIND_ORPHANS = "countermand.find-orphans"
 READ_CUT_OFF = "countermand.read-cut-off"
 CHECK_WORKFLOW = "countermand.check-workflow"
 CHECK_ATTEMPTS = "countermand.check-attempts"
+CHECK_BLOCKS = "countermand.check-blocks"
+CANCEL_MATCHING = "countermand.cancel-matching"
+LIST_LEASES = "countermand.list-leases"
+END_LEASES = "countermand.end-leases"
 
 # Headers.
 STEP = "countermand.step"
@@ -60,6 +68,7 @@ STEP = "countermand.step"
 PATCH = "countermand.0.2"
 RESET_PATCH = "countermand.reset"
 FIRST_TASK_RESET_PATCH = "countermand.first-task-reset"
+BLOCK_CHECK_PATCH = "countermand.block-check"
 
 # Workflows of our own. No delegation's name may start with the prefix.
 PREFIX = "countermand."
@@ -69,6 +78,10 @@ WITHDRAWN = "countermand.withdrawn"
 FOLLOW_UP = "countermand.follow-up"
 SWEEP = "countermand.sweep"
 STOP_STRANDED = "countermand.stop-stranded"
+FEED = "countermand.feed"
+BLOCKS = "countermand.blocks"
+BULK_CANCEL = "countermand.bulk-cancel"
+LIVENESS = "countermand.liveness"
 
 # Failure types.
 NO_EFFECT = "NoEffect"
@@ -77,6 +90,10 @@ TIMED_OUT = "TemporalTimeout:StartToClose"
 """The worker ended the attempt. A retry policy knows Temporal's own time-out by the same name."""
 OVERRAN = "countermand.Overran"
 """The worker could not end the attempt, which went on past its time-out."""
+STOPPED = "countermand.Stopped"
+"""The worker ended the attempt, because the feed named its run."""
+NOT_BEGUN = "countermand.NotBegun"
+"""The same, before a first attempt had begun."""
 TOO_LATE = "TooLate"
 DELEGATION_FAILED = "DelegationFailed"
 
@@ -136,6 +153,15 @@ def follow_up_id(run: str, execution: str) -> str:
 def long_follow_up_id(run: str, execution: str) -> str:
     """What 0.1.0 called a follow-up. It differs from `follow_up_id` only if it does not fit."""
     return f"{FOLLOW_UP}/{run}/{execution}"
+
+
+def feed_id(task_queue: str) -> str:
+    """Also the name of the feed's task queue, which no worker polls."""
+    return fitted(f"{FEED}/{task_queue}")
+
+
+def blocks_id(task_queue: str) -> str:
+    return fitted(f"{BLOCKS}/{task_queue}")
 
 
 def stop_stranded_id(execution: str) -> str:

@@ -84,6 +84,9 @@ class Outcome(Record):
     questions: list[Question] = Field(default_factory=list)
     warnings: list[str] | None = _optional()
     """What keeps the run from going on, or this Outcome from being whole."""
+    stranded: list[str] | None = _optional()
+    """The ids of the runs in the tree whose workflow task fails."""
+    labels: dict[str, str] | None = _optional()
 
     @property
     def settled(self) -> bool:
@@ -144,6 +147,8 @@ def outcome_of(ledger: Ledger) -> Outcome:
         committed=root.committed is not None,
         questions=[question_of(ledger, entry) for entry in open_questions(ledger)],
         warnings=root.warnings or None,
+        stranded=root.stranded or None,
+        labels=root.labels or None,
     )
 
 

@@ -101,6 +101,8 @@ class TaskView:
     def metadata(self) -> Json:
         outcome = self.outcome
         ours = _camel(outcome.model_dump(mode="json", exclude={"artifacts", "result"}))
+        if outcome.labels:
+            ours["labels"] = outcome.labels  # Their keys are the caller's, and not ours to spell.
         ours["canceling"] = self.canceling
         ours["usage"] = present(usd=ours["spend"]["usd"], tokens=ours["spend"]["tokens"])
         if self.canceling:

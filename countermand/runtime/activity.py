@@ -1,7 +1,7 @@
 """What an activity's code can use."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from temporalio import activity
@@ -35,7 +35,7 @@ class NoEffect(ApplicationError):
 
 
 @contextmanager
-def heartbeats() -> Iterator[None]:
+def heartbeats(details: Sequence[object] = ()) -> Iterator[None]:
     """Show that this worker is alive, for as long as the block runs."""
     timeout = activity.info().heartbeat_timeout
     pause = min(timeout.total_seconds() / 4, 3) if timeout else 3
@@ -43,7 +43,7 @@ def heartbeats() -> Iterator[None]:
     async def beat() -> None:
         while True:
             await asyncio.sleep(pause)
-            activity.heartbeat()
+            activity.heartbeat(*details)
 
     beating = asyncio.create_task(beat())
     try:

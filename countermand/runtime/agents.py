@@ -1,6 +1,5 @@
 """The activities that deal with agents, and the adapters that they share."""
 
-import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,15 +7,14 @@ from typing import Any
 from temporalio import activity
 
 from countermand.agents.a2a.settings import A2ASettings
-from countermand.agents.base import Agent, Tellable
+from countermand.agents.base import Agent
 from countermand.model import names
 from countermand.model.errors import ConfigError
-from countermand.model.messages import Batch, Job
+from countermand.model.messages import Batch
 from countermand.runtime.activity import heartbeats
 from countermand.runtime.outbox import Outbox
-from countermand.runtime.shift import Shift
-from countermand.runtime.shortcut import Shortcut
-from countermand.runtime.tracing import traced
+from countermand.runtime.shift import Shared, Shift
+from countermand.runtime.state import WorkerState
 from countermand.settings.config import AgentSettings, Config
 
 
@@ -32,11 +30,14 @@ def adapter(name: str, settings: AgentSettings) -> Agent:
 
 class AgentActivities:
     def __init__(
-        self, config: Config, holder: str, adapter: Callable[[str, AgentSettings], Agent]
+        self, config: Config, state: WorkerState, adapter: Callable[[str, AgentSettings], Agent]
     ) -> None:
         self._config = config
-        self._holder = holder
+        self._leases = state.leases
         self._agents = {name: adapter(name, settings) for name, settings in config.agents.items()}
+        self._shared = Shared(
+            self._agent, state.own_queue, state.registry, state.blocks, state.early_stops
+        )
         self._outboxes: dict[str, Outbox] = {}
 
     def all(self) -> list[Callable[..., Any]]:
@@ -47,24 +48,24 @@ class AgentActivities:
         given = Batch.model_validate(batch)
         if given.execution not in (None, activity.info().workflow_run_id):
             return []  # The run was reset, and this may have been sent. It looks the tasks up.
-        with self._shift(given) as shift:
-            return [report.plain() for report in await shift.attend()]
+
+        async def attend() -> list[dict[str, Any]]:
+            with self._shift(given) as shift:
+                return [report.plain() for report in await shift.attend()]
+
+        return await self._leases.run(attend())
 
     @activity.defn(name=names.STOP)
     async def stop(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
-        with self._shift(Batch.model_validate(batch)) as shift:
+        with self._shift(Batch.model_validate(batch)) as shift, heartbeats():
             return [report.plain() for report in await shift.stop()]
 
     @activity.defn(name=names.TELL)
     async def tell(self, batch: dict[str, Any]) -> None:
-        async def tell(job: Job) -> None:
-            if isinstance(agent := self._agents.get(job.call.agent), Tellable):
-                with traced(job):
-                    await agent.tell(job.call)
-
-        await asyncio.gather(*map(tell, Batch.model_validate(batch).jobs))
+        """A root under 0.1.0 asks for this. Its descendants stop their agents without it."""
 
     async def aclose(self) -> None:
+        await self._shared.early_stops.aclose()
         for agent in self._agents.values():
             await agent.aclose()
 
@@ -83,14 +84,9 @@ class AgentActivities:
             self._outboxes[execution] = Outbox(activity.client(), run, execution)
         outbox = self._outboxes[execution]
         outbox.join(batch)
-        route = None if batch.unwinding else batch.route
-        shortcut = Shortcut(activity.client(), route, outbox.stopping) if route else None
         try:
-            with heartbeats():
-                yield Shift(batch, self._agent, outbox, self._holder, shortcut)
+            yield Shift(batch, self._shared, outbox)
         finally:
-            if shortcut is not None:
-                shortcut.close()
             outbox.users -= 1
             if not outbox.users:
                 del self._outboxes[execution]

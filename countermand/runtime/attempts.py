@@ -7,21 +7,29 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from temporalio import activity
 from temporalio.api.enums.v1 import TimeoutType
 from temporalio.client import Client
 from temporalio.converter import PayloadConverter
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, CancelledError
 from temporalio.service import RPCError
-from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
+from temporalio.worker import (
+    ActivityInboundInterceptor,
+    ActivityOutboundInterceptor,
+    ExecuteActivityInput,
+    Interceptor,
+)
 
 from countermand.client import repairs
 from countermand.client.rpc import follow_up_id, is_gone
 from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.messages import Execution, StepHeader
+from countermand.runtime.live_work import Heard, LiveWork, Registry
+from countermand.runtime.state import WorkerState
 
 _TIMED_OUT = "activity StartToClose timeout"
 
@@ -30,27 +38,83 @@ _threads: ContextVar[set[asyncio.Future[Any]]] = ContextVar("countermand.threads
 
 
 class AttemptInterceptor(Interceptor):
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, state: WorkerState) -> None:
         self._client = client
+        self.state = state
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return _Attempt(next, self._client)
+        return _Attempt(next, self._client, self.state.registry)
+
+
+class _Heartbeats(ActivityOutboundInterceptor):
+    def __init__(self, next: ActivityOutboundInterceptor, attempt: "_Attempt") -> None:
+        super().__init__(next)
+        self._attempt = attempt
+
+    def heartbeat(self, *details: Any) -> None:
+        super().heartbeat(*details)
+        self._attempt.heartbeats = True
+        self._attempt.stop_if_cancelled()
 
 
 class _Attempt(ActivityInboundInterceptor):
-    def __init__(self, next: ActivityInboundInterceptor, client: Client) -> None:
+    def __init__(
+        self, next: ActivityInboundInterceptor, client: Client, registry: Registry
+    ) -> None:
         super().__init__(next)
         self._client = client
+        self._registry = registry
+        self.heartbeats = False
+        """An attempt that does is taken to be ready for a cancel, as in Temporal."""
+        self._live: LiveWork | None = None
+        self._cancel: Callable[[], object] = lambda: None
+        self._stopped = False
+
+    def init(self, outbound: ActivityOutboundInterceptor) -> None:
+        super().init(_Heartbeats(outbound, self))
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         if names.STEP not in input.headers:
             return await super().execute_activity(input)
         header = PayloadConverter.default.from_payload(input.headers[names.STEP])
         step, info = StepHeader.model_validate(header), activity.info()
+        is_retry = info.attempt > 1
+        if not step.has_undo and is_retry and await last_was_unseen(self._client, info.activity_id):
+            await self._report_unseen(step)
+        if step.lineage is None or info.is_local:
+            return await self._attempt(step, input)
+        self._cancel = canceller(self.next)
+        with self._registry.track(step.lineage, self.stop_if_cancelled) as self._live:
+            try:
+                if self._live.heard is not None:
+                    raise _stopped(names.STOPPED if is_retry else names.NOT_BEGUN)
+                return await self._attempt(step, input)
+            except (asyncio.CancelledError, CancelledError):
+                if self._stopped:
+                    raise _stopped(names.STOPPED) from None
+                raise
+            finally:
+                await asyncio.shield(self._bring_cancel(step, self._live.heard))
+
+    def stop_if_cancelled(self) -> None:
+        if self._live and self._live.heard and self.heartbeats and not self._stopped:
+            self._stopped = True
+            self._cancel()
+
+    async def _bring_cancel(self, step: StepHeader, heard: Heard | None) -> None:
+        """Ahead of the attempt's end, so that no fallback or commit follows from that."""
+        if heard is not None and not heard.is_own:
+            info, report = activity.info(), Report(key=step.key, root_cancel=heard.cancel)
+            run = self._client.get_workflow_handle(info.workflow_id or "")
+            try:
+                await run.signal(names.REPORTS, [report.plain()])
+            except RPCError as error:
+                if not is_gone(error):
+                    raise
+
+    async def _attempt(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
         if step.has_undo:
             return await self._within(step.timeout, input)
-        if info.attempt > 1 and await last_was_unseen(self._client, info.activity_id):
-            await self._report_unseen(step)
         overrun = asyncio.create_task(self._report_overrun(step))
         try:
             return await self._within(step.timeout, input)
@@ -95,6 +159,27 @@ class _Attempt(ActivityInboundInterceptor):
             await repairs.follow_up(client, run, step.task_queue)
             follow_up = await follow_up_id(client, run.run, run.execution)
             await client.get_workflow_handle(follow_up).signal(names.REPORTS, reports)
+
+
+def _stopped(kind: str) -> ApplicationError:
+    benign = ApplicationErrorCategory.BENIGN  # Or each would be logged with a traceback.
+    return ApplicationError("its run was cancelled", type=kind, non_retryable=True, category=benign)
+
+
+def canceller(inbound: Any) -> Callable[[], None]:
+    """Cancels the current activity as the SDK would, in a thread too. It has no public way."""
+    while hasattr(inbound, "next"):
+        inbound = inbound.next
+    running, loop = inbound._running_activity, asyncio.get_running_loop()
+
+    def cancel() -> None:
+        holder = running.cancellation_details
+        holder.details = holder.details or activity.ActivityCancellationDetails(
+            cancel_requested=True
+        )
+        loop.call_soon(partial(running.cancel, cancelled_by_request=running.cancelled_by_request))
+
+    return cancel
 
 
 async def last_was_unseen(client: Client, activity_id: str) -> bool:

@@ -7,14 +7,15 @@ from shlex import quote
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.service import RPCError
 
-from countermand.client import fleet
+from countermand.client import fleet, listing
+from countermand.client.blocks import BlockReader
 from countermand.client.client import Client
 from countermand.client.rpc import is_gone, translated
 from countermand.model import names
 from countermand.model.errors import CountermandError, Unavailable, describe
 from countermand.model.values import Part, Record
 from countermand.runtime.agents import adapter
-from countermand.saga.search import KEYS
+from countermand.saga.search import KEYS, LABELS, type_name
 from countermand.settings.config import Config
 from countermand.settings.converter import fetch, stow
 
@@ -50,6 +51,8 @@ async def _fleet(connect: Callable[[], Awaitable[Client]]) -> list[Check]:
         ),
         _check("sweep", _schedule(client)),
         _check("store", _store(client)),
+        _check("open runs", _open_runs(client)),
+        _check("blocks", _blocks(client)),
     )
 
 
@@ -76,9 +79,11 @@ async def _namespace(client: Client) -> str:
 
 
 async def _search_attributes(client: Client) -> str:
-    if await fleet.is_searchable(client.temporal):
+    missing = [] if await fleet.is_searchable(client.temporal) else [*KEYS]
+    missing += [] if await fleet.has_labels(client.temporal) else [LABELS]
+    if not missing:
         return "registered"
-    pairs = (f"--name {key.name} --type {key.indexed_value_type.name.title()}" for key in KEYS)
+    pairs = (f"--name {key.name} --type {type_name(key)}" for key in missing)
     raise Unavailable(
         "not registered: runs work, but the UI cannot search them. Run: temporal operator "
         f"search-attribute create --namespace {quote(client.temporal.namespace)} {' '.join(pairs)}"
@@ -106,6 +111,19 @@ async def _schedule(client: Client) -> str:
     if schedule.state.paused:
         raise Unavailable(f"paused. Run: temporal schedule toggle --unpause -s {quote(id)}")
     return ", ".join(f"every {each.every.total_seconds():g}s" for each in schedule.spec.intervals)
+
+
+async def _open_runs(client: Client) -> str:
+    if stuck := await listing.stuck(client.temporal, client.task_queue):
+        raise Unavailable(
+            f"{len(stuck)} stranded; see `countermand ls --needs-attention`. {stuck[0].trouble}"
+        )
+    return "none is stranded"
+
+
+async def _blocks(client: Client) -> str:
+    blocks = await BlockReader(client.temporal, client.task_queue).read()
+    return "; ".join(str(block.selector) for block in blocks) or "none"
 
 
 async def _store(client: Client) -> str:

@@ -19,7 +19,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from countermand.model.errors import Unavailable, clip
-from countermand.saga.search import KEYS
+from countermand.saga.search import KEYS, LABELS, type_name
 from countermand.settings import traces
 from countermand.settings.store import data_folder
 
@@ -117,8 +117,8 @@ async def local_temporal(
     command += ["--headless"] if ui_port is None else ["--ui-port", str(ui_port)]
     for setting in (*SETTINGS, _CACHED_ATTRIBUTES) if searchable else SETTINGS:
         command += ["--dynamic-config-value", setting]
-    for key in KEYS if searchable else ():
-        command += ["--search-attribute", f"{key.name}={key.indexed_value_type.name.title()}"]
+    for key in (*KEYS, LABELS) if searchable else ():
+        command += ["--search-attribute", f"{key.name}={type_name(key)}"]
     if database is not None:
         database.parent.mkdir(parents=True, exist_ok=True)
         command += ["--db-filename", str(database)]

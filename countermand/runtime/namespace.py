@@ -43,9 +43,10 @@ async def prepare(client: Client, task_queue: str, config: Config) -> None:
 
 
 async def register_search_attributes(client: Client) -> bool:
-    if await fleet.is_searchable(client):
+    if await fleet.is_searchable(client) and await fleet.has_labels(client):
         return True
-    wanted = {key.name: IndexedValueType.ValueType(key.indexed_value_type) for key in search.KEYS}
+    keys = (*search.KEYS, search.LABELS)
+    wanted = {key.name: IndexedValueType.ValueType(key.indexed_value_type) for key in keys}
     request = AddSearchAttributesRequest(namespace=client.namespace, search_attributes=wanted)
     with contextlib.suppress(RPCError):  # It may be forbidden, or another worker may be doing it.
         await client.operator_service.add_search_attributes(request)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -27,11 +26,15 @@ from countermand.runtime.attempts import AttemptInterceptor
 from countermand.runtime.discovery import Found, Source, discover
 from countermand.runtime.errands import Errands, collect
 from countermand.runtime.failed_tasks import FailedTasks
+from countermand.runtime.state import WorkerState
 from countermand.saga import metrics
+from countermand.saga.blocks import Blocks
+from countermand.saga.bulk_cancel import BulkCancelWorkflow
 from countermand.saga.definition import Delegation
 from countermand.saga.details import Details
 from countermand.saga.followup import FollowUp, Sweep
 from countermand.saga.interceptor import CallInterceptor
+from countermand.saga.liveness import Liveness
 from countermand.saga.services import Supersede, Withdrawn, catalog
 from countermand.saga.steps import activity_name
 from countermand.saga.stranded import StopStranded
@@ -72,11 +75,13 @@ class CountermandPlugin(SimplePlugin):
         client = config["client"]
         config["client"] = with_converter(client, extend(client.data_converter, self._config))
         found = self._add_workflows(config)
+        host = self._config.host or socket.gethostname()
+        state = WorkerState(config["client"], config["task_queue"], host)
         config["interceptors"] = [
             *config["interceptors"],
             Details(),
             CallInterceptor(),
-            AttemptInterceptor(config["client"]),
+            AttemptInterceptor(config["client"], state),
         ]
         metrics.objectives[config["task_queue"]] = self._config.objective
         own = [*(config.get("activities") or ()), *stock.activities(self._config), collect]
@@ -120,45 +125,51 @@ class CountermandPlugin(SimplePlugin):
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         """If any worker fails, all stop: to take work and be unable to stop it would be worse."""
         config = worker.config(active_config=True)
-        queue, host = config["task_queue"], self._config.host or socket.gethostname()
-        holder = names.holder_queue(queue, f"{host}-{uuid.uuid4().hex[:8]}")
+        state = [i.state for i in config["interceptors"] if isinstance(i, AttemptInterceptor)][-1]
         stages: list[list[Worker]] = []
         tasks: list[asyncio.Future[None]] = []
         async with contextlib.AsyncExitStack() as stack:
             try:
-                agents = AgentActivities(self._config, holder, self._adapter)
+                agents = AgentActivities(self._config, state, self._adapter)
                 stack.push_async_callback(agents.aclose)
                 stack.callback(FailedTasks(worker, config["client"]).close)
-                await namespace.prepare(config["client"], queue, self._config)
-                stages = _side_workers(config, agents.all(), host, holder)
+                await namespace.prepare(config["client"], config["task_queue"], self._config)
+                await stack.enter_async_context(state.kept_current())
+                stages = _side_workers(config, agents.all(), state)
                 tasks = [asyncio.ensure_future(w.run()) for stage in stages for w in stage]
                 tasks.append(asyncio.ensure_future(next(worker)))
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 # A worker that never ran would leave whoever shuts it down waiting for ever.
                 tasks = tasks or [asyncio.ensure_future(next(worker))]
-                for stage in [[worker], *stages]:
-                    await asyncio.gather(*(each.shutdown() for each in stage))
+                await worker.shutdown()
+                for stage in stages:
+                    leases = state.leases.drain(config["graceful_shutdown_timeout"])
+                    await asyncio.gather(*(each.shutdown() for each in stage), leases)
             await asyncio.gather(*tasks)
 
 
 def _side_workers(
-    main: WorkerConfig, agents: list[Callable[..., Any]], host: str, holder: str
+    main: WorkerConfig, agents: list[Callable[..., Any]], state: WorkerState
 ) -> list[list[Worker]]:
     """In the order of their shutdown: while watchers drain, what they hold can still be stopped."""
-    queue = main["task_queue"]
+    queue, host = main["task_queue"], state.host
     watch, control = names.watch_queue(queue), names.control_queue(queue)
     first = [
-        _side_worker(main, watch, agents + stock.WATCHERS, polls=4, heartbeat=8),
+        _side_worker(main, watch, agents + stock.watchers(state.leases), polls=4, heartbeat=8),
         _side_worker(main, names.host_queue(watch, host), agents, heartbeat=8),
         _host_worker(main, names.host_queue(queue, host)),
     ]
     last = [
         _side_worker(
-            main, control, agents + Errands(queue, host).all(), polls=10, workflows=[StopStranded]
+            main,
+            control,
+            agents + Errands(queue, host).all() + state.control_activities(),
+            polls=10,
+            workflows=[StopStranded, BulkCancelWorkflow, Blocks, Liveness],
         ),
         _side_worker(main, names.host_queue(control, host), agents),
-        _side_worker(main, holder, agents),
+        _side_worker(main, state.own_queue, [*agents, state.leases.list_leases]),
     ]
     return [first, last]
 

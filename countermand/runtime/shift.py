@@ -6,15 +6,20 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from temporalio import activity
+from temporalio.service import RPCError
 
-from countermand.agents.base import Agent, Tellable
+from countermand.agents.base import Agent
+from countermand.model import winddown
 from countermand.model.calls import ENDED, Report
 from countermand.model.errors import ConfigError, describe
 from countermand.model.messages import Batch, Job
+from countermand.runtime.blocks import KnownBlocks
+from countermand.runtime.early_stops import EarlyStops
+from countermand.runtime.live_work import Heard, LiveWork, Registry
 from countermand.runtime.outbox import PROMPTLY, Outbox
-from countermand.runtime.shortcut import Shortcut
 from countermand.runtime.tracing import traced
 
 _SLOW_PREPARATION = 0.5
@@ -24,6 +29,7 @@ _STOP_NEWS, _STOP_NEWS_A_TASK = 0.25, 0.002
 _SEND_WAIT = 300.0
 """How long a send's reply is awaited for the follow-up, once the run has closed."""
 _CLOSED_CHECK = 10.0
+_BULK_WAIT = 45.0
 
 logger = logging.getLogger(__name__)
 
@@ -36,29 +42,44 @@ class _Progress:
     """A send or an answer is out, and nobody else could learn what its reply says."""
     held: bool = False
     task_id: str | None = None
-    tipped: str | None = None
+    context_id: str | None = None
+    stopped: str | None = None
+    """The task that has been stopped on word from the feed."""
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all the batches of one worker share."""
+
+    agent: Callable[[str], Agent]
+    holder: str
+    registry: Registry
+    blocks: KnownBlocks
+    early_stops: EarlyStops
 
 
 class Shift:
-    def __init__(
-        self,
-        batch: Batch,
-        agent: Callable[[str], Agent],
-        outbox: Outbox,
-        holder: str,
-        shortcut: Shortcut | None,
-    ) -> None:
+    def __init__(self, batch: Batch, shared: Shared, outbox: Outbox) -> None:
         self._jobs = [_Progress(job, task_id=job.call.task_id) for job in batch.jobs]
-        self._agent = agent
+        self._shared = shared
+        self._agent = shared.agent
         self._outbox = outbox
-        self._holder = holder
-        self._shortcut = shortcut
+        self._lineage = batch.lineage
+        self._live: LiveWork | None = None
         self._keep: Callable[[_Progress], bool] = lambda progress: True
         self._disowned = False
         self._for_another = batch.owner is not None
 
     async def attend(self) -> list[Report]:
         """Never ends as cancelled: the workflow takes that to mean that nothing was sent."""
+        with contextlib.ExitStack() as stack:
+            if self._lineage is not None:
+                tracking = self._shared.registry.track(self._lineage, self._stop_early)
+                self._live = stack.enter_context(tracking)
+            await self._attend_all()
+        return await self._hand_in(read_back=False)
+
+    async def _attend_all(self) -> None:
         if not self._refuse_unknown_agents():
             for each in self._jobs:
                 each.task = asyncio.create_task(self._attend(each))
@@ -69,14 +90,13 @@ class Shift:
                     await asyncio.wait(tasks)
                 except asyncio.CancelledError:
                     why = activity.cancellation_details()
-                    if why is None or why.worker_shutdown:
+                    if (why and why.worker_shutdown) or len(helpers) > 1:
                         self._let_go(lambda each: False)
                     else:
                         helpers.append(asyncio.create_task(self._leave_once_disowned(why)))
         finally:
             for helper in helpers:
                 helper.cancel()
-        return await self._hand_in(read_back=False)
 
     async def stop(self) -> list[Report]:
         try:
@@ -116,8 +136,8 @@ class Shift:
         if not self._disowned:
             self._let_go(lambda each: each.in_flight or each.held)
 
-    async def _leave_once_disowned(self, why: activity.ActivityCancellationDetails) -> None:
-        if why.cancel_requested and not why.not_found:
+    async def _leave_once_disowned(self, why: activity.ActivityCancellationDetails | None) -> None:
+        if why and why.cancel_requested and not why.not_found:
             # That was meant for a send still in the queue. No second notice will come.
             info = activity.info()
             run = activity.client().get_workflow_handle(
@@ -154,6 +174,7 @@ class Shift:
         try:
             agent = self._agent(job.call.agent)
             if job.action == "start" and (unsent := await self._prepare(progress, agent)):
+                await self._bring_cancel(progress, unsent)
                 self._put(progress, agent, unsent)
                 return
             progress.in_flight = job.action != "watch"
@@ -170,19 +191,31 @@ class Shift:
     async def _prepare(self, progress: _Progress, agent: Agent) -> Report | None:
         began = time.monotonic()
         try:
-            unsent = await agent.prepare()
+            unsent = await self._refuse_if_blocked(progress) or await agent.prepare()
         except asyncio.CancelledError:
             return Report(state="unsent", retry_in=0)
         if unsent is not None and unsent.retry_in == 0:
             unsent.retry_in = 0.1  # To the workflow, 0 means that this was no attempt.
         slow = time.monotonic() - began > _SLOW_PREPARATION
-        return unsent or (Report(state="unsent", retry_in=0) if slow else None)
+        later = slow or self._heard(progress)
+        return unsent or (Report(state="unsent", retry_in=0) if later else None)
+
+    async def _refuse_if_blocked(self, progress: _Progress) -> Report | None:
+        if self._lineage is None:
+            return None
+        try:
+            block = await self._shared.blocks.on_sends(self._lineage.root, progress.job.call.agent)
+        except RPCError as error:
+            return Report(state="unsent", detail=describe(error), retry_in=1)
+        why = block and block.reason and f"sends are blocked for {block.selector}"
+        return Report(state="unsent", detail=why) if why else None
 
     async def _relay(self, progress: _Progress, agent: Agent) -> None:
-        with traced(progress.job):
-            async with contextlib.aclosing(
-                getattr(agent, progress.job.action)(progress.job.call)
-            ) as reports:
+        job = progress.job
+        stop = partial(self._shared.early_stops.stop, agent)
+        with traced(job):
+            begin = stop if job.action == "stop" else getattr(agent, job.action)
+            async with contextlib.aclosing(begin(job.call)) as reports:
                 async for report in reports:
                     if report.state == "unsent" and report.retry_in == 0:
                         report.retry_in = 0.1
@@ -190,23 +223,54 @@ class Shift:
                     answering = progress.job.action == "answer"
                     progress.in_flight &= not (report.placed if answering else named)
                     progress.held |= report.held
-                    await self._mind_the_root(progress, agent, report)
+                    if is_last := report.state in (*ENDED, "unsent", "resend") or report.fault:
+                        await self._bring_cancel(progress, report)
                     self._put(progress, agent, report)
+                    if not is_last:
+                        self._stop_one_early(progress)
                     if not self._keep(progress):
                         return
 
-    async def _mind_the_root(self, progress: _Progress, agent: Agent, report: Report) -> None:
-        job = progress.job
-        if self._shortcut is None or job.action == "stop" or job.call.on_cancel != "cancel":
+    # Cancels from the feed.
+
+    def _heard(self, progress: _Progress) -> Heard | None:
+        stoppable = progress.job.call.on_cancel == "cancel"
+        return self._live.heard if self._live and stoppable else None
+
+    def _stop_early(self) -> None:
+        for each in self._jobs:
+            if each.task and not each.task.done():
+                self._stop_one_early(each)
+
+    def _stop_one_early(self, progress: _Progress) -> None:
+        call, heard = progress.job.call, self._heard(progress)
+        if heard is None or progress.task_id in (None, progress.stopped):
             return
-        task_id = report.task_id or progress.task_id
-        direct = isinstance(agent, Tellable) and not progress.held
-        if direct and task_id not in (None, progress.tipped):
-            progress.tipped = task_id
-            call = job.call.model_copy(update={"task_id": task_id})
-            self._shortcut.began(call, maybe_listed=job.action != "start")
-        if report.state in ENDED or report.fault:
-            report.root_cancel = await self._shortcut.ended(job.call)
+        progress.stopped, cancel = progress.task_id, heard.cancel
+        stop = call.model_copy(update={"parts": [], "trace": {}})
+        stop.task_id, stop.context_id = progress.task_id, progress.context_id or call.context_id
+        stop.reason, stop.stop_by = cancel.reason, cancel.stop_by
+        stop.unplaced &= progress.in_flight
+        seconds = max(cancel.stop_by - cancel.time, winddown.LEAST_GRACE)
+        self._shared.early_stops.begin(self._agent(call.agent), stop, seconds)
+
+    async def _bring_cancel(self, progress: _Progress, report: Report) -> None:
+        """The run must hear of a task's end together with the cancel that may have caused it.
+
+        It would otherwise take the end for a failure and start a fallback, or take work that was
+        cut short for a success and commit.
+        """
+        if self._live is None or progress.job.call.on_cancel != "cancel":
+            return
+        if progress.job.action != "start":
+            await self._shared.registry.ask_ancestors(self._live)
+        if (heard := self._live.heard) is None:
+            return
+        if heard.is_bulk and progress.stopped:
+            # The bulk cancel comes to its runs a few at a time, so as not to flood Temporal.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._outbox.stopping.wait(), _BULK_WAIT)
+        report.caught, report.root_cancel = True, None if heard.is_own else heard.cancel
 
     async def _stop(self, progress: _Progress) -> None:
         call, agent = progress.job.call, None
@@ -224,11 +288,12 @@ class Shift:
     def _put(self, progress: _Progress, agent: Agent | None, report: Report) -> None:
         call, stopping = progress.job.call, progress.job.action == "stop"
         report.key, report.turn, report.read_back = call.key, call.turn, stopping
-        report.caught = self._for_another
+        report.caught |= self._for_another
         report.protocol = agent.protocol if agent else None
-        report.holder = self._holder if report.local else None
+        report.holder = self._shared.holder if report.local else None
         named = report.task_id not in (None, progress.task_id)
         progress.task_id = report.task_id or progress.task_id
+        progress.context_id = report.context_id or progress.context_id
         news = named or report.fault or report.local or report.state not in (None, "working")
         if stopping or (report.state in ENDED and self._outbox.stopping.is_set()):
             self._outbox.put(report, _STOP_NEWS + _STOP_NEWS_A_TASK * len(self._jobs))

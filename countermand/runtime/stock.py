@@ -3,18 +3,29 @@
 from collections.abc import Callable
 from typing import Any
 
+from temporalio import activity
+
 from countermand.runtime.fanout.delegation import Roster, fanout
 from countermand.runtime.fanout.undo import send_undo
+from countermand.runtime.leases import Leases
 from countermand.runtime.webhooks import await_news, post_news
 from countermand.saga.definition import Delegation
-from countermand.saga.webhook import Webhook
+from countermand.saga.webhook import AWAIT_NEWS, Webhook
 from countermand.settings.config import Config
 
 DELEGATIONS: list[Delegation[Any, Any]] = [fanout]
 """A user's delegation of the same name takes the place of one of these."""
 WORKFLOWS: list[type] = [Webhook]
-WATCHERS: list[Callable[..., Any]] = [await_news, post_news]
-"""These wait on others for long, so they run on the watch queue and hold no step's slot."""
+
+
+def watchers(leases: Leases) -> list[Callable[..., Any]]:
+    """These wait on others for long, so they run on the watch queue and hold no step's slot."""
+
+    @activity.defn(name=AWAIT_NEWS)
+    async def leased(given: dict[str, Any]) -> dict[str, Any]:
+        return await leases.run(await_news(given))
+
+    return [leased, post_news]
 
 
 def activities(config: Config) -> list[Callable[..., Any]]:

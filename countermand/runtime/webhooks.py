@@ -16,7 +16,7 @@ from countermand.model.errors import UnknownRun
 from countermand.model.values import Part, Record
 from countermand.runtime import a2a_task
 from countermand.runtime.activity import heartbeats
-from countermand.saga.webhook import AWAIT_NEWS, POST_NEWS, News, Subscription
+from countermand.saga.webhook import POST_NEWS, News, Subscription
 from countermand.settings.config import Config
 from countermand.settings.converter import fetch, stow
 
@@ -51,7 +51,6 @@ class Target(Record):
         return headers
 
 
-@activity.defn(name=AWAIT_NEWS)
 async def await_news(given: dict[str, Any]) -> dict[str, Any]:
     """Gives the old stamp if this worker is stopping, so that another takes over the wait."""
     subscription = Subscription.model_validate(given)
@@ -71,7 +70,7 @@ async def await_news(given: dict[str, Any]) -> dict[str, Any]:
 async def post_news(given: dict[str, Any]) -> dict[str, Any]:
     """Each attempt posts the task as it stands then."""
     subscription, client = Subscription.model_validate(given), _client()
-    with _attending():
+    with _attending(), heartbeats():
         if await _is_another(client, subscription):
             raise UnknownRun
         view = await a2a_task.read(client, subscription.run)
@@ -95,8 +94,7 @@ def _news(view: a2a_task.TaskView) -> News:
 @contextlib.contextmanager
 def _attending() -> Iterator[None]:
     try:
-        with heartbeats():
-            yield
+        yield
     except UnknownRun:
         raise ApplicationError("Temporal no longer has the run", non_retryable=True) from None
 

@@ -56,6 +56,7 @@ class Attempts:
         """The same start, with what its worker needs to end an attempt."""
         run, entry, timeout = self._run, self._entry, start.start_to_close_timeout
         header = StepHeader(key=entry.key, task_queue=run.task_queue, has_undo=bool(entry.undo))
+        header.lineage = run.lineage(entry)
         is_ours = True
         if isinstance(start, StartActivityInput):
             self._id = start.activity_id
@@ -97,7 +98,10 @@ class Attempts:
             cause = error.__cause__ = TimeoutError(
                 cause.message, type=TimeoutType.START_TO_CLOSE, last_heartbeat_details=()
             )
-        if entry.told and isinstance(cause, CancelledError | asyncio.CancelledError):
+        if was_stopped(error):
+            assert isinstance(cause, ApplicationError)
+            ledger.move(entry, "unsent" if cause.type == names.NOT_BEGUN else "canceled")
+        elif entry.told and isinstance(cause, CancelledError | asyncio.CancelledError):
             # Temporal does not say whether an earlier attempt ran, so it may have happened.
             ledger.move(entry, "unsent" if self._withdrawn else "canceled")
         elif isinstance(cause, ApplicationError) and cause.type == names.NO_EFFECT:
@@ -105,6 +109,12 @@ class Attempts:
         else:
             ledger.move(entry, "failed", error=explain(error), unseen=entry.unseen or unseen)
         return cause
+
+
+def was_stopped(error: BaseException | None) -> bool:
+    """Whether the worker ended the activity for a cancel, which is in this run's history too."""
+    cause = error.cause if isinstance(error, ActivityError) else error
+    return isinstance(cause, ApplicationError) and cause.type in (names.STOPPED, names.NOT_BEGUN)
 
 
 def _was_unseen(cause: BaseException | None) -> bool:

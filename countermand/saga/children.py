@@ -67,7 +67,7 @@ class ChildWork(Work[T]):
             contender=contender,
             metered=run.metered,
             adopt=entry.adopt or provisional,
-            route=run.route_through(entry) if stoppable else None,
+            lineage=run.lineage(entry),
         )
         options = Options(principal=run.options.principal)
         policies = workflow.ParentClosePolicy
@@ -79,7 +79,7 @@ class ChildWork(Work[T]):
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,
             parent_close_policy=policies.REQUEST_CANCEL if stoppable else policies.ABANDON,
             memo={names.LINK: link.plain(), names.OPTIONS: options.plain()},
-            search_attributes=search.at_start(options) if run.searchable else None,
+            search_attributes=search.of_child(run.options) if run.searchable else None,
             static_summary=code(path, 100),
         )
         self._ledger.move(entry, "starting", run_id=run_id, provisional=provisional)
@@ -103,7 +103,7 @@ class ChildWork(Work[T]):
         def cancel() -> int:
             assert entry.reason is not None
             request = CancelRequest(**dict(entry.reason), stop_by=entry.stop_by, door="parent")
-            request.told = run.tips.told_below(entry)
+            request.in_feed = run.in_feed
             handle.cancel(reason := json.dumps(request.plain()))
             return 500 + len(reason)
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _SEND_ATTEMPTS = 4
 _WATCHER_SILENCE = timedelta(seconds=15)
-"""Each waiting run heartbeats twice in this time, which is most of what it costs the server."""
+"""Until its worker takes a lease on it."""
 _STOPPER_SILENCE = timedelta(seconds=3)
 _SILENCE_PER_TASK = timedelta(milliseconds=20)
 """A worker that is busy with a large batch must not be taken for dead, and start it over."""
@@ -70,7 +70,7 @@ class AgentDesk:
         self._told_at: dict[str, float] = {}
         self.spent_when_told: dict[str, Spend] = {}
         self.told_by_root: list[str] = []
-        """The keys of tasks, ours or further down, whose agents the root is telling directly."""
+        """Under 0.1.0: the keys of tasks whose agents the root was telling directly."""
 
     def start(
         self, entry: Entry, parts: list[Part], cwd: str | None, deadline: float | None
@@ -117,7 +117,7 @@ class AgentDesk:
         for report in reports:
             if report.root_cancel is not None and report.key in self._ledger.entries:
                 self._note_told(self._ledger.entries[report.key], report.root_cancel.time)
-                self._engine.overhear(report.root_cancel)
+                self._engine.inherit_cancel(report.root_cancel)
         with self._ledger.hearing(r.key for r in reports if not self._only_confirms(r)):
             for report in reports:
                 self._hear(report)
@@ -207,8 +207,8 @@ class AgentDesk:
 
     def _batch(self, jobs: list[Job]) -> RawValue:
         size = workflow.info().get_current_history_size()
-        route = self._engine.route()
-        batch = Batch(jobs=jobs, flushes=self._flushes, history_bytes=size, route=route)
+        batch = Batch(jobs=jobs, flushes=self._flushes, history_bytes=size)
+        batch.lineage = self._engine.lineage()
         batch.unwinding = self._ledger.root.reason is not None
         batch.execution = workflow.info().run_id
         return payloads.pack(batch.plain())

@@ -24,11 +24,11 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from countermand.model import journal, limits, names, winddown
-from countermand.model.calls import RootCancel
+from countermand.model.calls import AncestorCancel
 from countermand.model.entry import Entry
 from countermand.model.errors import clip, describe
+from countermand.model.feed import Lineage
 from countermand.model.ledger import Ledger, Page
-from countermand.model.messages import Route
 from countermand.model.outcome import undo_argument
 from countermand.model.transcript import Chunk
 from countermand.model.values import Reason
@@ -164,12 +164,12 @@ class Engine:
 
     # What a subclass adds.
 
-    def route(self) -> Route | None:
-        """The root that may tell this workflow's agents of a cancel directly."""
+    def lineage(self, work: Entry | None = None) -> Lineage | None:
+        """Where work that starts now stands in its tree."""
         return None
 
-    def overhear(self, cancel: RootCancel) -> None:
-        """A watcher has brought word of that root's cancel."""
+    def inherit_cancel(self, cancel: AncestorCancel) -> None:
+        """A worker has stopped some work for this cancel, which the run may not have seen."""
 
     def has_news(self) -> bool:
         return self._seen != self.ledger.revision

@@ -5,9 +5,15 @@ point has no marker, so either version's worker can take it, and an older run th
 first gets the present behaviour.
 """
 
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
 from temporalio import workflow
 
 from countermand.model import names
+
+if TYPE_CHECKING:
+    from countermand.saga.engine import Engine
 
 
 def is_current() -> bool:
@@ -22,3 +28,25 @@ def derived_id(fitted: str, long: str) -> str:
 
 def follow_up_id(run: str, execution: str) -> str:
     return derived_id(names.follow_up_id(run, execution), names.long_follow_up_id(run, execution))
+
+
+class Tips:
+    """Under 0.1.0, watchers told the root of its descendants' tasks, and it told their agents."""
+
+    def __init__(self) -> None:
+        self._via: dict[str, str] = {}
+        """For each such task, the key of the root's child that it is below."""
+
+    def take(self, tips: dict[str, Any]) -> None:
+        self._via |= {call["key"]: tips["via"] for call in tips.get("live", ())}
+        for key in tips.get("ended", ()):
+            self._via.pop(key, None)
+
+    def tell(self, engine: "Engine") -> int:
+        """Replays the commands with which it did so."""
+        entries = engine.ledger.entries
+        any_live = any(via in entries and entries[via].live for via in self._via.values())
+        if any_live and not is_current():
+            workflow.upsert_memo({names.TOLD: {}})
+            engine.activity(names.TELL, lambda _: None, start_to_close_timeout=timedelta(seconds=1))
+        return 0

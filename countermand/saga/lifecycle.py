@@ -21,12 +21,11 @@ from countermand.model.messages import (
     Execution,
     Notice,
     Options,
-    Tips,
 )
 from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.model.questions import addressee, choose
 from countermand.model.values import Part, portable
-from countermand.saga import legacy, metrics, payloads, questions, search
+from countermand.saga import blocks, legacy, metrics, payloads, questions, search
 from countermand.saga.api import Saga
 from countermand.saga.engine import has_closed
 from countermand.saga.run import Run
@@ -84,7 +83,7 @@ class DelegationWorkflow:
     @workflow.signal(name=names.TIPS)
     def tips(self, raw: RawValue) -> None:
         self._run.signals += 1
-        self._run.tips.take(Tips.model_validate(payloads.unpack(raw)))
+        self._run.tips.take(payloads.unpack(raw))
 
     @workflow.signal(name=names.GO)
     def go(self) -> None:
@@ -144,6 +143,8 @@ class DelegationWorkflow:
         if run.bad_options is not None:
             raise UsageError(run.bad_options)
         values = delegation.read_input(arguments)
+        if run.link is None:
+            await blocks.check(run)
         await self._await_turn()
         result = await delegation.function(Saga(run), *values)
         try:
@@ -156,7 +157,7 @@ class DelegationWorkflow:
         """Wait for the parent's word, and for the run that this one supersedes to close."""
         run, info = self._run, workflow.info()
         needed = int(bool(run.link and run.link.gated))
-        if run.options.supersede is not None:
+        if run.options.supersede is not None and run.root.reason is None:
             await run.until(lambda: self._goes >= needed)
             needed += 1
             claim = Claim(
@@ -225,11 +226,11 @@ class DelegationWorkflow:
         def was_asked() -> bool:
             return workflow.cancellation_reason() is not None
 
-        if run.ahead_of_parent:
+        if run.awaits_parent:
             # A parent that has yet to hear of the cancel would take our closing for a failure.
             orphaned = run.follow(self._until_parent_closes())
             await workflow.wait_condition(
-                lambda: was_asked() or orphaned.done() or not run.ahead_of_parent
+                lambda: was_asked() or orphaned.done() or not run.awaits_parent
             )
         if not was_asked():
             assert run.root.reason is not None

@@ -19,7 +19,7 @@ from countermand.model.errors import describe
 from countermand.model.messages import SUPERSEDED, WorkflowEnd
 from countermand.model.values import Reason
 from countermand.saga import legacy
-from countermand.saga.attempts import Attempts, Start, activity_id
+from countermand.saga.attempts import Attempts, Start, activity_id, was_stopped
 from countermand.saga.engine import failure_of
 from countermand.saga.raw_errors import cancel_error
 from countermand.saga.run import Run
@@ -104,6 +104,8 @@ class RawCall:
             run.activities -= 1
             if error := failure_of(end):
                 attempts.failed(error)
+                run.notice_native_cancel()
+                self._cancelled |= was_stopped(error)
             else:
                 run.ledger.move(entry, "completed")
             self._pass_on(end, self._result)

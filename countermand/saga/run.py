@@ -7,9 +7,10 @@ from pydantic import ValidationError
 from temporalio import workflow
 
 from countermand.model import limits, names
-from countermand.model.calls import RootCancel
+from countermand.model.calls import AncestorCancel
 from countermand.model.entry import Entry, Verdict
 from countermand.model.errors import UsageError, clip, describe
+from countermand.model.feed import Lineage
 from countermand.model.ledger import Ledger
 from countermand.model.messages import (
     BUDGET_EXCEEDED,
@@ -19,22 +20,19 @@ from countermand.model.messages import (
     LIMIT_EXCEEDED,
     ORPHANED,
     CancelRequest,
-    Execution,
     Link,
     Notice,
     Options,
-    Route,
     Status,
 )
 from countermand.model.news import take_notice
 from countermand.model.outcome import state_of
 from countermand.model.values import Reason
-from countermand.saga import scopes, search
+from countermand.saga import ancestors, legacy, scopes, search
 from countermand.saga.calls import Calls
 from countermand.saga.collector import Collector
 from countermand.saga.engine import Engine
 from countermand.saga.resets import Resets
-from countermand.saga.tips import TipOffs
 from countermand.saga.uplink import Uplink
 
 _REFUSALS = 100
@@ -52,6 +50,8 @@ class Run(Engine):
             self.options = Options()
             self.bad_options = f"the memo {names.OPTIONS!r} is invalid: {describe(error)}"
         self.options = self.options.over(defaults)
+        if self.link and self.link.lineage:
+            self.options.labels = self.link.lineage.root.labels
         grace = self.link.grace if self.link else GRACE
         grace = grace if self.options.grace is None else self.options.grace
         root = Entry(
@@ -65,18 +65,22 @@ class Run(Engine):
             grace=grace,
             budget=self.options.budget,
         )
+        if self.options.labels:
+            root.labels = self.options.labels
         super().__init__(Ledger(root), grace)
         self.root = root
         self.uplink = Uplink(self, self.link, info.parent) if self.link and info.parent else None
-        self.tips = TipOffs(self)
+        self.tips = legacy.Tips()
         self.collector = Collector(self)
         self.calls = Calls(self)
         self.resets = Resets(self)
         self.metered = root.budget is not None or bool(self.link and self.link.metered)
         self.deadline: float | None = self.link.deadline if self.link else None
         self.searchable = False
-        self.ahead_of_parent = False
-        """It has the root's cancel by the short cut, and its parent's has yet to come."""
+        self.awaits_parent = False
+        """A worker has brought it an ancestor's cancel, and its parent's has yet to come."""
+        self.in_feed = False
+        """The feed has an entry that covers all its work."""
         self.closed: set[str] = set()
         """The scopes whose code has returned."""
         self.aware: set[str] = set()
@@ -119,11 +123,12 @@ class Run(Engine):
     def _unwind(self, verdict: Verdict, reason: Reason, stop_by: float | None) -> None:
         self.ledger.change(self.root, verdict=verdict, canceled_at=workflow.time())
         self.abandon(self.root, reason, stop_by)
-        self.urgent.append(self.tips.tell)
+        self.urgent.append(lambda: self.tips.tell(self) + ancestors.write_to_feed(self))
 
-    def overhear(self, cancel: RootCancel) -> None:
+    def inherit_cancel(self, cancel: AncestorCancel) -> None:
+        self.notice_native_cancel()
         if self.root.verdict is None:
-            self.ahead_of_parent = True
+            self.awaits_parent, self.in_feed = self.link is not None, True
             self.cancel(cancel.reason, cancel.stop_by)
             if self.uplink:
                 self.uplink.awaited_until(cancel.stop_by)
@@ -134,20 +139,14 @@ class Run(Engine):
     def may_go_on(self) -> bool:
         return not self.frozen and not self.resets.is_unwinding()
 
-    def route(self) -> Route | None:
-        return self.link.route if self.link and self.root.committed is None else None
-
-    def route_through(self, child: Entry) -> Route | None:
-        """A commit needs all earlier work to have ended, so a route never comes to cross one."""
-        if self.link or self.root.committed is not None:
-            return self.route()
-        info = workflow.info()
-        return Route(root=Execution(run=info.workflow_id, execution=info.run_id), via=child.key)
+    def lineage(self, work: Entry | None = None) -> Lineage:
+        return ancestors.lineage(self, work)
 
     def request(self, request: CancelRequest) -> None:
         """A cancel from outside, of the run or of one child."""
         if request.child is None:
-            self.ahead_of_parent, stop_by = False, request.stop_by
+            self.awaits_parent, stop_by = False, request.stop_by
+            self.in_feed |= request.in_feed and self.root.committed is None
             if stop_by is not None and request.door != "parent":
                 stop_by = min(stop_by, workflow.time() + self.grace)
             self.desk.told_by_root = request.told if request.door == "parent" else []

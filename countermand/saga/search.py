@@ -6,13 +6,15 @@ from typing import Any
 from temporalio import workflow
 from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
 
-from countermand.model import names
+from countermand.model import labels, names
 from countermand.model.messages import Options, Status
 
 STATE = SearchAttributeKey.for_keyword(names.STATE)
 REASON = SearchAttributeKey.for_keyword(names.REASON)
 PRINCIPAL = SearchAttributeKey.for_keyword(names.PRINCIPAL)
 CLEAN = SearchAttributeKey.for_bool(names.CLEAN)
+LABELS = SearchAttributeKey.for_keyword_list(names.LABELS)
+"""Not among KEYS, so that a namespace which has only those goes on using them."""
 SLOW = SearchAttributeKey.for_bool(names.SLOW)
 CANCELING_SINCE = SearchAttributeKey.for_datetime(names.CANCELING_SINCE)
 KEYS: list[SearchAttributeKey[Any]] = [STATE, REASON, PRINCIPAL, CLEAN, SLOW, CANCELING_SINCE]
@@ -21,11 +23,24 @@ registered: set[str] = set()
 """The namespaces in which this process has seen them all to be registered."""
 
 
-def at_start(options: Options, state: str = "working") -> TypedSearchAttributes:
-    pairs = [SearchAttributePair(STATE, state)]
+def type_name(key: SearchAttributeKey[Any]) -> str:
+    """As Temporal's commands spell it."""
+    return key.indexed_value_type.name.title().replace("_", "")
+
+
+def at_start(
+    options: Options, state: str = "working", with_labels: bool = False
+) -> TypedSearchAttributes:
+    pairs: list[SearchAttributePair[Any]] = [SearchAttributePair(STATE, state)]
+    if with_labels and options.labels:
+        pairs.append(SearchAttributePair(LABELS, labels.search_terms(options.labels)))
     if options.principal is not None:
         pairs.append(SearchAttributePair(PRINCIPAL, options.principal))
     return TypedSearchAttributes(pairs)
+
+
+def of_child(options: Options) -> TypedSearchAttributes:
+    return at_start(options, with_labels=bool(workflow.info().typed_search_attributes.get(LABELS)))
 
 
 def is_usable() -> bool:

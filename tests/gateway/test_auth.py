@@ -184,3 +184,34 @@ def test_a_mistake_in_the_config_is_named_with_its_line(tmp_path, monkeypatch, s
     (path := tmp_path / "countermand.yaml").write_text(f"gateway:\n  {section}\n")
     with pytest.raises(ConfigError, match=fault):
         Doorkeeper(load(path))
+
+
+async def test_a_bulk_cancel_reaches_only_the_callers_own_runs_unless_it_is_an_admin(site, keys):
+    await site.open()
+    labels = {"labels": {"the_tenant": "acme"}}
+    ann, other = (site.caller("interview", token) for token in ("ANN", "ODD"))
+    mine, theirs = [
+        await each.send("hi", metadata={"countermand": labels}) for each in (ann, other)
+    ]
+    assert ours(mine)["labels"] == labels["labels"]
+
+    async def post(token, body, path="/runs:cancel"):
+        headers = {"Authorization": f"Bearer {token}"}
+        return await site.http.post(site.url + path, json=body, headers=headers)
+
+    refusals = [
+        await post("nobody", labels),
+        await post("READER", labels),
+        await post("ANN", labels | {"block": True}),
+        await post("ANN", labels, "/runs:unblock"),
+        await post("ANN", {"lables": labels["labels"]}),
+        await post("ANN", {}),
+    ]
+    assert [each.status_code for each in refusals] == [401, 403, 403, 403, 400, 400]
+    reply = await post("ANN", labels | {"reason": "done"})
+    assert reply.json() == {"runs": [{"id": mine["id"], "answer": "accepted"}]}
+    reason = ours(await ann.reads(mine["id"], "canceled"))["reason"]
+    assert (reason["code"], reason["by"]) == ("done", "o'ann")
+    assert state(await other.rpc("GetTask", id=theirs["id"])) == "input_required"
+    assert [run["id"] for run in (await post("ADMIN", labels)).json()["runs"]] == [theirs["id"]]
+    await other.reads(theirs["id"], "canceled")

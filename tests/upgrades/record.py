@@ -82,11 +82,6 @@ class Recorder:
         handle = self.client.temporal.get_workflow_handle(run.id)
         return names.follow_up_id(run.id, (await handle.describe()).run_id)
 
-    async def was_signaled(self, run, name):
-        history = await self.client.temporal.get_workflow_handle(run.id).fetch_history()
-        signals = (event.workflow_execution_signaled_event_attributes for event in history.events)
-        return any(signal.signal_name == name for signal in signals)
-
     async def find(self, workflow_type):
         async def listed():
             query = f"WorkflowType = '{workflow_type}'"
@@ -141,8 +136,8 @@ async def record_phases(recorder):
     await save("follow-up", await recorder.follow_up_of(run))
 
     run = await recorder.client.start(delegations.relay, 2, id="tree")
-    await eventually(lambda: recorder.was_signaled(run, names.TIPS))
-    await run.cancel(by="recorder")
+    await shown(run, lambda outcome: outcome.artifacts)
+    await recorder.client.temporal.get_workflow_handle(run.id).signal(names.CANCEL)
     await run.outcome()
     await recorder.save_tree("canceled", run.id)
 
@@ -188,7 +183,7 @@ async def record_features(recorder):
 
     delegations.undos_may_end.clear()
     run = await client.start(delegations.stubborn_relay, 2, id="short-cut")
-    await eventually(lambda: recorder.was_signaled(run, names.TIPS))
+    await shown(run, lambda outcome: outcome.artifacts)
     await recorder.save_tree("short-cut-working", run.id)
     await run.cancel(by="recorder")
     await shown(client.run(f"{run.id}/relay/relay"), lambda o: effects(o)["card"] == "undoing")

@@ -1,7 +1,6 @@
 """An A2A agent, as a worker sees it."""
 
 import asyncio
-from contextlib import suppress
 from time import monotonic
 
 from countermand.agents.a2a.agno.dialect import Agno
@@ -74,11 +73,6 @@ class A2AAgent:
             ).stop()
 
         return relay(work, lambda error: Report(obstacle=f"unreachable: {describe(error)}"))
-
-    async def tell(self, call: Call) -> None:
-        with suppress(Trouble):
-            async with self.peer.turn():
-                await self.peer.cancel(call)
 
     async def aclose(self) -> None:
         await self.peer.aclose()

@@ -15,7 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
 from countermand.client.client import Client
-from countermand.gateway.a2a import bodies, faults, wire
+from countermand.gateway.a2a import bodies, bulk, faults, wire
 from countermand.gateway.a2a.auth import Doorkeeper
 from countermand.gateway.a2a.cards import EXTENSION, Card
 from countermand.gateway.a2a.exchange import Exchange, Refusal
@@ -86,6 +86,9 @@ class Gateway:
             response = wire.json_response({"status": "ok"})
         elif request.scope["path"] == "/readyz":
             response = await self._readiness()
+        elif request.scope["path"] in (bulk.CANCEL, bulk.UNBLOCK) and request.method == "POST":
+            self._check_sender(request)
+            response = await self._bulk(request)
         elif not request.scope["path"].startswith(BASE) or name not in self.delegations:
             known = clip(", ".join(sorted(self.delegations)) or "none")
             raise Refusal(404, f"there is no agent here; those below {BASE} are: {known}")
@@ -96,6 +99,14 @@ class Gateway:
             self._check_sender(request)
             response = await self._operation(request, name, path)
         await response(request.scope, request.receive, send)
+
+    async def _bulk(self, request: Request) -> Response:
+        caller = await self._doorkeeper.identify(request.headers)
+        body = await bodies.read(request, self.settings.max_body_bytes)
+        path = request.scope["path"]
+        return wire.json_response(
+            await bulk.serve(self._client, self.delegations, caller, path, body)
+        )
 
     async def _operation(self, request: Request, name: str, path: str) -> Response:
         caller = await self._doorkeeper.identify(request.headers)

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from countermand.agents.a2a import metadata
 from countermand.gateway.a2a.exchange import Exchange
 from countermand.model.errors import UsageError, describe
+from countermand.model.messages import Options
 from countermand.model.values import portable
 from countermand.saga.definition import Delegation
 
@@ -98,6 +99,13 @@ def supersede(exchange: Exchange) -> str | None:
     if key is not None and not (isinstance(key, str) and 0 < len(key) <= 1000):
         raise invalid("metadata.countermand.supersede", "give a key of 1 to 1000 characters")
     return key
+
+
+def labels(exchange: Exchange) -> dict[str, str]:
+    try:
+        return Options.model_validate({"labels": exchange.ours("labels") or {}}).labels
+    except ValueError as error:
+        raise invalid("metadata.countermand.labels", describe(error)) from None
 
 
 def moment(value: Any) -> float | None:

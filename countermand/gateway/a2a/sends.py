@@ -99,7 +99,7 @@ class Sends:
         field = "message.messageId" if exchange.chosen_id is None else "id"
         used = invalid(field, "it was already used for another message; choose a new one")
         deadline, supersede = inputs.deadline(exchange), inputs.supersede(exchange)
-        earlier = await self._tasks.describe(id)
+        labels, earlier = inputs.labels(exchange), await self._tasks.describe(id)
         if earlier is not None and not await self._may_repeat(exchange, earlier):
             raise used
         origin = Origin(context_id=context, message_id=message.message_id, digest=_digest(message))
@@ -110,6 +110,7 @@ class Sends:
                 id=id,
                 deadline=deadline,
                 supersede=supersede,
+                labels=labels,
                 principal=exchange.caller.principal,
                 memo={a2a_task.MEMO: origin.plain()},
             )

@@ -22,7 +22,7 @@ from temporalio.worker import (
     WorkflowInterceptorClassInput,
 )
 
-from countermand.agents.base import Agent, Reports, Tellable
+from countermand.agents.base import Agent, Reports
 from countermand.model import names
 from countermand.model.calls import Call, Report
 from countermand.runtime.discovery import Source
@@ -116,8 +116,6 @@ class _Sends:
         self.protocol = agent.protocol
         self._agent = agent
         self._trial = trial
-        if isinstance(agent, Tellable):
-            self.tell = agent.tell
 
     async def prepare(self) -> Report | None:
         return await self._agent.prepare()

@@ -1,0 +1,115 @@
+"""Writes and follows a task queue's feed of cancels.
+
+The feed is the history of a workflow that no worker runs, and each entry is a signal to it. Before
+that history fills, a reader replaces the workflow with a new one, whose header names the old.
+"""
+
+import contextlib
+import uuid
+from collections.abc import AsyncIterator
+from datetime import timedelta
+
+from temporalio.api.common.v1 import WorkflowType
+from temporalio.api.enums.v1 import WorkflowIdConflictPolicy
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from countermand.client.history import time_of
+from countermand.client.rpc import decode, describe, is_gone
+from countermand.model import names
+from countermand.model.feed import FeedEntry
+
+_EVENTS = 2000
+"""Temporal refuses the 10,001st signal."""
+_LIFETIME = timedelta(days=1)
+"""So that the feed of a task queue which has no workers left goes away."""
+_WRITE_WAIT = timedelta(seconds=1)
+_LOOK_BACK = 10
+
+
+async def write(client: Client, task_queue: str, entry: FeedEntry) -> None:
+    """The feed only makes a cancel quicker, so a failure is no error."""
+    with contextlib.suppress(RPCError):
+        await client.get_workflow_handle(names.feed_id(task_queue)).signal(
+            names.FEED_ENTRY, entry.plain(), rpc_timeout=_WRITE_WAIT
+        )
+
+
+class FeedReader:
+    def __init__(self, client: Client, task_queue: str) -> None:
+        self._client = client
+        self._id = names.feed_id(task_queue)
+        self._execution: str | None = None
+        self._event_id = 0
+
+    async def read(self, wait: bool) -> AsyncIterator[tuple[FeedEntry, float]]:
+        """Each entry since the last that was read, with its time. To `wait` is to follow the
+        current workflow until it is replaced. Call it again after an error.
+        """
+        for execution in await self._unread():
+            if execution != self._execution:
+                self._execution, self._event_id = execution, 0
+            handle = self._client.get_workflow_handle(self._id, run_id=execution)
+            async for event in handle.fetch_history_events(wait_new_event=wait, page_size=1000):
+                if event.event_id > self._event_id:
+                    self._event_id = event.event_id
+                    if entry := await self._entry(event):
+                        yield entry, time_of(event)
+                if event.event_id % _EVENTS == 0:
+                    await self._current(full=execution)
+
+    async def _entry(self, event: HistoryEvent) -> FeedEntry | None:
+        signal = event.workflow_execution_signaled_event_attributes
+        with contextlib.suppress(Exception):  # What cannot be read must not block what follows.
+            if signal.signal_name == names.FEED_ENTRY:
+                value = await decode(self._client, self._id, signal.input.payloads[0])
+                return FeedEntry.model_validate(value)
+        return None
+
+    async def _unread(self) -> list[str]:
+        """The workflows since the one last read, oldest first. A new reader takes the last two."""
+        found = [await self._current()]
+        while found[0] != self._execution and len(found) < (_LOOK_BACK if self._execution else 2):
+            previous = await self._previous(found[0])
+            if previous is None or await describe(self._client, self._id, previous) is None:
+                break
+            found.insert(0, previous)
+        return found
+
+    async def _previous(self, execution: str) -> str | None:
+        handle = self._client.get_workflow_handle(self._id, run_id=execution)
+        try:
+            first = await anext(handle.fetch_history_events(page_size=1))
+        except RPCError as error:
+            if is_gone(error):
+                return None
+            raise
+        header = first.workflow_execution_started_event_attributes.header.fields
+        return header[names.FEED].data.decode() if names.FEED in header else None
+
+    async def _current(self, full: str | None = None) -> str:
+        """The open workflow, which is started if there is none, or if it is the `full` one."""
+        latest = await describe(self._client, self._id)
+        if latest is not None and latest.close_time is None and latest.run_id != full:
+            return latest.run_id
+        policies = WorkflowIdConflictPolicy
+        request = StartWorkflowExecutionRequest(
+            namespace=self._client.namespace,
+            workflow_id=self._id,
+            workflow_type=WorkflowType(name=names.FEED),
+            task_queue=TaskQueue(name=self._id),
+            identity=self._client.identity,
+            # The same for all who replace one workflow, so that Temporal starts only one.
+            request_id=latest.run_id if latest else str(uuid.uuid4()),
+            workflow_id_conflict_policy=policies.WORKFLOW_ID_CONFLICT_POLICY_TERMINATE_EXISTING
+            if latest and latest.close_time is None
+            else policies.WORKFLOW_ID_CONFLICT_POLICY_USE_EXISTING,
+        )
+        if latest is not None:
+            request.header.fields[names.FEED].data = latest.run_id.encode()
+        request.workflow_run_timeout.FromTimedelta(_LIFETIME)
+        started = await self._client.workflow_service.start_workflow_execution(request, retry=True)
+        return started.run_id

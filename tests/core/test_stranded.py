@@ -1,0 +1,82 @@
+"""A run whose code no longer replays still stops its agents and steps, and can be wound down."""
+
+import asyncio
+
+import pytest
+from temporalio import activity
+
+from countermand import Saga, UsageError, delegation
+from countermand.testing import Behaviour
+from tests.support import steps
+from tests.support.fleet import eventually, shown
+from tests.support.steps import ask, do, recall, revert
+
+DEPLOYED = {"version": 1}
+
+
+@activity.defn
+async def churn(name: str) -> str:
+    steps.current.begun.append(name)
+    try:
+        while True:
+            activity.heartbeat()
+            await asyncio.sleep(0.05)
+    finally:
+        steps.current.log.append("churn ended")
+
+
+@delegation
+async def changed(saga: Saga) -> None:
+    if DEPLOYED["version"] == 2:
+        await asyncio.sleep(1)
+    await do(saga, "card")
+    await saga.gather(ask(saga, "task", undo=recall), saga.step(churn, "churn", undo=revert))
+
+
+@pytest.fixture
+async def run(fleet, agent, book):
+    """With no cache, the worker replays the run at every turn, as a new one would."""
+    DEPLOYED["version"], agent.behaviour = 1, Behaviour(then="wait")
+    await fleet.serve(changed, max_cached_workflows=0)
+    run = await fleet.start(changed)
+    await shown(run, lambda outcome: outcome.artifacts)
+    await book.reached("churn")
+    with pytest.raises(UsageError, match="is not stranded"):
+        await run.wind_down()
+    DEPLOYED["version"] = 2
+    return run
+
+
+@pytest.mark.parametrize("door", ["client", "temporal"])
+async def test_its_agents_and_steps_stop_and_one_command_runs_its_undos(
+    fleet, agent, book, run, door
+):
+    await (
+        run.cancel(note="left")
+        if door == "client"
+        else (await fleet.handle(run)).cancel(reason="left")
+    )
+    await agent.wait_for("canceled")
+    await eventually(lambda: "churn ended" in book.log)
+    await shown(run, lambda outcome: outcome.stranded and outcome.children[0].state == "canceled")
+    show, listing, doctor = await asyncio.gather(
+        fleet.cli("show", run.id), fleet.cli("ls", "--needs-attention"), fleet.cli("doctor")
+    )
+    for done in (show, listing, doctor):
+        assert f"{run.id} is stranded" in done.out and "undos owed: 3" in done.out
+    assert f"countermand wind-down {run.id}" in show.out and "countermand cancel" not in show.out
+
+    done = await fleet.cli("wind-down", run.id, "--json")
+    assert (done.code, done.json["clean"]) == (0, True)
+    assert book.log == ["+card", "churn ended", "-churn", "-task", "-card"]
+    assert book.undos["card"].reason.note == "left"
+
+
+@pytest.mark.parametrize("feed_fault", ["dead"])
+async def test_with_no_feed_its_agents_stop_and_the_old_code_finishes_it(agent, book, run):
+    await run.cancel()
+    await agent.wait_for("canceled")
+    DEPLOYED["version"] = 1
+    outcome = await run.outcome()
+    assert (outcome.state, outcome.clean, book.standing) == ("canceled", True, set())
+    assert outcome.children[0].stop == "confirmed"
