@@ -8,10 +8,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import report, trials
-from benchmarks.contenders import KINDS, OURS, TUNED, Arena
+from benchmarks.contenders import BUTTON, KINDS, OURS, TUNED, Arena
+from countermand.runtime.local import free_port
 from countermand.testing import SimulatedAgent, local_temporal
 
-PARTS = ("latency", "idle", "slots", "kill", "throughput", "scale", "start-up")
+PARTS = ("latency", "idle", "slots", "kill", "throughput", "scale", "bulk", "actions", "start-up")
 
 
 async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
@@ -20,10 +21,18 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
         return trials.start_up()
     async with contextlib.AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        server = await stack.enter_async_context(local_temporal(ui_port=None))
+        metrics = ["--metrics-port", str(port := free_port())]
+        server = await stack.enter_async_context(local_temporal(ui_port=None, arguments=metrics))
         agent = await stack.enter_async_context(SimulatedAgent())
-        arena = Arena(await server.connect(), server.pid, agent, folder, stack)
-        names = (OURS, TUNED) if given.quick else tuple(KINDS)
+        arena = Arena(
+            await server.connect(),
+            server.pid,
+            f"http://127.0.0.1:{port}/metrics",
+            agent,
+            folder,
+            stack,
+        )
+        names = (OURS, BUTTON, TUNED) if given.quick else tuple(KINDS)
         return await {
             "latency": lambda: trials.latency(arena, names, given.rounds, given.shape),
             "idle": lambda: trials.idle(arena),
@@ -31,6 +40,8 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
             "kill": lambda: trials.after_a_kill(arena, 5),
             "throughput": lambda: trials.throughput(arena, 3),
             "scale": lambda: trials.scale(arena),
+            "bulk": lambda: trials.bulk(arena),
+            "actions": lambda: trials.actions(arena),
         }[part]()
 
 

@@ -18,13 +18,16 @@ from benchmarks.shapes import Node
 from countermand.testing import SimulatedAgent
 
 OURS, TUNED, DEFAULT = "Countermand", "Temporal, tuned", "Temporal, default"
+BUTTON = "Countermand, by Temporal's cancel"
 DBOS, PLAIN = "DBOS, 10 ms poll", "asyncio, not durable"
+LABELS = {"tenant": "acme"}
 
 
 @dataclass
 class Arena:
     temporal: Client
     server_pid: int
+    server_metrics: str
     agent: SimulatedAgent
     folder: Path
     stack: contextlib.AsyncExitStack
@@ -77,7 +80,7 @@ class Contender:
 
 
 class Ours(Contender):
-    """As it is shipped: logs, metrics, search attributes and the sweep are all on."""
+    """As it is shipped: logs, metrics, search attributes, labels and the sweep are all on."""
 
     async def add_worker(self) -> Contender:
         config = self.arena.folder / "countermand.yaml"
@@ -91,14 +94,15 @@ class Ours(Contender):
         return self
 
     async def start(self, tree: Node) -> Started:
-        run = await self.client.start("fan", tree)
+        run = await self.client.start("fan", tree, labels=LABELS)
 
         async def settled() -> None:
             outcome = await run.outcome()
             if not outcome.clean or outcome.state == "failed":
                 raise RuntimeError(f"the run did not end well: {outcome}")
 
-        return Started(run.id, run.cancel, settled)
+        handle = self.client.temporal.get_workflow_handle(run.id)
+        return Started(run.id, handle.cancel if self.name == BUTTON else run.cancel, settled)
 
 
 class HandWritten(Contender):
@@ -145,7 +149,14 @@ class Piped(Contender):
         return Started("", say, settled)
 
 
-KINDS = {OURS: Ours, TUNED: HandWritten, DEFAULT: HandWritten, DBOS: Piped, PLAIN: Piped}
+KINDS = {
+    OURS: Ours,
+    BUTTON: Ours,
+    TUNED: HandWritten,
+    DEFAULT: HandWritten,
+    DBOS: Piped,
+    PLAIN: Piped,
+}
 
 
 async def enter(arena: Arena, name: str) -> Contender:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.contenders import DEFAULT, OURS, TUNED
+from benchmarks.contenders import BUTTON, DEFAULT, OURS, TUNED
 from benchmarks.trials import Figures
 
 
@@ -21,13 +21,15 @@ def latency(figures: Figures) -> str:
         [
             shape,
             f"{by[OURS]['told'] / by[TUNED]['told']:.2f}",
+            f"{by[BUTTON]['told'] / by[TUNED]['told']:.2f}",
             f"{by[DEFAULT]['told'] / by[OURS]['told']:.0f}" if DEFAULT in by else "",
             f"{by[OURS]['settled']:,.0f} / {by[TUNED]['settled']:,.0f}",
             f"{by[OURS]['settled'] / by[TUNED]['settled']:.2f}",
         ]
         for shape, by in figures.items()
     ]
-    head = ["Shape", "Told, of tuned", "Times faster than default", "Settled, ms: ours / tuned"]
+    head = ["Shape", "Told, of tuned", "By Temporal's cancel"]
+    head += ["Times faster than default", "Settled, ms: ours / tuned"]
     return (
         _table(["Told, ms: median / p95", *names], told)
         + "\n"
@@ -54,13 +56,18 @@ def others(figures: Figures) -> str:
     if runs := figures.get("throughput"):
         compare("Runs a second; tuned", runs[OURS]["rate"], runs[TUNED]["rate"], 1)
         compare("History events in a run; tuned", runs[OURS]["events"], runs[TUNED]["events"])
-    for kind in ("agents", "runs") if "scale" in figures else ():
-        large, small = (figures["scale"][f"{n} {kind}"] for n in (1000, 100))
-        for key, what in (("told", "told, ms"), ("settled", "settled, ms"), ("mb", "worker's MB")):
-            compare(f"1,000 {kind}: {what}; 100 {kind}", large[key], small[key])
-    if scale := figures.get("scale"):
-        among, alone = (scale[name]["told"] for name in ("100 of 1000 runs", "100 runs"))
-        compare("100 runs among 1,000 open: told, ms; 100 alone", among, alone)
+    measures = {"told": "told, ms", "settled": "settled, ms", "mb": "worker's MB"}
+    for count in (1000, 10_000) if "scale" in figures else ():
+        large, small = figures["scale"][count], figures["scale"][count // 10]
+        for key, what in measures.items():
+            compare(f"{count:,} agents: {what}; {count // 10:,} agents", large[key], small[key])
+    if bulk := figures.get("bulk"):
+        for key in ("told", "settled"):
+            label = f"1,000 runs cancelled by label: {measures[key]}; one by one"
+            compare(label, bulk["by label"][key], bulk["one by one"][key])
+        rows.append(["1,000 waiting runs of 3 agents: worker's MB", f"{bulk['mb']:.0f}", "", ""])
+    for what, count in figures.get("actions", {}).items():
+        rows.append([f"Actions for each run: {what}", f"{count:,.1f}", "", ""])
     *ours, floor = figures.get("start-up", {"": 0}).items()
     for name, ms in ours:
         compare(f"`{name}`, ms; `{floor[0]}`", ms, floor[1])
@@ -83,8 +90,10 @@ def chart(figures: Figures, path: Path) -> None:
     for index, name in enumerate(names):
         medians = [by[name]["told"] for by in figures.values()]
         tails = [by[name]["told_p95"] - by[name]["told"] for by in figures.values()]
-        rows = [row + (index - 2) * 0.13 for row in range(len(figures))]
-        axes.errorbar(medians, rows, xerr=[[0] * len(tails), tails], fmt="Dos^v"[index], label=name)
+        rows = [row + (index - 2.5) * 0.12 for row in range(len(figures))]
+        axes.errorbar(
+            medians, rows, xerr=[[0] * len(tails), tails], fmt="Ddos^v"[index], label=name
+        )
     axes.set(xscale="log", xlabel="ms until the last agent is told: the median, and a line to p95")
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set_yticks(range(len(figures)), list(figures))

@@ -21,6 +21,7 @@ _TREE = node(0, *[node(0, *[node(3)] * 3)] * 3)
 
 SHAPES = {
     "3 agents": node(3),
+    "8 agents": node(8),
     "100 agents": node(100),
     # Countermand runs this one as branches. The others have only child workflows.
     "27 in branches": _TREE | {"branches": True},

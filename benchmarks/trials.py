@@ -9,14 +9,27 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+import httpx
 import psutil
 
-from benchmarks.contenders import DEFAULT, OURS, TUNED, Arena, Contender, Ours, Started, enter
+from benchmarks.contenders import (
+    DEFAULT,
+    LABELS,
+    OURS,
+    TUNED,
+    Arena,
+    Contender,
+    Ours,
+    Started,
+    enter,
+)
 from benchmarks.shapes import SHAPES, Node, node, size
 from countermand.testing import Behaviour
 
 Figures = dict[str, Any]
 WAITING = Behaviour(chunks=1, then="wait")
+_WAIT = 300
+"""Seconds: one whole period of a waiting run's heartbeats."""
 _chance = random.Random(1)
 
 
@@ -188,24 +201,69 @@ async def throughput(arena: Arena, rounds: int) -> Figures:
 
 
 async def scale(arena: Arena) -> Figures:
-    """One run of many agents, and many runs of one, each on a new worker and cancelled at once."""
+    """One tree of many agents, each size on a new worker. A workflow holds 1,000 at most."""
     figures: Figures = {}
-    for kind, count in ((kind, n) for kind in ("agents", "runs") for n in (100, 1000)):
+    for tree in (node(100), node(1000), node(0, *[node(1000)] * 10)):
         contender = await enter(arena, OURS)
         await trial(contender, node(3))
         worker = psutil.Process(contender.workers[0].pid)
         before = worker.memory_info().rss
-        tree, runs = (node(count), 1) if kind == "agents" else (node(1), count)
-        handles = await started(contender, tree, runs)
+        handles = await started(contender, tree)
         grown = (worker.memory_info().rss - before) / 1e6
         samples = [await cancelled(contender, handles)]
-        samples += [await trial(contender, tree, runs) for _ in range(2)]
-        figures[f"{count} {kind}"] = spread(samples) | {"mb": grown}
-        if runs == 1000:
-            some = (await started(contender, tree, runs))[:100]
-            figures["100 of 1000 runs"] = spread([await cancelled(contender, some, spared=900)])
+        samples += [await trial(contender, tree) for _ in range(2 * (size(tree) <= 1000))]
+        figures[size(tree)] = spread(samples) | {"mb": grown}
         await contender.close()
     return figures
+
+
+async def bulk(arena: Arena) -> Figures:
+    """1,000 runs of three agents, cancelled by their label, and then as many one by one."""
+    contender = await enter(arena, OURS)
+    assert isinstance(contender, Ours)
+    await trial(contender, node(3))
+    worker = psutil.Process(contender.workers[0].pid)
+    before = worker.memory_info().rss
+
+    async def by_label() -> None:
+        receipt = await contender.client.cancel_all(labels=LABELS, wait=True)
+        if not receipt.clean or len(receipt.runs) != 1000:
+            raise RuntimeError(f"of {len(receipt.runs)} runs, not all are clean")
+
+    await started(contender, node(3), 1000)
+    figures: Figures = {"mb": (worker.memory_info().rss - before) / 1e6}
+    all_of_them = Started("", by_label, lambda: asyncio.sleep(0))
+    figures["by label"] = spread([await cancelled(contender, [all_of_them])])
+    figures["one by one"] = spread([await trial(contender, node(3), 1000)])
+    return figures
+
+
+async def actions(arena: Arena) -> Figures:
+    """By the server's own count of Actions, for runs of three agents."""
+    contender, runs = await enter(arena, OURS), 100
+
+    async def count() -> float:
+        async with httpx.AsyncClient(trust_env=False) as http:
+            lines = (await http.get(arena.server_metrics)).text.splitlines()
+        ours = (each for each in lines if each.startswith("action{") and '="default"' in each)
+        return sum(float(line.rpartition(" ")[2]) for line in ours)
+
+    async def cost(seconds: float, since: float) -> float:
+        await asyncio.sleep(seconds)
+        return (await count() - since) / runs
+
+    await trial(contender, node(3))
+    before, arena.agent.behaviour = await count(), Behaviour(chunks=1)
+    for _ in range(runs):
+        await (await contender.start(node(3))).settled()
+    figures = {"completed": await cost(2, before)}
+    before = await count()
+    handles = await started(contender, node(3), runs)
+    figures["started"] = await cost(15, before)
+    figures["a day"] = await cost(_WAIT, await count()) * 86400 / _WAIT
+    before = await count()
+    await cancelled(contender, handles)
+    return figures | {"cancelled": await cost(2, before)}
 
 
 def start_up() -> Figures:

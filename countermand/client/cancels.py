@@ -1,8 +1,8 @@
 """Records cancels, and says from what Temporal alone knows whether one is in time."""
 
-import asyncio
 import contextlib
 import json
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from temporalio import client as temporal
@@ -57,29 +57,30 @@ async def cancel(
     if run.close_time is not None:
         return Receipt(answer=answer)
     request.in_feed = answer == "accepted"
-    sends = [asyncio.ensure_future(handle.signal(names.CANCEL, request.plain()))]
+    native = partial(handle.cancel, reason=json.dumps(request.plain()))
+    try:
+        await handle.signal(names.CANCEL, request.plain())
+    except RPCError as error:
+        if is_gone(error):
+            closed_as = await standing(await handle.describe())
+            return Receipt(answer=answer if closed_as == "already-canceling" else closed_as)
+        await native()  # Either one is enough, and a run takes only so many signals.
     if answer == "accepted":
-        # Together, so that one workflow task takes both. Either one is enough.
-        sends.insert(0, asyncio.ensure_future(handle.cancel(reason=json.dumps(request.plain()))))
-        recorded, _ = await asyncio.wait(sends, return_when=asyncio.FIRST_COMPLETED)
-        if not any(send.exception() for send in recorded):
-            entry = FeedEntry(reason=request.reason, execution=run.run_id, stop_by=request.stop_by)
-            await feed.write(client, run.task_queue, entry)
-    errors = [error for error in await asyncio.gather(*sends, return_exceptions=True) if error]
-    if any(isinstance(error, RPCError) and is_gone(error) for error in errors):
-        closed_as = await standing(await handle.describe())
-        return Receipt(answer=answer if closed_as == "already-canceling" else closed_as)
-    if len(errors) == len(sends):
-        raise errors[0]
-    await _pass_on_if_stranded(client, run)
+        entry = FeedEntry(reason=request.reason, execution=run.run_id, stop_by=request.stop_by)
+        await feed.write(client, run.task_queue, entry)
+        with contextlib.suppress(RPCError):
+            await native()
+    await _pass_on_if_stranded(client, run, request)
     return Receipt(answer=answer)
 
 
-async def _pass_on_if_stranded(client: temporal.Client, run: WorkflowExecutionDescription) -> None:
+async def _pass_on_if_stranded(
+    client: temporal.Client, run: WorkflowExecutionDescription, request: CancelRequest
+) -> None:
     """A worker does the same at the task's next failure, but that may be minutes away."""
-    if run.raw_description.pending_workflow_task.attempt > 1:
+    if stranded.may_be_stranded(run):
         with contextlib.suppress(RPCError):
-            await stranded.stop_if_stranded(client, run.id, run.run_id)
+            await stranded.stop_if_stranded(client, run.id, run.run_id, request)
 
 
 def child_standing(ledger: Ledger, path: str) -> tuple[Entry, Standing]:
@@ -107,7 +108,7 @@ async def cancel_child(
         await (owner := client.get_workflow_handle(child.owner)).signal(
             names.CANCEL, request.plain()
         )
-        await _pass_on_if_stranded(client, await owner.describe())
+        await _pass_on_if_stranded(client, await owner.describe(), request)
     except RPCError as error:
         if not is_gone(error):
             raise

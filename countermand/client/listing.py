@@ -88,7 +88,7 @@ async def stuck(client: Client, task_queue: str | None = None) -> list[Listed]:
 
     async def check(run: WorkflowExecution) -> Listed | None:
         now = await describe(client, run.id, run.run_id)
-        if now is None or now.raw_description.pending_workflow_task.attempt < 2:
+        if now is None or not now.raw_description.HasField("pending_workflow_task"):
             return None
         ledger = (await truth.read(client, run.id, run.run_id)).ledger
         if run.id not in ledger.root.stranded:

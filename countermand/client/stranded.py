@@ -1,8 +1,9 @@
 """Gets a cancel to the children of a run that cannot pass it on."""
 
 import contextlib
+import time
 
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
@@ -15,9 +16,20 @@ from countermand.model.messages import CancelRequest, Stops
 from countermand.settings.converter import bypassing_store
 
 
-async def stop_if_stranded(client: Client, run: str, execution: str) -> None:
+def may_be_stranded(run: WorkflowExecutionDescription) -> bool:
+    """A workflow task that fails is tried again, and from then on the SDK lets it time out."""
+    task = run.raw_description.pending_workflow_task
+    is_slow = task.HasField("started_time") and time.time() - task.started_time.seconds > 2
+    return task.attempt > 1 or is_slow
+
+
+async def stop_if_stranded(
+    client: Client, run: str, execution: str, recorded: CancelRequest | None = None
+) -> None:
+    """A cancel that is `recorded` during a workflow task shows in history only after that task."""
     known = await truth.read(client, run, execution)
     if known.history.failure is not None and not known.closed:
+        aftermath.apply_unseen(known.ledger, [recorded] if recorded else [])
         if (reason := known.ledger.root.reason) is not None:
             entry = FeedEntry(reason=reason, execution=execution)
             await feed.write(client, known.history.task_queue, entry)  # Only it can reach a step.

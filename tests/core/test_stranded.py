@@ -1,6 +1,7 @@
 """A run whose code no longer replays still stops its agents and steps, and can be wound down."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 from temporalio import activity
@@ -35,15 +36,20 @@ async def changed(saga: Saga) -> None:
 
 @pytest.fixture
 async def run(fleet, agent, book):
-    """With no cache, the worker replays the run at every turn, as a new one would."""
     DEPLOYED["version"], agent.behaviour = 1, Behaviour(then="wait")
-    await fleet.serve(changed, max_cached_workflows=0)
-    run = await fleet.start(changed)
-    await shown(run, lambda outcome: outcome.artifacts)
-    await book.reached("churn")
-    with pytest.raises(UsageError, match="is not stranded"):
-        await run.wind_down()
+    async with fleet.serving(changed):
+        run = (client := await fleet.client()).run(fleet.queue)
+        # What happens during a task that the SDK lets time out shows only afterwards.
+        quickly = {"task_queue": fleet.queue, "task_timeout": timedelta(seconds=1)}
+        await client.temporal.start_workflow("changed", id=run.id, **quickly)
+        await shown(run, lambda outcome: outcome.artifacts)
+        await book.reached("churn")
+        with pytest.raises(UsageError, match="is not stranded"):
+            await run.wind_down()
     DEPLOYED["version"] = 2
+    await fleet.serve(changed)
+    await eventually(lambda: book.begun.count("churn") == 2)
+    book.log.remove("churn ended")
     return run
 
 
