@@ -33,6 +33,9 @@ SETTINGS = (
     "history.transferProcessorSchedulerWorkerCount=32",
     "history.timerProcessorSchedulerWorkerCount=32",
     "history.visibilityProcessorSchedulerWorkerCount=8",
+    # By default each task queue has four partitions, which one process has no use for.
+    "matching.numTaskqueueReadPartitions=1",
+    "matching.numTaskqueueWritePartitions=1",
     "frontend.enableServerVersionCheck=false",
 )
 # As on a real server. The dev server would read its database several times for each one written.

@@ -41,6 +41,7 @@ from countermand.saga.stranded import StopStranded
 from countermand.settings import config as settings
 from countermand.settings.converter import extend, with_converter
 
+_DEADLOCK_SECONDS = 8
 _UNLIMITED = 100_000
 # Each setting, with Temporal's default, and what replaces that default.
 _DEFAULTS = {
@@ -126,6 +127,7 @@ class CountermandPlugin(SimplePlugin):
         """If any worker fails, all stop: to take work and be unable to stop it would be worse."""
         config = worker.config(active_config=True)
         state = [i.state for i in config["interceptors"] if isinstance(i, AttemptInterceptor)][-1]
+        _allow_long_tasks(worker)
         stages: list[list[Worker]] = []
         tasks: list[asyncio.Future[None]] = []
         async with contextlib.AsyncExitStack() as stack:
@@ -147,6 +149,13 @@ class CountermandPlugin(SimplePlugin):
                     leases = state.leases.drain(config["graceful_shutdown_timeout"])
                     await asyncio.gather(*(each.shutdown() for each in stage), leases)
             await asyncio.gather(*tasks)
+
+
+def _allow_long_tasks(worker: Worker) -> None:
+    """The SDK takes 2 s of work for a deadlock, and a gather of thousands can need that long."""
+    assert worker._workflow_worker is not None
+    if worker._workflow_worker._deadlock_timeout_seconds is not None:
+        worker._workflow_worker._deadlock_timeout_seconds = _DEADLOCK_SECONDS
 
 
 def _side_workers(
