@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import report, trials
 from benchmarks.contenders import BUTTON, KINDS, OURS, TUNED, Arena
-from countermand.runtime.local import free_port
+from countermand.ops.local_server import free_port
 from countermand.testing import SimulatedAgent, local_temporal
 
 PARTS = ("latency", "idle", "slots", "kill", "throughput", "scale", "bulk", "actions", "start-up")

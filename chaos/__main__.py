@@ -10,7 +10,7 @@ from pathlib import Path
 
 from chaos.conductor import conduct
 from countermand import CountermandError
-from countermand.runtime import logs
+from countermand.worker import logs
 
 _SHOWN = 30
 

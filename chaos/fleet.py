@@ -12,7 +12,7 @@ from typing import Self
 
 import countermand
 from chaos.world import World
-from countermand.runtime.local import LocalTemporal, free_port
+from countermand.ops.local_server import LocalTemporal, free_port
 from countermand.testing import local_temporal
 
 ROOT = Path(__file__).parent.parent

@@ -11,8 +11,8 @@ import countermand
 from chaos import delegations
 from countermand.agents.a2a.agent import A2AAgent
 from countermand.model.calls import Report
-from countermand.runtime import logs
-from countermand.runtime.worker import work
+from countermand.worker import logs
+from countermand.worker.serve import serve_until_stopped
 
 
 class _SkipsUndos(ActivityInboundInterceptor):
@@ -35,7 +35,7 @@ async def main(without: list[str]) -> None:
     logs.configure(level="warning")
     if "cancel" in without:
         A2AAgent.stop = _take_for_stopped  # type: ignore[assignment]
-    await work(
+    await serve_until_stopped(
         await countermand.connect(),
         [delegations],
         ready=lambda _: print("up", flush=True),

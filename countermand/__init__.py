@@ -24,13 +24,13 @@ if TYPE_CHECKING:
     from countermand.model.messages import Receipt
     from countermand.model.outcome import Outcome
     from countermand.model.values import Artifact, Budget, Part, Reason, Reply, Undo
-    from countermand.runtime.activity import NoEffect, step_key
-    from countermand.runtime.commands import run_command
-    from countermand.runtime.plugin import CountermandPlugin
-    from countermand.runtime.worker import serve
     from countermand.saga.api import Saga
     from countermand.saga.definition import Delegation, delegation
-    from countermand.saga.work import Work
+    from countermand.saga.work.base import Work
+    from countermand.step.commands import run_command
+    from countermand.step.context import NoEffect, step_key
+    from countermand.worker.plugin import CountermandPlugin
+    from countermand.worker.serve import serve
 
 _HOMES = {
     "client.client": "Client connect",
@@ -41,13 +41,13 @@ _HOMES = {
     "model.messages": "Receipt",
     "model.outcome": "Outcome",
     "model.values": "Artifact Budget Part Reason Reply Undo",
-    "runtime.activity": "NoEffect step_key",
-    "runtime.commands": "run_command",
-    "runtime.plugin": "CountermandPlugin",
-    "runtime.worker": "serve",
+    "step.context": "NoEffect step_key",
+    "step.commands": "run_command",
+    "worker.plugin": "CountermandPlugin",
+    "worker.serve": "serve",
     "saga.api": "Saga",
     "saga.definition": "Delegation delegation",
-    "saga.work": "Work",
+    "saga.work.base": "Work",
 }
 
 __all__ = [

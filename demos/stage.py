@@ -13,8 +13,8 @@ from typing import Any
 
 import countermand
 from countermand.cli import live, render
-from countermand.runtime import logs
 from countermand.testing import local_temporal
+from countermand.worker import logs
 
 ROOT = Path(__file__).parent.parent
 

@@ -36,9 +36,9 @@ def acp(
         from countermand.gateway.acp.agent import Agent
         from countermand.gateway.acp.turn import Service
         from countermand.model.messages import Options
-        from countermand.runtime import logs
-        from countermand.runtime.discovery import find_delegation
-        from countermand.runtime.worker import on_signals
+        from countermand.worker import logs
+        from countermand.worker.discovery import find_delegation
+        from countermand.worker.serve import on_signals
 
         logs.configure(json, level="warning")
         given = {

@@ -2,9 +2,8 @@
 
 from shlex import quote
 
-from countermand.model import survey
 from countermand.model.messages import ORPHANED
-from countermand.model.outcome import Outcome
+from countermand.model.outcome import Outcome, faults, waiting_on
 
 _MOST = 8
 
@@ -19,8 +18,8 @@ def next_steps(outcome: Outcome) -> list[str]:
     lines = []
     if outcome.reason and outcome.reason.code == ORPHANED:
         lines.append("The sweep winds an orphan down. To have it do so now: countermand sweep")
-    faults = survey.faults(outcome)
-    for path, fault in faults[:_MOST]:
+    found = faults(outcome)
+    for path, fault in found[:_MOST]:
         retry = f"countermand retry {run} {quote(path)}"
         resolve = f"countermand resolve {run} {quote(path)} --note TEXT"
         lines.append(
@@ -33,7 +32,7 @@ def next_steps(outcome: Outcome) -> list[str]:
                 "running": f"{path}: it is being stopped.",
             }.get(fault, f"{path}: what it left is not known. Once you have checked: {resolve}")
         )
-    return lines + [f"And {len(faults) - _MOST} more."] * (len(faults) > _MOST)
+    return lines + [f"And {len(found) - _MOST} more."] * (len(found) > _MOST)
 
 
 def _while_open(outcome: Outcome, run: str) -> list[str]:
@@ -48,7 +47,7 @@ def _while_open(outcome: Outcome, run: str) -> list[str]:
         to = f" --to {quote(question.name)}" if len(outcome.questions) > 1 else ""
         value = "|".join(question.choices) or "TEXT"
         lines.append(f"Waiting for an answer: countermand answer {run} {value}{to}")
-    if waiting := survey.waiting_on(outcome):
+    if waiting := waiting_on(outcome):
         more = f" and {len(waiting) - _MOST} more" if len(waiting) > _MOST else ""
         lines.append(f"Waiting on {', '.join(waiting[:_MOST])}{more}.")
     lines.append(f"To wait for the end: countermand show {run} --wait")

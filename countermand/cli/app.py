@@ -13,8 +13,8 @@ from countermand.cli import (
     probe,
     repairs,
     replay,
+    run,
     runs,
-    trial,
     worker,
 )
 
@@ -49,7 +49,7 @@ def countermand(
 
 
 for command in (
-    trial.run,
+    run.run,
     dev.dev,
     worker.worker,
     gateway.gateway,

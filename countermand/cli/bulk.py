@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 async def cancel_all(client: "Client", json: bool, **arguments: Any) -> int:
     import asyncio
 
-    from countermand.client.fleet import ask_workers
+    from countermand.client.namespace import ask_workers
     from countermand.client.rpc import translated
 
     said_at = time.monotonic()

@@ -27,11 +27,11 @@ def dev(
 
     async def main() -> int:
         from countermand.client.client import connect
-        from countermand.runtime import logs
-        from countermand.runtime.discovery import discover
-        from countermand.runtime.local import local_temporal
-        from countermand.runtime.worker import work
+        from countermand.ops.local_server import local_temporal
         from countermand.settings.config import load
+        from countermand.worker import logs
+        from countermand.worker.discovery import discover
+        from countermand.worker.serve import serve_until_stopped
 
         logs.configure(json)
         sources, settings = options.modules_or_default(modules), load(config)
@@ -65,7 +65,7 @@ def dev(
                     output.say(f"Gateway      {url}/a2a/agents/NAME")
                 output.say(f"Delegations  {', '.join(delegations) or 'none'}")
 
-            await work(client, sources, patience, ready)
+            await serve_until_stopped(client, sources, patience, ready)
         return output.OK
 
     output.execute(main())

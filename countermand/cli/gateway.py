@@ -43,9 +43,9 @@ def gateway(
         from countermand.client.client import connect
         from countermand.gateway.a2a.app import BASE, Gateway
         from countermand.gateway.a2a.server import serving
-        from countermand.runtime import logs
-        from countermand.runtime.discovery import discover
-        from countermand.runtime.worker import on_signals
+        from countermand.worker import logs
+        from countermand.worker.discovery import discover
+        from countermand.worker.serve import on_signals
 
         logs.configure(json)
         found = discover(options.modules_or_default(modules))

@@ -28,7 +28,7 @@ class _Node:
     children: dict[str, "_Node"] = field(default_factory=dict)
 
 
-class _Board:
+class _LiveTree:
     def __init__(self, run: str) -> None:
         self._run = run
         self._root = _Node(render.line(run))
@@ -78,7 +78,7 @@ class _Above(io.TextIOBase):
 
 async def follow(run: str, events: AsyncIterator[Event]) -> Outcome:
     console = Console(file=sys.stderr, highlight=False)
-    board, began = _Board(run), None
+    board, began = _LiveTree(run), None
     with contextlib.ExitStack() as stack:
         if console.is_terminal:
             own: Any = _Above(console)

@@ -119,10 +119,10 @@ def doctor(
     """Check Temporal, the workers, the sweep, the store and each agent. It starts no work."""
 
     async def main() -> int:
-        from countermand.runtime.doctor import examine
+        from countermand.ops.doctor import run_checks
         from countermand.settings.config import load
 
-        checks = await examine(load(config), lambda: options.connect(config, task_queue))
+        checks = await run_checks(load(config), lambda: options.connect(config, task_queue))
         ok = all(check.ok for check in checks)
         if json:
             output.document({"ok": ok, "checks": checks})

@@ -59,7 +59,7 @@ By = Annotated[str | None, typer.Option(metavar="WHO", help="Who asks. Default: 
 
 async def connect(config: Path | None, task_queue: str | None = None) -> "Client":
     from countermand.client.client import connect
-    from countermand.runtime import logs
+    from countermand.worker import logs
 
     logs.configure(level="error")
     return await connect(config=config, task_queue=task_queue)

@@ -21,7 +21,7 @@ def retry(
 
     async def main() -> int:
         run = (await options.connect(config)).run(id)
-        return _mended(output.report(await run.retry(step, by=options.user(by)), json))
+        return _exit_code(output.report(await run.retry(step, by=options.user(by)), json))
 
     output.execute(main())
 
@@ -38,7 +38,7 @@ def resolve(
 
     async def main() -> int:
         run = (await options.connect(config)).run(id)
-        return _mended(output.report(await run.resolve(name, note, by=options.user(by)), json))
+        return _exit_code(output.report(await run.resolve(name, note, by=options.user(by)), json))
 
     output.execute(main())
 
@@ -53,12 +53,12 @@ def wind_down(
 
     async def main() -> int:
         run = (await options.connect(config)).run(id)
-        return _mended(output.report(await run.wind_down(by=options.user(by)), json))
+        return _exit_code(output.report(await run.wind_down(by=options.user(by)), json))
 
     output.execute(main())
 
 
-def _mended(code: int) -> int:
+def _exit_code(code: int) -> int:
     """A repair has succeeded once the run is clean, even if the run itself failed."""
     return output.OK if code == output.FAILED else code
 

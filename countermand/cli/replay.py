@@ -22,15 +22,15 @@ def replay(
 
     async def main() -> int:
         from countermand.client.client import connect
-        from countermand.runtime import logs
-        from countermand.runtime.replay import Rehearsal, histories
+        from countermand.ops.replay import ReplayCheck, histories
+        from countermand.worker import logs
 
         # What a failed replay logs is said once, below.
         logs.configure(level="critical")
         client = await connect(config=config, task_queue=task_queue)
         sources = options.modules_or_default(modules)
-        rehearsal = Rehearsal(sources, client.config, client.temporal.namespace)
-        results = [await rehearsal.check(each) async for each in histories(client, ids or ())]
+        check = ReplayCheck(sources, client.config, client.temporal.namespace)
+        results = [await check.check(each) async for each in histories(client, ids or ())]
         broken = [result for result in results if result.problem]
         if json:
             output.document({"checked": len(results), "broken": broken})

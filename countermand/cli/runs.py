@@ -112,7 +112,7 @@ def cancel(
             return await bulk.cancel_all(client, json, **selectors, **why, **how)
         run = client.run(id)
         if dry_run:
-            return _foretell(await _forecast(run, child, before_start), json)
+            return _print_forecast(await _forecast(run, child, before_start), json)
         receipt = await run.cancel(
             reason,
             by=options.user(by),
@@ -145,7 +145,7 @@ async def _forecast(run: "Run", child: str | None, before_start: bool) -> "Forec
         raise
 
 
-def _foretell(forecast: "Forecast", json: bool) -> int:
+def _print_forecast(forecast: "Forecast", json: bool) -> int:
     if json:
         output.document(forecast)
     else:
@@ -255,7 +255,7 @@ def artifacts(
 
 
 async def _warn_if_unserved(client: "Client", id: str, what: str) -> None:
-    from countermand.client.fleet import ask_workers
+    from countermand.client.namespace import ask_workers
     from countermand.client.rpc import translated
 
     with translated(client.temporal, id):

@@ -25,10 +25,10 @@ def worker(
 
     async def main() -> int:
         from countermand.client.client import connect
-        from countermand.runtime import logs
-        from countermand.runtime.discovery import discover
-        from countermand.runtime.worker import work
         from countermand.settings.config import load
+        from countermand.worker import logs
+        from countermand.worker.discovery import discover
+        from countermand.worker.serve import serve_until_stopped
 
         logs.configure(json, metrics=metrics)
         sources, settings = options.modules_or_default(modules), load(config)
@@ -41,7 +41,7 @@ def worker(
             if json:
                 output.document({"task_queue": client.task_queue, "delegations": delegations}, None)
 
-        await work(client, sources, patience, ready, max_concurrent_activities=slots)
+        await serve_until_stopped(client, sources, patience, ready, max_concurrent_activities=slots)
         return output.OK
 
     output.execute(main())

@@ -12,7 +12,7 @@ from temporalio import client as temporal
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from countermand.client import blocks, feed, selecting
+from countermand.client import blocks, feed, selectors
 from countermand.client.cancels import status_of
 from countermand.client.rpc import in_parallel, is_gone, until_closed
 from countermand.model import limits, names
@@ -77,15 +77,15 @@ async def cancel_all(
     progress: Progress | None = None,
 ) -> BulkReceipt:
     order.time = math.inf
-    await selecting.check_spelling(client, order)
+    await selectors.check_spelling(client, order)
     if dry_run:
         return await _foresee(client, order)
     if block:
         await _block(client, order)
     order.time = await _record(client.temporal, order)
     await write_to_feed(client.temporal, order)
-    await asyncio.sleep(limits.BLOCK_DELAY if block else selecting.LISTING_LAG)
-    runs = await selecting.covered(client.temporal, order, closed_too=True)
+    await asyncio.sleep(limits.BLOCK_DELAY if block else selectors.LISTING_LAG)
+    runs = await selectors.covered(client.temporal, order, closed_too=True)
     if wait:
         return await _wait(client, [run.id for run in runs], progress)
     return BulkReceipt(runs=[Answered(id=r.id, answer=await _answer(r, order)) for r in runs])
@@ -139,7 +139,7 @@ async def _foresee(client: "Client", order: BulkCancel) -> BulkReceipt:
     async def foresee(run: WorkflowExecution) -> Foreseen:
         return Foreseen(id=run.id, **dict(await client.run(run.id).forecast()))
 
-    runs = await selecting.covered(client.temporal, order)
+    runs = await selectors.covered(client.temporal, order)
     return BulkReceipt(runs=[*await in_parallel(foresee, runs)])
 
 
@@ -166,7 +166,7 @@ async def carry_out(client: temporal.Client, order: BulkCancel, progress: Progre
     request.in_feed = order.selector.agent is None
     runs = [
         run
-        for run in await selecting.covered(client, order)
+        for run in await selectors.covered(client, order)
         if (await status_of(run)).state != "canceling"
     ]
     done = 0

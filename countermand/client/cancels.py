@@ -11,18 +11,19 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from countermand.client import feed, stranded, truth
+from countermand.client import feed, stranded
+from countermand.client.read_tree import read_tree
 from countermand.client.rpc import is_gone
 from countermand.model import names
-from countermand.model.aftermath import path_at_home
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError
 from countermand.model.feed import FeedEntry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import CancelRequest, Options, Receipt, Status
 from countermand.model.outcome import Outcome
+from countermand.model.recovery import path_at_home
 from countermand.model.states import ENDED
-from countermand.saga import search
+from countermand.saga import visibility
 
 if TYPE_CHECKING:
     from countermand.client.client import Client
@@ -101,7 +102,7 @@ def child_standing(ledger: Ledger, path: str) -> tuple[Entry, Standing]:
 async def cancel_child(
     client: temporal.Client, run: str, path: str, request: CancelRequest
 ) -> Receipt:
-    ledger = (await truth.read(client, run)).ledger
+    ledger = (await read_tree(client, run)).ledger
     child, answer = child_standing(ledger, path)
     request = request.model_copy(update={"child": path_at_home(ledger, child)})
     try:
@@ -128,7 +129,7 @@ async def withdraw(client: "Client", run: str, request: CancelRequest) -> bool:
             task_queue=client.task_queue,
             id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
             memo={names.OUTCOME: outcome.model_dump(mode="json"), names.STATUS: status.plain()},
-            search_attributes=search.at_start(Options(), "canceled") if searchable else None,
+            search_attributes=visibility.at_start(Options(), "canceled") if searchable else None,
         )
     except WorkflowAlreadyStartedError:
         return False

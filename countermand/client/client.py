@@ -12,7 +12,7 @@ from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from countermand.client import bulk, fleet, listing, orphans
+from countermand.client import bulk, listing, namespace, orphans
 from countermand.client.history import History
 from countermand.client.rpc import check_id, translated
 from countermand.client.run import Run
@@ -22,7 +22,7 @@ from countermand.model.durations import Duration, seconds
 from countermand.model.errors import ConfigError, Unavailable, UsageError, clip, describe
 from countermand.model.messages import CLIENT_REQUESTED, CancelRequest, Claim, Options
 from countermand.model.values import Budget
-from countermand.saga import search
+from countermand.saga import visibility
 from countermand.settings import config as settings
 from countermand.settings import traces
 from countermand.settings.converter import extend, with_converter
@@ -46,7 +46,7 @@ async def connect(
     `options` are those of Temporal's `Client.connect`, such as `target_host`.
     """
     loaded = settings.load(config)
-    return Client(client or await dial(**options), task_queue=task_queue, config=loaded)
+    return Client(client or await connect_temporal(**options), task_queue=task_queue, config=loaded)
 
 
 def standard_settings() -> dict[str, Any]:
@@ -56,7 +56,7 @@ def standard_settings() -> dict[str, Any]:
         raise ConfigError(f"the TEMPORAL_* settings are invalid: {describe(error)}") from None
 
 
-async def dial(**options: Any) -> temporal.Client:
+async def connect_temporal(**options: Any) -> temporal.Client:
     options = {"target_host": ADDRESS, **standard_settings(), **options}
     options.setdefault("interceptors", traces.interceptors())
     try:
@@ -133,7 +133,7 @@ class Client:
         if not name or name.startswith(names.PREFIX):
             raise UsageError(f"{name!r} is not the name of a delegation")
         with translated(self.temporal):
-            fault = await fleet.ask_workers(self.temporal, self.task_queue, name, *input)
+            fault = await namespace.ask_workers(self.temporal, self.task_queue, name, *input)
         if fault:
             raise UsageError(fault)
         self._checked.add(name)
@@ -225,15 +225,15 @@ class Client:
 
     async def searchable(self) -> bool:
         if self._searchable is None:
-            self._searchable = await fleet.is_searchable(self.temporal)
+            self._searchable = await namespace.is_searchable(self.temporal)
         return self._searchable
 
     async def _start(
         self, id: str, name: str, input: Any, options: Options, memo: Mapping[str, Any]
     ) -> None:
         if options.labels and not self._has_labels:
-            self._has_labels = await fleet.has_labels(self.temporal)
-        attributes = search.at_start(options, with_labels=self._has_labels)
+            self._has_labels = await namespace.has_labels(self.temporal)
+        attributes = visibility.at_start(options, with_labels=self._has_labels)
         await self.temporal.start_workflow(
             name,
             input,

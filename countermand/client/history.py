@@ -15,13 +15,20 @@ from temporalio.converter import (
     WorkflowSerializationContext,
 )
 
-from countermand.model import aftermath, journal, names
+from countermand.model import journal, names, recovery
 from countermand.model.calls import Report
 from countermand.model.entry import Entry
 from countermand.model.errors import Lost, Unavailable, clip
-from countermand.model.events import Event, Narrator
+from countermand.model.events import Event, EventBuilder
 from countermand.model.ledger import Ledger
-from countermand.model.messages import GRACE, CancelRequest, Estate, Execution, Notice, Sighting
+from countermand.model.messages import (
+    GRACE,
+    CancelRequest,
+    ChildSnapshot,
+    Execution,
+    Handover,
+    Notice,
+)
 from countermand.model.values import portable
 from countermand.settings.converter import store_failure
 
@@ -54,7 +61,7 @@ class History:
         self.execution = execution
         self.parent: Execution | None = None
         self.closed_at: float | None = None
-        self.narrator = Narrator()
+        self.builder = EventBuilder()
         self.heard: list[Report] = []
         """What agents reported in the latest event."""
         self.failure: str | None = None
@@ -78,8 +85,8 @@ class History:
     @property
     def ledger(self) -> Ledger:
         """Until a worker has run the workflow, this has only the run itself."""
-        if self.narrator.ledger is not None:
-            return self.narrator.ledger
+        if self.builder.ledger is not None:
+            return self.builder.ledger
         key = self._memo.get(names.LINK, {}).get("key", f"{self.execution}.0")
         root = Entry(key=key, kind="delegation", phase="starting", owner=self.run, run_id=self.run)
         root.name = root.target = self._type
@@ -101,9 +108,9 @@ class History:
             self._children = {e.run_id: e for e in entries if e.kind == "delegation"}
         return self.ledger.path(self._children[run]) if run in self._children else None
 
-    def estate(self) -> Estate:
+    def handover(self) -> Handover:
         grace = self.ledger.root.grace
-        return Estate(
+        return Handover(
             ledger=self.ledger.snapshot(),
             closed_at=self.closed_at,
             grace=GRACE if grace is None else grace,
@@ -149,13 +156,13 @@ class History:
         return failure
 
     def _own_ledger(self) -> Ledger:
-        self.narrator.ledger = self.ledger
-        return self.narrator.ledger
+        self.builder.ledger = self.ledger
+        return self.builder.ledger
 
     def _leave_out(self, event: HistoryEvent, error: Exception) -> list[Event]:
         """Large reports of agents hold only output. Anything else may hold entries."""
         failure = self._store_failure(error)
-        if self.narrator.ledger is None and self._type == names.FOLLOW_UP:
+        if self.builder.ledger is None and self._type == names.FOLLOW_UP:
             raise failure
         name = event.workflow_execution_signaled_event_attributes.signal_name
         if event.HasField("activity_task_completed_event_attributes"):
@@ -212,7 +219,7 @@ class History:
         if names.VALUES in memo:
             values = await self._decode_if_there(memo[names.VALUES], "some values are missing")
             journal.put_back(page, values and journal.read(values))
-        return self.narrator.page(page)
+        return self.builder.page(page)
 
     def _task_failed(self, event: HistoryEvent) -> None:
         failed, causes = event.workflow_task_failed_event_attributes, WorkflowTaskFailedCause
@@ -231,7 +238,7 @@ class History:
             self.cancels.append(CancelRequest.read(value))
         if signal.signal_name not in (names.REPORTS, names.NOTICE):
             return []
-        if self.narrator.ledger is None:
+        if self.builder.ledger is None:
             self._early.append(event)
             return []
         value = await self.decode(signal.input.payloads[0])
@@ -246,13 +253,13 @@ class History:
         if name == names.COLLECT:
             return self._take_notices(await self._result(event))
         if name == names.INHERIT:
-            estate = Estate.model_validate(await self._result(event))
-            self.narrator.ledger = Ledger.restore(estate.ledger)
+            handover = Handover.model_validate(await self._result(event))
+            self.builder.ledger = Ledger.restore(handover.ledger)
             for signal in self._early:
                 await self._signaled(signal)
         elif name == names.LOOK_IN:
-            for sighting in await self._result(event):
-                aftermath.learn(self.ledger, Sighting.model_validate(sighting))
+            for snapshot in await self._result(event):
+                recovery.apply_snapshot(self.ledger, ChildSnapshot.model_validate(snapshot))
         else:
             self._unjournaled.append(event)
         return []
@@ -274,11 +281,11 @@ class History:
         return self._take_notices(await self.decode(marker.details["result"].payloads[0], context))
 
     def _take_notices(self, notices: list[Any]) -> list[Event]:
-        return [told for n in notices for told in self.narrator.notice(Notice.model_validate(n))]
+        return [told for n in notices for told in self.builder.notice(Notice.model_validate(n))]
 
     def _hear(self, reports: list[Any]) -> list[Event]:
         self.heard = [Report.model_validate(each) for each in reports]
-        return self.narrator.reports(self.heard)
+        return self.builder.reports(self.heard)
 
     def _scheduled(self, event: HistoryEvent) -> ActivityTaskScheduledEventAttributes:
         return self._activities[event.activity_task_completed_event_attributes.scheduled_event_id]
@@ -317,8 +324,8 @@ class History:
                 await self._recover_result(entry, done[entry.key])
             elif entry.kind == "step" and entry.key in self._stopped:
                 ledger.move(entry, "canceled")
-        aftermath.apply_unseen(ledger, self.cancels)
-        aftermath.orphan(ledger, how, self.closed_at)
+        recovery.apply_unseen(ledger, self.cancels)
+        recovery.orphan(ledger, how, self.closed_at)
 
     async def _recover_result(self, step: Entry, completion: HistoryEvent) -> None:
         if step.undo is not None:

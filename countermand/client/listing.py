@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 from pydantic import Field
 from temporalio.client import Client, WorkflowExecution
 
-from countermand.client import fleet, orphans, resets, selecting, truth
+from countermand.client import namespace, orphans, resets, selectors
 from countermand.client.cancels import status_of
+from countermand.client.read_tree import read_follow_up, read_tree
 from countermand.client.repairs import can_match, quoted
 from countermand.client.rpc import describe, in_parallel, is_encoded
 from countermand.model import names
@@ -17,7 +18,7 @@ from countermand.model.errors import UsageError
 from countermand.model.messages import ORPHANED, Status
 from countermand.model.outcome import SETTLED, state_of
 from countermand.model.values import Record
-from countermand.saga import search
+from countermand.saga import visibility
 
 STATES = ("working", "input-required", "canceling", *SETTLED)
 _RUNS = f"(WorkflowType NOT STARTS_WITH '{names.PREFIX}' OR WorkflowType = '{names.WITHDRAWN}')"
@@ -90,7 +91,7 @@ async def stuck(client: Client, task_queue: str | None = None) -> list[Listed]:
         now = await describe(client, run.id, run.run_id)
         if now is None or not now.raw_description.HasField("pending_workflow_task"):
             return None
-        ledger = (await truth.read(client, run.id, run.run_id)).ledger
+        ledger = (await read_tree(client, run.id, run.run_id)).ledger
         if run.id not in ledger.root.stranded:
             return None
         listed, reason = await _listed(client, run), ledger.root.reason
@@ -105,12 +106,12 @@ async def stuck(client: Client, task_queue: str | None = None) -> list[Listed]:
 
 
 async def _query(client: Client, wanted: Filter) -> str:
-    conditions = [_RUNS, *await selecting.label_conditions(client, wanted.labels)]
+    conditions = [_RUNS, *await selectors.label_conditions(client, wanted.labels)]
     if wanted.delegation is not None and can_match(wanted.delegation):
         conditions.append(f"WorkflowType = {quoted(wanted.delegation)}")
     if wanted.canceling_over is not None or wanted.state not in (None, *SETTLED):
         conditions.append("ExecutionStatus = 'Running'")
-    if await fleet.is_searchable(client):
+    if await namespace.is_searchable(client):
         # An orphan's attributes are those that it had when it was cut off.
         orphan = orphans.query(searchable=True)
         state = "canceling" if wanted.canceling_over is not None else wanted.state
@@ -128,16 +129,16 @@ async def _query(client: Client, wanted: Filter) -> str:
 
 async def _listed(client: Client, run: WorkflowExecution) -> Listed:
     try:
-        status, labels = await status_of(run), (await selecting.root_of(run)).labels
+        status, labels = await status_of(run), (await selectors.root_of(run)).labels
     except KeyError as error:
         if not is_encoded(error):
             raise
         # Another fleet's, in the same namespace. No codec touches search attributes.
         known, labels = run.typed_search_attributes, {}
         status = Status(
-            state=known.get(search.STATE, "unknown"),
-            reason=known.get(search.REASON),
-            clean=known.get(search.CLEAN),
+            state=known.get(visibility.STATE, "unknown"),
+            reason=known.get(visibility.REASON),
+            clean=known.get(visibility.CLEAN),
         )
     listed = Listed(
         id=run.id,
@@ -161,7 +162,7 @@ async def _past_retention(client: Client, seen: set[str]) -> AsyncIterator[Liste
     query = f"WorkflowType = '{names.FOLLOW_UP}' AND ExecutionStatus = 'Running'"
     async for follow_up in client.list_workflows(query):
         if follow_up.id.rpartition("/")[2] not in seen and (
-            ledger := await truth.read_follow_up(client, follow_up.id)
+            ledger := await read_follow_up(client, follow_up.id)
         ):
             root = ledger.root
             yield Listed(

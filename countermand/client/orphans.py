@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
-from countermand.client import fleet, resets
+from countermand.client import namespace, resets
 from countermand.client.repairs import quoted
 from countermand.client.rpc import describe, follow_up_id
 from countermand.model import names
@@ -38,7 +38,7 @@ def query(searchable: bool) -> str:
 async def candidates(client: Client, task_queue: str) -> AsyncIterator[WorkflowExecution]:
     """The orphans that closed since the last sweep that succeeded."""
     on_queue = f"TaskQueue = {quoted(task_queue)}"
-    conditions = [on_queue, query(await fleet.is_searchable(client))]
+    conditions = [on_queue, query(await namespace.is_searchable(client))]
     sweeps = f"{on_queue} AND WorkflowType = '{names.SWEEP}' AND ExecutionStatus = 'Completed'"
     async for last in client.list_workflows(sweeps, limit=1, page_size=1):
         conditions.append(f"CloseTime > '{(last.start_time - _OVERLAP).isoformat()}'")

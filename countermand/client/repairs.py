@@ -8,9 +8,9 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from countermand.client import truth
+from countermand.client.read_tree import read_follow_up, read_tree
 from countermand.client.rpc import follow_up_id, is_gone
-from countermand.model import aftermath, names
+from countermand.model import names, recovery
 from countermand.model.errors import UsageError, clip
 from countermand.model.ledger import Ledger
 from countermand.model.markdown import code
@@ -47,14 +47,14 @@ def can_match(text: str) -> bool:
     return not set(text) & set('"\\')
 
 
-async def survivor(client: temporal.Client, run: str) -> tuple[Ledger, str] | None:
+async def past_retention(client: temporal.Client, run: str) -> tuple[Ledger, str] | None:
     """The ledger and execution of a run that is past retention, from its follow-up."""
     prefixes = (names.follow_up_id(run, ""), names.long_follow_up_id(run, ""))
     narrowed = " OR ".join(f"WorkflowId STARTS_WITH {quoted(each)}" for each in prefixes)
     query = narrowed if can_match(run) else f"WorkflowType = '{names.FOLLOW_UP}'"
     async for found in client.list_workflows(query):
         start, _, execution = found.id.rpartition("/")
-        if f"{start}/" in prefixes and (ledger := await truth.read_follow_up(client, found.id)):
+        if f"{start}/" in prefixes and (ledger := await read_follow_up(client, found.id)):
             return ledger, execution
     return None
 
@@ -72,9 +72,9 @@ async def order(
         raise UsageError("say in the note what was done by hand")
     ledger, executions = await _closed(client.temporal, run)
     if action == "retry" or path is None:
-        entries = aftermath.to_retry(ledger, path)
+        entries = recovery.to_retry(ledger, path)
     else:
-        entries = aftermath.to_resolve(ledger, path)
+        entries = recovery.to_resolve(ledger, path)
     # With nothing named, the root's follow-up still asks every unconfirmed child again.
     for owner in dict.fromkeys([entry.owner for entry in entries] + [run] * (path is None)):
         if owner not in executions:
@@ -99,9 +99,9 @@ async def order(
 
 async def _closed(client: temporal.Client, run: str) -> tuple[Ledger, dict[str, str]]:
     try:
-        known = await truth.read(client, run)
+        known = await read_tree(client, run)
     except RPCError as error:
-        if is_gone(error) and (left := await survivor(client, run)):
+        if is_gone(error) and (left := await past_retention(client, run)):
             return left[0], {run: left[1]}
         raise
     if not known.closed:

@@ -5,14 +5,14 @@ import contextlib
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from countermand.client import truth
 from countermand.client.history import History
+from countermand.client.read_tree import read_child, read_tree
 from countermand.client.repairs import can_match, quoted
 from countermand.client.rpc import describe, follow_up_id, until_closed
 from countermand.model import resets, winddown
 from countermand.model.ledger import Ledger
-from countermand.model.messages import Estate
-from countermand.model.news import graft
+from countermand.model.messages import Handover
+from countermand.model.reports import merge_child
 
 
 async def was_reset(client: Client, run: str, execution: str) -> bool:
@@ -30,7 +30,7 @@ async def was_reset(client: Client, run: str, execution: str) -> bool:
     )
 
 
-async def read_cut_off(client: Client, history: History) -> Estate:
+async def read_cut_off(client: Client, history: History) -> Handover:
     """What the execution before this one has left. Its follow-up, if it has one, is ended."""
     run, execution = history.run, await _predecessor(client, history)
     await until_closed(client.get_workflow_handle(run, run_id=execution))
@@ -38,7 +38,7 @@ async def read_cut_off(client: Client, history: History) -> Estate:
     if follow_up is not None and follow_up.close_time is None:
         with contextlib.suppress(RPCError):
             await client.get_workflow_handle(follow_up.id).terminate("its run was reset")
-    old = await truth.read(client, run, execution)
+    old = await read_tree(client, run, execution)
     if old.history.outage is not None:
         raise old.history.outage
     await complete(client, old.history, old.ledger)
@@ -46,7 +46,7 @@ async def read_cut_off(client: Client, history: History) -> Estate:
     old.ledger.root.execution = execution
     # With a follow-up, an undo may have begun a moment ago.
     since = old.history.closed_at if follow_up is None else None
-    return Estate(ledger=old.ledger.snapshot(), closed_at=since)
+    return Handover(ledger=old.ledger.snapshot(), closed_at=since)
 
 
 async def complete(client: Client, history: History, ledger: Ledger) -> None:
@@ -73,6 +73,6 @@ async def _open_children(client: Client, ledger: Ledger) -> None:
     """Completed child delegations are cut off too, and only they have their undos' values."""
     for child in ledger.subtree(ledger.root)[1:]:
         if child.kind == "delegation" and child.on_cancel != "detach":
-            if winddown.can_be_adopted(child) and (below := await truth.read_child(client, child)):
-                graft(ledger, below.ledger.snapshot())
+            if winddown.can_be_adopted(child) and (below := await read_child(client, child)):
+                merge_child(ledger, below.ledger.snapshot())
             child.provisional = True

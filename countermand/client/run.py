@@ -13,18 +13,19 @@ from temporalio.client import (
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from countermand.client import artifacts, cancels, repairs, stranded, truth, watching
+from countermand.client import artifacts, cancels, event_stream, repairs, stranded
 from countermand.client.artifacts import Saved
 from countermand.client.audit import Audit, audit
+from countermand.client.read_tree import read_tree
 from countermand.client.rpc import is_gone, translated, until_closed
 from countermand.model import names
-from countermand.model.aftermath import path_at_home
 from countermand.model.errors import Lost, TooLate, UnknownRun, UsageError, clip
 from countermand.model.events import Event
 from countermand.model.forecast import Forecast, forecast
 from countermand.model.messages import CLIENT_REQUESTED, Answer, CancelRequest, Receipt
 from countermand.model.outcome import Outcome, outcome_of
 from countermand.model.questions import addressee, choose
+from countermand.model.recovery import path_at_home
 from countermand.model.values import Artifact
 from countermand.settings.converter import store_failure
 
@@ -73,7 +74,7 @@ class Run:
     async def forecast(self, child: str | None = None) -> Forecast:
         """What a cancel would stop, undo and leave now. Nothing is sent."""
         with translated(self._temporal, self.id):
-            ledger = (await truth.read(self._temporal, self.id)).ledger
+            ledger = (await read_tree(self._temporal, self.id)).ledger
             if child is not None:
                 return forecast(ledger, *cancels.child_standing(ledger, child))
             run = await self._describe()
@@ -101,19 +102,21 @@ class Run:
                 return await self._so_far(await self._describe())
         except UnknownRun:
             with translated(self._temporal, self.id):
-                left = await repairs.survivor(self._temporal, self.id)
+                left = await repairs.past_retention(self._temporal, self.id)
             if left is None:
                 raise
             return outcome_of(left[0])
 
     async def events(self, offset: str | None = None) -> AsyncGenerator[Event, None]:
         """All that happens in the run's tree, from its start or from after `offset`."""
-        if offset == watching.END:
+        if offset == event_stream.END:
             return
         with translated(self._temporal, self.id):
             run = await self._describe()
             if run.workflow_type != names.WITHDRAWN:
-                events = watching.Tree(self._temporal, offset).events(self.id, run.run_id)
+                events = event_stream.EventStream(self._temporal, offset).events(
+                    self.id, run.run_id
+                )
                 async with contextlib.aclosing(events):
                     async for event in events:
                         yield event
@@ -121,7 +124,7 @@ class Run:
             outcome = await self._so_far(run)
         time = (run.close_time or run.start_time).timestamp()
         yield Event(
-            type="outcome", offset=watching.END, time=time, state=outcome.state, outcome=outcome
+            type="outcome", offset=event_stream.END, time=time, state=outcome.state, outcome=outcome
         )
 
     async def answer(
@@ -146,7 +149,7 @@ class Run:
             run = await self._describe()
             if await cancels.standing(run) != "accepted" and not await cancels.is_committed(run):
                 raise late
-            ledger = (await truth.read(self._temporal, self.id)).ledger
+            ledger = (await read_tree(self._temporal, self.id)).ledger
             if (entry := addressee(ledger, to)) is None:
                 raise late
             answer = Answer(
@@ -214,7 +217,7 @@ class Run:
             raise UnknownRun(f"{self.id} is a {run.workflow_type} workflow, and not a delegation")
         if _has_outcome(run) and (settled := await _stored_outcome(run)) and settled.clean:
             return settled
-        ledger = (await truth.read(self._temporal, self.id, run.run_id)).ledger
+        ledger = (await read_tree(self._temporal, self.id, run.run_id)).ledger
         if not _has_outcome(run) and ledger.root.settled_at is not None:
             run = await self._describe()
             if _has_outcome(run):

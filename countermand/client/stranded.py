@@ -7,8 +7,9 @@ from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from countermand.client import feed, repairs, truth
-from countermand.model import aftermath, names
+from countermand.client import feed, repairs
+from countermand.client.read_tree import RunTree, read_tree
+from countermand.model import names, recovery
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError, clip
 from countermand.model.feed import FeedEntry
@@ -27,9 +28,9 @@ async def stop_if_stranded(
     client: Client, run: str, execution: str, recorded: CancelRequest | None = None
 ) -> None:
     """A cancel that is `recorded` during a workflow task shows in history only after that task."""
-    known = await truth.read(client, run, execution)
+    known = await read_tree(client, run, execution)
     if known.history.failure is not None and not known.closed:
-        aftermath.apply_unseen(known.ledger, [recorded] if recorded else [])
+        recovery.apply_unseen(known.ledger, [recorded] if recorded else [])
         if (reason := known.ledger.root.reason) is not None:
             entry = FeedEntry(reason=reason, execution=execution)
             await feed.write(client, known.history.task_queue, entry)  # Only it can reach a step.
@@ -38,7 +39,7 @@ async def stop_if_stranded(
 
 async def wind_down(client: Client, run: str, by: str | None) -> None:
     """End a stranded run, and have its follow-up stop and undo what its ledger lists."""
-    known = await truth.read(client, run)
+    known = await read_tree(client, run)
     if not known.closed:
         if known.history.failure is None:
             below = ", ".join(known.ledger.root.stranded)
@@ -49,12 +50,12 @@ async def wind_down(client: Client, run: str, by: str | None) -> None:
         await handle.terminate(
             reason="it was stranded" + (f", and {by} wound it down" if by else "")
         )
-    elif known.ledger.root.unclean != aftermath.UNSWEPT:
+    elif known.ledger.root.unclean != recovery.UNSWEPT:
         return
     await repairs.follow_up(client, known.execution, known.history.task_queue)
 
 
-async def stop_children(client: Client, known: truth.Truth) -> None:
+async def stop_children(client: Client, known: RunTree) -> None:
     """It needs neither the run's code nor the store, and is safe to repeat."""
     ledger, task_queue = known.ledger, known.history.task_queue
     unwanted = [
@@ -63,7 +64,7 @@ async def stop_children(client: Client, known: truth.Truth) -> None:
         if entry.live and entry.reason is not None and entry.on_cancel == "cancel"
     ]
     if tasks := [_only_ids(entry) for entry in unwanted if entry.kind == "agent"]:
-        grace = known.history.estate().grace
+        grace = known.history.handover().grace
         stops = Stops(owner=known.execution, task_queue=task_queue, grace=grace, tasks=tasks)
         with contextlib.suppress(WorkflowAlreadyStartedError):
             await bypassing_store(client).start_workflow(

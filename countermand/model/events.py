@@ -2,13 +2,13 @@
 
 from pydantic import Field
 
-from countermand.model import standing
+from countermand.model import entry_status
 from countermand.model.calls import Report
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger, Page
 from countermand.model.messages import Notice
-from countermand.model.news import hear, take_notice
 from countermand.model.outcome import Outcome, kind_of, source_of, state_of
+from countermand.model.reports import apply_report, take_notice
 from countermand.model.transcript import Chunk, Transcript
 from countermand.model.values import Reason, Record
 
@@ -40,7 +40,7 @@ class Event(Record):
     outcome: Outcome | None = None
 
 
-class Narrator:
+class EventBuilder:
     """Rebuilds one workflow's ledger. The same history always gives the same events."""
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ class Narrator:
         assert self.ledger is not None
         entry = self.ledger.entries[report.key]
         with self.ledger.quietly():
-            chunks = hear(self.ledger, report)
+            chunks = apply_report(self.ledger, report)
         if report.read_back and report.chunks and entry.key not in self._shown:
             self._shown[entry.key] = self.ledger.streamed(entry)
         if (shown := self._shown.get(entry.key)) is not None:
@@ -108,7 +108,7 @@ class Narrator:
             if self._told.get(entry.key) != status:
                 self._told[entry.key] = status
                 events.append(status.model_copy())
-            question = entry.question if standing.is_asking(entry) else None
+            question = entry.question if entry_status.is_asking(entry) else None
             if question is not None and question != self._asked.get(entry.key):
                 events.append(
                     Event(type="question", source=source, text=question, choices=entry.choices)
@@ -125,14 +125,14 @@ class Narrator:
 
 
 def _status(entry: Entry, source: str) -> Event:
-    is_step = standing.is_step(entry)
+    is_step = entry_status.is_step(entry)
     is_child = not is_step and entry.kind != "question"
     return Event(
         type="status",
         source=source,
         kind=kind_of(entry),
-        state=standing.state(entry),
-        stop=standing.stop(entry) if is_child else None,
-        effect=standing.effect(entry) if is_step or entry.undo else None,
-        text=standing.detail(entry),
+        state=entry_status.state(entry),
+        stop=entry_status.stop(entry) if is_child else None,
+        effect=entry_status.effect(entry) if is_step or entry.undo else None,
+        text=entry_status.detail(entry),
     )

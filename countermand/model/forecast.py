@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from countermand.model import standing
+from countermand.model import entry_status
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.values import Record
@@ -34,7 +34,7 @@ def forecast(ledger: Ledger, top: Entry, answer: str) -> Forecast:
         if entry.phase in ("queued", "unsent"):
             continue
         if entry.live and entry.kind in ("step", "agent", "delegation") and path:
-            let_finish = standing.is_step(entry) or entry.committed is not None
+            let_finish = entry_status.is_step(entry) or entry.committed is not None
             if let_finish or (entry.on_cancel == "finish" and entry is not top):
                 result.wait_for.append(path)
             elif why is None:
@@ -63,5 +63,5 @@ def _spared(entry: Entry, insist: bool) -> str | None:
         return "not adopted" if finishes and not (entry.adopt or entry.provisional) else None
     if entry.irreversible:
         return "irreversible"
-    took_effect = standing.effect(entry) == "kept" or (entry.kind == "step" and entry.live)
+    took_effect = entry_status.effect(entry) == "kept" or (entry.kind == "step" and entry.live)
     return "no undo" if entry.kind in ("step", "agent") and not entry.undo and took_effect else None

@@ -230,7 +230,7 @@ class Ledger:
             self._quiet = was
 
     @contextmanager
-    def hearing(self, about: Iterable[str]) -> Iterator[None]:
+    def applying_news(self, about: Iterable[str]) -> Iterator[None]:
         """Apply news of these entries, which a reader of history will apply for itself.
 
         The reader meets a task's news in history's order, and all of it before the task's pages.

@@ -2,9 +2,8 @@
 
 import re
 
-from countermand.model import survey
 from countermand.model.errors import clip
-from countermand.model.outcome import Child, Outcome
+from countermand.model.outcome import Child, Outcome, waiting_on
 from countermand.model.text import plain
 
 _MOST_LINES = 60
@@ -26,7 +25,7 @@ def summary(outcome: Outcome) -> str:
         note = f": {code(reason.note)}" if reason.note else ""
         blocks.append(f"Reason: {code(reason.code)}{by}{note}")
     blocks += [f"Asks {code(each.name)}: {code(each.text)}" for each in outcome.questions[:10]]
-    if not outcome.settled and (waiting := survey.waiting_on(outcome)):
+    if not outcome.settled and (waiting := waiting_on(outcome)):
         more = f" and {len(waiting) - 10} more" if len(waiting) > 10 else ""
         blocks.append(f"Waiting on {', '.join(map(code, waiting[:10]))}{more}")
     if (timing := outcome.timing).settle_ms is not None:

@@ -238,7 +238,7 @@ class WorkflowEnd(Record):
     unclean: str | None = None
 
 
-class Estate(Record):
+class Handover(Record):
     """What a run has left to its follow-up."""
 
     ledger: Snapshot
@@ -247,7 +247,7 @@ class Estate(Record):
     parent: Execution | None = None
 
 
-class Sighting(Record):
+class ChildSnapshot(Record):
     """What a child delegation's own history says. With no `ledger`, it has none."""
 
     key: str

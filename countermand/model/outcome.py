@@ -1,10 +1,11 @@
 """The Outcome: what a run did, stopped, undid and left, as its callers read it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import Field
 
-from countermand.model import standing
+from countermand.model import entry_status
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ORPHANED
@@ -105,7 +106,7 @@ def state_of(ledger: Ledger) -> str:
 
 def is_asking(ledger: Ledger) -> bool:
     return any(
-        standing.is_asking(entry) or (entry.asking and entry.live and entry.reason is None)
+        entry_status.is_asking(entry) or (entry.asking and entry.live and entry.reason is None)
         for entry in ledger.entries.values()
     )
 
@@ -115,7 +116,7 @@ def unclean(ledger: Ledger, top: Entry) -> list[Entry]:
     found, pending = [], [top]
     while pending:
         entry = pending.pop()
-        if standing.is_unclean(entry):
+        if entry_status.is_unclean(entry):
             found.append(entry)
         if not entry.detached and entry.resolved is None:
             pending += reversed(ledger.children(entry))
@@ -156,7 +157,7 @@ def open_questions(ledger: Ledger) -> list[Entry]:
     return [
         entry
         for entry in ledger.entries.values()
-        if standing.is_asking(entry) and ledger.top(entry).reason is None
+        if entry_status.is_asking(entry) and ledger.top(entry).reason is None
     ]
 
 
@@ -214,9 +215,13 @@ def _artifacts(ledger: Ledger, entry: Entry) -> list[Artifact]:
 def _scope(ledger: Ledger, scope: Entry) -> tuple[list[Step], list[Child]]:
     steps, children = [], []
     for entry in ledger.members(scope):
-        if standing.is_step(entry):
+        if entry_status.is_step(entry):
             steps.append(
-                Step(name=entry.name, effect=standing.effect(entry), detail=standing.detail(entry))
+                Step(
+                    name=entry.name,
+                    effect=entry_status.effect(entry),
+                    detail=entry_status.detail(entry),
+                )
             )
         elif entry.kind != "question":
             children.append(_child(ledger, entry))
@@ -228,18 +233,18 @@ def _child(ledger: Ledger, entry: Entry) -> Child:
     under_way = not entry.decided or ledger.is_unwinding(entry)
     open_yet = under_way and ledger.root.settled_at is None
     spent = ledger.spent(entry)
-    stop = standing.stop(entry)
+    stop = entry_status.stop(entry)
     return Child(
         name=entry.name,
         kind=kind_of(entry),
         task_id=entry.task_id or entry.run_id,
-        state=standing.state(entry),
+        state=entry_status.state(entry),
         stop=stop,
-        detail=standing.detail(entry),
+        detail=entry_status.detail(entry),
         clean=None if open_yet else not unclean(ledger, entry),
         steps=steps,
         children=children,
-        effect=standing.effect(entry) if entry.undo or entry.resolved is not None else None,
+        effect=entry_status.effect(entry) if entry.undo or entry.resolved is not None else None,
         reason=entry.cause or (entry.reason if stop or entry.live else None),
         spend=spent if spent != Spend() else None,
     )
@@ -277,3 +282,44 @@ def _timing(root: Entry) -> Timing:
 
 def _since(start: float | None, end: float | None) -> int | None:
     return None if start is None or end is None else round((end - start) * 1000)
+
+
+_UNDER_WAY = ("working", "canceling", "input-required")
+
+
+def walk(scope: Outcome | Child, above: str = "") -> Iterator[tuple[str, Step | Child]]:
+    """Every step and child with its path, parents first."""
+    for step in scope.steps:
+        yield above + step.name, step
+    for child in scope.children:
+        yield above + child.name, child
+        yield from walk(child, f"{above}{child.name}/")
+
+
+def waiting_on(outcome: Outcome) -> list[str]:
+    """The innermost work that is under way, each with what it is doing."""
+    found = []
+    for path, item in walk(outcome):
+        if item.effect in ("running", "undoing") and (isinstance(item, Step) or item.stop):
+            found.append(f"{path} ({item.effect})")
+        elif isinstance(item, Child) and item.state in _UNDER_WAY and item.stop is None:
+            if item.kind not in ("branch", "delegation") and item.task_id is not None:
+                found.append(f"{path} ({item.state})")
+            elif item.kind not in ("branch", "delegation"):
+                found.append(f"{path} (no task yet)")
+    return found
+
+
+def faults(outcome: Outcome) -> list[tuple[str, str]]:
+    """The path of each thing that is unclean in itself, and the word for what is wrong."""
+    found = []
+    for path, item in walk(outcome):
+        if isinstance(item, Child) and item.clean:
+            continue
+        if isinstance(item, Child) and item.stop == "unconfirmed":
+            found.append((path, "unconfirmed"))
+        elif item.effect is not None and item.effect in entry_status.UNCLEAN_EFFECTS:
+            found.append((path, item.effect))
+        elif isinstance(item, Child) and item.kind not in ("branch", "delegation") and item.detail:
+            found.append((path, "unclean"))
+    return found

@@ -8,8 +8,8 @@ the caller may be the run itself or whoever takes over after it.
 from dataclasses import dataclass, field
 
 from countermand.model.entry import Entry
+from countermand.model.entry_status import effect, is_unclean
 from countermand.model.ledger import Ledger
-from countermand.model.standing import effect, is_unclean
 from countermand.model.states import HAPPENED
 from countermand.model.values import Reason
 
@@ -91,7 +91,7 @@ def _advance(ledger: Ledger, top: Entry, now: float, result: Plan) -> bool:
 def _stopping(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
     """See to the stopping of one entry. True while the undos must wait for it."""
     if not entry.live:
-        return _lingering(ledger, entry, now, result)
+        return _awaits_last_output(ledger, entry, now, result)
     if entry.detached or entry.resolved is not None:
         return False
     assert entry.stop_by is not None
@@ -117,7 +117,7 @@ def _stopping(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
     return False
 
 
-def _lingering(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
+def _awaits_last_output(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
     if not (entry.watched and entry.streaming):
         return False
     until = entry.linger_until or now + LINGER

@@ -17,15 +17,15 @@ from countermand.model.questions import APPROVAL
 from countermand.model.states import ENDED
 from countermand.model.transcript import Chunk
 from countermand.model.values import Reason, Reply, Spend, Undo
-from countermand.saga.calls import must_be_awaited
-from countermand.saga.children import ChildWork
-from countermand.saga.groups import GroupWork
-from countermand.saga.questions import QuestionWork
-from countermand.saga.run import Run
-from countermand.saga.scopes import BranchWork
-from countermand.saga.steps import NO_ARGUMENT, StepWork
-from countermand.saga.tasks import TaskWork, checked_parts
-from countermand.saga.work import Work, check_name, time_limit
+from countermand.saga.state import RunState
+from countermand.saga.work.agent import TaskWork, checked_parts
+from countermand.saga.work.awaiting import must_be_awaited
+from countermand.saga.work.base import Work, check_name, time_limit
+from countermand.saga.work.branch import BranchWork
+from countermand.saga.work.child import ChildWork
+from countermand.saga.work.group import GroupWork
+from countermand.saga.work.question import QuestionWork
+from countermand.saga.work.step import NO_ARGUMENT, StepWork
 
 if TYPE_CHECKING:
     from countermand.saga.definition import Delegation
@@ -68,7 +68,7 @@ class Done:
 class Saga:
     """A delegation's handle on its run. Each call acts in the scope whose code makes it."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunState) -> None:
         self._run = run
 
     # Work.

@@ -25,10 +25,10 @@ from countermand.model import limits, names
 from countermand.model.entry import Entry
 from countermand.model.messages import StepHeader
 from countermand.saga import legacy
-from countermand.saga.engine import explain
+from countermand.saga.loop import explain
 
 if TYPE_CHECKING:
-    from countermand.saga.run import Run
+    from countermand.saga.state import RunState
 
 Start = TypeVar("Start", StartActivityInput, StartLocalActivityInput)
 
@@ -44,7 +44,7 @@ def activity_id(step: Entry) -> str:
 
 
 class Attempts:
-    def __init__(self, run: "Run", entry: Entry) -> None:
+    def __init__(self, run: "RunState", entry: Entry) -> None:
         self._run = run
         self._entry = entry
         self._task = workflow.info().get_current_history_length()

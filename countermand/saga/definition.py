@@ -20,8 +20,8 @@ from countermand.model.messages import Options
 from countermand.model.values import Budget
 from countermand.saga import payloads
 from countermand.saga.api import Saga
-from countermand.saga.lifecycle import DelegationWorkflow
-from countermand.saga.work import check_name
+from countermand.saga.work.base import check_name
+from countermand.saga.workflow import DelegationWorkflow
 
 Input = TypeVar("Input")
 Result = TypeVar("Result")

@@ -12,58 +12,58 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import FailureError
 
-from countermand.model import aftermath, names
+from countermand.model import names, recovery
 from countermand.model.ledger import Ledger
-from countermand.model.messages import Estate, Repair
+from countermand.model.messages import Handover, Repair
 from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.saga import legacy, metrics, payloads
-from countermand.saga.engine import Engine
+from countermand.saga.loop import Loop
 from countermand.saga.recovery import READING, Recovery
 
 
-class Chase(Engine):
-    def __init__(self, estate: Estate) -> None:
-        super().__init__(Ledger.restore(estate.ledger), estate.grace)
-        if self.ledger.root.unclean == aftermath.UNSWEPT:
+class FollowUpState(Loop):
+    def __init__(self, handover: Handover) -> None:
+        super().__init__(Ledger.restore(handover.ledger), handover.grace)
+        if self.ledger.root.unclean == recovery.UNSWEPT:
             metrics.count("orphans")
         now = workflow.time()
-        aftermath.take_over(self.ledger, now + self.grace)
-        self.recovery = Recovery(self, self.ledger.entries.values(), estate.closed_at or now)
+        recovery.take_over(self.ledger, now + self.grace)
+        self.recovery = Recovery(self, self.ledger.entries.values(), handover.closed_at or now)
 
 
 @workflow.defn(name=names.FOLLOW_UP)
 class FollowUp:
     def __init__(self) -> None:
-        self._chase: Chase | None = None
+        self._state: FollowUpState | None = None
         self._early: list[RawValue] = []
 
     def ledger_so_far(self) -> Ledger | None:
-        return self._chase.ledger if self._chase else None
+        return self._state.ledger if self._state else None
 
     def outcome_so_far(self) -> Outcome | None:
-        return outcome_of(self._chase.ledger) if self._chase else None
+        return outcome_of(self._state.ledger) if self._state else None
 
     @workflow.signal(name=names.REPORTS)
     def reports(self, reports: RawValue) -> None:
         """From our own activities, and from those of the run that learned something too late."""
-        if self._chase is None:
+        if self._state is None:
             self._early.append(reports)
         else:
-            self._chase.desk.take(reports)
+            self._state.agents.take(reports)
 
     @workflow.signal(name=names.LOOK)
     def look(self) -> None:
-        if self._chase:
-            self._chase.recovery.look_in()
+        if self._state:
+            self._state.recovery.read_children()
 
     @workflow.update(name=names.REPAIR)
     async def repair(self, order: dict[str, Any]) -> None:
-        await workflow.wait_condition(lambda: self._chase is not None)
-        assert self._chase is not None
-        aftermath.repair(self._chase.ledger, repair := Repair.model_validate(order))
+        await workflow.wait_condition(lambda: self._state is not None)
+        assert self._state is not None
+        recovery.repair(self._state.ledger, repair := Repair.model_validate(order))
         if repair.action == "retry" and not repair.keys:
-            self._chase.recovery.ask()
-        await self._chase.until(self._chase.recovery.is_idle)
+            self._state.recovery.ask()
+        await self._state.until(self._state.recovery.is_idle)
 
     @repair.validator
     def check_repair(self, order: dict[str, Any]) -> None:
@@ -80,18 +80,18 @@ class FollowUp:
             heartbeat_timeout=timedelta(seconds=10),
             retry_policy=RetryPolicy(maximum_interval=timedelta(minutes=1)),
         )
-        estate = Estate.model_validate(payloads.unpack(inherited))
-        chase = self._chase = Chase(estate)
+        handover = Handover.model_validate(payloads.unpack(inherited))
+        state = self._state = FollowUpState(handover)
         for reports in self._early:
-            chase.desk.take(reports)
-        ledger = chase.ledger
-        await chase.drive(
+            state.agents.take(reports)
+        ledger = state.ledger
+        await state.drive(
             lambda: not unclean(ledger, ledger.root) and workflow.all_handlers_finished()
         )
-        chase.flush()
+        state.flush()
         workflow.logger.info("run is clean now", extra={"fields": {"run": ledger.root.owner}})
-        if estate.parent is not None:
-            parent = legacy.follow_up_id(estate.parent.run, estate.parent.execution)
+        if handover.parent is not None:
+            parent = legacy.follow_up_id(handover.parent.run, handover.parent.execution)
             with contextlib.suppress(FailureError):  # The parent may have no follow-up.
                 await workflow.get_external_workflow_handle(parent).signal(names.LOOK)
         return outcome_of(ledger).model_dump(mode="json", exclude={"artifacts"})

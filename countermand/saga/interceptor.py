@@ -17,9 +17,10 @@ from temporalio.worker import (
 )
 
 from countermand.model import names
-from countermand.saga import attempts, scopes
-from countermand.saga.lifecycle import DelegationWorkflow
+from countermand.saga import attempts
 from countermand.saga.raw_calls import RawCall
+from countermand.saga.work import branch
+from countermand.saga.workflow import DelegationWorkflow
 
 
 class CallInterceptor(Interceptor):
@@ -72,7 +73,7 @@ def _open_activity(input: StartActivityInput | StartLocalActivityInput) -> RawCa
 
 
 def _open(name: str, cancellation: str, **fields: Any) -> RawCall | None:
-    if scopes.in_library.get() or name.startswith(names.PREFIX):
+    if branch.in_library.get() or name.startswith(names.PREFIX):
         return None
     instance = workflow.instance()
     if not isinstance(instance, DelegationWorkflow) or instance.run_state.root.phase == "starting":

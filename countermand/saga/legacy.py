@@ -13,7 +13,7 @@ from temporalio import workflow
 from countermand.model import names
 
 if TYPE_CHECKING:
-    from countermand.saga.engine import Engine
+    from countermand.saga.loop import Loop
 
 
 def is_current() -> bool:
@@ -42,11 +42,11 @@ class Tips:
         for key in tips.get("ended", ()):
             self._via.pop(key, None)
 
-    def tell(self, engine: "Engine") -> int:
+    def tell(self, loop: "Loop") -> int:
         """Replays the commands with which it did so."""
-        entries = engine.ledger.entries
+        entries = loop.ledger.entries
         any_live = any(via in entries and entries[via].live for via in self._via.values())
         if any_live and not is_current():
             workflow.upsert_memo({names.TOLD: {}})
-            engine.activity(names.TELL, lambda _: None, start_to_close_timeout=timedelta(seconds=1))
+            loop.activity(names.TELL, lambda _: None, start_to_close_timeout=timedelta(seconds=1))
         return 0

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 
-from countermand.model import messages, standing
+from countermand.model import entry_status, messages
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Objective
@@ -67,7 +67,7 @@ def settled(ledger: Ledger, clean: bool, is_root: bool, spent_before: dict[str, 
         time("settle_latency", root.settled_at - root.canceled_at)
     for entry in filter(ledger.owns, ledger.entries.values()):
         if entry.kind in ("agent", "delegation") and entry is not root:
-            if standing.stop(entry) == "unconfirmed":
+            if entry_status.stop(entry) == "unconfirmed":
                 count("unconfirmed_children", agent=entry.target)
             if entry.key in spent_before:
                 _spent_since(entry, spent_before[entry.key])

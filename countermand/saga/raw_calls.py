@@ -20,9 +20,9 @@ from countermand.model.messages import SUPERSEDED, WorkflowEnd
 from countermand.model.values import Reason
 from countermand.saga import legacy
 from countermand.saga.attempts import Attempts, Start, activity_id, was_stopped
-from countermand.saga.engine import failure_of
+from countermand.saga.loop import failure_of
 from countermand.saga.raw_errors import cancel_error
-from countermand.saga.run import Run
+from countermand.saga.state import RunState
 
 
 class Handle(asyncio.Future[Any]):
@@ -56,7 +56,7 @@ class Handle(asyncio.Future[Any]):
 class RawCall:
     """One activity, local activity, child workflow or Nexus operation."""
 
-    def __init__(self, run: Run, scope: Entry, entry: Entry, cancellation: str) -> None:
+    def __init__(self, run: RunState, scope: Entry, entry: Entry, cancellation: str) -> None:
         self._run, self._scope, self.entry = run, scope, entry
         self._cancellation = cancellation
         self.real: Any = None
@@ -64,7 +64,7 @@ class RawCall:
         self._cancelled = False
 
     @classmethod
-    def open(cls, run: Run, name: str, cancellation: str, **fields: Any) -> Self | None:
+    def open(cls, run: RunState, name: str, cancellation: str, **fields: Any) -> Self | None:
         """None if the run keeps no account of such calls. One that may not start is `unsent`."""
         if not legacy.is_current():
             return None
@@ -226,14 +226,14 @@ class RawCall:
         return cancel_error(self.entry, of_scope=self._is_unwanted())
 
 
-def _is_open(run: Run, scope: Entry) -> bool:
+def _is_open(run: RunState, scope: Entry) -> bool:
     """Whether something started in `scope` now would be waited for."""
     if scope.reason is None:
         return scope.key not in run.closed
     return workflow.time() < (scope.stop_by or 0) and run.ledger.is_unwinding(scope)
 
 
-def _scope_for(run: Run) -> Entry:
+def _scope_for(run: RunState) -> Entry:
     """A task that outlives the branch that made it works for the scope around that branch."""
     scope = run.scope()
     for above in run.ledger.ancestors(scope):

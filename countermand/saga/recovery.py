@@ -8,12 +8,12 @@ from typing import Any
 
 from temporalio import workflow
 
-from countermand.model import aftermath, limits, names, winddown
+from countermand.model import limits, names, recovery, winddown
 from countermand.model.entry import Entry
-from countermand.model.messages import Sighting, WorkflowEnd
+from countermand.model.messages import ChildSnapshot, WorkflowEnd
 from countermand.model.outcome import unclean
 from countermand.saga import legacy
-from countermand.saga.engine import Engine
+from countermand.saga.loop import Loop
 
 HORIZON = 7 * 86400.0
 """For how long unconfirmed children are asked again, unprompted."""
@@ -24,31 +24,31 @@ _ROUND = 5.0
 
 
 class Recovery:
-    def __init__(self, engine: Engine, entries: Iterable[Entry], closed_at: float) -> None:
-        self._engine = engine
-        self._ledger = engine.ledger
+    def __init__(self, loop: Loop, entries: Iterable[Entry], closed_at: float) -> None:
+        self._loop = loop
+        self._ledger = loop.ledger
         self._keys: set[str] = set()
         self._began = workflow.time()
-        self._looking = 0
+        self._reading = 0
         for entry in entries:
             self._keys.add(entry.key)
             if self._ledger.owns(entry):
-                self._outwait(entry, closed_at)
-        engine.post(self._keep_asking)
+                self._wait_out(entry, closed_at)
+        loop.post(self._keep_asking)
 
     def _covers(self, entry: Entry) -> bool:
         return any(each.key in self._keys for each in (entry, *self._ledger.ancestors(entry)))
 
-    def _outwait(self, entry: Entry, closed_at: float) -> None:
+    def _wait_out(self, entry: Entry, closed_at: float) -> None:
         """An attempt that the run left in flight can no longer report, but it may still act."""
         if entry.kind == "step" and entry.live and entry.raw in (None, "activity"):
             ends = closed_at + (entry.timeout or 0)
             if entry.undo is None and legacy.is_current():
                 ends += limits.ATTEMPT_SLACK  # For its worker to say that it could not end it.
-            self._engine.at(ends, partial(self._give_up_on, entry))
+            self._loop.at(ends, partial(self._give_up_on, entry))
         if entry.undo_state == "running":
             owed_again = partial(self._ledger.change, entry, undo_state=None)
-            self._engine.at(closed_at + entry.undo_timeout, owed_again)
+            self._loop.at(closed_at + entry.undo_timeout, owed_again)
 
     def _give_up_on(self, step: Entry) -> None:
         """With no undo, it then reads `kept`: it may have acted."""
@@ -57,50 +57,50 @@ class Recovery:
     def _keep_asking(self) -> None:
         now = workflow.time()
         if self.ask() and (age := now - self._began) < HORIZON:
-            self._engine.at(now + min(max(age / 8, 1), _LONGEST_PAUSE), self._keep_asking)
+            self._loop.at(now + min(max(age / 8, 1), _LONGEST_PAUSE), self._keep_asking)
 
     def ask(self) -> bool:
         """Ask once more after all that has not been seen to end. False if there is nothing."""
-        ledger, desk = self._ledger, self._engine.desk
+        ledger, agents = self._ledger, self._loop.agents
         faults = [e for e in unclean(ledger, ledger.root) if ledger.owns(e) and self._covers(e)]
         tasks = [entry for entry in faults if entry.kind == "agent" and entry.live]
         for entry in tasks:
             if entry.on_cancel != "cancel":
                 if not entry.watched:
-                    desk.watch(entry)
-            elif entry.told and entry.overdue and not desk.is_stopping(entry):
+                    agents.watch(entry)
+            elif entry.told and entry.overdue and not agents.is_stopping(entry):
                 ledger.change(entry, stop_by=workflow.time() + _ROUND)
-                desk.stop(entry)
+                agents.stop(entry)
         workflows = [entry for entry in faults if entry.raw == "workflow"]
         children = self._children()
-        if not self._looking:
-            self.look_in()
+        if not self._reading:
+            self.read_children()
             for entry in workflows:
                 self._look(names.CHECK_WORKFLOW, entry.plain(), partial(self._checked, entry))
         return bool(tasks or workflows or children)
 
     def _children(self) -> list[Entry]:
-        return list(filter(self._covers, aftermath.unsettled_children(self._ledger)))
+        return list(filter(self._covers, recovery.unsettled_children(self._ledger)))
 
-    def look_in(self) -> None:
+    def read_children(self) -> None:
         """Read the histories of the child delegations that may know more than this ledger."""
         if children := self._children():
-            self._look(names.LOOK_IN, [child.plain() for child in children], self._looked)
+            self._look(names.LOOK_IN, [child.plain() for child in children], self._children_read)
 
     def _look(self, activity: str, argument: object, then: Callable[[Any], object]) -> None:
         def done(look: asyncio.Future[Any]) -> None:
-            self._looking -= 1
+            self._reading -= 1
             then(look.result())
 
-        self._looking += 1
-        look = self._engine.control(activity, argument, start_to_close_timeout=READING)
-        self._engine.follow(look, done)
+        self._reading += 1
+        look = self._loop.control(activity, argument, start_to_close_timeout=READING)
+        self._loop.follow(look, done)
 
-    def _looked(self, sightings: list[Any]) -> None:
-        for sighting in map(Sighting.model_validate, sightings):
-            with self._ledger.hearing([sighting.key]):
-                aftermath.learn(self._ledger, sighting)
-            child = self._ledger.entries[sighting.key]
+    def _children_read(self, snapshots: list[Any]) -> None:
+        for snapshot in map(ChildSnapshot.model_validate, snapshots):
+            with self._ledger.applying_news([snapshot.key]):
+                recovery.apply_snapshot(self._ledger, snapshot)
+            child = self._ledger.entries[snapshot.key]
             if child.live and child.cause is not None and not child.overdue:
                 self._ledger.change(child, lease=workflow.time() + winddown.LEASE)
 
@@ -110,7 +110,7 @@ class Recovery:
             self._ledger.change(child, unclean=end.unclean)
 
     def is_idle(self) -> bool:
-        return not self._looking and not any(
-            self._engine.desk.is_stopping(entry) or entry.undo_state == "running"
+        return not self._reading and not any(
+            self._loop.agents.is_stopping(entry) or entry.undo_state == "running"
             for entry in filter(self._ledger.owns, self._ledger.entries.values())
         )

@@ -8,15 +8,15 @@ from temporalio import workflow
 from countermand.model import names, resets
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
-from countermand.model.messages import Estate
+from countermand.model.messages import Handover
 from countermand.saga.recovery import READING, Recovery
 
 if TYPE_CHECKING:
-    from countermand.saga.run import Run
+    from countermand.saga.state import RunState
 
 
 class Resets:
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: "RunState") -> None:
         self._run = run
         self.keys = workflow.info().original_execution_run_id
         """What new entries' keys begin with. A reset changes it, for the old keys get undone."""
@@ -54,10 +54,10 @@ class Resets:
 
     def _take_over(self, reading: asyncio.Future[Any]) -> None:
         run, now = self._run, workflow.time()
-        estate = Estate.model_validate(reading.result())
-        taken = resets.take_over(run.ledger, Ledger.restore(estate.ledger), now + run.grace)
+        handover = Handover.model_validate(reading.result())
+        taken = resets.take_over(run.ledger, Ledger.restore(handover.ledger), now + run.grace)
         run.frozen = False
         self._taken += taken.entries
-        Recovery(run, taken.entries, estate.closed_at or now)
+        Recovery(run, taken.entries, handover.closed_at or now)
         if taken.conflict is not None:
             run.fail(f"{taken.conflict}; reset it to an earlier event")

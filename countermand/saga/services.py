@@ -14,8 +14,8 @@ from countermand.model import names
 from countermand.model.errors import UsageError
 from countermand.model.messages import SUPERSEDED, CancelRequest, Claim
 from countermand.saga.definition import Delegation, define
-from countermand.saga.engine import has_closed
-from countermand.saga.lifecycle import unknown_delegation
+from countermand.saga.loop import has_closed
+from countermand.saga.workflow import unknown_delegation
 
 _SECOND_CALL = 5.0
 

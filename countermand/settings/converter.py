@@ -80,7 +80,7 @@ def with_converter(client: Client, converter: DataConverter) -> Client:
     return Client(**config)
 
 
-async def stow(converter: DataConverter, part: Part) -> Part:
+async def store_part(converter: DataConverter, part: Part) -> Part:
     """Put a part in the store, through the codec, and give its reference."""
     [reference] = await storing_over(0, converter).encode([part.plain()])
     return Part(

@@ -27,7 +27,7 @@ from countermand.settings.config import StoreSettings
 
 def storage(settings: StoreSettings) -> ExternalStorage:
     """New values go to the bucket if there is one. Those already in the folder stay readable."""
-    drivers: list[Shelf] = [Folder(settings.folder or data_folder() / "store")]
+    drivers: list[ContentStore] = [Folder(settings.folder or data_folder() / "store")]
     if settings.s3 is not None:
         drivers.append(Bucket(settings))
     return ExternalStorage(
@@ -42,7 +42,7 @@ def data_folder() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "countermand"
 
 
-class Shelf(StorageDriver):
+class ContentStore(StorageDriver):
     """Keeps each value under its SHA-256, so a write can be repeated and a read checked."""
 
     async def put(self, digest: str, content: bytes) -> None:
@@ -88,7 +88,7 @@ class Shelf(StorageDriver):
         return Payload.FromString(content)
 
 
-class Folder(Shelf):
+class Folder(ContentStore):
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -117,7 +117,7 @@ class Folder(Shelf):
             draft.replace(path)
 
 
-class Bucket(Shelf):
+class Bucket(ContentStore):
     def __init__(self, settings: StoreSettings) -> None:
         if importlib.util.find_spec("boto3") is None:
             raise ConfigError("store.s3 needs the s3 extra: install countermand[s3]")

@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from countermand.runtime.local import local_temporal
+    from countermand.ops.local_server import local_temporal
     from countermand.testing.a2a import Behaviour, SimulatedAgent
     from countermand.testing.acp import SimulatedACPAgent
     from countermand.testing.explorer.points import BrokenPoint, Exploration
     from countermand.testing.explorer.search import explore
 
 _HOMES = {
-    "local_temporal": "countermand.runtime.local",
+    "local_temporal": "countermand.ops.local_server",
     "Behaviour": "countermand.testing.a2a",
     "SimulatedAgent": "countermand.testing.a2a",
     "SimulatedACPAgent": "countermand.testing.acp",

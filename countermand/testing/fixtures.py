@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import pytest_asyncio
 
-from countermand.runtime.local import LocalTemporal, local_temporal
+from countermand.ops.local_server import LocalTemporal, local_temporal
 from countermand.testing.a2a import SimulatedAgent
 from countermand.testing.explorer import search
 from countermand.testing.explorer.points import Exploration

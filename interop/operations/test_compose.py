@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from countermand.runtime.local import free_port
+from countermand.ops.local_server import free_port
 from tests.support.fleet import ROOT, eventually
 
 pytestmark = pytest.mark.timeout(600)

@@ -8,7 +8,7 @@ import boto3
 import pytest
 from botocore.exceptions import BotoCoreError, ClientError
 
-from countermand.runtime.local import free_port
+from countermand.ops.local_server import free_port
 from countermand.testing import Behaviour
 from tests.support.fleet import eventually
 

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 from starlette.responses import JSONResponse
 
-from countermand.runtime.worker import running
 from countermand.testing import Behaviour, SimulatedAgent
 from countermand.testing.loopback import Loopback
+from countermand.worker.serve import running
 from tests.a2a.delegations import conversation, errand, text_of
 from tests.a2a.stubs import greeting, result, stub
 from tests.support.fleet import effects, eventually, shown, stops

@@ -5,7 +5,6 @@ import itertools
 
 import pytest
 
-from countermand.agents.a2a.tasks import end
 from countermand.testing.a2a import Behaviour
 from tests.a2a.driver import DIALECTS, Worker, pair
 
@@ -133,5 +132,5 @@ async def test_a_read_that_is_given_up_at_any_point_leaves_no_connection_that_ha
                 await asyncio.sleep(0)
             if reading.done():
                 break
-            await end([reading])
+            await cancel_all([reading])
             assert (await peer.get(call)).task_id == agent.task().id

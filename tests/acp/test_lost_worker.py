@@ -10,7 +10,8 @@ import time
 import psutil
 import pytest
 
-from countermand.agents.acp import reaper, receipts
+from countermand.agents.acp import exit_records
+from countermand.agents.processes import reaper
 from countermand.testing.acp import SimulatedACPAgent
 from tests.acp.harness import adapter, collect, new_call, stop_call, until
 
@@ -122,19 +123,21 @@ async def test_without_a_subreaper_the_process_groups_are_still_ended(tmp_path, 
 
 def test_receipts_are_not_trusted_in_a_folder_that_others_can_write(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    receipts.Receipt("key").folder.parent.chmod(0o777)
+    exit_records.ExitRecord("key").folder.parent.chmod(0o777)
     with pytest.raises(PermissionError, match="of this user alone"):
-        receipts.Receipt("key")
+        exit_records.ExitRecord("key")
 
 
 def test_only_old_receipts_of_dead_trees_are_pruned(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    live, fresh, old = all_three = [receipts.Receipt(key) for key in ("live", "fresh", "old")]
+    live, fresh, old = all_three = [
+        exit_records.ExitRecord(key) for key in ("live", "fresh", "old")
+    ]
     for receipt in all_three:
         receipt.claim()
     fresh.mark_gone()
     old.mark_gone()
     for path in (live.folder, old.folder / reaper.GONE):
         os.utime(path, (time.time() - 8 * 86400,) * 2)
-    receipts.prune()
+    exit_records.prune()
     assert [receipt.claimed for receipt in all_three] == [True, True, False]

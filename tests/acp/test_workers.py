@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from countermand import TooLate
-from countermand.runtime.worker import running
 from countermand.testing import SimulatedACPAgent
+from countermand.worker.serve import running
 from tests.acp.plays import Job, coding, contest
 from tests.support.fleet import effects, shown, stops
 

@@ -16,8 +16,8 @@ from countermand import Saga, delegation
 from countermand.client.history import History
 from countermand.model import names, winddown
 from countermand.model.outcome import Outcome, outcome_of
-from countermand.runtime.worker import running
-from countermand.saga import collector
+from countermand.saga import parent_link
+from countermand.worker.serve import running
 from tests.support.fleet import effects, eventually
 from tests.support.steps import do
 
@@ -86,8 +86,8 @@ async def test_a_parent_settles_on_its_childrens_ledgers_or_as_unclean(
     fleet, book, monkeypatch, way
 ):
     if way == "in batches":
-        monkeypatch.setattr(collector, "_LOCAL_BATCH", 0)
-        monkeypatch.setattr(collector, "_BATCH", 2)
+        monkeypatch.setattr(parent_link, "_LOCAL_BATCH", 0)
+        monkeypatch.setattr(parent_link, "_BATCH", 2)
     converter = dataclasses.replace(DataConverter.default, payload_codec=Bound())
     temporal = await Client.connect(fleet.temporal.address, data_converter=converter)
     client = await countermand.connect(temporal, task_queue=fleet.queue, config=fleet.config_file)

@@ -13,7 +13,7 @@ from countermand.client.history import kind
 from countermand.model import names
 from countermand.model.feed import FeedEntry
 from countermand.model.values import Reason
-from countermand.saga import lifecycle
+from countermand.saga import workflow
 from countermand.testing import Behaviour
 from tests.support import fleet as support
 from tests.support import steps
@@ -130,7 +130,7 @@ async def test_a_root_that_was_reset_still_stops_its_tree_with_no_fallback(fleet
 async def test_a_child_that_is_reset_to_before_its_parents_cancel_does_not_wait_for_ever(
     fleet, agent, monkeypatch
 ):
-    monkeypatch.setattr(lifecycle, "_PARENT_PATIENCE", 0.1)
+    monkeypatch.setattr(workflow, "_PARENT_PATIENCE", 0.1)
     agent.behaviour = Behaviour(then="wait")
     PASSED_ON.clear()
     run = await fleet.start(top)

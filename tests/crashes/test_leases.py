@@ -3,8 +3,8 @@
 import asyncio
 
 from countermand import Saga, delegation
-from countermand.runtime import leases
 from countermand.testing import Behaviour
+from countermand.worker import leases
 from tests.support.fleet import eventually, shown
 
 

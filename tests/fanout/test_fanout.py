@@ -1,7 +1,7 @@
 import pytest
 
-from countermand.runtime.worker import running
 from countermand.testing import Behaviour
+from countermand.worker.serve import running
 from tests.support.fleet import shown, stops
 
 WAIT = Behaviour(then="wait")

@@ -3,8 +3,8 @@
 import pytest
 
 from countermand import UsageError
-from countermand.cli.trial import _read_job
-from countermand.runtime.fanout.job import Job
+from countermand.builtin.fanout.job import Job
+from countermand.cli.run import _read_job
 from countermand.settings.config import load
 
 JOB = """\

@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse
 
 from countermand import ConfigError, UsageError
 from countermand.gateway.a2a.app import Gateway
-from countermand.gateway.a2a.auth import Doorkeeper
+from countermand.gateway.a2a.auth import Authenticator
 from countermand.gateway.a2a.server import serving
 from countermand.settings.config import load
 from countermand.testing.loopback import Loopback
@@ -183,7 +183,7 @@ def test_a_mistake_in_the_config_is_named_with_its_line(tmp_path, monkeypatch, s
     monkeypatch.setenv("SHORT", "short")
     (path := tmp_path / "countermand.yaml").write_text(f"gateway:\n  {section}\n")
     with pytest.raises(ConfigError, match=fault):
-        Doorkeeper(load(path))
+        Authenticator(load(path))
 
 
 async def test_a_bulk_cancel_reaches_only_the_callers_own_runs_unless_it_is_an_admin(site, keys):

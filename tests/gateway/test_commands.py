@@ -28,7 +28,7 @@ async def test_dev_serves_fanout_over_a2a_once_the_config_says_so(site, fleet, a
 WITHOUT_THE_EXTRA = """
 import sys
 sys.modules.update(dict.fromkeys(["a2a", "jwt", "cryptography", "starlette", "uvicorn"]))
-import countermand.runtime.plugin
+import countermand.worker.plugin
 from countermand.cli import main
 main()
 """

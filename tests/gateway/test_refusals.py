@@ -8,7 +8,7 @@ from temporalio.service import RetryConfig
 from countermand import connect
 from countermand.gateway.a2a.app import Gateway
 from countermand.gateway.a2a.server import serving
-from countermand.runtime.local import local_temporal
+from countermand.ops.local_server import local_temporal
 from tests.gateway import delegations
 from tests.gateway.harness import MODULE, envelope, message, ours, state
 from tests.support.fleet import eventually

@@ -2,8 +2,8 @@ import logging
 
 from countermand.gateway.a2a.app import Gateway
 from countermand.gateway.a2a.server import serving
-from countermand.runtime.worker import running
 from countermand.testing import Behaviour
+from countermand.worker.serve import running
 from tests.gateway import delegations
 from tests.gateway.harness import message, ours, result, said, state
 from tests.support.fleet import eventually

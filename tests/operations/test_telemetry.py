@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from countermand.runtime.local import free_port
+from countermand.ops.local_server import free_port
 from countermand.testing import Behaviour
 from countermand.testing.loopback import Loopback
 from demos.bank import Fault

@@ -1,8 +1,7 @@
 """The promises, as checks that a simulated run makes on itself as it goes."""
 
 from countermand.model import winddown
-from countermand.model.outcome import outcome_of
-from countermand.model.survey import walk
+from countermand.model.outcome import outcome_of, walk
 from countermand.model.values import Reason
 
 _SLACK = 10

@@ -7,13 +7,13 @@ while a reader of history takes them in order, and sees the journal's page only 
 from dataclasses import dataclass, field
 from functools import partial
 
-from countermand.model import aftermath, winddown
+from countermand.model import recovery, winddown
 from countermand.model.entry import Entry
-from countermand.model.events import Narrator
+from countermand.model.events import EventBuilder
 from countermand.model.ledger import Ledger
-from countermand.model.messages import Notice, Repair, Sighting
-from countermand.model.news import hear, take_notice
+from countermand.model.messages import ChildSnapshot, Notice, Repair
 from countermand.model.outcome import outcome_of, unclean
+from countermand.model.reports import apply_report, take_notice
 from countermand.model.values import Reason
 from tests.properties import promises
 from tests.properties.cases import Tape
@@ -34,7 +34,7 @@ class Simulation:
     def __init__(self, content):
         self.tape, self.now = Tape(content), 0.0
         self.ledger = Ledger(Entry(key="r", kind="delegation", owner="run", phase="running"))
-        self.reader = Narrator()
+        self.reader = EventBuilder()
         self.facts: dict[str, Fact] = {}
         self.undoing: list[Entry] = []
         self.reasons: dict[str, Reason] = {}
@@ -66,7 +66,7 @@ class Simulation:
             self._task()
         if not self._is_over() and tape.once_in(4):
             self._events(seen=False)
-            aftermath.orphan(self.reader.ledger, "was terminated", self.now)
+            recovery.orphan(self.reader.ledger, "was terminated", self.now)
         else:
             self._settle()
         self._record(self.reader.ledger)
@@ -101,7 +101,7 @@ class Simulation:
         self.reader.ledger = Ledger.restore(estate.model_copy(deep=True))
         self.ledger, self.following, self.undoing = Ledger.restore(estate), True, []
         self.ledger.moment = lambda: self._tasks
-        aftermath.take_over(self.ledger, self.now + GRACE)
+        recovery.take_over(self.ledger, self.now + GRACE)
         for entry in self._own():
             if entry.undo_state == "running":
                 self.ledger.change(entry, undo_state=None)
@@ -120,7 +120,7 @@ class Simulation:
         ledger, faults = self.ledger, unclean(self.ledger, self.root)
         if self.undoing:
             return self._undo_ends(works=True)
-        for child in aftermath.unsettled_children(ledger):
+        for child in recovery.unsettled_children(ledger):
             if child.live or not all(map(ledger.owns, unclean(ledger, child))):
                 return self._look_in(self.facts[child.key])
         entry = next((each for each in faults if each.live), faults[0])
@@ -135,14 +135,14 @@ class Simulation:
             self.now = self.wake_at
             return None
         action = "retry" if entry.undo_state == "failed" else "resolve"
-        return aftermath.repair(ledger, Repair(action=action, keys=[entry.key], note="by hand"))
+        return recovery.repair(ledger, Repair(action=action, keys=[entry.key], note="by hand"))
 
     def _look_in(self, child):
         child.settle("canceled") if child.working else child.mend()
-        sighting = Sighting(key=child.key, ledger=child.ledger.snapshot(), closed=True)
-        aftermath.learn(self.reader.ledger, sighting.model_copy(deep=True))
-        with self.ledger.hearing([child.key]):
-            aftermath.learn(self.ledger, sighting)
+        sighting = ChildSnapshot(key=child.key, ledger=child.ledger.snapshot(), closed=True)
+        recovery.apply_snapshot(self.reader.ledger, sighting.model_copy(deep=True))
+        with self.ledger.applying_news([child.key]):
+            recovery.apply_snapshot(self.ledger, sighting)
 
     def _record(self, ledger):
         self.outcomes.append(outcome := outcome_of(ledger))
@@ -223,14 +223,14 @@ class Simulation:
         way.append(partial(self._hear, report))
 
     def _hear(self, report):
-        with self.ledger.hearing([report.key]):
-            hear(self.ledger, report)
+        with self.ledger.applying_news([report.key]):
+            apply_report(self.ledger, report)
         entry = self.ledger.entries[report.key]
         if entry.phase == "queued" and report.turn == entry.turn:
             self.ledger.change(entry, turn=entry.turn + 1)
 
     def _notice(self, notice):
-        with self.ledger.hearing([notice.key]):
+        with self.ledger.applying_news([notice.key]):
             take_notice(self.ledger, notice)
 
     def _undo_ends(self, works=False):

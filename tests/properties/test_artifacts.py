@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from countermand.agents.a2a.output import Output
 from countermand.agents.a2a.wire import Piece, Update
+from countermand.agents.output import Output
 from countermand.model.transcript import Chunk, Transcript, coalesce
 from countermand.model.values import Part
 from tests.properties.cases import Tape, cases

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from countermand.model import standing, winddown
-from countermand.model.survey import walk
+from countermand.model import entry_status, winddown
+from countermand.model.outcome import walk
 from tests.properties.cases import cases
 from tests.properties.simulation import Simulation
 
@@ -57,7 +57,7 @@ def _tells_one_at_a_time(plan):
         (winddown, "plan", _tells_one_at_a_time, "has not been told"),
         (winddown, "plan", lambda plan: lambda ledger, now: plan(ledger, now + 99), "before"),
         (winddown, "owes_undo", lambda owes: lambda e: owes(e) and e.order < (3,), "later"),
-        (standing, "is_unclean", lambda real: lambda e: real(e) and not e.live, "clean, but"),
+        (entry_status, "is_unclean", lambda real: lambda e: real(e) and not e.live, "clean, but"),
         (winddown, "can_be_adopted", lambda real: lambda e: real(e) and e.adopt, "not undone"),
     ],
 )

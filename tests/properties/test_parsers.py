@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from countermand import ConfigError
 from countermand.agents.a2a import dialects
 from countermand.agents.a2a.agno.dialect import Agno
-from countermand.agents.a2a.follow import ending
-from countermand.agents.a2a.output import Output
-from countermand.agents.a2a.trouble import Trouble, refusal
 from countermand.agents.acp import output as acp_output
 from countermand.agents.acp.wire import Scrubber, Wire, fields
+from countermand.agents.errors import AgentError, refusal
+from countermand.agents.following import ending
+from countermand.agents.output import Output
 from countermand.model.calls import Report
 from countermand.model.durations import seconds
 from countermand.model.messages import CancelRequest
@@ -141,7 +141,7 @@ def test_an_a2a_reply_is_read_or_is_a_broken_reply(tape):
     kind, result = tape.one(*DIALECTS), tape.one(*RESULTS)
     dialect = kind("http://127.0.0.1:1/a2a/agents/x")
     document = spoilt(result if kind is dialects.HttpJson else {"result": result}, tape)
-    with suppress(Trouble):
+    with suppress(AgentError):
         update = tape.one(dialect.event, dialect.task)(document)
         assert_storable(report := ending(update, Output(limit=10**6)))
         text = json.dumps(document).lower()

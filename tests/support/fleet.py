@@ -13,7 +13,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 import countermand
-from countermand.runtime.worker import running
+from countermand.worker.serve import running
 
 ROOT = Path(__file__).parents[2]
 

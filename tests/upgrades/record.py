@@ -20,9 +20,9 @@ from countermand.client.history import History
 from countermand.client.rpc import until_closed
 from countermand.model import names
 from countermand.model.outcome import outcome_of
-from countermand.runtime import logs
-from countermand.runtime.worker import running
 from countermand.testing import Behaviour, SimulatedAgent, local_temporal
+from countermand.worker import logs
+from countermand.worker.serve import running
 from tests.support.fleet import ROOT, effects, eventually, reset, shown
 from tests.upgrades import delegations, recordings
 
@@ -58,7 +58,7 @@ class Recorder:
         handle = temporal.get_workflow_handle(id)
         while True:  # Until the history has stood still for as long as it takes to read it twice.
             history = await handle.fetch_history()
-            ledger = (await History(temporal, id).read()).narrator.ledger
+            ledger = (await History(temporal, id).read()).builder.ledger
             if len((await handle.fetch_history()).events) == len(history.events):
                 break
         described = await handle.describe()

@@ -15,9 +15,8 @@ from countermand import Outcome, UsageError
 from countermand.client import artifacts
 from countermand.client.history import History
 from countermand.model import names
-from countermand.model.outcome import outcome_of
-from countermand.model.survey import walk
-from countermand.runtime.replay import Rehearsal
+from countermand.model.outcome import outcome_of, walk
+from countermand.ops.replay import ReplayCheck
 from countermand.settings.config import load
 from countermand.settings.converter import extend
 from tests.upgrades import delegations
@@ -66,7 +65,7 @@ def known_to(old, new):
 
 @every_recording
 async def test_this_version_takes_the_run_over_and_reads_it_as_before(path, config):
-    recording, rehearsal = Recording.load(path), Rehearsal([delegations], config, NAMESPACE)
+    recording, rehearsal = Recording.load(path), ReplayCheck([delegations], config, NAMESPACE)
     assert (await rehearsal.check(recording.history)).problem is None
     if recording.told is not None:
         told = outcome_of((await read_journal(recording.history, config)).ledger)

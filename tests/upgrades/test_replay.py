@@ -6,7 +6,7 @@ from types import ModuleType
 
 import pytest
 
-from countermand.runtime.replay import Rehearsal, histories
+from countermand.ops.replay import ReplayCheck, histories
 from countermand.testing import Behaviour
 from tests.support.fleet import eventually, shown
 
@@ -63,7 +63,7 @@ async def test_each_kind_of_change_is_judged(fleet, booking, monkeypatch):
     [history] = await open_runs(client, 1)
 
     async def problem(old, new, config=client.config):
-        rehearsal = Rehearsal([version(monkeypatch, old, new)], config, "default")
+        rehearsal = ReplayCheck([version(monkeypatch, old, new)], config, "default")
         return (await rehearsal.check(history)).problem
 
     assert await problem("", "") is None
@@ -90,7 +90,7 @@ async def test_a_follow_up_needs_the_undo_that_it_still_owes(fleet, agent, monke
     await run.retry()
     client = await fleet.client()
     [history] = await open_runs(client, 1)
-    rehearsal = Rehearsal([version(monkeypatch, "refund", "repay")], client.config, "default")
+    rehearsal = ReplayCheck([version(monkeypatch, "refund", "repay")], client.config, "default")
     problem = (await rehearsal.check(history)).problem
     assert problem == "pay may need its undo 'refund', which these modules lack"
 

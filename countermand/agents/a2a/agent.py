@@ -5,14 +5,14 @@ from time import monotonic
 
 from countermand.agents.a2a.agno.dialect import Agno
 from countermand.agents.a2a.agno.run import AgnoFollower, AgnoStopper
+from countermand.agents.a2a.client import Peer
 from countermand.agents.a2a.dialects import Dialect
-from countermand.agents.a2a.follow import Follower
-from countermand.agents.a2a.peer import Peer
 from countermand.agents.a2a.settings import A2ASettings
-from countermand.agents.a2a.stop import Stopper, heading
-from countermand.agents.a2a.tasks import Emit, relay
-from countermand.agents.a2a.trouble import Trouble
 from countermand.agents.base import Reports
+from countermand.agents.concurrency import Emit, relay
+from countermand.agents.errors import AgentError
+from countermand.agents.following import Follower
+from countermand.agents.stopping import Stopper, heading
 from countermand.model.calls import Call, Report
 from countermand.model.errors import describe
 
@@ -31,11 +31,11 @@ class A2AAgent:
     async def prepare(self) -> Report | None:
         try:
             await self.peer.dialect()
-        except Trouble as trouble:
+        except AgentError as error:
             # Reading a card starts no work, so any passing failure may be retried.
-            passing = trouble.kind in ("no answer", "internal error", "rate limited")
-            retry_in = trouble.retry_in or 0 if passing else trouble.retry_in
-            return Report(state="unsent", detail=str(trouble), retry_in=retry_in)
+            passing = error.kind in ("no answer", "internal error", "rate limited")
+            retry_in = error.retry_in or 0 if passing else error.retry_in
+            return Report(state="unsent", detail=str(error), retry_in=retry_in)
         return None
 
     def start(self, call: Call) -> Reports:
@@ -64,7 +64,7 @@ class A2AAgent:
             said = None
             if not self.peer.known:
                 emit(Report(obstacle="unreachable: no answer to the request for its card"))
-            while isinstance(found := await self._dialect(), Trouble):
+            while isinstance(found := await self._dialect(), AgentError):
                 if said != (obstacle := f"{heading(found)}: no cancel could be sent: {found}"):
                     emit(Report(obstacle=(said := obstacle)))
                 await asyncio.sleep(_CARD_RETRY_SECONDS)
@@ -77,16 +77,16 @@ class A2AAgent:
     async def aclose(self) -> None:
         await self.peer.aclose()
 
-    async def _dialect(self) -> Dialect | Trouble:
+    async def _dialect(self) -> Dialect | AgentError:
         try:
             return await self.peer.dialect()
-        except Trouble as trouble:
-            return trouble
+        except AgentError as error:
+            return error
 
     async def _follower(self, call: Call, emit: Emit) -> Follower:
         """The task may exist, so a card that cannot be read is waited for, and is not `unsent`."""
         limit = monotonic() + self.peer.settings.patience
-        while isinstance(found := await self._dialect(), Trouble):
+        while isinstance(found := await self._dialect(), AgentError):
             if monotonic() > limit:
                 raise found
             await asyncio.sleep(_CARD_RETRY_SECONDS)
@@ -94,4 +94,4 @@ class A2AAgent:
 
 
 def _fault(error: Exception) -> Report:
-    return Report(fault=str(error) if isinstance(error, Trouble) else describe(error))
+    return Report(fault=str(error) if isinstance(error, AgentError) else describe(error))

@@ -10,8 +10,8 @@ from countermand.agents.a2a.agno.dialect import ROUTE, Agno
 from countermand.agents.a2a.dialects import Dialect, HttpJson, JsonRpc, JsonRpc03
 from countermand.agents.a2a.http import Http, Request
 from countermand.agents.a2a.settings import A2ASettings, DialectName
-from countermand.agents.a2a.trouble import Trouble
 from countermand.agents.a2a.wire import Json
+from countermand.agents.errors import AgentError
 
 # In order of preference: 1.0 can look up a lost send.
 _DIALECTS: dict[DialectName, type[Dialect]] = {
@@ -33,8 +33,8 @@ async def discover(http: Http, settings: A2ASettings) -> tuple[Dialect, bool]:
         return _DIALECTS[settings.dialect](settings.endpoint), True
     try:
         card = await _fetch(http, settings.a2a)
-    except Trouble as trouble:
-        if not settings.dialect or trouble.kind in ("no connection", "no answer", "rate limited"):
+    except AgentError as error:
+        if not settings.dialect or error.kind in ("no connection", "no answer", "rate limited"):
             raise
         card = {}
     offers = list(_offers(card))
@@ -42,7 +42,7 @@ async def discover(http: Http, settings: A2ASettings) -> tuple[Dialect, bool]:
     chosen = next((offer for name in wanted for offer in offers if offer.dialect == name), None)
     if chosen is None:
         if not settings.dialect:
-            raise Trouble(
+            raise AgentError(
                 "misconfigured",
                 "its card offers neither JSON-RPC nor HTTP+JSON 1.0; set dialect if it speaks one",
             )
@@ -64,17 +64,19 @@ async def _fetch(http: Http, url: str) -> Json:
     for index, place in enumerate(places):
         try:
             card = await http.fetch(Request("GET", place, headers={"A2A-Version": "1.0"}))
-        except Trouble as trouble:
-            if trouble.kind in ("not found", "unsupported", "rejected"):
+        except AgentError as error:
+            if error.kind in ("not found", "unsupported", "rejected"):
                 continue
-            raise Trouble(trouble.kind, f"its card: {trouble.detail}", trouble.retry_in) from None
+            raise AgentError(error.kind, f"its card: {error.detail}", error.retry_in) from None
         if not isinstance(card, dict):
-            raise Trouble("broken reply", f"the card at {place} is not a JSON object")
+            raise AgentError("broken reply", f"the card at {place} is not a JSON object")
         # The host's own card may be that of another agent than the one at this path.
         path = httpx.URL(base).path
         if index < 2 or any(offer.url.rstrip("/").endswith(path) for offer in _offers(card)):
             return card
-    raise Trouble("misconfigured", f"no agent card at {places[0]}; correct the URL or set dialect")
+    raise AgentError(
+        "misconfigured", f"no agent card at {places[0]}; correct the URL or set dialect"
+    )
 
 
 def _offers(card: Json) -> Iterator[_Offer]:
@@ -108,9 +110,9 @@ def _resolve(named: str, configured: str) -> str:
     try:
         url = base.join(named)
     except (httpx.InvalidURL, ValueError):
-        raise Trouble("broken reply", "its card names an invalid URL; set endpoint") from None
+        raise AgentError("broken reply", "its card names an invalid URL; set endpoint") from None
     if url.scheme not in ("http", "https"):
-        raise Trouble("broken reply", "its card names a URL that is not HTTP; set endpoint")
+        raise AgentError("broken reply", "its card names a URL that is not HTTP; set endpoint")
     if url.host in ("0.0.0.0", "::"):
         # The address that the server listens on, not one that can be called.
         url = url.copy_with(scheme=base.scheme, netloc=base.netloc)

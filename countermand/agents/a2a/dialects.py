@@ -7,8 +7,8 @@ from urllib.parse import quote, urlencode
 from countermand.agents.a2a import metadata, wire
 from countermand.agents.a2a.http import Request
 from countermand.agents.a2a.settings import DialectName
-from countermand.agents.a2a.trouble import Trouble
 from countermand.agents.a2a.wire import Json, Update, present
+from countermand.agents.errors import AgentError
 from countermand.model.calls import Call
 
 _VERSION_1_0 = {"A2A-Version": "1.0"}
@@ -35,11 +35,11 @@ class Dialect(ABC):
     def cancel(self, call: Call) -> Request: ...
 
     def listing(self, context_id: str, page: str | None) -> Request:
-        raise Trouble("unsupported", f"{self.name} cannot list tasks")
+        raise AgentError("unsupported", f"{self.name} cannot list tasks")
 
     def result(self, document: Any) -> Any:
         if not isinstance(document, dict) or "result" not in document:
-            raise Trouble("broken reply", "it is not a JSON-RPC response")
+            raise AgentError("broken reply", "it is not a JSON-RPC response")
         return document["result"]
 
     def event(self, document: Any) -> Update:

@@ -15,7 +15,7 @@ from httpx_sse import EventSource
 from countermand.agents.a2a import credentials
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.a2a.transport import FRESH, WRITTEN, Connections
-from countermand.agents.a2a.trouble import Trouble, refusal
+from countermand.agents.errors import AgentError, refusal
 from countermand.model.errors import ConfigError
 
 _REDIRECTS = 5
@@ -47,7 +47,7 @@ class _Limited(httpx.AsyncByteStream):
         async for block in self._stream:
             self.count += len(block)
             if self.count > self._limit:
-                raise Trouble("broken reply", f"it is longer than {self._limit:,} bytes")
+                raise AgentError("broken reply", f"it is longer than {self._limit:,} bytes")
             yield block
 
     async def aclose(self) -> None:
@@ -72,7 +72,7 @@ class Http:
         """Refuse a URL that the config did not name, if credentials would go with it."""
         origin = credentials.origin(url)
         if self._trusted is not None and origin not in self._trusted:
-            raise Trouble(
+            raise AgentError(
                 "misconfigured",
                 f"{named_by} names {origin}, which is not sent this agent's credentials; "
                 "add it to trust_origins, or set endpoint",
@@ -83,7 +83,7 @@ class Http:
         async with aclosing(self.documents(request)) as documents:
             async for document in documents:
                 return document
-        raise Trouble("broken reply", "it is empty")
+        raise AgentError("broken reply", "it is empty")
 
     async def documents(self, request: Request) -> AsyncGenerator[Any, None]:
         """Each event of a stream, or else the body. Agents answer with either, asked or not."""
@@ -97,7 +97,7 @@ class Http:
             if not response.is_success:
                 raise await _failure(response)
             if _is_compressed(response):
-                raise Trouble("broken reply", "it is compressed, which was not asked for")
+                raise AgentError("broken reply", "it is compressed, which was not asked for")
             if "text/event-stream" in response.headers.get("content-type", ""):
                 async with aclosing(EventSource(response).aiter_sse()) as events:
                     async for event in events:
@@ -108,10 +108,10 @@ class Http:
                 text = (await response.aread()).decode("utf-8-sig", errors="replace")
                 yield _parse(credentials.scrub(text, distinctive), "the body")
         except httpx.HTTPError as error:
-            raise Trouble("no answer", f"the reply broke off: {type(error).__name__}") from None
-        except Trouble as trouble:
+            raise AgentError("no answer", f"the reply broke off: {type(error).__name__}") from None
+        except AgentError as trouble:
             detail = credentials.scrub(trouble.detail, secrets)
-            raise Trouble(trouble.kind, detail, trouble.retry_in, trouble.in_doubt) from None
+            raise AgentError(trouble.kind, detail, trouble.retry_in, trouble.in_doubt) from None
         finally:
             await response.aclose()
 
@@ -123,7 +123,7 @@ class Http:
                 return response
             await response.aclose()
             if request.method != "GET" and response.status_code not in (307, 308):
-                raise Trouble(
+                raise AgentError(
                     "broken reply" if response.status_code == 303 else "misconfigured",
                     f"HTTP {response.status_code} redirects a POST; set endpoint to the final URL",
                     in_doubt=response.status_code != 301,  # The others may follow an action.
@@ -131,9 +131,9 @@ class Http:
             try:
                 url = str(_parsed(url).join(response.headers["location"]))
             except (httpx.InvalidURL, ValueError):
-                raise Trouble("misconfigured", "it redirects to no valid URL") from None
+                raise AgentError("misconfigured", "it redirects to no valid URL") from None
             self.vet(url, "a redirect")
-        raise Trouble("misconfigured", f"more than {_REDIRECTS} redirects")
+        raise AgentError("misconfigured", f"more than {_REDIRECTS} redirects")
 
     async def _send(self, request: Request, url: str, fresh: bool) -> httpx.Response:
         client = self._client or self._connect()
@@ -168,16 +168,16 @@ class Http:
         except httpx.TransportError as error:
             if not written:
                 cause = f"{credentials.origin(url)}: {error}"
-                raise Trouble("no connection", cause, retry_in=0) from None
+                raise AgentError("no connection", cause, retry_in=0) from None
             if fresh:
-                raise Trouble("no answer", f"the connection broke: {error}") from None
+                raise AgentError("no answer", f"the connection broke: {error}") from None
         except Exception as error:
             # From the user's own Auth, whose errors may quote a secret.
             cause = f"{'auth' if self._settings.auth else 'the request'} raised "
             cause += type(error).__name__
             if written:
-                raise Trouble("no answer", cause) from None
-            raise Trouble("not authorized", cause, retry_in=0) from None
+                raise AgentError("no answer", cause) from None
+            raise AgentError("not authorized", cause, retry_in=0) from None
         # The server may have closed the idle connection.
         return await self._send(request, url, fresh=True)
 
@@ -190,7 +190,7 @@ class Http:
             self._transport = Connections(credentials.tls(self._settings))
             self._client = httpx.AsyncClient(transport=self._transport, auth=auth, timeout=None)
         except ConfigError as error:
-            raise Trouble("misconfigured", str(error)) from None
+            raise AgentError("misconfigured", str(error)) from None
         return self._client
 
 
@@ -206,18 +206,18 @@ def _parse(text: str, what: str) -> Any:
         document = json.loads(text, strict=False)
     except (ValueError, RecursionError):
         found = "HTML, not JSON" if text.lstrip().startswith("<") else "truncated or not JSON"
-        raise Trouble("broken reply", f"{what} is {found}") from None
+        raise AgentError("broken reply", f"{what} is {found}") from None
     if trouble := refusal(200, document):
         raise trouble
     return document
 
 
-async def _failure(response: httpx.Response) -> Trouble:
+async def _failure(response: httpx.Response) -> AgentError:
     body = None
     if not _is_compressed(response):
-        with suppress(ValueError, RecursionError, Trouble, httpx.HTTPError):
+        with suppress(ValueError, RecursionError, AgentError, httpx.HTTPError):
             body = json.loads(await response.aread())
-    trouble = refusal(response.status_code, body) or Trouble("broken reply", "no status")
+    trouble = refusal(response.status_code, body) or AgentError("broken reply", "no status")
     if trouble.kind == "rate limited":
         trouble.retry_in = _retry_after(response.headers.get("retry-after", ""))
     return trouble

@@ -8,9 +8,9 @@ from contextlib import aclosing, suppress
 from typing import Literal
 
 from countermand.agents.a2a.agent import A2AAgent
-from countermand.agents.a2a.tasks import end
-from countermand.agents.a2a.trouble import Trouble
 from countermand.agents.base import Reports
+from countermand.agents.concurrency import cancel_all
+from countermand.agents.errors import AgentError
 from countermand.model.calls import ENDED, Call, Report
 from countermand.model.errors import Unavailable
 from countermand.model.transcript import Transcript
@@ -39,7 +39,7 @@ class Findings(Record):
     detail: str | None
 
 
-class _Heard:
+class _ReportSum:
     """The sum of one generator's reports."""
 
     def __init__(self, reports: Reports, changed: asyncio.Event) -> None:
@@ -79,13 +79,13 @@ async def probe(
 
     key = f"probe-{uuid.uuid4().hex}"
     call = Call(key=key, agent=agent.name, run=key, context_id=key, parts=[Part(text=message)])
-    watcher = _Heard(agent.start(call), changed)
+    watcher = _ReportSum(agent.start(call), changed)
     alarm = asyncio.create_task(interrupted.wait())
     alarm.add_done_callback(lambda _: changed.set())
     tasks: list[asyncio.Task[object]] = [watcher.task, alarm]
     stopper = None
 
-    async def stop(seconds: float) -> _Heard:
+    async def stop(seconds: float) -> _ReportSum:
         named = watcher.known.task_id
         fields = {
             "task_id": named,
@@ -93,7 +93,7 @@ async def probe(
             "reason": Reason(code="client-requested", by="countermand probe"),
             "stop_by": time.time() + seconds,
         }
-        heard = _Heard(agent.stop(call.model_copy(update=fields)), changed)
+        heard = _ReportSum(agent.stop(call.model_copy(update=fields)), changed)
         tasks.append(heard.task)
 
         def ended() -> bool:
@@ -107,7 +107,7 @@ async def probe(
             lambda: ended() or named_since() or (heard.task.done() and watcher.task.done()), seconds
         )
         if named_since() and not ended():
-            await end([heard.task])
+            await cancel_all([heard.task])
             return await stop(max(limit - time.monotonic(), _LEAST_GRACE))
         return heard
 
@@ -119,14 +119,14 @@ async def probe(
             if stopper.ended_at:
                 await until(watcher.task.done, _LAST_WORD_SECONDS)
     finally:
-        await end(tasks)
+        await cancel_all(tasks)
     if watcher.known.state == "unsent":
         raise Unavailable(f"{agent.name} took no task: {watcher.known.detail}")
     return await _findings(agent, call, watcher, stopper, asked_at)
 
 
 async def _findings(
-    agent: A2AAgent, call: Call, watcher: _Heard, stopper: _Heard | None, asked_at: float
+    agent: A2AAgent, call: Call, watcher: _ReportSum, stopper: _ReportSum | None, asked_at: float
 ) -> Findings:
     ends = [heard for heard in (watcher, stopper) if heard and heard.ended_at]
     state = ends[0].known.state if ends else None
@@ -168,12 +168,12 @@ async def _findings(
 async def _keeps_output(agent: A2AAgent, call: Call) -> bool:
     try:
         return bool(call.task_id) and any(p.parts for p in (await agent.peer.get(call)).pieces)
-    except Trouble:
+    except AgentError:
         return False
 
 
 async def _can_look_up(agent: A2AAgent, call: Call) -> bool:
     try:
         return await agent.peer.find(call) is not None
-    except Trouble:
+    except AgentError:
         return False

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from countermand.agents.a2a import metadata
-from countermand.agents.a2a.trouble import Trouble
+from countermand.agents.errors import AgentError
 from countermand.model.calls import ENDED, TaskState
 from countermand.model.errors import clip
 from countermand.model.values import Part, Spend
@@ -95,7 +95,7 @@ def read(result: Any) -> Update:
         update.usage = metadata.usage(body.get("metadata"))
         update.unclean = _line(metadata.unclean(body.get("metadata")))
     else:
-        raise Trouble("broken reply", "the result is not a task, a message or an event")
+        raise AgentError("broken reply", "the result is not a task, a message or an event")
     update.context_id = _id(body.get("contextId"))
     return update
 
@@ -105,7 +105,7 @@ def _with_status(body: Json) -> Update:
     message = _object(status.get("message") or {}, "the status message")
     word = str(status.get("state")).lower().removeprefix("task_state_").replace("_", "-")
     if word not in _STATES:
-        raise Trouble("broken reply", f"unknown task state {status.get('state')!r:.80}")
+        raise AgentError("broken reply", f"unknown task state {status.get('state')!r:.80}")
     whole = body.get("id") is not None and body.get("kind") != "status-update"
     update = Update(
         "task" if whole else "status",
@@ -114,7 +114,7 @@ def _with_status(body: Json) -> Update:
         said=_parts(message),
     )
     if update.task_id is None:
-        raise Trouble("broken reply", "the task has no id")
+        raise AgentError("broken reply", "the task has no id")
     update.note = _as_text(update.said)
     update.stamp = f"{status.get('timestamp')} {message.get('messageId')} {update.note}"
     if word in ("auth-required", "rejected"):
@@ -168,7 +168,7 @@ def _part(part: Json) -> Part:
         if isinstance(content, str):
             return Part.model_validate({name: _encodable(content), **labels})
         if content is not None:
-            raise Trouble("broken reply", f"the {name} of a part is not a string")
+            raise AgentError("broken reply", f"the {name} of a part is not a string")
     if "data" not in part:
         return Part(text="")
     return Part.model_validate({"data": _plain(part["data"]), **labels})
@@ -181,14 +181,14 @@ def _as_text(parts: list[Part]) -> str | None:
 
 def _object(value: Any, what: str) -> Json:
     if not isinstance(value, dict):
-        raise Trouble("broken reply", f"{what} is not a JSON object")
+        raise AgentError("broken reply", f"{what} is not a JSON object")
     return value
 
 
 def _list(owner: Json, name: str) -> list[Any]:
     value = owner.get(name) or []
     if not isinstance(value, list):
-        raise Trouble("broken reply", f"{name} is not a list")
+        raise AgentError("broken reply", f"{name} is not a list")
     return value
 
 
@@ -196,7 +196,9 @@ def _id(value: Any) -> str | None:
     if value is None or value == "":
         return None
     if not isinstance(value, str | int) or len(str(value)) > _LONGEST_ID:
-        raise Trouble("broken reply", f"an id is not a string of at most {_LONGEST_ID} characters")
+        raise AgentError(
+            "broken reply", f"an id is not a string of at most {_LONGEST_ID} characters"
+        )
     return _encodable(str(value))
 
 
@@ -210,7 +212,7 @@ def _encodable(text: str) -> str:
 
 def _plain(value: Any, depth: int = 0) -> Any:
     if depth > _DEEPEST:
-        raise Trouble("broken reply", f"a data part is nested more than {_DEEPEST} deep")
+        raise AgentError("broken reply", f"a data part is nested more than {_DEEPEST} deep")
     if isinstance(value, str):
         return _encodable(value)
     if isinstance(value, float):

@@ -6,8 +6,8 @@ import shutil
 import time
 from contextlib import suppress
 
-from countermand.agents.acp import receipts
-from countermand.agents.acp.receipts import Receipt
+from countermand.agents.acp import exit_records
+from countermand.agents.acp.exit_records import ExitRecord
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.acp.turn import KILL, OUTLIVED, Turn
 from countermand.agents.base import Reports
@@ -47,13 +47,13 @@ class ACPAgent:
         if self._prune_at <= time.monotonic():
             self._prune_at = time.monotonic() + _PRUNE_EVERY
             with suppress(OSError):
-                await asyncio.to_thread(receipts.prune)
+                await asyncio.to_thread(exit_records.prune)
         return None
 
     async def start(self, call: Call) -> Reports:
         try:
             turn = self._turn(call)
-            first_time = turn.receipt.claim()
+            first_time = turn.record.claim()
         except (UsageError, OSError) as error:
             yield self._unsent(error)
             return
@@ -74,27 +74,27 @@ class ACPAgent:
         finally:
             if report is not turn.end:
                 go.set()
-                await self._let_go(turn)
+                await self._release(turn)
 
     async def watch(self, call: Call) -> Reports:
         """A session cannot be joined, so this ends what is left of it and says so."""
         if turn := self._turns.get(call.key):
-            await self._let_go(turn)
+            await self._release(turn)
             if turn.end and turn.end.state and not (turn.cancel_sent or turn.end.killed):
                 yield _with_output(turn, turn.end)
                 return
-        if (receipt := _receipt(call)) is None:
+        if (record := _record(call)) is None:
             yield Report(fault=_ELSEWHERE)
             return
-        if not await _sweep(receipt, KILL):
+        if not await _kill_and_wait(record, KILL):
             yield Report(fault=_NO_RECEIPT)
             return
-        if self._settings.lost_send == "resend" and not receipt.durable:
+        if self._settings.lost_send == "resend" and not record.durable:
             with suppress(OSError):
-                receipt.discard()
+                record.discard()
                 self._turns.pop(call.key, None)
-        if receipt.claimed:
-            end = _killed(receipt, "failed", f"{_SWEPT}; the prompt is not repeated")
+        if record.claimed:
+            end = _killed(record, "failed", f"{_SWEPT}; the prompt is not repeated")
         else:
             end = Report(state="resend", detail=_SWEPT)
         yield _with_output(turn, end) if turn and end.state == "failed" else end
@@ -115,22 +115,22 @@ class ACPAgent:
             if turn.end and not turn.end.fault:
                 yield _with_output(turn, turn.end)
                 return
-        receipt = _receipt(call)
-        if call.task_id is None and not turn and not (receipt and receipt.lost):
+        record = _record(call)
+        if call.task_id is None and not turn and not (record and record.lost):
             # A live worker may be about to report the task, and can stop it more gently.
             yield Report(obstacle="send lost: no worker has reported the agent's process")
-        elif receipt is None:
+        elif record is None:
             yield Report(obstacle=f"unreachable: {_ELSEWHERE}")
         else:
             fault = turn.end.fault if turn and turn.end else None
-            if not receipt.gone:
+            if not record.gone:
                 yield Report(obstacle=f"unreachable: {fault or _NO_RECEIPT}")
-            if await _sweep(receipt, stop_by - time.time()):
-                end = _killed(receipt, "canceled", None if turn else _SWEPT)
+            if await _kill_and_wait(record, stop_by - time.time()):
+                end = _killed(record, "canceled", None if turn else _SWEPT)
                 yield _with_output(turn, end) if turn else end
 
     async def aclose(self) -> None:
-        await asyncio.gather(*map(self._let_go, list(self._runs)))
+        await asyncio.gather(*map(self._release, list(self._runs)))
         self._turns.clear()
 
     def _turn(self, call: Call) -> Turn:
@@ -144,7 +144,7 @@ class ACPAgent:
                 f"its cwd {cwd} is not a folder on this worker's host; create it in an earlier "
                 "step, and pin both to one host"
             )
-        return Turn(call, self._settings, command, cwd, Receipt(call.key))
+        return Turn(call, self._settings, command, cwd, ExitRecord(call.key))
 
     def _command(self) -> list[str]:
         """The command, with its program looked up from the worker's folder and not the agent's."""
@@ -162,9 +162,9 @@ class ACPAgent:
     def _unsent(self, error: Exception) -> Report:
         return Report(state="unsent", detail=clip(f"agent {self._name}: {error}"))
 
-    async def _let_go(self, turn: Turn) -> None:
+    async def _release(self, turn: Turn) -> None:
         """End a turn whose reports nobody reads any more."""
-        turn.receipt.mark_lost()
+        turn.record.mark_lost()
         turn.session.questions.drop()
         turn.stop(Reason(code="orphaned", note="the worker can no longer follow it"), _PARTING)
         if run := self._runs.get(turn):
@@ -183,26 +183,26 @@ class ACPAgent:
         asyncio.get_running_loop().call_later(_REMEMBERED, forget)
 
 
-def _receipt(call: Call) -> Receipt | None:
+def _record(call: Call) -> ExitRecord | None:
     """The task's receipt, if it was started on this host."""
     if os.name == "posix":
         with suppress(OSError):
-            if (receipt := Receipt(call.key)).claimed:
-                return receipt
+            if (record := ExitRecord(call.key)).claimed:
+                return record
     return None
 
 
-async def _sweep(receipt: Receipt, seconds: float) -> bool:
+async def _kill_and_wait(record: ExitRecord, seconds: float) -> bool:
     """Have the task's reaper kill its tree, and say whether it has done so in time."""
-    receipt.ask_to_end()
+    record.ask_to_end()
     deadline = time.monotonic() + seconds
-    while not receipt.gone and time.monotonic() < deadline:
+    while not record.gone and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
-    return receipt.gone
+    return record.gone
 
 
-def _killed(receipt: Receipt, state: TaskState, detail: str | None) -> Report:
-    unclean = OUTLIVED if receipt.durable else None
+def _killed(record: ExitRecord, state: TaskState, detail: str | None) -> Report:
+    unclean = OUTLIVED if record.durable else None
     return Report(state=state, killed=True, detail=detail, unclean=unclean)
 
 

@@ -14,8 +14,8 @@ from countermand.agents.acp.wire import (
     CANCEL_REQUEST,
     CANCELLED,
     METHOD_NOT_FOUND,
-    Exchange,
     Json,
+    PendingRequest,
     Scrubber,
     Wire,
     fields,
@@ -52,7 +52,7 @@ class Session:
         self._policy = policy
         self._accepted: list[str] = []
         self._closable = False
-        self._prompt: Exchange | None = None
+        self._prompt: PendingRequest | None = None
         self._running = False
         self._cancel: Json | None = None
         self._withdrawn = False
@@ -61,7 +61,7 @@ class Session:
     def prompted(self) -> bool:
         return self._prompt is not None
 
-    def initialize(self, offer: int) -> Exchange:
+    def initialize(self, offer: int) -> PendingRequest:
         capabilities: Json = {"elicitation": {"form": {}}} if self._policy == "ask" else {}
         # An offer of 2 is also a valid request of version 1, which an older agent answers with 1.
         params = {"clientInfo": IMPLEMENTATION, "clientCapabilities": capabilities}
@@ -88,8 +88,8 @@ class Session:
             self._closable = fields(offered.get("sessionCapabilities")).get("close") is not None
         self._accepted = [k for k in OPTIONAL_BLOCKS if fields(blocks).get(k) not in (None, False)]
 
-    def open(self, cwd: str) -> Exchange:
-        def opened(exchange: Exchange) -> None:
+    def open(self, cwd: str) -> PendingRequest:
+        def opened(exchange: PendingRequest) -> None:
             self.id = string(fields(exchange.result).get("sessionId"))
 
         return self.wire.request("session/new", {"cwd": cwd, "mcpServers": []}, opened)
@@ -117,7 +117,7 @@ class Session:
             self._withdrawn = True
             self.wire.notify(CANCEL_REQUEST, {"requestId": self._prompt.id})
 
-    def close(self) -> Exchange | None:
+    def close(self) -> PendingRequest | None:
         self.questions.close()
         if not self._closable:
             return None
@@ -165,7 +165,7 @@ class Session:
             elif ends_work:
                 self.early_idle = self.early_idle or update
 
-    def _on_reply(self, reply: Exchange) -> None:
+    def _on_reply(self, reply: PendingRequest) -> None:
         if reply.error is None and self.version == 1:
             self._stopped(fields(reply.result))
         elif reply.error is None:

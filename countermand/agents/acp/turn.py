@@ -20,11 +20,11 @@ from dataclasses import dataclass
 
 import structlog
 
-from countermand.agents.acp.receipts import Receipt
+from countermand.agents.acp.exit_records import ExitRecord
 from countermand.agents.acp.session import Session
 from countermand.agents.acp.settings import ACPSettings
-from countermand.agents.acp.tree import Tree
-from countermand.agents.acp.wire import Exchange, Scrubber, fields
+from countermand.agents.acp.wire import PendingRequest, Scrubber, fields
+from countermand.agents.processes.tree import ProcessTree
 from countermand.model.calls import Call, Report
 from countermand.model.errors import UsageError, clip, describe
 from countermand.model.limits import MIB, SOURCE_BYTES
@@ -60,12 +60,12 @@ class Turn:
     """News goes to `reports`. The last is `end`, which is a `fault` unless the tree is gone."""
 
     def __init__(
-        self, call: Call, settings: ACPSettings, command: list[str], cwd: str, receipt: Receipt
+        self, call: Call, settings: ACPSettings, command: list[str], cwd: str, record: ExitRecord
     ) -> None:
         self.reports: asyncio.Queue[Report] = asyncio.Queue()
         self.end: Report | None = None
         self.ended = asyncio.Event()
-        self.receipt = receipt
+        self.record = record
         self._call = call
         self._settings = settings
         self._command = command
@@ -81,7 +81,7 @@ class Turn:
         self._connect()
 
     def _connect(self) -> None:
-        self._tree = Tree(self._on_output, self._changed.set)
+        self._tree = ProcessTree(self._on_output, self._changed.set)
         self.session = Session(
             self._tree.write, self.reports.put_nowait, self._settings.permissions, self._scrub
         )
@@ -120,7 +120,7 @@ class Turn:
             if self._stop:
                 raise UsageError(_NEVER_PROMPTED)
             if self.session.durable:
-                self.receipt.mark_durable()
+                self.record.mark_durable()
             self.session.prompt(self._call.parts, self._call.trace)
         except (UsageError, OSError) as error:
             trouble = str(error)
@@ -141,7 +141,7 @@ class Turn:
             # An agent of version 1 may refuse a newer offer, and may be initialized only once.
             self._tree.kill(restart=True)
             await self._until(lambda: self._tree.unguarded, KILL)
-            if not self._tree.gone or self.receipt.gone or not self.receipt.claimed:
+            if not self._tree.gone or self.record.gone or not self.record.claimed:
                 raise UsageError(f"it refused version 2 of the protocol: {hello.complaint}")
             self._tree.close()
             self._connect()
@@ -162,11 +162,11 @@ class Turn:
         if not self.session.id:
             raise UsageError("its reply to session/new has no sessionId")
 
-    async def _greet(self, offer: int) -> Exchange:
-        await self._tree.start(self._command, self._env, self._cwd, self.receipt.folder)
+    async def _greet(self, offer: int) -> PendingRequest:
+        await self._tree.start(self._command, self._env, self._cwd, self.record.folder)
         return await self._reply(self.session.initialize(offer), "initialize")
 
-    async def _reply(self, exchange: Exchange, method: str) -> Exchange:
+    async def _reply(self, exchange: PendingRequest, method: str) -> PendingRequest:
         limit = self._settings.start_timeout
         trouble = await self._attend(lambda: exchange.done, limit)
         if self._stop:
@@ -249,7 +249,7 @@ class Turn:
         """Whether the tree is known to be gone."""
         tree = self._tree
         if not tree.started:
-            self.receipt.mark_gone()
+            self.record.mark_gone()
             return True
         if tree.exit is None:
             # A signalled agent may report a normal finish, so its word counts only up to here.

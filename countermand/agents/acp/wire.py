@@ -66,11 +66,11 @@ class Scrubber:
 
 
 @dataclass
-class Exchange:
+class PendingRequest:
     """A request of ours, and its response once there is one."""
 
     id: int
-    on_done: Callable[["Exchange"], None]
+    on_done: Callable[["PendingRequest"], None]
     result: Json | None = None
     error: Json | None = None
 
@@ -101,12 +101,12 @@ class Wire:
         self._scrub = scrub
         self._line = bytearray()
         self._ids = count()
-        self._open: dict[int, Exchange] = {}
+        self._open: dict[int, PendingRequest] = {}
 
     def request(
-        self, method: str, params: Json, on_done: Callable[[Exchange], None] = lambda _: None
-    ) -> Exchange:
-        exchange = Exchange(next(self._ids), on_done)
+        self, method: str, params: Json, on_done: Callable[[PendingRequest], None] = lambda _: None
+    ) -> PendingRequest:
+        exchange = PendingRequest(next(self._ids), on_done)
         self._open[exchange.id] = exchange
         self._send(id=exchange.id, method=method, params=params)
         return exchange

@@ -14,13 +14,13 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
+from countermand.builtin.fanout.delegation import fanout
 from countermand.client.client import Client
-from countermand.gateway.a2a import bodies, bulk, faults, wire
-from countermand.gateway.a2a.auth import Doorkeeper
+from countermand.gateway.a2a import bodies, bulk, errors, wire
+from countermand.gateway.a2a.auth import Authenticator
 from countermand.gateway.a2a.cards import EXTENSION, Card
-from countermand.gateway.a2a.exchange import Exchange, Refusal
+from countermand.gateway.a2a.context import HttpError, RequestContext
 from countermand.model.errors import UsageError, clip
-from countermand.runtime.fanout.delegation import fanout
 from countermand.saga.definition import Delegation
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Gateway:
         own = {each.name: each for each in delegations if each is not fanout}
         self.delegations = ({fanout.name: fanout} if settings.fanout else {}) | own
         self._client = client
-        self._doorkeeper = Doorkeeper(client.config)
+        self._authenticator = Authenticator(client.config)
         self._cards = {name: Card(each, settings) for name, each in self.delegations.items()}
         self._wire = wire.Wire(client)
         self._waiting: set[asyncio.Task[None]] = set()
@@ -68,14 +68,14 @@ class Gateway:
             return
         except ClientDisconnect:
             return
-        except Refusal as error:
+        except HttpError as error:
             refusal = error
         except asyncio.CancelledError:
             # If it is the caller that has gone, this reaches nobody.
-            refusal = Refusal(503, "the gateway is stopping and the task goes on; ask again")
+            refusal = HttpError(503, "the gateway is stopping and the task goes on; ask again")
         except Exception:
             logger.exception("a request failed")
-            refusal = Refusal(500, faults.UNEXPECTED)
+            refusal = HttpError(500, errors.UNEXPECTED)
         if not begun:
             await wire.failure(refusal, rpc)(scope, receive, send)
         elif not ended:
@@ -91,7 +91,7 @@ class Gateway:
             response = await self._bulk(request)
         elif not request.scope["path"].startswith(BASE) or name not in self.delegations:
             known = clip(", ".join(sorted(self.delegations)) or "none")
-            raise Refusal(404, f"there is no agent here; those below {BASE} are: {known}")
+            raise HttpError(404, f"there is no agent here; those below {BASE} are: {known}")
         elif path in _CARDS and request.method in ("GET", "HEAD"):
             self._check_sender(request)
             response = self._card(request, name)
@@ -101,7 +101,7 @@ class Gateway:
         await response(request.scope, request.receive, send)
 
     async def _bulk(self, request: Request) -> Response:
-        caller = await self._doorkeeper.identify(request.headers)
+        caller = await self._authenticator.identify(request.headers)
         body = await bodies.read(request, self.settings.max_body_bytes)
         path = request.scope["path"]
         return wire.json_response(
@@ -109,16 +109,16 @@ class Gateway:
         )
 
     async def _operation(self, request: Request, name: str, path: str) -> Response:
-        caller = await self._doorkeeper.identify(request.headers)
+        caller = await self._authenticator.identify(request.headers)
         body = await bodies.read(request, self.settings.max_body_bytes)
         task = asyncio.current_task()
         assert task is not None
 
         def hold() -> None:
             if self._closing:
-                raise Refusal(503, "the gateway is stopping; ask again")
+                raise HttpError(503, "the gateway is stopping; ask again")
             if len(self._waiting) >= (most := self.settings.max_streams):
-                raise Refusal(
+                raise HttpError(
                     429,
                     f"{most} streams and blocking sends are open (gateway.max_streams); "
                     "try again, or send without blocking",
@@ -130,7 +130,7 @@ class Gateway:
             gone.add_done_callback(lambda _: task.cancel())
             task.add_done_callback(lambda _: gone.cancel())
 
-        exchange = Exchange(self.delegations[name], caller, hold, end_on_disconnect)
+        exchange = RequestContext(self.delegations[name], caller, hold, end_on_disconnect)
         response = await self._wire.reply(request, path, body, exchange)
         for header in ("a2a-extensions", "x-a2a-extensions"):
             if EXTENSION in request.headers.get(header, ""):
@@ -154,8 +154,10 @@ class Gateway:
                 asking = DescribeNamespaceRequest(namespace=temporal.namespace)
                 await temporal.workflow_service.describe_namespace(asking, timeout=_READY_WITHIN)
         except Exception as error:
-            if isinstance(error, TimeoutError) or faults.is_outage(error):
-                raise Refusal(503, "Temporal, or the namespace in it, cannot be reached") from None
+            if isinstance(error, TimeoutError) or errors.is_outage(error):
+                raise HttpError(
+                    503, "Temporal, or the namespace in it, cannot be reached"
+                ) from None
             raise
         return wire.json_response({"status": "ready"})
 
@@ -170,7 +172,7 @@ class Gateway:
             except ValueError:
                 host = ""
             if host != public and not is_loopback(host):
-                raise Refusal(
+                raise HttpError(
                     403, "with no auth, Host and Origin must be this machine; set gateway.keys"
                 )
 

@@ -8,7 +8,7 @@ from typing import Any
 import jwt
 from starlette.datastructures import Headers
 
-from countermand.gateway.a2a.exchange import Caller, Refusal
+from countermand.gateway.a2a.context import Caller, HttpError
 from countermand.model.errors import clip
 from countermand.model.text import plain
 from countermand.settings.config import Config
@@ -21,7 +21,7 @@ _LEEWAY = 30
 _UNKNOWN = "the bearer token is not valid here; check it"
 
 
-class Doorkeeper:
+class Authenticator:
     """Making one reads the secrets, and raises ConfigError if any is missing."""
 
     def __init__(self, config: Config) -> None:
@@ -52,24 +52,24 @@ class Doorkeeper:
             return Caller(None, frozenset({"agents:read", "agents:run"}), alias)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not (token := token.strip()):
-            raise Refusal(401, "there is no token; send the header Authorization: Bearer TOKEN")
+            raise HttpError(401, "there is no token; send the header Authorization: Bearer TOKEN")
         if caller := self._keys.get(_digest(token)):
             return caller
         try:
             claims = await self._claims(token)
             return Caller(principal(claims["sub"]), _scopes(claims))
         except jwt.PyJWKClientConnectionError:
-            raise Refusal(503, "the keys that sign tokens cannot be fetched; try again") from None
+            raise HttpError(503, "the keys that sign tokens cannot be fetched; try again") from None
         except jwt.ExpiredSignatureError:
-            raise Refusal(401, "the bearer token has expired; get a new one") from None
+            raise HttpError(401, "the bearer token has expired; get a new one") from None
         except jwt.MissingRequiredClaimError as error:
-            raise Refusal(401, f"the bearer token needs the claim {error.claim}") from None
+            raise HttpError(401, f"the bearer token needs the claim {error.claim}") from None
         except (jwt.PyJWTError, ValueError, TypeError):
-            raise Refusal(401, _UNKNOWN) from None
+            raise HttpError(401, _UNKNOWN) from None
 
     async def _claims(self, token: str) -> dict[str, Any]:
         if (settings := self._settings.jwt) is None:
-            raise Refusal(401, _UNKNOWN)
+            raise HttpError(401, _UNKNOWN)
         key: Any = self._secret
         if self._jwks is not None:
             key = (await asyncio.to_thread(self._jwks.get_signing_key_from_jwt, token)).key

@@ -9,14 +9,14 @@ from a2a.utils.errors import ContentTypeNotSupportedError, InvalidRequestError, 
 from pydantic_core import from_json
 from starlette.requests import Request
 
-from countermand.gateway.a2a.exchange import Refusal
+from countermand.gateway.a2a.context import HttpError
 
 NESTING = 32
 _SECONDS = 30
 
 
 async def read(request: Request, limit: int) -> bytes:
-    too_large = Refusal(413, f"the body is larger than {limit:,} bytes (gateway.max_body_bytes)")
+    too_large = HttpError(413, f"the body is larger than {limit:,} bytes (gateway.max_body_bytes)")
     if int(request.headers.get("content-length") or 0) > limit:
         raise too_large
     body = bytearray()
@@ -27,7 +27,7 @@ async def read(request: Request, limit: int) -> bytes:
                 if len(body) > limit:
                     raise too_large
     except TimeoutError:
-        raise Refusal(408, f"the body did not arrive within {_SECONDS} s") from None
+        raise HttpError(408, f"the body did not arrive within {_SECONDS} s") from None
     return bytes(body)
 
 

@@ -10,7 +10,7 @@ from countermand.client import bulk
 from countermand.client.client import Client
 from countermand.client.rpc import translated
 from countermand.gateway.a2a import bodies
-from countermand.gateway.a2a.exchange import Caller, Refusal
+from countermand.gateway.a2a.context import Caller, HttpError
 from countermand.model.bulk import BulkCancel, Reach, Selector
 from countermand.model.errors import Unavailable, UsageError, describe
 from countermand.model.messages import CancelRequest
@@ -49,9 +49,11 @@ async def serve(
             await bulk.unblock(client, _Unblock.model_validate(given).selector())
             return {"unblocked": True}
     except (A2AError, ValidationError, UsageError) as error:
-        raise Refusal(400, str(error) if isinstance(error, A2AError) else describe(error)) from None
+        raise HttpError(
+            400, str(error) if isinstance(error, A2AError) else describe(error)
+        ) from None
     except Unavailable:
-        raise Refusal(503, "Temporal cannot be reached; the request is safe to repeat") from None
+        raise HttpError(503, "Temporal cannot be reached; the request is safe to repeat") from None
 
 
 async def _cancel(

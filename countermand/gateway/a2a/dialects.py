@@ -13,7 +13,7 @@ from a2a.utils.errors import InvalidRequestError, MethodNotFoundError
 from pydantic import ValidationError
 
 from countermand.agents.a2a.wire import Json, present
-from countermand.gateway.a2a.exchange import Exchange
+from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.inputs import invalid
 from countermand.model.errors import clip
 
@@ -32,7 +32,7 @@ def request_id(body: Json) -> str | int | None:
     return id if isinstance(id, str | int) and not isinstance(id, bool) else None
 
 
-def normal(body: Json, path: str, exchange: Exchange) -> Json:
+def normal(body: Json, path: str, exchange: RequestContext) -> Json:
     """The request in 1.0 or 0.3. The SDK's own complaints would name its classes, not the field."""
     if path in AGNO:
         body = {"jsonrpc": "2.0", "id": "", **body, "method": AGNO[path]}
@@ -57,7 +57,7 @@ def normal(body: Json, path: str, exchange: Exchange) -> Json:
     return body
 
 
-def finish(result: Json, method: str, exchange: Exchange) -> None:
+def finish(result: Json, method: str, exchange: RequestContext) -> None:
     """Add to a 0.3 result what the SDK leaves out."""
     if result.get("kind") == "status-update" and method == "message/stream":
         result["final"] |= result["status"]["state"] == "input-required"
@@ -71,7 +71,7 @@ def finish(result: Json, method: str, exchange: Exchange) -> None:
                 part["type"] = part["kind"]
 
 
-def _from_the_first(params: Json, exchange: Exchange) -> Json:
+def _from_the_first(params: Json, exchange: RequestContext) -> Json:
     id, message, given = params.get("id"), params.get("message"), params.get("configuration")
     if not (id and isinstance(id, str)):
         raise invalid("id", "tasks/send needs an id for the task")

@@ -17,18 +17,18 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 
 from countermand.agents.a2a.wire import Json
+from countermand.client import a2a_task
+from countermand.client.a2a_task import TaskView
 from countermand.client.client import Client
 from countermand.client.history import History
-from countermand.gateway.a2a import hooks, inputs
-from countermand.gateway.a2a.exchange import Exchange
-from countermand.gateway.a2a.faults import told_safely
+from countermand.gateway.a2a import inputs, webhooks
+from countermand.gateway.a2a.context import RequestContext
+from countermand.gateway.a2a.errors import safe_errors
 from countermand.gateway.a2a.sends import Sends
 from countermand.gateway.a2a.streams import Stream
 from countermand.gateway.a2a.tasks import Tasks, check_chosen
 from countermand.model.messages import CancelRequest
 from countermand.model.values import as_parts
-from countermand.runtime import a2a_task
-from countermand.runtime.a2a_task import TaskView
 from countermand.settings.gateway import Scope
 
 Proto = TypeVar("Proto", bound=Message)
@@ -40,8 +40,8 @@ class Handler(RequestHandler):
     def __init__(self, client: Client) -> None:
         self._client = client
         self._tasks = Tasks(client)
-        self._hooks = hooks.Hooks(client)
-        self._sends = Sends(client, self._tasks, self._hooks)
+        self._webhooks = webhooks.Webhooks(client)
+        self._sends = Sends(client, self._tasks, self._webhooks)
 
     async def on_message_send(
         self, params: types.SendMessageRequest, context: ServerCallContext
@@ -152,10 +152,10 @@ class Handler(RequestHandler):
         self, params: types.TaskPushNotificationConfig, context: ServerCallContext
     ) -> types.TaskPushNotificationConfig:
         with _serving(params, context, "agents:run") as exchange:
-            self._hooks.check_offered()
+            self._webhooks.check_offered()
             run = await self._tasks.find(exchange, params.task_id)
-            target = self._hooks.target(params, exchange.old)
-            await self._hooks.put(run, target)
+            target = self._webhooks.target(params, exchange.old)
+            await self._webhooks.put(run, target)
             params.id = target.id
             return params
 
@@ -179,20 +179,22 @@ class Handler(RequestHandler):
         self, params: types.DeleteTaskPushNotificationConfigRequest, context: ServerCallContext
     ) -> None:
         with _serving(params, context, "agents:run") as exchange:
-            self._hooks.check_offered()
-            await self._hooks.delete(await self._tasks.find(exchange, params.task_id), params.id)
+            self._webhooks.check_offered()
+            await self._webhooks.delete(await self._tasks.find(exchange, params.task_id), params.id)
 
     async def on_get_extended_agent_card(
         self, params: types.GetExtendedAgentCardRequest, context: ServerCallContext
     ) -> types.AgentCard:
         raise errors.UnsupportedOperationError("there is no extended card; read the public one")
 
-    async def _configs(self, exchange: Exchange, id: str) -> list[types.TaskPushNotificationConfig]:
-        self._hooks.check_offered()
-        targets = await self._hooks.all(await self._tasks.find(exchange, id))
-        return [hooks.shown(id, target) for target in targets]
+    async def _configs(
+        self, exchange: RequestContext, id: str
+    ) -> list[types.TaskPushNotificationConfig]:
+        self._webhooks.check_offered()
+        targets = await self._webhooks.all(await self._tasks.find(exchange, id))
+        return [webhooks.shown(id, target) for target in targets]
 
-    async def _task(self, view: TaskView, exchange: Exchange, history: bool) -> types.Task:
+    async def _task(self, view: TaskView, exchange: RequestContext, history: bool) -> types.Task:
         task = view.task()
         if history and view.origin.message_id:
             value = await self._input_of(view.outcome.id)
@@ -207,9 +209,9 @@ class Handler(RequestHandler):
 
 
 @contextlib.contextmanager
-def _serving(params: Message, context: ServerCallContext, scope: Scope) -> Iterator[Exchange]:
-    exchange: Exchange = context.state["exchange"]
-    with told_safely(exchange):
+def _serving(params: Message, context: ServerCallContext, scope: Scope) -> Iterator[RequestContext]:
+    exchange: RequestContext = context.state["exchange"]
+    with safe_errors(exchange):
         exchange.caller.need(scope)
         try:
             validate_proto_required_fields(params)
@@ -227,13 +229,13 @@ def _wants_history(request: Any) -> bool:
     return bool(request.history_length or not request.HasField("history_length"))
 
 
-def _event(update: Json, exchange: Exchange) -> Event:
+def _event(update: Json, exchange: RequestContext) -> Event:
     if "artifact" in update:
         return _proto(update, types.TaskArtifactUpdateEvent(), exchange)
     return _proto(update, types.TaskStatusUpdateEvent(), exchange)
 
 
-def _proto(document: Json, message: Proto, exchange: Exchange) -> Proto:
+def _proto(document: Json, message: Proto, exchange: RequestContext) -> Proto:
     def guarded(value: Any) -> Any:
         if isinstance(value, list):
             return [*map(guarded, value)]

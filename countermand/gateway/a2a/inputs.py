@@ -10,7 +10,7 @@ from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
 from pydantic_core import from_json
 
 from countermand.agents.a2a import metadata
-from countermand.gateway.a2a.exchange import Exchange
+from countermand.gateway.a2a.context import RequestContext
 from countermand.model.errors import UsageError, describe
 from countermand.model.messages import Options
 from countermand.model.values import portable
@@ -33,7 +33,7 @@ def takes_text(delegation: Delegation[Any, Any]) -> bool:
     return delegation.input_type in (str, str | None)
 
 
-def content(message: Message, exchange: Exchange) -> tuple[bool, Any]:
+def content(message: Message, exchange: RequestContext) -> tuple[bool, Any]:
     """Whether the message has a data part, and then that part's value, or else all its text."""
     data, texts = [], []
     sent = exchange.params["message"]["parts"]
@@ -57,7 +57,7 @@ def content(message: Message, exchange: Exchange) -> tuple[bool, Any]:
     return (True, data[0]) if data else (False, "\n".join(texts))
 
 
-def run_input(message: Message, exchange: Exchange) -> Any:
+def run_input(message: Message, exchange: RequestContext) -> Any:
     """The delegation's input, checked against its type."""
     delegation = exchange.delegation
     is_data, value = content(message, exchange)
@@ -76,7 +76,7 @@ def run_input(message: Message, exchange: Exchange) -> Any:
     return value
 
 
-def answer(message: Message, exchange: Exchange) -> tuple[Any, str | None]:
+def answer(message: Message, exchange: RequestContext) -> tuple[Any, str | None]:
     """The answer, and the name of its question if the caller gave one."""
     _, value = content(message, exchange)
     if isinstance(value, dict) and value.keys() == {"to", "value"}:
@@ -84,7 +84,7 @@ def answer(message: Message, exchange: Exchange) -> tuple[Any, str | None]:
     return value, None
 
 
-def deadline(exchange: Exchange) -> float | None:
+def deadline(exchange: RequestContext) -> float | None:
     """The seconds that the caller has left. They can shorten a deadline, and never extend one."""
     if (given := exchange.ours("deadline")) is None:
         return None
@@ -94,14 +94,14 @@ def deadline(exchange: Exchange) -> float | None:
     return round(min(max(due - time.time(), 0), _LONGEST_DEADLINE if own is None else own), 3)
 
 
-def supersede(exchange: Exchange) -> str | None:
+def supersede(exchange: RequestContext) -> str | None:
     key = exchange.ours("supersede")
     if key is not None and not (isinstance(key, str) and 0 < len(key) <= 1000):
         raise invalid("metadata.countermand.supersede", "give a key of 1 to 1000 characters")
     return key
 
 
-def labels(exchange: Exchange) -> dict[str, str]:
+def labels(exchange: RequestContext) -> dict[str, str]:
     try:
         return Options.model_validate({"labels": exchange.ours("labels") or {}}).labels
     except ValueError as error:

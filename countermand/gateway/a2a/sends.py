@@ -11,40 +11,40 @@ from a2a.utils.errors import A2AError, InternalError, UnsupportedOperationError
 from temporalio.client import WorkflowExecutionDescription, WorkflowUpdateFailedError
 from temporalio.service import RPCError
 
-from countermand.client import truth
+from countermand.builtin.fanout.delegation import fanout
+from countermand.builtin.fanout.job import Job
+from countermand.client import a2a_task
+from countermand.client.a2a_task import Origin, TaskView
 from countermand.client.client import Client
+from countermand.client.read_tree import read_tree
 from countermand.client.rpc import is_gone
 from countermand.gateway.a2a import inputs
-from countermand.gateway.a2a.exchange import Exchange
-from countermand.gateway.a2a.hooks import Hooks
+from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.inputs import invalid
 from countermand.gateway.a2a.tasks import Tasks, check_chosen, digest
+from countermand.gateway.a2a.webhooks import Webhooks
 from countermand.model import names
 from countermand.model.errors import TooLate, UsageError, clip
 from countermand.model.outcome import Outcome
-from countermand.runtime import a2a_task
-from countermand.runtime.a2a_task import Origin, TaskView
-from countermand.runtime.fanout.delegation import fanout
-from countermand.runtime.fanout.job import Job
-from countermand.runtime.webhooks import Target
+from countermand.worker.webhooks import Target
 
 _LONGEST_ID = 1000
 
 
 @dataclass
-class Taken:
+class Accepted:
     run: WorkflowExecutionDescription
     fresh: TaskView | None = None
     """The task as it began, if this message started it."""
 
 
 class Sends:
-    def __init__(self, client: Client, tasks: Tasks, hooks: Hooks) -> None:
+    def __init__(self, client: Client, tasks: Tasks, hooks: Webhooks) -> None:
         self._client = client
         self._tasks = tasks
-        self._hooks = hooks
+        self._webhooks = hooks
 
-    async def take(self, request: SendMessageRequest, exchange: Exchange) -> Taken:
+    async def take(self, request: SendMessageRequest, exchange: RequestContext) -> Accepted:
         """All that can be refused is refused before anything has been done."""
         message, target = request.message, None
         for field, text in (("messageId", message.message_id), ("contextId", message.context_id)):
@@ -52,7 +52,7 @@ class Sends:
                 raise invalid(f"message.{field}", f"give up to {_LONGEST_ID} characters")
         if request.configuration.HasField("task_push_notification_config"):
             config = request.configuration.task_push_notification_config
-            target = self._hooks.target(config, exchange.old)
+            target = self._webhooks.target(config, exchange.old)
         if message.task_id:
             run = await self._tasks.find(exchange, message.task_id)
             return await self._answer(run, message, exchange, target)
@@ -67,8 +67,8 @@ class Sends:
         return taken
 
     async def _take_chosen(
-        self, id: str, message: Message, exchange: Exchange, target: Target | None
-    ) -> Taken:
+        self, id: str, message: Message, exchange: RequestContext, target: Target | None
+    ) -> Accepted:
         """In `tasks/send`, another message under the same id is the answer to a question."""
         run = await self._tasks.describe(check_chosen(id, "id"))
         if run is not None and await self._tasks.is_visible(exchange, run):
@@ -81,11 +81,11 @@ class Sends:
         await self._subscribe(taken.run, target)
         return taken
 
-    def _input(self, message: Message, exchange: Exchange) -> Any:
+    def _input(self, message: Message, exchange: RequestContext) -> Any:
         value = inputs.run_input(message, exchange)
         if exchange.delegation is fanout:
             job, agents = Job.model_validate(value), self._client.config.agents
-            if (index := job.stranger(agents)) is not None:
+            if (index := job.first_unknown_agent(agents)) is not None:
                 raise invalid(
                     f"calls.{index}.agent",
                     f"there is no agent called {job.calls[index].agent!r}; "
@@ -94,8 +94,8 @@ class Sends:
         return value
 
     async def _start(
-        self, id: str, context: str, value: Any, message: Message, exchange: Exchange
-    ) -> Taken:
+        self, id: str, context: str, value: Any, message: Message, exchange: RequestContext
+    ) -> Accepted:
         field = "message.messageId" if exchange.chosen_id is None else "id"
         used = invalid(field, "it was already used for another message; choose a new one")
         deadline, supersede = inputs.deadline(exchange), inputs.supersede(exchange)
@@ -122,11 +122,13 @@ class Sends:
         if not await self._may_repeat(exchange, run):
             raise used
         if earlier or run.workflow_type == names.WITHDRAWN:
-            return Taken(run)
+            return Accepted(run)
         outcome = Outcome(id=id, delegation=run.workflow_type, state="working")
-        return Taken(run, TaskView(outcome, origin, run.start_time, False, {}))
+        return Accepted(run, TaskView(outcome, origin, run.start_time, False, {}))
 
-    async def _may_repeat(self, exchange: Exchange, run: WorkflowExecutionDescription) -> bool:
+    async def _may_repeat(
+        self, exchange: RequestContext, run: WorkflowExecutionDescription
+    ) -> bool:
         """Whoever sends to an id that was cancelled before its start is told so."""
         return run.workflow_type == names.WITHDRAWN or await self._tasks.is_visible(exchange, run)
 
@@ -134,9 +136,9 @@ class Sends:
         self,
         run: WorkflowExecutionDescription,
         message: Message,
-        exchange: Exchange,
+        exchange: RequestContext,
         target: Target | None,
-    ) -> Taken:
+    ) -> Accepted:
         origin = Origin.model_validate(await run.memo_value(a2a_task.MEMO, {}))
         if message.context_id not in ("", origin.context_id or run.id):
             raise invalid("message.contextId", "the task belongs to another context")
@@ -148,11 +150,11 @@ class Sends:
             with _refusals_of_an_answer():
                 await self._client.run(run.id).answer(value, to=to, by=exchange.by(), key=key)
         await self._subscribe(run, target)
-        return Taken(run)
+        return Accepted(run)
 
     async def _was_answered(self, id: str, key: str) -> bool:
         """A repeat must not answer the next question, wherever in the tree that is asked."""
-        entries = (await truth.read(self._client.temporal, id)).ledger.entries.values()
+        entries = (await read_tree(self._client.temporal, id)).ledger.entries.values()
         for owner in {e.owner for e in entries if e.kind == "question" or e.answered}:
             try:
                 handle = self._client.temporal.get_workflow_handle(owner)
@@ -169,7 +171,7 @@ class Sends:
         """The message has been acted on by now, so a failure here must not read as a refusal."""
         if target is not None:
             try:
-                await self._hooks.put(run, target)
+                await self._webhooks.put(run, target)
             except A2AError as error:
                 raise InternalError(f"task {run.id} goes on without the webhook: {error}") from None
 

@@ -11,14 +11,13 @@ from a2a.utils.errors import TaskNotFoundError
 from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.client import fleet
+from countermand.client import a2a_task, namespace
 from countermand.client.client import Client
 from countermand.client.rpc import check_id, is_gone
-from countermand.gateway.a2a.exchange import Exchange
+from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.inputs import invalid
 from countermand.model import names
 from countermand.model.errors import UsageError, clip
-from countermand.runtime import a2a_task
 
 _PAGE = 50
 _DERIVED = re.compile(r"-[0-9a-f]{16}-[0-9a-f]{24}$")
@@ -65,7 +64,7 @@ class Tasks:
         self._client = client
         self._searchable = False
 
-    def new_id(self, exchange: Exchange, context: str, message: str | None) -> str:
+    def new_id(self, exchange: RequestContext, context: str, message: str | None) -> str:
         """The same for the same caller, context and message. It begins with the context's mark."""
         unique = digest(exchange.caller.principal, context, message or uuid.uuid4().hex)
         return self._prefix(exchange, context) + unique[:24]
@@ -81,13 +80,13 @@ class Tasks:
                 return None
             raise
 
-    async def find(self, exchange: Exchange, id: str) -> WorkflowExecutionDescription:
+    async def find(self, exchange: RequestContext, id: str) -> WorkflowExecutionDescription:
         run = await self.describe(id)
         if run is None or not await self.is_visible(exchange, run):
             raise not_found(id)
         return run
 
-    async def is_visible(self, exchange: Exchange, run: WorkflowExecution) -> bool:
+    async def is_visible(self, exchange: RequestContext, run: WorkflowExecution) -> bool:
         if run.task_queue != self._client.task_queue or run.parent_id:
             return False
         if run.workflow_type == names.WITHDRAWN:
@@ -96,14 +95,14 @@ class Tasks:
             await a2a_task.owner(run)
         )
 
-    async def page(self, exchange: Exchange, request: ListTasksRequest) -> Page:
+    async def page(self, exchange: RequestContext, request: ListTasksRequest) -> Page:
         size = request.page_size if request.HasField("page_size") else _PAGE
         if not 1 <= size <= 100:
             raise invalid("pageSize", "give 1 to 100")
         if request.status and request.status not in _STATUSES:
             return Page([], size)
         temporal = self._client.temporal
-        self._searchable = self._searchable or await fleet.is_searchable(temporal)
+        self._searchable = self._searchable or await namespace.is_searchable(temporal)
         query, exact = self._query(exchange, request)
         bad_token = invalid("pageToken", "give the nextPageToken of an earlier page")
         try:
@@ -127,7 +126,7 @@ class Tasks:
         more = b"" if whole else listing.next_page_token or b""
         return Page(ids, size, total, base64.urlsafe_b64encode(more).decode())
 
-    def _query(self, exchange: Exchange, request: ListTasksRequest) -> tuple[str, bool]:
+    def _query(self, exchange: RequestContext, request: ListTasksRequest) -> tuple[str, bool]:
         """The search, and whether all that it finds is the caller's to see."""
         terms = [
             _matching("WorkflowType =", exchange.delegation.name),
@@ -153,7 +152,7 @@ class Tasks:
             terms.append(mine if self._searchable else None)
         return " AND ".join(filter(None, terms)), None not in terms
 
-    def _prefix(self, exchange: Exchange, context: str) -> str:
+    def _prefix(self, exchange: RequestContext, context: str) -> str:
         name = exchange.delegation.name
         return f"{name}-{digest(self._client.task_queue, name, context)[:16]}-"
 

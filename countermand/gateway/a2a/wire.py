@@ -30,7 +30,7 @@ from starlette.types import Message
 from countermand.agents.a2a.wire import Json
 from countermand.client.client import Client
 from countermand.gateway.a2a import bodies, dialects
-from countermand.gateway.a2a.exchange import Exchange, Refusal, encode
+from countermand.gateway.a2a.context import HttpError, RequestContext, encode
 from countermand.gateway.a2a.handler import Handler
 from countermand.model.errors import clip
 
@@ -62,7 +62,9 @@ class Wire:
         # The last is a mount that would take any first segment for a tenant.
         self._rest = [r for r in create_rest_routes(handler, contexts) if isinstance(r, Route)]
 
-    async def reply(self, request: Request, path: str, body: bytes, exchange: Exchange) -> Response:
+    async def reply(
+        self, request: Request, path: str, body: bytes, exchange: RequestContext
+    ) -> Response:
         """`path` is what follows the agent's own."""
         document: Json = {}
         rpc = is_rpc(path)
@@ -77,13 +79,15 @@ class Wire:
                 exchange.params = document
             response = await route.endpoint(_rewritten(request, found, document, exchange))
             return await _finished(response, str(document.get("method")), exchange)
-        except (A2AError, Refusal) as error:
+        except (A2AError, HttpError) as error:
             return failure(error, rpc, dialects.request_id(document))
 
     def _route(self, request: Request, path: str) -> tuple[Route, Json]:
         if is_rpc(path):
             if request.method != "POST":
-                raise Refusal(405, "send JSON-RPC here by POST, or get .well-known/agent-card.json")
+                raise HttpError(
+                    405, "send JSON-RPC here by POST, or get .well-known/agent-card.json"
+                )
             return self._rpc, {}
         scope = {"type": "http", "method": request.method, "path": path}
         for route in self._rest:
@@ -97,7 +101,7 @@ def is_rpc(path: str) -> bool:
     return path in ("", "/") or path in dialects.AGNO
 
 
-def failure(error: A2AError | Refusal, rpc: bool, id: str | int | None = None) -> Response:
+def failure(error: A2AError | HttpError, rpc: bool, id: str | int | None = None) -> Response:
     """An error in the words of JSON-RPC, or else of HTTP+JSON."""
     document: Json
     if isinstance(error, A2AError):
@@ -140,7 +144,7 @@ def _check_version(request: Request) -> None:
         raise VersionNotSupportedError("A2A-Version: use 1.0 or 0.3")
 
 
-def _rewritten(request: Request, found: Json, document: Json, exchange: Exchange) -> Request:
+def _rewritten(request: Request, found: Json, document: Json, exchange: RequestContext) -> Request:
     """A method or a path says which version it is of, so no caller fails for want of a header."""
     scope = {**request.scope, **found, "exchange": exchange}
     MutableHeaders(scope=scope)["a2a-version"] = "0.3" if exchange.old else "1.0"
@@ -151,7 +155,7 @@ def _rewritten(request: Request, found: Json, document: Json, exchange: Exchange
     return Request(scope, receive)
 
 
-async def _finished(response: Response, method: str, exchange: Exchange) -> Response:
+async def _finished(response: Response, method: str, exchange: RequestContext) -> Response:
     def finish(text: str | bytes) -> bytes:
         document = exchange.restore(text)
         if isinstance(error := document.get("error"), dict):

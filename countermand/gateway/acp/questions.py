@@ -9,7 +9,7 @@ from acp import RequestError
 from countermand.agents.acp.wire import Json, fields
 from countermand.client.run import Run
 from countermand.gateway.acp.editor import Editor
-from countermand.gateway.acp.story import Story
+from countermand.gateway.acp.updates import UpdateSender
 from countermand.model.errors import CountermandError, TooLate
 from countermand.model.events import Event
 from countermand.model.questions import APPROVAL
@@ -18,10 +18,10 @@ _REFUSALS = ("no", "deny", "decline")
 
 
 class Questions:
-    def __init__(self, editor: Editor, story: Story, run: Run, by: str | None) -> None:
+    def __init__(self, editor: Editor, story: UpdateSender, run: Run, by: str | None) -> None:
         self.open: dict[str, Event] = {}
         self._editor = editor
-        self._story = story
+        self._updates = story
         self._run = run
         self._by = by
         self._asking: dict[str, asyncio.Task[None]] = {}
@@ -71,13 +71,13 @@ class Questions:
                 )
                 return
         except TooLate:
-            await self._story.say(f"The answer to {question.source} came too late to count.")
+            await self._updates.say(f"The answer to {question.source} came too late to count.")
             return
         except CountermandError as error:
             trouble = f"The answer was not confirmed: {error}\n"
         # Dismissing one request decides nothing, so the question stays open.
         command = ["countermand", "answer", self._run.id, "ANSWER", "--to", question.source]
-        await self._story.say(
+        await self._updates.say(
             f"{trouble}{question.text}\nThe run waits for this. Answer with "
             f"`{shlex.join(command)}`, or cancel."
         )
@@ -97,7 +97,7 @@ class Questions:
             {"optionId": c, "name": c, "kind": "reject_once" if c in _REFUSALS else "allow_once"}
             for c in choices
         ]
-        call = {"toolCallId": self._story.call_id(question.source)}
+        call = {"toolCallId": self._updates.call_id(question.source)}
         about: Json = {"title": question.text, "subject": {"type": "tool_call", "toolCall": call}}
         if self._editor.version == 1:
             about = {"toolCall": {**call, "title": question.text}}
@@ -113,7 +113,7 @@ class Questions:
         params = {
             "mode": "form",
             "message": question.text,
-            "toolCallId": self._story.call_id(question.source),
+            "toolCallId": self._updates.call_id(question.source),
             "requestedSchema": schema,
         }
         response = await self._editor.request("elicitation/create", params)

@@ -15,12 +15,12 @@ from typing import Any
 from temporalio.service import RPCError
 
 from countermand.agents.acp.wire import Json
-from countermand.client import fleet
+from countermand.client import namespace
 from countermand.client.client import Client
 from countermand.client.rpc import translated
 from countermand.gateway.acp.editor import Editor
 from countermand.gateway.acp.questions import Questions
-from countermand.gateway.acp.story import Story
+from countermand.gateway.acp.updates import UpdateSender
 from countermand.model.errors import CountermandError, Unavailable, describe
 from countermand.model.events import Event
 from countermand.model.messages import Options
@@ -60,8 +60,8 @@ class Turn:
         self._editor = editor
         self._blocks = blocks
         self._input = input
-        self._story = Story(editor, self.run.id)
-        self._questions = Questions(editor, self._story, self.run, by)
+        self._updates = UpdateSender(editor, self.run.id)
+        self._questions = Questions(editor, self._updates, self.run, by)
         self._reason: asyncio.Future[Reason] = asyncio.get_running_loop().create_future()
 
     def cancel(self, reason: Reason) -> None:
@@ -82,13 +82,13 @@ class Turn:
         await self._editor.enter("running")
         outcome, error = None, None
         try:
-            outcome = await self._see_through()
+            outcome = await self._follow_to_end()
         except Exception as cause:
             if not isinstance(cause, CountermandError):
                 logger.exception("a run could not be followed")
             error = await self._give_up(describe(cause))
         await self._questions.close_all()
-        await self._story.conclude(outcome, too_late=self._reason.done())
+        await self._updates.conclude(outcome, too_late=self._reason.done())
         self.ending = self._ending(outcome, error)
         await self._editor.enter("idle", self.ending)
         self._finish()
@@ -97,7 +97,7 @@ class Turn:
         for event in (self.decided, self.recorded, self.ended):
             event.set()
 
-    async def _see_through(self) -> Outcome:
+    async def _follow_to_end(self) -> Outcome:
         service = self._service
         options = service.options.model_dump(include={"deadline", "grace", "budget"})
         await service.client.start(service.delegation, self._input, id=self.run.id, **options)
@@ -113,7 +113,7 @@ class Turn:
                             await self._tell(event)
                             offset = event.offset
                 except Unavailable as error:
-                    await self._story.progress("", f"{error}; trying again")
+                    await self._updates.progress("", f"{error}; trying again")
                     await asyncio.sleep(_RETRY)
         finally:
             for helper in helpers:
@@ -138,15 +138,15 @@ class Turn:
     async def _look_for_worker(self) -> None:
         client = self._service.client
         with suppress(RPCError):
-            if not await fleet.pollers(client.temporal, client.task_queue):
-                await self._story.progress(
+            if not await namespace.pollers(client.temporal, client.task_queue):
+                await self._updates.progress(
                     "",
                     f"No worker is polling the task queue {client.task_queue!r}; "
                     f"{self.run.id} goes on once `countermand worker` is up.",
                 )
 
     async def _tell(self, event: Event) -> None:
-        story, questions = self._story, self._questions
+        story, questions = self._updates, self._questions
         if event.type == "status":
             if event.state != "input-required":
                 await questions.close(event.source)
@@ -175,7 +175,7 @@ class Turn:
             error = f"{cause}. {self.run.id} may be running: `countermand cancel {self.run.id}`"
         else:
             error = f"{cause}. A cancel was sent: see `countermand show {self.run.id}`"
-        await self._story.say(error)
+        await self._updates.say(error)
         return error
 
     def _ending(self, outcome: Outcome | None, error: str | None) -> Json:

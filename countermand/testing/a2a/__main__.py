@@ -11,7 +11,7 @@ from countermand.model.durations import seconds
 from countermand.model.errors import UsageError
 from countermand.testing.a2a import Behaviour, SimulatedAgent
 from countermand.testing.a2a.behaviour import OnCancel, Then
-from countermand.testing.a2a.spelling import SPELLINGS
+from countermand.testing.a2a.dialects import SPELLINGS
 
 
 def _arguments() -> argparse.Namespace:

@@ -10,9 +10,9 @@ from starlette.types import Receive, Scope, Send
 from countermand.agents.a2a.settings import DialectName
 from countermand.model.errors import UsageError
 from countermand.testing.a2a.behaviour import Behaviour
+from countermand.testing.a2a.dialects import SPELLINGS, Json
 from countermand.testing.a2a.exchange import Exchange
 from countermand.testing.a2a.log import Entry, Kind, Log
-from countermand.testing.a2a.spelling import SPELLINGS, Json
 from countermand.testing.a2a.task import SimulatedTask
 from countermand.testing.loopback import Loopback
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from starlette.requests import Request
 from starlette.types import Send
 
-from countermand.testing.a2a.spelling import Json, Refuse
+from countermand.testing.a2a.dialects import ErrorReply, Json
 from countermand.testing.a2a.task import Message, SimulatedTask, Status, Written
 
 if TYPE_CHECKING:
@@ -55,13 +55,13 @@ class Exchange:
                 sends = asked.operation in ("send", "stream")
                 message = self._spelling.read_message(asked.params) if sends else None
             except (ValueError, KeyError, TypeError, AttributeError):
-                raise Refuse("invalid", "the request is malformed") from None
+                raise ErrorReply("invalid", "the request is malformed") from None
             if message:
                 await self._message(message, asked.params, asked.operation == "stream")
             else:
                 handlers = {"get": self._get, "cancel": self._cancel, "list": self._list}
                 await handlers[asked.operation](asked.params)
-        except Refuse as refuse:
+        except ErrorReply as refuse:
             await self._json(*self._spelling.error(self._body, refuse))
         return None
 
@@ -70,12 +70,12 @@ class Exchange:
     async def _message(self, message: Message, params: Json, stream: bool) -> None:
         agent = self._agent
         if stream and not agent.streaming:
-            raise Refuse("unsupported")
+            raise ErrorReply("unsupported")
         self._log.add("send", message.task_id, message.text, message.metadata)
         if message.task_id:
             task = self._find(message.task_id)
             if task.ended:
-                raise Refuse("unsupported", "the task has ended")
+                raise ErrorReply("unsupported", "the task has ended")
             task.answer(message)
         elif started := await self._start(message, stream):
             task = started
@@ -107,9 +107,9 @@ class Exchange:
         agent = self._agent
         plan = agent.behaviour_for(message.text)
         if message.context_id and not agent.keeps_context:
-            raise Refuse("invalid", "contextId is chosen by the server")
+            raise ErrorReply("invalid", "contextId is chosen by the server")
         if plan.reply == "rejected":
-            raise Refuse("invalid", "the simulated agent does not take this message")
+            raise ErrorReply("invalid", "the simulated agent does not take this message")
         if plan.reply == "rate-limited" and message.id not in agent.limited:
             agent.limited.add(message.id)
             await self._json(429, {"detail": "slow down"}, retry_after="0.1")
@@ -129,7 +129,7 @@ class Exchange:
     async def _withhold(self, task: SimulatedTask) -> None:
         reply = task.behaviour.reply
         if reply == "internal-error":
-            raise Refuse("internal-error")
+            raise ErrorReply("internal-error")
         if reply == "dropped":
             self._drop()
         if reply in ("dropped", "never"):
@@ -170,7 +170,7 @@ class Exchange:
         task.note("get")
         unstored = self._spelling.held and not task.ended
         if unstored or (task.cancels and task.behaviour.read == "not-found"):
-            raise Refuse("not-found")
+            raise ErrorReply("not-found")
         if task.cancels and task.behaviour.read == "silence":
             await _never()
         await self._stored(task)
@@ -181,7 +181,7 @@ class Exchange:
         task.note("cancel", params.get("metadata"))
         way = task.behaviour.on_cancel
         if task.ended and not self._spelling.held:
-            raise Refuse("not-cancelable")
+            raise ErrorReply("not-cancelable")
         if way == "stop-when-asked-again":
             way = "stop" if len(task.cancels) > 1 else "keep-working"
         if way.startswith("stop"):
@@ -195,9 +195,9 @@ class Exchange:
         if way in ("silence", "stop-silently"):
             await _never()
         if way in ("internal-error", "unsupported", "not-cancelable", "not-found"):
-            raise Refuse(way)
+            raise ErrorReply(way)
         if way == "stop-with-error":
-            raise Refuse("internal-error")
+            raise ErrorReply("internal-error")
         says_so = way == "keep-working" or self._spelling.held
         status = replace(task.status, state="canceled") if says_so else task.status
         await self._result(self._spelling.task(task, status, task.chunks))
@@ -205,7 +205,7 @@ class Exchange:
     async def _list(self, params: Json) -> None:
         self._log.add("list", detail=params.get("contextId"))
         if not self._agent.listing:
-            raise Refuse("unsupported")
+            raise ErrorReply("unsupported")
         tasks = [
             self._spelling.task(task, task.status, [])
             for task in self._agent.by_id.values()
@@ -216,7 +216,7 @@ class Exchange:
 
     def _find(self, id: object) -> SimulatedTask:
         if (task := self._agent.by_id.get(str(id))) is None:
-            raise Refuse("not-found")
+            raise ErrorReply("not-found")
         return task
 
     # Replies

@@ -25,17 +25,17 @@ from temporalio.worker import (
 from countermand.agents.base import Agent, Reports
 from countermand.model import names
 from countermand.model.calls import Call, Report
-from countermand.runtime.discovery import Source
-from countermand.runtime.plugin import CountermandPlugin
 from countermand.settings.config import AgentSettings, Config
-from countermand.testing.explorer.trial import Trial
+from countermand.testing.explorer.explored_run import ExploredRun
+from countermand.worker.discovery import Source
+from countermand.worker.plugin import CountermandPlugin
 
 _GATE = f"{names.PREFIX}explorer-gate"
 _BROKEN = "the explorer made it fail"
 
 
 class Hooks(Interceptor):
-    trial: Trial
+    trial: ExploredRun
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
         return _Activity(next, lambda: self.trial)
@@ -48,7 +48,7 @@ class Hooks(Interceptor):
     @activity.defn(name=_GATE)
     async def gate(self, moment: str, key: str) -> None:
         if site := await self.trial.site("child", key):
-            await self.trial.strike(moment, site)
+            await self.trial.inject(moment, site)
 
 
 class HookedPlugin(CountermandPlugin):
@@ -61,7 +61,7 @@ class HookedPlugin(CountermandPlugin):
 
 
 class _Activity(ActivityInboundInterceptor):
-    def __init__(self, next: ActivityInboundInterceptor, trial: Callable[[], Trial]) -> None:
+    def __init__(self, next: ActivityInboundInterceptor, trial: Callable[[], ExploredRun]) -> None:
         super().__init__(next)
         self._trial = trial
 
@@ -72,12 +72,12 @@ class _Activity(ActivityInboundInterceptor):
         site = None if id.isdigit() else await trial.site("step" if key == id else "undo", key)
         if site is None:
             return await super().execute_activity(input)
-        if fault := await trial.strike("before", site):
+        if fault := await trial.inject("before", site):
             raise _failure(fault, again=site[0] == "undo")
         result = await super().execute_activity(input)
-        if fault := await trial.strike("during", site):
+        if fault := await trial.inject("during", site):
             raise _failure(fault, again=fault == "fail")
-        if await trial.strike("after", site) == "fail":
+        if await trial.inject("after", site) == "fail":
             raise _failure("fail", again=False)
         return result
 
@@ -112,7 +112,7 @@ class _Child(WorkflowInboundInterceptor):
 class _Sends:
     """An adapter that passes all on to the real one."""
 
-    def __init__(self, agent: Agent, trial: Callable[[], Trial]) -> None:
+    def __init__(self, agent: Agent, trial: Callable[[], ExploredRun]) -> None:
         self.protocol = agent.protocol
         self._agent = agent
         self._trial = trial
@@ -123,7 +123,7 @@ class _Sends:
     async def start(self, call: Call) -> Reports:
         trial = self._trial()
         site = await trial.site("send", call.key)
-        if site and (fault := await trial.strike("before", site)):
+        if site and (fault := await trial.inject("before", site)):
             yield Report(state="unsent", detail=_failure(fault, again=False).message)
             return
         async with aclosing(self._relay(call, self._agent.start(call))) as reports:
@@ -149,9 +149,9 @@ class _Sends:
             async for report in reports:
                 # An agent that has been spoken to has named its task, or said something.
                 accepted = report.task_id or report.chunks or report.state == "completed"
-                if site and accepted and await trial.strike("during", site) == "fail":
+                if site and accepted and await trial.inject("during", site) == "fail":
                     yield Report(task_id=report.task_id, fault=_BROKEN)
                 completed = report.state == "completed"
-                if site and completed and await trial.strike("after", site) == "fail":
+                if site and completed and await trial.inject("after", site) == "fail":
                     report = report.model_copy(update={"state": "failed", "detail": _BROKEN})
                 yield report

@@ -13,11 +13,11 @@ from temporalio.worker import Worker
 from countermand.client.client import Client
 from countermand.model.durations import Duration, seconds
 from countermand.model.errors import UsageError, describe
-from countermand.model.outcome import Outcome
-from countermand.model.survey import faults
-from countermand.runtime.local import LocalTemporal, local_temporal
+from countermand.model.outcome import Outcome, faults
+from countermand.ops.local_server import LocalTemporal, local_temporal
 from countermand.saga.definition import Delegation
 from countermand.settings.config import ConfigSource, load
+from countermand.testing.explorer.explored_run import BY, ExploredRun
 from countermand.testing.explorer.hooks import HookedPlugin, Hooks
 from countermand.testing.explorer.points import (
     UNDISTURBED,
@@ -27,7 +27,6 @@ from countermand.testing.explorer.points import (
     Site,
     points_at,
 )
-from countermand.testing.explorer.trial import BY, Trial
 
 
 async def explore(
@@ -109,11 +108,11 @@ class _Search:
             for point in points_at(site, first) + repeats:
                 await self.at(point)
 
-    async def at(self, point: Point | None) -> Trial:
+    async def at(self, point: Point | None) -> ExploredRun:
         name = str(point or UNDISTURBED)
         await _call(self.reset)
         id = f"{self.client.task_queue}-{len(self.found.outcomes) + 1}"
-        trial = self.hooks.trial = Trial(self.client, id, point)
+        trial = self.hooks.trial = ExploredRun(self.client, id, point)
         run = await self.client.start(self.delegation, self.input, id=id)
         try:
             async with asyncio.timeout(self.patience):
@@ -128,10 +127,10 @@ class _Search:
         self.found.outcomes[name] = outcome
         if trial.pending:
             self.found.missed.append(name)
-        await self._judge(name, trial, outcome)
+        await self._decide(name, trial, outcome)
         return trial
 
-    async def _judge(self, name: str, trial: Trial, outcome: Outcome) -> None:
+    async def _decide(self, name: str, trial: ExploredRun, outcome: Outcome) -> None:
         def broken(problem: str) -> BrokenPoint:
             return BrokenPoint(name, problem, trial.trace, outcome)
 
@@ -163,7 +162,7 @@ def _in_order(sites: list[Site]) -> list[Site]:
     return sorted(sites, key=lambda site: site[0] == "child")
 
 
-def _as_a_cause(trial: Trial) -> tuple[bool, bool, bool]:
+def _as_a_cause(trial: ExploredRun) -> tuple[bool, bool, bool]:
     point = trial.point
     if point is None:
         return False, False, False

@@ -9,8 +9,8 @@ from typing import Any
 from countermand.agents.a2a import metadata, wire
 from countermand.agents.a2a.dialects import JsonRpc03, rpc
 from countermand.agents.a2a.http import Request
-from countermand.agents.a2a.trouble import Trouble
 from countermand.agents.a2a.wire import Json, Piece, Update
+from countermand.agents.errors import AgentError
 from countermand.model.calls import Call
 from countermand.model.errors import clip
 
@@ -36,7 +36,7 @@ class Agno(JsonRpc03):
 
     def send(self, call: Call, stream: bool) -> Request:
         if any((part.raw or part.url) and not part.media_type for part in call.parts):
-            raise Trouble("rejected", "Agno ignores a file with no media_type; give it one")
+            raise AgentError("rejected", "Agno ignores a file with no media_type; give it one")
         return super().send(call, stream)
 
     def _naming(self, call: Call) -> Json:

@@ -9,11 +9,11 @@ from contextlib import suppress
 from time import monotonic
 
 from countermand.agents.a2a.agno.dialect import Agno
-from countermand.agents.a2a.follow import LAG_SECONDS, POLL_SECONDS, Follower
-from countermand.agents.a2a.stop import Stopper
-from countermand.agents.a2a.tasks import pause
-from countermand.agents.a2a.trouble import Trouble
 from countermand.agents.a2a.wire import Update
+from countermand.agents.concurrency import pause
+from countermand.agents.errors import AgentError
+from countermand.agents.following import LAG_SECONDS, POLL_SECONDS, Follower
+from countermand.agents.stopping import Stopper
 from countermand.model.calls import Report
 
 _LOST = "run lost: Agno drops a run with the connection that started it"
@@ -44,7 +44,7 @@ class AgnoFollower(Follower):
     async def _read(self) -> Update | None:
         claim = self._claim
         if claim:
-            with suppress(Trouble, TimeoutError):
+            with suppress(AgentError, TimeoutError):
                 async with asyncio.timeout(_LAST_READ_SECONDS):
                     stored = await self._peer.get(self._call)
                 if stored.ended:
@@ -64,12 +64,12 @@ class AgnoFollower(Follower):
             return None
         return task
 
-    def _give_up(self, trouble: Trouble) -> Report | None:
+    def _give_up(self, error: AgentError) -> Report | None:
         if self._listening or self._claim:
             return None
-        if trouble.kind == "not found" and monotonic() - self._closed_at > LAG_SECONDS:
+        if error.kind == "not found" and monotonic() - self._closed_at > LAG_SECONDS:
             return Report(fault=_LOST)
-        return super()._give_up(trouble) if trouble.kind != "not found" else None
+        return super()._give_up(error) if error.kind != "not found" else None
 
 
 class AgnoStopper(Stopper):
@@ -92,7 +92,7 @@ class AgnoStopper(Stopper):
         return task
 
     def _explain(self) -> None:
-        unseen = isinstance(self._reading, Trouble) and self._reading.kind == "not found"
+        unseen = isinstance(self._reading, AgentError) and self._reading.kind == "not found"
         if self._answer or not unseen:
             super()._explain()
         elif self._call.key in self._peer.watchers:

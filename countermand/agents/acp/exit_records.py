@@ -1,0 +1,96 @@
+"""What any worker on a host can learn of an agent's processes once their own worker is lost.
+
+Each task has a folder of empty files, made before its agent starts:
+
+    end       another worker asks the reaper to kill the tree
+    gone      the reaper saw the last process die, and no other will be started
+    lost      the worker that started the task will not report its end
+    durable   the agent said that its work goes on without its processes
+
+Only `gone` proves anything. A missing folder may be on another host, and proves nothing.
+"""
+
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from countermand.agents.processes.reaper import END, GONE, LOST
+
+_KEEP = 7 * 86400
+_DURABLE = "durable"
+
+
+def _root() -> Path:
+    root = Path(tempfile.gettempdir(), f"countermand-acp-{os.getuid()}")
+    root.mkdir(mode=0o700, exist_ok=True)
+    # Whoever can write here can make a live agent pass for a stopped one.
+    info = root.lstat()
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o022:
+        raise PermissionError(f"{root} is not a folder of this user alone; remove it or set TMPDIR")
+    return root
+
+
+class ExitRecord:
+    """The folder of the task with this key. Raises OSError if this host has no place for it."""
+
+    def __init__(self, key: str) -> None:
+        self.folder = _root() / hashlib.sha256(key.encode()).hexdigest()[:40]
+
+    def claim(self) -> bool:
+        """Make the folder. False if the task was started on this host before."""
+        try:
+            self.folder.mkdir()
+        except FileExistsError:
+            return False
+        return True
+
+    @property
+    def claimed(self) -> bool:
+        return self.folder.is_dir()
+
+    @property
+    def gone(self) -> bool:
+        return (self.folder / GONE).exists()
+
+    @property
+    def lost(self) -> bool:
+        return (self.folder / LOST).exists()
+
+    @property
+    def durable(self) -> bool:
+        return (self.folder / _DURABLE).exists()
+
+    def mark_durable(self) -> None:
+        """Raises OSError: without this mark, a kill would pass for a stop."""
+        (self.folder / _DURABLE).touch()
+
+    def ask_to_end(self) -> None:
+        self._mark(END)
+
+    def mark_lost(self) -> None:
+        self._mark(LOST)
+
+    def mark_gone(self) -> None:
+        """For a task whose reaper could not even be started."""
+        self._mark(GONE)
+
+    def discard(self) -> None:
+        """Remove it, so that it cannot vouch for a later start of the task on another host."""
+        shutil.rmtree(self.folder)
+
+    def _mark(self, name: str) -> None:
+        with suppress(OSError):
+            (self.folder / name).touch()
+
+
+def prune() -> None:
+    """Remove the receipts of trees that have been gone for a week."""
+    for folder in _root().iterdir():
+        with suppress(OSError):
+            if (folder / GONE).stat().st_mtime < time.time() - _KEEP:
+                shutil.rmtree(folder)

@@ -1,0 +1,1 @@
+"""Runs a program so that none of its processes can outlive it unseen."""

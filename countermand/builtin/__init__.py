@@ -1,0 +1,1 @@
+"""The delegations that every worker serves."""

@@ -1,0 +1,87 @@
+"""Sends the undo message of a call.
+
+An undo is an activity, which Temporal repeats, and a repeated send is a second task. So the
+activity sends nothing itself. It starts a run of one call under an id made of the step's key, and
+waits for it. That run sends once, looks a lost send up, and stops a task that overruns.
+"""
+
+import asyncio
+import itertools
+import math
+from datetime import timedelta
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from countermand.builtin.fanout.job import Call, Job
+from countermand.client.client import Client
+from countermand.model.errors import UnknownRun
+from countermand.model.messages import GRACE
+from countermand.model.outcome import Outcome
+from countermand.model.values import Part, Reply, Undo, as_parts
+from countermand.settings.config import Config
+
+NAME = "fanout"
+ATTEMPT_SECONDS = 30
+"""Attempts are short, since only an attempt's time-out shows that its worker has died."""
+_WAIT_SECONDS = 20
+_SPARE_ATTEMPTS = 5
+
+
+class Order(Part):
+    """A call's message. The agent is sent the Part, and the undo is given `reverse` as well."""
+
+    reverse: Call
+
+    @classmethod
+    def of(cls, call: Call) -> "Order":
+        reverse = Call(
+            name=call.label, agent=call.agent, message=call.undo, timeout=call.undo_timeout
+        )
+        return cls(**as_parts(call.message)[0].plain(), reverse=reverse)
+
+
+def attempts(call: Call) -> int:
+    """Enough to outlast the run that sends the undo."""
+    return math.ceil((call.undo_timeout + GRACE) / _WAIT_SECONDS) + _SPARE_ATTEMPTS
+
+
+@activity.defn(name="countermand.fanout-undo")
+async def send_undo(undo: Undo[Order, Reply]) -> None:
+    client = Client(activity.client(), task_queue=activity.info().task_queue, config=Config())
+    call = undo.input.reverse
+    call.context_id = undo.result.context_id if undo.result else None
+    id = await _current_try(client, undo.step_key)
+    run = await client.start(NAME, Job(calls=[call]), id=id)
+    try:
+        async with asyncio.timeout(_WAIT_SECONDS):
+            outcome = await run.outcome()
+    except TimeoutError:
+        raise ApplicationError(
+            f"the undo message has not been carried out yet; see `countermand show {id}`",
+            next_retry_delay=timedelta(milliseconds=100),
+        ) from None
+    if not _was_carried_out(outcome):
+        why = outcome.error or f"its run was {outcome.state}"
+        doubt = "" if outcome.clean else "; it is not sent again while its run is unclean"
+        raise ApplicationError(f"{why}{doubt}; see `countermand show {id}`", non_retryable=True)
+
+
+async def _current_try(client: Client, key: str) -> str:
+    """Only an operator's retry sends again, and only once the last try is known to be over."""
+    for number in itertools.count(1):
+        id = f"{NAME}-undo-{key}-{number}"
+        try:
+            outcome = await client.run(id).show()
+        except UnknownRun:
+            break
+        if not outcome.clean or _was_carried_out(outcome):
+            break
+        closed = (await client.temporal.get_workflow_handle(id).describe()).close_time
+        if closed is None or closed >= activity.info().scheduled_time:
+            break
+    return id
+
+
+def _was_carried_out(outcome: Outcome) -> bool:
+    return bool(outcome.clean) and [child.state for child in outcome.children] == ["completed"]

@@ -1,0 +1,170 @@
+"""`countermand run`: one delegation from start to Outcome, all in one process."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from countermand.cli import options, output
+
+if TYPE_CHECKING:
+    from countermand.client.run import Run
+    from countermand.model.outcome import Outcome
+    from countermand.saga.definition import Delegation
+    from countermand.settings.config import Config
+
+
+def run(
+    target: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="Or `fanout`.")],
+    input: options.Input = None,
+    cancel_after: Annotated[
+        str | None, typer.Option(metavar="D", help="Cancel it this long after its start.")
+    ] = None,
+    id: options.NewId = None,
+    deadline: options.Deadline = None,
+    grace: options.Grace = None,
+    budget_usd: options.BudgetUsd = None,
+    budget_tokens: options.BudgetTokens = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the artifacts here.")
+    ] = None,
+    task_queue: Annotated[str | None, typer.Option(help="Default: one of its own.")] = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Run one delegation in this process and print its Outcome. Ctrl-C cancels it cleanly.
+
+    Unless Temporal is configured, this starts a local one.
+    """
+
+    async def main() -> int:
+        import uuid
+
+        from countermand.builtin.fanout.delegation import fanout
+        from countermand.client.client import connect, standard_settings
+        from countermand.ops.local_server import local_temporal
+        from countermand.settings.config import load
+        from countermand.worker import logs
+        from countermand.worker.discovery import find_delegation
+        from countermand.worker.serve import DRAIN, running
+
+        logs.configure(json, level="warning")
+        delay = None if cancel_after is None else options.duration("--cancel-after", cancel_after)
+        start: dict[str, Any] = {
+            "deadline": deadline and options.duration("--deadline", deadline),
+            "grace": grace and options.duration("--grace", grace),
+            "budget": options.budget(budget_usd, budget_tokens),
+        }
+        settings = load(config)
+        settings.check_agents()
+        settings.sweep_every = 0  # No worker of this queue would be left to serve the schedule.
+        delegation: Delegation[Any, Any]
+        if target == fanout.name:
+            delegation, modules, value = fanout, [], _read_job(input, settings)
+        else:
+            delegation, module = find_delegation(target)
+            modules, value = [module.__name__], options.read_input(input, delegation.input_type)
+        with options.checking_input(input):
+            delegation.check_input(value)
+        if out is not None:
+            options.make_folder("--out", out)  # Afterwards, a local Temporal's Outcome is gone.
+        queue = task_queue or f"countermand-run-{uuid.uuid4().hex[:8]}"
+        async with contextlib.AsyncExitStack() as stack:
+            local = None
+            if not standard_settings().get("target_host"):
+                server = await stack.enter_async_context(local_temporal())
+                local = await server.connect()
+                output.note(f"Local Temporal at {server.address}, with its UI at {server.ui}")
+            client = await connect(local, task_queue=queue, config=settings)
+            await stack.enter_async_context(running(client, modules, DRAIN if not local else 0))
+            started = await client.start(delegation, value, id=id, **start)
+            outcome, cancelled = await _follow_to_end(started, delay)
+            for saved in await started.save_artifacts(out) if out else ():
+                output.note(f"Wrote {saved.path}")
+            code = output.report(outcome, json, cancelled, advise=not local)
+            if not outcome.clean:
+                worker = " ".join(["countermand worker", *modules, "--task-queue", queue])
+                output.note(
+                    "The local Temporal ends here, so what is not clean is yours to mend."
+                    if local
+                    else f"To go on with what is not clean: {worker}"
+                )
+            return code
+
+    output.execute(main())
+
+
+def _read_job(text: str | None, settings: "Config") -> Any:
+    """The input of `fanout`, checked against the config too. A fault is given its line."""
+    from countermand.builtin.fanout.job import Job
+    from countermand.model.errors import UsageError
+    from countermand.settings.documents import Document
+
+    if text is None:
+        raise UsageError("fanout needs its calls; give them as --input @job.json")
+    if text == "@-":
+        document = Document("stdin", sys.stdin.buffer.read())
+    elif text.startswith("@"):
+        document = Document.read(Path(text[1:]).expanduser())
+    else:
+        options.read_input(text)
+        document = Document("--input", text.encode())
+    job = document.validate(Job)
+    if (index := job.first_unknown_agent(settings.agents)) is not None:
+        fault = settings.unknown_agent(job.calls[index].agent)
+        raise document.error(("calls", index, "agent"), fault)
+    return document.value
+
+
+async def _follow_to_end(run: "Run", delay: float | None) -> tuple["Outcome", bool]:
+    """The Outcome, and whether a cancel was sent."""
+    import asyncio
+
+    from countermand.cli import live
+    from countermand.model.errors import CountermandError
+    from countermand.worker.serve import on_signals
+
+    loop, me = asyncio.get_running_loop(), options.user(None)
+    cancels: list[asyncio.Future[Any]] = []
+    answers: list[asyncio.Future[Any]] = []
+
+    def cancel(note: str) -> None:
+        cancels.append(asyncio.ensure_future(run.cancel(by=me, note=note, door="cli")))
+
+    def interrupt() -> None:
+        output.note("Cancelling. A second Ctrl-C quits without cleaning up.")
+        cancel("interrupted")
+
+    async def answer(text: str) -> None:
+        try:
+            await run.answer(text, by=me)
+        except CountermandError as error:
+            output.note(str(error))
+
+    def typed() -> None:
+        if not (text := sys.stdin.readline()):
+            loop.remove_reader(sys.stdin)
+        elif text.strip():
+            answers.append(asyncio.ensure_future(answer(text.strip())))
+
+    with on_signals(interrupt), contextlib.ExitStack() as stack:
+        if delay is not None:
+            stack.callback(loop.call_later(delay, cancel, f"--cancel-after {delay:g}s").cancel)
+        if _in_foreground():
+            loop.add_reader(sys.stdin, typed)
+            stack.callback(loop.remove_reader, sys.stdin)
+        outcome = await live.follow(run.id, run.events())
+    await asyncio.gather(*cancels, *answers)
+    return outcome, bool(cancels)
+
+
+def _in_foreground() -> bool:
+    """Whether lines typed at a terminal are for us. They answer the run's questions."""
+    import os
+
+    try:
+        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    except (OSError, ValueError, AttributeError):
+        return False

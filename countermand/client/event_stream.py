@@ -1,0 +1,124 @@
+"""The events of a whole tree of runs as one stream, which can be taken up again at any event."""
+
+import asyncio
+import base64
+import json
+import zlib
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import Client
+
+from countermand.client.history import History, kind
+from countermand.model.errors import UsageError, clip
+from countermand.model.events import Event
+
+END = "end"
+"""The offset of the last event."""
+
+
+@dataclass
+class _Item:
+    event: Event
+    path: str
+    count: int
+    ended: list[str] = field(default_factory=list)
+
+
+class EventStream:
+    """Follows the histories of a run and its descendants.
+
+    An offset counts the events that each live workflow has given. A parent's events wait at a
+    child's closing until the child's are all out, so a child that has closed needs no count.
+    """
+
+    def __init__(self, client: Client, offset: str | None) -> None:
+        self._client = client
+        self._counts = _read_offset(offset)
+        self._skip = dict(self._counts)
+        self._queue: asyncio.Queue[_Item] = asyncio.Queue(100)
+
+    async def events(self, run: str, execution: str) -> AsyncGenerator[Event, None]:
+        """Ends when the root has closed."""
+        root = asyncio.create_task(self._follow(History(self._client, run, execution), ""))
+        item: asyncio.Future[_Item] | None = None
+        try:
+            while not (root.done() and self._queue.empty()):
+                item = asyncio.ensure_future(self._queue.get())
+                await asyncio.wait([root, item], return_when=asyncio.FIRST_COMPLETED)
+                if not item.cancel():
+                    yield self._stamp(item.result())
+            root.result()
+        finally:
+            root.cancel()
+            if item is not None:
+                item.cancel()
+            await asyncio.gather(root, return_exceptions=True)
+
+    def _stamp(self, item: _Item) -> Event:
+        self._counts[item.path] = item.count
+        for path in item.ended:
+            self._counts.pop(path, None)
+        packed = zlib.compress(json.dumps(self._counts).encode())
+        alone = self._counts.keys() == {""}
+        item.event.offset = str(item.count) if alone else base64.urlsafe_b64encode(packed).decode()
+        return item.event
+
+    async def _follow(self, history: History, path: str) -> None:
+        count, skip, ended = 0, self._skip.get(path, 0), []
+        waiting: dict[str, History] = {}
+        children: dict[str, asyncio.Task[None]] = {}
+        try:
+            async for record, events in history.events(wait=True):
+                if (child := _child_in(record, history, self._client)) is not None:
+                    name = _join(path, history.path_of_child(child.run) or "")
+                    if "started" in kind(record):
+                        waiting[name] = child
+                    else:
+                        if waiting.pop(name, None) is None and name in children:
+                            await children.pop(name)
+                        ended.append(name)
+                for event in events:
+                    if path and event.type == "state":
+                        continue  # Its parent's `status` event says the same.
+                    if (count := count + 1) > skip:
+                        event.source = _join(path, event.source)
+                        await self._queue.put(_Item(event, path, count, ended))
+                    ended = []
+                if count >= skip:
+                    for name, child in waiting.items():
+                        children[name] = asyncio.create_task(self._follow(child, name))
+                    waiting = {}
+        finally:
+            for task in children.values():
+                task.cancel()
+            await asyncio.gather(*children.values(), return_exceptions=True)
+
+
+def _child_in(record: HistoryEvent, parent: History, client: Client) -> History | None:
+    """The child delegation that this event says has started or closed."""
+    if not kind(record).startswith("child_workflow_execution_"):
+        return None
+    child = getattr(record, kind(record)).workflow_execution
+    if parent.path_of_child(child.workflow_id) is None:
+        return None
+    return History(client, child.workflow_id, child.run_id)
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}/{name}".strip("/")
+
+
+def _read_offset(offset: str | None) -> dict[str, int]:
+    if not offset:
+        return {}
+    try:
+        if offset.isdigit():
+            return {"": int(offset)}
+        text = zlib.decompressobj().decompress(base64.urlsafe_b64decode(offset), 2**22)
+        return {str(path): int(count) for path, count in json.loads(text).items()}
+    except (ValueError, TypeError, AttributeError, zlib.error):
+        raise UsageError(
+            f"{clip(offset, 40)!r} is not an offset; give the `offset` of an earlier event"
+        ) from None

@@ -1,0 +1,81 @@
+"""What a client can learn of the namespace and of the workers behind a task queue."""
+
+import time
+from datetime import timedelta
+from typing import Any
+
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import Client, WorkflowQueryFailedError
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError, RPCStatusCode
+
+from countermand.client.rpc import is_gone
+from countermand.model import names
+from countermand.saga.visibility import KEYS
+
+# A poll lasts a minute, and Temporal goes on listing a poller for minutes after its last.
+_POLL_SECONDS = 75
+_QUERY_WAIT = timedelta(seconds=3)
+
+
+async def pollers(client: Client, task_queue: str, workflows: bool = True) -> list[str]:
+    """The identities of the workers that have polled the queue of late."""
+    kinds = TaskQueueType
+    reply = await client.workflow_service.describe_task_queue(
+        DescribeTaskQueueRequest(
+            namespace=client.namespace,
+            task_queue=TaskQueue(name=task_queue),
+            task_queue_type=(
+                kinds.TASK_QUEUE_TYPE_WORKFLOW if workflows else kinds.TASK_QUEUE_TYPE_ACTIVITY
+            ),
+        ),
+        retry=True,
+    )
+    since = time.time() - _POLL_SECONDS
+    return [each.identity for each in reply.pollers if each.last_access_time.seconds > since]
+
+
+async def ask_workers(client: Client, task_queue: str, name: str, *value: Any) -> str | None:
+    """What a worker finds wrong with this start: "" if nothing, and None if none answers."""
+    if not await pollers(client, task_queue):
+        return None
+    catalog = client.get_workflow_handle(names.catalog_id(task_queue))
+    arguments = [name, bool(value), value[0] if value else None]
+    for _ in range(2):
+        try:
+            fault = await catalog.query(names.CHECK, args=arguments, rpc_timeout=_QUERY_WAIT)
+            return str(fault or "")
+        except WorkflowQueryFailedError:
+            break
+        except RPCError as error:
+            if not is_gone(error):
+                break
+        await client.start_workflow(
+            names.CATALOG,
+            id=catalog.id,
+            task_queue=task_queue,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+        )
+    return None
+
+
+async def is_searchable(client: Client) -> bool:
+    """Whether all our search attributes are registered. This needs no operator's rights."""
+    return await _are_registered(client, [key.name for key in KEYS])
+
+
+async def has_labels(client: Client) -> bool:
+    return await _are_registered(client, [names.LABELS])
+
+
+async def _are_registered(client: Client, attributes: list[str]) -> bool:
+    query = " AND ".join(f"{name} IS NOT NULL" for name in attributes)
+    try:
+        await client.count_workflows(f"WorkflowId = '{names.CATALOG}' AND {query}")
+    except RPCError as error:
+        if error.status in (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.PERMISSION_DENIED):
+            return False
+        raise
+    return True

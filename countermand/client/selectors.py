@@ -1,0 +1,115 @@
+"""Finds the root runs that a bulk cancel covers."""
+
+import asyncio
+import difflib
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from temporalio import client as temporal
+from temporalio.client import WorkflowExecution
+
+from countermand.client import namespace, orphans
+from countermand.client.read_tree import read_tree
+from countermand.client.repairs import can_match, quoted
+from countermand.client.rpc import in_parallel
+from countermand.model import labels, names
+from countermand.model.bulk import BulkCancel, RootRun
+from countermand.model.errors import UsageError
+
+if TYPE_CHECKING:
+    from countermand.client.client import Client
+
+LISTING_LAG = 1.0
+"""How long Temporal usually takes, at most, to list a new run."""
+_SAMPLE = 200
+
+
+async def root_of(run: WorkflowExecution) -> RootRun:
+    """Options that make no sense say nothing. Such a run fails as it starts."""
+    options = await run.memo_value(names.OPTIONS, {})
+    known = {"id": run.id, "delegation": run.workflow_type, "started": run.start_time.timestamp()}
+    if names.LINK in run.raw_info.memo.fields:
+        options = (await run.memo_value(names.LINK)).get("lineage", {}).get("root", options)
+    try:
+        return RootRun.model_validate({**options, **known})
+    except (TypeError, ValueError):
+        return RootRun.model_validate(known)
+
+
+async def label_conditions(client: temporal.Client, wanted: dict[str, str]) -> list[str]:
+    """They only narrow a query. A run that came through another door has no such attribute."""
+    if not wanted or not await namespace.has_labels(client):
+        return []
+    terms = " AND ".join(f"{names.LABELS} = '{term}'" for term in labels.search_terms(wanted))
+    return [f"(({terms}) OR {names.LABELS} IS NULL)"]
+
+
+async def covered(
+    client: temporal.Client, order: BulkCancel, closed_too: bool = False
+) -> list[WorkflowExecution]:
+    """The open runs. With `closed_too`, also those that have closed since the cancel."""
+    found = {run.id: run async for run in _listed(client, order, closed_too)}
+    if (agent := order.selector.agent) is None:
+        return [*found.values()]
+
+    async def has_task(run: WorkflowExecution) -> bool:
+        ledger = (await read_tree(client, run.id, run.run_id)).ledger
+        stopped_since = (ledger.root.canceled_at or 0) >= order.time
+        return any(
+            entry.live or (entry.caught and stopped_since)
+            for entry in ledger.entries.values()
+            if entry.kind == "agent" and entry.target == agent
+        )
+
+    matches = await in_parallel(has_task, found.values())
+    return [run for run, match in zip(found.values(), matches, strict=True) if match]
+
+
+async def _listed(
+    client: temporal.Client, order: BulkCancel, closed_too: bool, page_size: int = 500
+) -> AsyncIterator[WorkflowExecution]:
+    selector = order.selector
+    conditions = [_roots(order.task_queue), *await label_conditions(client, selector.labels)]
+    if selector.delegation is not None and can_match(selector.delegation):
+        conditions.append(f"WorkflowType = {quoted(selector.delegation)}")
+    # One query for each, so that a run which closes between two pages is in the second.
+    states = ["ExecutionStatus = 'Running'"]
+    if closed_too:
+        since = datetime.fromtimestamp(order.time, UTC).isoformat()
+        states.append(f"ExecutionStatus != 'Running' AND CloseTime >= '{since}'")
+    for state in states:
+        query = " AND ".join([*conditions, state])
+        async for run in client.list_workflows(query, page_size=page_size):
+            is_root = orphans.is_ours(run) and names.LINK not in run.raw_info.memo.fields
+            if is_root and order.covers(await root_of(run)):
+                yield run
+
+
+def _roots(task_queue: str) -> str:
+    return f"TaskQueue = {quoted(task_queue)} AND WorkflowType NOT STARTS_WITH '{names.PREFIX}'"
+
+
+async def check_spelling(client: "Client", order: BulkCancel) -> None:
+    """A selector that is misspelt would match nothing, and seem to have worked."""
+    agent, agents = order.selector.agent, client.config.agents
+    if agent is not None and agents and agent not in agents:
+        told = client.config.unknown_agent(agent)  # A gateway's caller is not shown the config.
+        raise UsageError(f"there is no agent called {agent!r}" if order.reach else told)
+    for pause in (0, LISTING_LAG):
+        await asyncio.sleep(pause)
+        async for _ in _listed(client.temporal, order, closed_too=False, page_size=10):
+            return
+    if order.selector.delegation is not None:
+        await client.check(order.selector.delegation)
+    await _check_keys(client, order)
+
+
+async def _check_keys(client: "Client", order: BulkCancel) -> None:
+    keys: set[str] = set()
+    async for run in client.temporal.list_workflows(_roots(order.task_queue), limit=_SAMPLE):
+        root = await root_of(run)
+        keys |= root.labels.keys() if not order.reach or order.reach.includes(root) else set()
+    for key in order.selector.labels.keys() - keys:
+        for near in difflib.get_close_matches(key.lower(), keys, 1, 0.75):
+            raise UsageError(f"no recent run has the label {key!r}; did you mean {near!r}?")

@@ -1,0 +1,97 @@
+"""One request: what the handler knows of it beyond the SDK's protobuf messages."""
+
+import json
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import to_json
+
+from countermand.agents.a2a import metadata
+from countermand.agents.a2a.wire import Json
+from countermand.saga.definition import Delegation
+from countermand.settings.gateway import Scope
+
+
+class HttpError(Exception):
+    """An error that needs an HTTP status of its own, which the SDK's errors cannot have."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Caller:
+    """With no `principal` it is anonymous, and `alias` is who it says that it is."""
+
+    principal: str | None
+    scopes: frozenset[str]
+    alias: str | None = None
+
+    @property
+    def is_admin(self) -> bool:
+        return "agents:admin" in self.scopes
+
+    def need(self, scope: Scope) -> None:
+        if scope not in self.scopes and not self.is_admin:
+            raise HttpError(403, f"this needs the scope {scope}; use a token that has it")
+
+    def may_see(self, owner: str | None) -> bool:
+        return self.is_admin or owner == self.principal
+
+
+@dataclass
+class RequestContext:
+    delegation: Delegation[Any, Any]
+    caller: Caller
+    hold: Callable[[], None]
+    """Count the request among the open streams until it ends, or raise a Refusal."""
+    end_on_disconnect: Callable[[], None]
+    """From here on the request only waits, which is pointless once its caller has gone."""
+    params: Json = field(default_factory=dict)
+    """As they were sent."""
+    old: bool = False
+    """The caller speaks A2A 0.3, or earlier."""
+    chosen_id: str | None = None
+    """The task id of a `tasks/send`."""
+    refusal: HttpError | None = None
+    _kept: list[Any] = field(default_factory=list)
+    _mark: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def ours(self, name: str) -> Any:
+        """A field of our extension, from the request's metadata or from its message's."""
+        found = metadata.field(self.params, "metadata", metadata.KEY, name)
+        if found is None:
+            return metadata.field(self.params, "message", "metadata", metadata.KEY, name)
+        return found
+
+    def by(self, claimed: object = None) -> str:
+        """For the audit trail. Nothing that an authenticated caller claims can change it."""
+        upstream = claimed if isinstance(claimed, str) else None
+        return self.caller.principal or self.caller.alias or upstream or "anonymous"
+
+    def keep(self, value: Any) -> Json:
+        """A stand-in for free-form JSON, which `restore` puts back in the reply.
+
+        On its way through protobuf 42 would become 42.0, a long integer would lose digits, and
+        deep nesting would fail.
+        """
+        self._kept.append(value)
+        return {self._mark: len(self._kept) - 1}
+
+    def restore(self, text: str | bytes) -> Any:
+        def put_back(found: Json) -> Any:
+            if self._mark not in found:
+                return found
+            index = int(found[self._mark])
+            value, self._kept[index] = self._kept[index], None
+            return value
+
+        return json.loads(text, object_hook=put_back)
+
+
+def encode(document: Any) -> bytes:
+    """In ASCII, because some readers of a stream take U+2028 and its like for a line's end."""
+    return to_json(document, inf_nan_mode="null", ensure_ascii=True)

@@ -1,0 +1,139 @@
+"""What becomes of a ledger once its run has closed: orphans, take-overs and repairs."""
+
+from countermand.model import entry_status, journal, winddown
+from countermand.model.entry import Entry
+from countermand.model.errors import UsageError
+from countermand.model.ledger import Ledger
+from countermand.model.messages import ORPHANED, CancelRequest, ChildSnapshot, Repair
+from countermand.model.outcome import unclean
+from countermand.model.reports import merge_child
+from countermand.model.values import Reason
+
+UNSWEPT = "it ran no cleanup, and the sweep has yet to take it over"
+
+
+def orphan(ledger: Ledger, how: str, closed_at: float) -> None:
+    """Describe a run that closed without settling. Nothing in it has been stopped or undone."""
+    root, error = ledger.root, f"it {how} before it had settled"
+    reason = Reason(code=ORPHANED, note=error)
+    winddown.abandon(ledger, root, reason, closed_at)
+    ledger.change(root, verdict="failed", error=error, reason=reason, unclean=UNSWEPT)
+    ledger.change(root, canceled_at=root.canceled_at or closed_at, settled_at=closed_at)
+    ledger.move(root, "failed")
+    for entry in filter(ledger.owns, ledger.entries.values()):
+        if entry.live and entry.kind in ("branch", "group", "question"):
+            ledger.move(entry, "canceled")
+        elif entry.live and entry.on_cancel == "detach":
+            ledger.change(entry, detached=True)
+        elif entry.live:
+            ledger.change(entry, overdue=True, told=False, obstacle=f"its run {how}")
+        elif winddown.owes_undo(entry):
+            ledger.change(entry, undo_state="held")
+
+
+def strand(ledger: Ledger, failure: str, cancels: list[CancelRequest]) -> None:
+    """Describe an open run whose workflow task fails."""
+    root = ledger.root
+    apply_unseen(ledger, cancels)
+    owed = sum(e.undo is not None and entry_status.is_unclean(e) for e in ledger.subtree(root))
+    undos = f"; undos owed: {owed}" if root.reason is not None else ""
+    journal.warn(ledger, f"{root.owner} is stranded, for its workflow task fails: {failure}{undos}")
+    ledger.change(root, stranded=[root.owner])
+
+
+def apply_unseen(ledger: Ledger, cancels: list[CancelRequest]) -> None:
+    """Apply the cancels that are in a run's history, and that its code has not seen."""
+    root = ledger.root
+    for request in cancels:
+        top = root if request.child is None else ledger.find(request.child)
+        if top is root and root.verdict is None and root.committed is None:
+            winddown.abandon(ledger, root, request.reason, 0)
+        elif top is not None and top is not root and ledger.owns(top) and not top.decided:
+            ledger.change(top, on_cancel="cancel")
+            winddown.abandon(ledger, top, request.reason, 0)
+
+
+def take_over(ledger: Ledger, stop_by: float) -> None:
+    """Make a closed run's ledger ready for its follow-up. The run's activities ended with it."""
+    if ledger.root.unclean == UNSWEPT:
+        ledger.change(ledger.root, unclean=None)
+    for entry in filter(ledger.owns, ledger.entries.values()):
+        ledger.change(entry, watched=False)
+        if entry.live and not entry.told and entry.reason is not None:
+            ledger.change(entry, stop_by=stop_by)
+
+
+def apply_snapshot(ledger: Ledger, snapshot: ChildSnapshot) -> None:
+    """Lay what a child delegation's own history says over its entry."""
+    child, below = ledger.entries[snapshot.key], snapshot.ledger
+    if below is None:
+        if child.phase == "starting" and ledger.root.settled_at is not None:
+            ledger.move(child, "unsent")
+        return
+    merge_child(ledger, below)
+    theirs = below.entries[0]
+    if snapshot.closed and theirs.verdict is not None:
+        ledger.change(child, unclean=theirs.unclean)
+        ledger.move(child, theirs.verdict)
+
+
+def unsettled_children(ledger: Ledger) -> list[Entry]:
+    """The run's own child delegations whose histories may know more than this ledger does."""
+    return [
+        entry
+        for entry in ledger.entries.values()
+        if entry.kind == "delegation"
+        and entry.run_id is not None
+        and entry is not ledger.root
+        and home_of(ledger, entry) is ledger.root
+        and (entry.live or unclean(ledger, entry))
+        and not entry.detached
+        and entry.resolved is None
+    ]
+
+
+def home_of(ledger: Ledger, entry: Entry) -> Entry:
+    """The delegation that started `entry`."""
+    return next(above for above in ledger.ancestors(entry) if above.kind == "delegation")
+
+
+def path_at_home(ledger: Ledger, entry: Entry) -> str:
+    """The path by which the delegation that started `entry` knows it."""
+    return ledger.path(entry).removeprefix(ledger.path(home_of(ledger, entry))).lstrip("/")
+
+
+def to_retry(ledger: Ledger, path: str | None) -> list[Entry]:
+    """What `retry` acts on: one failed or held undo, or else every failed one."""
+    faults = unclean(ledger, ledger.root)
+    if path is None:
+        return [entry for entry in faults if entry.undo_state == "failed"]
+    entry = _unclean_entry(ledger, path)
+    if entry.undo_state not in ("failed", "held"):
+        raise UsageError(
+            f"{path} has no undo that failed or is ready to run ({entry_status.detail(entry)}); "
+            "once you have mended it by hand, record that with `countermand resolve`"
+        )
+    return [entry]
+
+
+def to_resolve(ledger: Ledger, path: str) -> list[Entry]:
+    return [_unclean_entry(ledger, path)]
+
+
+def _unclean_entry(ledger: Ledger, path: str) -> Entry:
+    faults = {ledger.path(e): e for e in unclean(ledger, ledger.root) if e is not ledger.root}
+    if path not in faults:
+        known = ", ".join(list(faults)[:20]) or "nothing"
+        raise UsageError(f"{path!r} is not among what needs attention, which is: {known}")
+    return faults[path]
+
+
+def repair(ledger: Ledger, order: Repair) -> None:
+    for entry in (ledger.entries[key] for key in order.keys if key in ledger.entries):
+        if not ledger.owns(entry) or not entry_status.is_unclean(entry):
+            continue
+        if order.action == "resolve":
+            by = f" (resolved by {order.by})" if order.by else ""
+            ledger.change(entry, resolved=f"{order.note}{by}")
+        elif entry.undo_state in ("failed", "held"):
+            ledger.change(entry, undo_state=None, released=True)

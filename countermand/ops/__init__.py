@@ -1,0 +1,1 @@
+"""Tools for operators: checks, replay, and a local Temporal."""

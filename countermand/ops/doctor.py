@@ -1,0 +1,145 @@
+"""Checks all that a fleet depends on, and says how to mend what is wrong."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from shlex import quote
+
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.service import RPCError
+
+from countermand.client import listing, namespace
+from countermand.client.blocks import BlockReader
+from countermand.client.client import Client
+from countermand.client.rpc import is_gone, translated
+from countermand.model import names
+from countermand.model.errors import CountermandError, Unavailable, describe
+from countermand.model.values import Part, Record
+from countermand.saga.visibility import KEYS, LABELS, type_name
+from countermand.settings.config import Config
+from countermand.settings.converter import fetch, store_part
+from countermand.worker.agent_activities import adapter
+
+_PATIENCE = 15
+
+
+class Check(Record):
+    name: str
+    ok: bool
+    detail: str
+
+
+async def run_checks(config: Config, connect: Callable[[], Awaitable[Client]]) -> list[Check]:
+    agents = [_check(f"agent {name}", _agent(config, name)) for name in config.agents]
+    return [*await _fleet(connect), *await asyncio.gather(*agents)]
+
+
+async def _fleet(connect: Callable[[], Awaitable[Client]]) -> list[Check]:
+    try:
+        client = await connect()
+    except CountermandError as error:
+        return [Check(name="temporal", ok=False, detail=str(error))]
+    first = await _check("temporal", _namespace(client))
+    if not first.ok:
+        return [first]
+    queue = client.task_queue
+    return [first] + await asyncio.gather(
+        _check("search attributes", _search_attributes(client)),
+        _check(f"workflows on {queue}", _pollers(client, queue, workflows=True)),
+        *(
+            _check(f"activities on {name}", _pollers(client, name, workflows=False))
+            for name in (queue, names.control_queue(queue), names.watch_queue(queue))
+        ),
+        _check("sweep", _schedule(client)),
+        _check("store", _store(client)),
+        _check("open runs", _open_runs(client)),
+        _check("blocks", _blocks(client)),
+    )
+
+
+async def _check(name: str, check: Awaitable[str]) -> Check:
+    try:
+        return Check(name=name, ok=True, detail=await asyncio.wait_for(check, _PATIENCE))
+    except TimeoutError:
+        return Check(name=name, ok=False, detail=f"no answer in {_PATIENCE}s")
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error.__cause__, CountermandError) else error
+        return Check(name=name, ok=False, detail=describe(cause))
+
+
+async def _namespace(client: Client) -> str:
+    temporal = client.temporal
+    with translated(temporal):
+        found = await temporal.workflow_service.describe_namespace(
+            DescribeNamespaceRequest(namespace=temporal.namespace)
+        )
+    days = found.config.workflow_execution_retention_ttl.seconds / 86400
+    address = temporal.service_client.config.target_host
+    kept = "1 day" if days == 1 else f"{days:g} days"
+    return f"{address}, namespace {temporal.namespace}, which keeps closed runs for {kept}"
+
+
+async def _search_attributes(client: Client) -> str:
+    missing = [] if await namespace.is_searchable(client.temporal) else [*KEYS]
+    missing += [] if await namespace.has_labels(client.temporal) else [LABELS]
+    if not missing:
+        return "registered"
+    pairs = (f"--name {key.name} --type {type_name(key)}" for key in missing)
+    raise Unavailable(
+        "not registered: runs work, but the UI cannot search them. Run: temporal operator "
+        f"search-attribute create --namespace {quote(client.temporal.namespace)} {' '.join(pairs)}"
+    )
+
+
+async def _pollers(client: Client, queue: str, workflows: bool) -> str:
+    found = await namespace.pollers(client.temporal, queue, workflows)
+    # Temporal goes on listing a worker that has died, so one must also answer.
+    if not found or (workflows and await namespace.ask_workers(client.temporal, queue, "") is None):
+        raise Unavailable("no worker is polling; start one with `countermand worker`")
+    return ", ".join(sorted(found))
+
+
+async def _schedule(client: Client) -> str:
+    id = names.sweep_id(client.task_queue)
+    try:
+        schedule = (await client.temporal.get_schedule_handle(id).describe()).schedule
+    except RPCError as error:
+        if not is_gone(error):
+            raise
+        if not client.config.sweep_every:
+            return "not scheduled, as the config says; run `countermand sweep` yourself"
+        raise Unavailable("not scheduled; a worker installs it when it starts") from None
+    if schedule.state.paused:
+        raise Unavailable(f"paused. Run: temporal schedule toggle --unpause -s {quote(id)}")
+    return ", ".join(f"every {each.every.total_seconds():g}s" for each in schedule.spec.intervals)
+
+
+async def _open_runs(client: Client) -> str:
+    if stuck := await listing.stuck(client.temporal, client.task_queue):
+        raise Unavailable(
+            f"{len(stuck)} stranded; see `countermand ls --needs-attention`. {stuck[0].trouble}"
+        )
+    return "none is stranded"
+
+
+async def _blocks(client: Client) -> str:
+    blocks = await BlockReader(client.temporal, client.task_queue).read()
+    return "; ".join(str(block.selector) for block in blocks) or "none"
+
+
+async def _store(client: Client) -> str:
+    converter, part = client.temporal.data_converter, Part(text="countermand doctor")
+    if await fetch(converter, await store_part(converter, part)) != part:
+        raise Unavailable("what was read back is not what was written")
+    assert converter.external_storage is not None
+    return f"wrote to and read from {converter.external_storage.drivers[-1]}"
+
+
+async def _agent(config: Config, name: str) -> str:
+    config.agents[name].check()
+    agent = adapter(name, config.agents[name])
+    try:
+        if refusal := await agent.prepare():
+            raise Unavailable(refusal.detail or "it cannot be sent to")
+    finally:
+        await agent.aclose()
+    return "its card was read" if agent.protocol == "a2a" else "its command was found"

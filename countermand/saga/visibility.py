@@ -1,0 +1,109 @@
+"""Search attributes. Writing an unregistered one wedges a workflow, so a run checks first."""
+
+from datetime import UTC, datetime
+from typing import Any, Protocol, runtime_checkable
+
+from temporalio import workflow
+from temporalio.api.sdk.v1 import WorkflowMetadata
+from temporalio.common import (
+    RawValue,
+    SearchAttributeKey,
+    SearchAttributePair,
+    TypedSearchAttributes,
+)
+from temporalio.converter import PayloadConverter
+from temporalio.worker import (
+    HandleQueryInput,
+    Interceptor,
+    WorkflowInboundInterceptor,
+    WorkflowInterceptorClassInput,
+)
+
+from countermand.model import labels, names
+from countermand.model.markdown import summary
+from countermand.model.messages import Options, Status
+from countermand.model.outcome import Outcome
+
+STATE = SearchAttributeKey.for_keyword(names.STATE)
+REASON = SearchAttributeKey.for_keyword(names.REASON)
+PRINCIPAL = SearchAttributeKey.for_keyword(names.PRINCIPAL)
+CLEAN = SearchAttributeKey.for_bool(names.CLEAN)
+LABELS = SearchAttributeKey.for_keyword_list(names.LABELS)
+"""Not among KEYS, so that a namespace which has only those goes on using them."""
+SLOW = SearchAttributeKey.for_bool(names.SLOW)
+CANCELING_SINCE = SearchAttributeKey.for_datetime(names.CANCELING_SINCE)
+KEYS: list[SearchAttributeKey[Any]] = [STATE, REASON, PRINCIPAL, CLEAN, SLOW, CANCELING_SINCE]
+
+registered: set[str] = set()
+"""The namespaces in which this process has seen them all to be registered."""
+
+
+def type_name(key: SearchAttributeKey[Any]) -> str:
+    """As Temporal's commands spell it."""
+    return key.indexed_value_type.name.title().replace("_", "")
+
+
+def at_start(
+    options: Options, state: str = "working", with_labels: bool = False
+) -> TypedSearchAttributes:
+    pairs: list[SearchAttributePair[Any]] = [SearchAttributePair(STATE, state)]
+    if with_labels and options.labels:
+        pairs.append(SearchAttributePair(LABELS, labels.search_terms(options.labels)))
+    if options.principal is not None:
+        pairs.append(SearchAttributePair(PRINCIPAL, options.principal))
+    return TypedSearchAttributes(pairs)
+
+
+def of_child(options: Options) -> TypedSearchAttributes:
+    return at_start(options, with_labels=bool(workflow.info().typed_search_attributes.get(LABELS)))
+
+
+def is_usable() -> bool:
+    info = workflow.info()
+    if info.typed_search_attributes.get(STATE) is not None:
+        return True
+    # What this worker knows is no part of history until the patch marker puts it there.
+    known = info.namespace in registered or workflow.unsafe.is_replaying()
+    return known and workflow.patched("countermand.search-attributes")
+
+
+def update(status: Status, principal: str | None) -> None:
+    """Write those that have changed."""
+    since = status.canceled_at and datetime.fromtimestamp(int(status.canceled_at), UTC)
+    wanted: list[tuple[SearchAttributeKey[Any], object]] = [
+        (STATE, status.state),
+        (REASON, status.reason),
+        (PRINCIPAL, principal),
+        (CLEAN, status.clean),
+        (SLOW, status.slow),
+        (CANCELING_SINCE, since),
+    ]
+    have = workflow.info().typed_search_attributes
+    changes = [key.value_set(new) for key, new in wanted if new not in (None, have.get(key))]
+    if changes:
+        workflow.upsert_search_attributes(changes)
+
+
+@runtime_checkable
+class _Shown(Protocol):
+    def outcome_so_far(self) -> Outcome | None: ...
+
+
+class UiSummary(Interceptor):
+    def workflow_interceptor_class(
+        self, input: WorkflowInterceptorClassInput
+    ) -> type[WorkflowInboundInterceptor]:
+        return _Inbound
+
+
+class _Inbound(WorkflowInboundInterceptor):
+    async def handle_query(self, input: HandleQueryInput) -> Any:
+        answer = await super().handle_query(input)
+        if input.query != "__temporal_workflow_metadata":
+            return answer
+        shown = workflow.instance()
+        if not isinstance(shown, _Shown) or (outcome := shown.outcome_so_far()) is None:
+            return answer
+        metadata = PayloadConverter.default.from_payload(answer.payload, WorkflowMetadata)
+        metadata.current_details = f"{metadata.current_details}\n\n{summary(outcome)}".strip()
+        return RawValue(PayloadConverter.default.to_payload(metadata))

@@ -1,0 +1,1 @@
+"""What a Saga's calls return: one file for each kind of work."""

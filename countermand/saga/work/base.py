@@ -1,0 +1,158 @@
+"""Work: what `step`, `delegate`, `branch` and the gathers return. It starts when it is awaited."""
+
+import asyncio
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from temporalio import workflow
+
+from countermand.model import entry_status, limits
+from countermand.model.durations import Duration, seconds
+from countermand.model.entry import Entry
+from countermand.model.errors import ChildFailed, UsageError, WorkFailed, clip, describe
+from countermand.model.messages import DEADLINE_EXCEEDED, DEPENDENCY_FAILED, SUPERSEDED
+from countermand.model.values import Reason
+from countermand.saga.work.awaiting import Call
+
+if TYPE_CHECKING:
+    from countermand.saga.state import RunState
+
+T = TypeVar("T", covariant=True)
+
+_METHODS = {"step": "step", "agent": "delegate", "delegation": "delegate", "branch": "branch"}
+
+
+class Work(Call[T]):
+    """Await it once, or give it to one `gather`, `race` or `quorum`."""
+
+    _failure: type[WorkFailed] = ChildFailed
+    _entry: Entry
+
+    def __init__(self, run: "RunState", name: str | None, default_name: str, **fields: Any) -> None:
+        self._ledger = run.ledger
+        self._name = None if name is None else check_name(name)
+        self._default_name = default_name.replace("/", "-")[: limits.NAME_LENGTH - 8]
+        self._fields = fields
+        self._cause: BaseException | None = None
+        method = _METHODS.get(fields["kind"], default_name)
+        super().__init__(run, method, self._name or self._default_name, fields)
+
+    # What each kind of work does.
+
+    def _open(self, parent: Entry) -> None:
+        """Enter it in the ledger, as queued."""
+        if hasattr(self, "_entry"):
+            raise UsageError(
+                f"{self._entry.name} was already started; make a new call to repeat it"
+            )
+        self._use()
+        self._entry = self._run.register(parent, self._name, self._default_name, **self._fields)
+
+    def _start(self) -> None:
+        """Its turn has come."""
+        self._run.forward.append(self._launch_if_wanted)
+
+    def _launch(self) -> int:
+        """Send it, and give the size of the commands."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def _value(self) -> T:
+        """Its result, once it has succeeded."""
+
+    # What they share.
+
+    def _launch_if_wanted(self) -> int:
+        if self._entry.phase != "queued" or not self._run.admit(self._entry):
+            return 0
+        try:
+            return self._launch()
+        except Exception as error:
+            self._cause = error
+            self._ledger.move(self._entry, "unsent", error=describe(error))
+            return 0
+
+    def _set_time_limit(self) -> float | None:
+        """Stop the work once its `timeout` is up. Gives the time by which it will be cancelled."""
+        entry = self._entry
+        if entry.timeout is None:
+            return self._run.deadline
+
+        def expire() -> None:
+            if not entry.decided:
+                note = f"{entry.name} took longer than its timeout of {entry.timeout:g}s"
+                self._run.abandon(entry, Reason(code=DEADLINE_EXCEEDED, note=note), insist=True)
+
+        expires = workflow.time() + entry.timeout
+        self._run.at(expires, expire)
+        return min(expires, self._run.deadline or expires)
+
+    def _error(self) -> WorkFailed:
+        entry = self._entry
+        why = entry.error
+        if why is None and (reason := entry.cause or entry.reason):
+            why = f"canceled ({reason.code})" + (f": {reason.note}" if reason.note else "")
+        failure = self._failure(
+            entry.name, why or entry_status.detail(entry) or "it did not complete"
+        )
+        failure.__cause__ = self._cause
+        return failure
+
+    def _give_up(self) -> WorkFailed:
+        """Wind down work that has failed, for it may have had an effect, or still be running."""
+        failure = self._error()
+        reason = Reason(code=DEPENDENCY_FAILED, note=clip(str(failure), 500))
+        self._run.abandon(self._entry, reason, insist=True)
+        return failure
+
+    async def _perform(self) -> T:
+        run = self._run
+        scope = await run.enter()
+        try:
+            self._open(scope)
+        except UsageError as error:
+            if hasattr(self, "_entry") and self._entry.phase == "queued":
+                run.abandon(self._entry, Reason(code=DEPENDENCY_FAILED, note=describe(error)))
+            raise
+        entry, failure = self._entry, None
+        self._start()
+        try:
+            await run.until(lambda: entry.decided)
+        except asyncio.CancelledError:
+            # If the scope's token is unset, the caller alone lost interest, as `wait_for` does.
+            if scope.reason is None:
+                run.abandon(entry, Reason(code=SUPERSEDED, note="its caller stopped waiting"))
+                await run.until(lambda: not self._ledger.is_unwinding(entry))
+            raise
+        if not entry.succeeded and scope.reason is None:
+            failure = self._give_up()
+            await run.until(lambda: scope.reason or not self._ledger.is_unwinding(entry))
+        if scope.reason is not None:
+            raise run.cancel_for(scope)
+        if failure is not None:
+            raise failure
+        return self._value()
+
+
+def check_name(name: object, slashes: bool = False) -> str:
+    if not (
+        isinstance(name, str)
+        and 0 < len(name) <= limits.NAME_LENGTH
+        and name.isprintable()
+        and (slashes or "/" not in name)
+    ):
+        raise UsageError(
+            f"{clip(repr(name), 120)} cannot be a name: use 1 to {limits.NAME_LENGTH} printable "
+            "characters" + ("" if slashes else " and no '/'")
+        )
+    return name
+
+
+def time_limit(what: str, value: Duration | None) -> float | None:
+    try:
+        limit = None if value is None else seconds(value)
+    except ValueError as error:
+        raise UsageError(f"{what}: {error}") from None
+    if limit is not None and limit < 0.001:
+        raise UsageError(f"{what} must be at least 1ms; leave it out for the default")
+    return limit

@@ -1,0 +1,90 @@
+"""Runs the user's code in a scope: the whole delegation, or a branch of it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from temporalio import workflow
+
+from countermand.model.entry import Entry
+from countermand.model.errors import CountermandError, describe
+from countermand.model.messages import SUPERSEDED
+from countermand.model.values import Reason
+from countermand.saga.work.base import Work
+
+if TYPE_CHECKING:
+    from countermand.saga.state import RunState
+
+T = TypeVar("T")
+
+current: ContextVar[Entry] = ContextVar("countermand.scope")
+"""Work belongs to the scope whose code starts it, whichever Saga object that code uses."""
+
+in_library: ContextVar[bool] = ContextVar("countermand.in-library", default=False)
+"""The code that runs is ours. Any other's calls to Temporal are entered in the ledger."""
+
+
+def run_code(
+    run: "RunState",
+    scope: Entry,
+    body: Callable[[], Awaitable[object]],
+    ended: Callable[[BaseException | None], object] = lambda error: None,
+) -> None:
+    """Run `body` as the code of `scope`, whose phase then says how it ended."""
+    ledger = run.ledger
+
+    async def main() -> None:
+        current.set(scope)
+        in_library.set(False)
+        try:
+            await body()
+        except SystemExit as error:
+            raise RuntimeError(f"the delegation called exit({error.code!r})") from None
+        finally:
+            run.closed.add(scope.key)
+        # Nothing outlives its scope: what the code started and did not await is wound down.
+        members = ledger.children(scope)
+        for stray in members:
+            if not stray.succeeded and (stray.live or stray.raw is None):
+                run.abandon(stray, Reason(code=SUPERSEDED, note="its scope returned without it"))
+        await run.until(lambda: scope.reason or not any(map(ledger.is_unwinding, members)))
+
+    def done(task: asyncio.Future[Any]) -> None:
+        del run.stoppers[scope.key], run.tasks[scope.key]
+        error = None if task.cancelled() else task.exception()
+        if error is not None and not isinstance(error, CountermandError):
+            workflow.logger.warning("delegation code raised an exception", exc_info=error)
+        if scope.reason is not None:
+            ledger.move(scope, "canceled", error=scope.error or (error and describe(error)))
+        elif task.cancelled():
+            ledger.move(
+                scope, "failed", error="CancelledError was raised, but nothing cancelled it"
+            )
+        else:
+            ledger.move(scope, "failed" if error else "completed", error=error and describe(error))
+        ended(error)
+
+    ledger.move(scope, "running")
+    task = run.tasks[scope.key] = run.follow(main(), done)
+    run.stoppers[scope.key] = task.cancel
+
+
+class BranchWork(Work[T]):
+    def __init__(
+        self, run: "RunState", body: Callable[[], Awaitable[T]], name: str | None, default_name: str
+    ) -> None:
+        self._body = body
+        super().__init__(run, name, default_name, kind="branch", target=default_name)
+
+    def _start(self) -> None:
+        async def body() -> None:
+            self._result: T = await self._body()
+
+        def ended(error: BaseException | None) -> None:
+            self._cause = error
+
+        run_code(self._run, self._entry, body, ended)
+
+    def _value(self) -> T:
+        return self._result

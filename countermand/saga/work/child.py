@@ -1,0 +1,143 @@
+"""A child delegation: a child workflow, cancelled through Temporal."""
+
+import asyncio
+import json
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from temporalio import workflow
+from temporalio.common import RawValue, WorkflowIDReusePolicy
+from temporalio.exceptions import (
+    CancelledError,
+    TerminatedError,
+    TimeoutError,
+    WorkflowAlreadyStartedError,
+)
+
+from countermand.model import limits, names
+from countermand.model.errors import describe
+from countermand.model.markdown import code
+from countermand.model.messages import CancelRequest, Link, Options
+from countermand.saga import legacy, payloads, visibility
+from countermand.saga.loop import failure_of
+from countermand.saga.work.base import Work
+from countermand.saga.work.step import pack_argument
+
+if TYPE_CHECKING:
+    from countermand.saga.definition import Delegation
+    from countermand.saga.state import RunState
+
+T = TypeVar("T")
+
+
+class ChildWork(Work[T]):
+    def __init__(
+        self,
+        run: "RunState",
+        delegation: "Delegation[Any, T]",
+        argument: object,
+        name: str | None = None,
+        **fields: Any,
+    ) -> None:
+        self._delegation = delegation
+        self._argument = pack_argument(delegation.name, argument, delegation.input_type)
+        super().__init__(
+            run, name, delegation.name, kind="delegation", target=delegation.name, **fields
+        )
+
+    def _launch(self) -> int:
+        run, entry = self._run, self._entry
+        path = self._ledger.path(entry)
+        run_id = legacy.derived_id(names.fitted(f"{entry.owner}/{path}"), f"{entry.owner}/{path}")
+        depth = run.link.depth + 1 if run.link else 1
+        if depth > limits.DEPTH:
+            run.overflow(f"delegations are nested more than {limits.DEPTH} deep")
+            return 0
+        if len(run_id.encode()) > limits.ID_BYTES:
+            run.overflow(f"the id of {entry.name} would be longer than {limits.ID_BYTES} bytes")
+            return 0
+        stoppable = entry.on_cancel == "cancel"
+        contender = run.is_contender(entry)
+        provisional = contender and entry.on_cancel != "detach" and legacy.is_current()
+        link = Link(
+            key=entry.key,
+            depth=depth,
+            grace=run.grace,
+            deadline=self._set_time_limit(),
+            gated=stoppable,
+            contender=contender,
+            metered=run.metered,
+            adopt=entry.adopt or provisional,
+            lineage=run.lineage(entry),
+        )
+        options = Options(principal=run.options.principal)
+        policies = workflow.ParentClosePolicy
+        start = workflow.start_child_workflow(
+            self._delegation.name,
+            self._argument,
+            id=run_id,
+            result_type=RawValue,
+            id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,
+            parent_close_policy=policies.REQUEST_CANCEL if stoppable else policies.ABANDON,
+            memo={names.LINK: link.plain(), names.OPTIONS: options.plain()},
+            search_attributes=visibility.of_child(run.options) if run.searchable else None,
+            static_summary=code(path, 100),
+        )
+        self._ledger.move(entry, "starting", run_id=run_id, provisional=provisional)
+        run.follow(start, self._started_up)
+        return 1000 + payloads.cost(self._argument)
+
+    def _started_up(self, start: asyncio.Future[Any]) -> None:
+        run, entry = self._run, self._entry
+        if error := failure_of(start):
+            taken = isinstance(error, WorkflowAlreadyStartedError)
+            why = f"another run has the id {entry.run_id}" if taken else describe(error)
+            self._ledger.move(entry, "unsent", error=why, run_id=None)
+            return
+        handle: workflow.ChildWorkflowHandle[Any, Any] = start.result()
+
+        def go() -> int:
+            if entry.reason is None and entry.live:
+                run.follow(handle.signal(names.GO))
+            return 500
+
+        def cancel() -> int:
+            assert entry.reason is not None
+            request = CancelRequest(**dict(entry.reason), stop_by=entry.stop_by, door="parent")
+            request.in_feed = run.in_feed
+            handle.cancel(reason := json.dumps(request.plain()))
+            return 500 + len(reason)
+
+        run.stoppers[entry.key] = lambda: run.urgent.append(cancel)
+        # A wind-down that came while it was starting had no handle to cancel it with.
+        self._ledger.move(entry, "running", told=False, execution=handle.first_execution_run_id)
+        if entry.on_cancel == "cancel":
+            run.forward.append(go)
+        run.follow(handle, self._closed)
+
+    def _closed(self, handle: asyncio.Future[Any]) -> None:
+        del self._run.stoppers[self._entry.key]
+        if (error := failure_of(handle)) and isinstance(error.__cause__, CancelledError):
+            self._run.child_ledgers.collect(self._entry, lambda: self._conclude(handle))
+        else:
+            self._conclude(handle)
+
+    def _conclude(self, handle: asyncio.Future[Any]) -> None:
+        entry, error = self._entry, failure_of(handle)
+        # One that was cut off after its last notice is an orphan all the same, and will be swept.
+        cut_off = error is not None and isinstance(error.__cause__, TerminatedError | TimeoutError)
+        if entry.settled_at is None or entry.verdict is None or cut_off:
+            how = describe(error.__cause__ or error) if error else "it sent none"
+            lost = f"it closed with no Outcome ({how}), so what it left behind is unknown"
+            self._ledger.move(entry, "failed", unclean=lost, error=lost, asking=False)
+            return
+        self._ledger.move(entry, entry.verdict)
+        if entry.verdict != "completed":
+            return
+        try:
+            self._result: T = payloads.unpack(handle.result(), self._delegation.result_type)
+        except Exception as error:
+            why = f"its result does not match its return type: {describe(error)}"
+            self._ledger.change(entry, error=why)
+
+    def _value(self) -> T:
+        return self._result

@@ -1,0 +1,62 @@
+"""Questions for people: `ask`, `approve`, and the answers to them and to agents' questions."""
+
+from typing import TYPE_CHECKING, Any
+
+from temporalio import workflow
+
+from countermand.model.entry import Entry
+from countermand.model.errors import StepFailed, UsageError, clip
+from countermand.model.messages import Answer
+from countermand.model.questions import APPROVAL, choose
+from countermand.model.values import as_parts
+from countermand.saga.work.base import Work
+
+if TYPE_CHECKING:
+    from countermand.saga.state import RunState
+
+
+class QuestionWork(Work[Answer]):
+    _failure = StepFailed
+
+    def __init__(
+        self,
+        run: "RunState",
+        text: str,
+        name: str | None,
+        choices: list[str],
+        timeout: float | None,
+    ) -> None:
+        if not isinstance(text, str) or not all(isinstance(choice, str) for choice in choices):
+            raise UsageError("a question and its choices must be text")
+        super().__init__(
+            run,
+            name,
+            "approval" if choices == APPROVAL else "question",
+            kind="question",
+            question=clip(text, 20_000),
+            choices=[clip(choice) for choice in choices],
+            timeout=timeout,
+        )
+
+    def _launch(self) -> int:
+        entry, ledger = self._entry, self._ledger
+        ledger.move(entry, "waiting")
+        self._run.stoppers[entry.key] = lambda: ledger.move(entry, "canceled")
+        if entry.timeout is not None:
+            why = f"nobody answered within {entry.timeout:g}s"
+            self._run.at(
+                workflow.time() + entry.timeout, lambda: ledger.move(entry, "failed", error=why)
+            )
+        return 0
+
+    def _value(self) -> Answer:
+        return Answer.model_validate(self._entry.result)
+
+
+def deliver(run: "RunState", entry: Entry, answer: Answer) -> None:
+    """Give an open question its answer."""
+    value: Any = choose(entry, answer.value)
+    if entry.kind == "agent":
+        run.agents.answer(entry, as_parts(value))
+    else:
+        run.ledger.move(entry, "completed", result=Answer(value=value, by=answer.by).plain())

@@ -1,0 +1,200 @@
+"""A step: one activity, whose undo is in the ledger before it starts."""
+
+import asyncio
+import inspect
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from temporalio import workflow
+from temporalio.api.common.v1 import RetryPolicy as RetryPolicyMessage
+from temporalio.common import RawValue, RetryPolicy
+
+from countermand.model.durations import Duration
+from countermand.model.entry import UNDO_ATTEMPTS, UNDO_TIMEOUT, Entry
+from countermand.model.errors import StepFailed, UsageError, clip, describe
+from countermand.model.transcript import Chunk
+from countermand.model.values import Part
+from countermand.saga import payloads
+from countermand.saga.attempts import Attempts, activity_id, starting
+from countermand.saga.loop import failure_of
+from countermand.saga.work.base import Work, time_limit
+
+if TYPE_CHECKING:
+    from countermand.saga.state import RunState
+
+T = TypeVar("T")
+
+NO_ARGUMENT: Any = object()
+STEP_TIMEOUT = 60.0
+STEP_RETRIES = RetryPolicy(maximum_attempts=3)
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    arguments: list[Any]
+    required: int
+    result: Any
+
+
+def activity_name(function: object) -> str | None:
+    """The name that `@activity.defn` gave it. The SDK has no public way to ask."""
+    name = getattr(getattr(function, "__temporal_activity_definition", None), "name", None)
+    return name if isinstance(name, str) else None
+
+
+@cache
+def signature(activity: Callable[..., Any]) -> Signature:
+    if (name := activity_name(activity)) is None:
+        label = getattr(activity, "__name__", repr(activity))
+        raise UsageError(f"{label} is not an activity: decorate it with @activity.defn")
+    hints = typing.get_type_hints(activity, include_extras=True)
+    parameters = [p for p in inspect.signature(activity).parameters.values() if p.name != "self"]
+    return Signature(
+        name,
+        [hints.get(parameter.name) for parameter in parameters],
+        sum(parameter.default is parameter.empty for parameter in parameters),
+        hints.get("return"),
+    )
+
+
+def undo_fields(
+    undo: Callable[..., Any] | None,
+    argument: Callable[[], Any],
+    timeout: Duration | None,
+    attempts: int | None,
+) -> dict[str, Any]:
+    """What the ledger keeps of an undo. One that could never be called is refused here, in time."""
+    if undo is None:
+        return {}
+    takes = signature(undo)
+    if not takes.arguments or takes.required > 1:
+        raise UsageError(f"the undo {takes.name} must take one argument, an Undo")
+    if attempts is not None and not (isinstance(attempts, int) and 1 <= attempts <= 1000):
+        raise UsageError(f"undo_attempts must be between 1 and 1000, not {attempts!r}")
+    try:
+        value = argument()
+        trial = {"input": value, "result": None, "step_key": "", "reason": {"code": ""}}
+        payloads.unpack(payloads.pack(trial), takes.arguments[0])
+    except Exception as error:
+        raise UsageError(f"the undo {takes.name} cannot take this: {describe(error)}") from None
+    return {
+        "undo": takes.name,
+        "input": value,
+        "undo_timeout": time_limit("undo_timeout", timeout) or UNDO_TIMEOUT,
+        "undo_attempts": attempts or UNDO_ATTEMPTS,
+    }
+
+
+def pack_argument(what: str, value: object, hint: Any) -> RawValue:
+    try:
+        raw = payloads.pack(value)
+        payloads.unpack(raw, hint)
+    except Exception as error:
+        raise UsageError(f"{what} cannot take this input: {describe(error)}") from None
+    return raw
+
+
+class StepWork(Work[T]):
+    _failure = StepFailed
+
+    def __init__(
+        self,
+        run: "RunState",
+        activity: Callable[..., Any],
+        argument: object,
+        *,
+        name: str | None = None,
+        undo: Callable[..., Any] | None = None,
+        undo_timeout: Duration | None = None,
+        undo_attempts: int | None = None,
+        timeout: Duration | None = None,
+        heartbeat_timeout: Duration | None = None,
+        retry_policy: RetryPolicy | None = None,
+        **fields: Any,
+    ) -> None:
+        self._takes = takes = signature(activity)
+        given = int(argument is not NO_ARGUMENT)
+        if not takes.required <= given <= len(takes.arguments):
+            raise UsageError(
+                f"{takes.name} takes {takes.required} arguments, and a step gave it {given}; "
+                "a step passes at most one, so put several in a model"
+            )
+        if undo is not None and fields.get("irreversible"):
+            raise UsageError(f"{takes.name} cannot both have an undo and be irreversible")
+        self._arguments = [pack_argument(takes.name, argument, takes.arguments[0])] if given else []
+        self._heartbeat = time_limit("heartbeat_timeout", heartbeat_timeout)
+        self._retries = retry_policy or STEP_RETRIES
+        self._retries.apply_to_proto(RetryPolicyMessage())  # Raises if the policy is invalid.
+        raw = self._arguments[0] if given else None
+        super().__init__(
+            run,
+            name,
+            takes.name,
+            kind="step",
+            target=takes.name,
+            timeout=time_limit("timeout", timeout) or STEP_TIMEOUT,
+            **undo_fields(undo, lambda: payloads.as_json(raw), undo_timeout, undo_attempts),
+            **fields,
+        )
+
+    def _open(self, parent: Entry) -> None:
+        if self._fields.get("irreversible") and self._run.is_contender(parent):
+            raise UsageError(
+                f"{self._takes.name} is irreversible, so it cannot be part of a race or a quorum, "
+                "whose losers are undone; run it once the winner is known"
+            )
+        super()._open(parent)
+
+    def _launch(self) -> int:
+        run, entry = self._run, self._entry
+        self._attempts = Attempts(run, entry)
+        token = starting.set(self._attempts)
+        try:
+            activity = run.activity(
+                self._takes.name,
+                self._finished,
+                args=self._arguments,
+                activity_id=activity_id(entry),
+                summary=clip(self._ledger.path(entry), 100),
+                start_to_close_timeout=timedelta(seconds=entry.timeout or STEP_TIMEOUT),
+                heartbeat_timeout=self._heartbeat and timedelta(seconds=self._heartbeat),
+                retry_policy=self._retries,
+                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+                **run.placement(entry, run.task_queue),
+            )
+        finally:
+            starting.reset(token)
+        run.stoppers[entry.key] = lambda: self._attempts.cancel(activity)
+        self._ledger.move(entry, "running")
+        return payloads.cost(*self._arguments)
+
+    def _finished(self, activity: asyncio.Future[Any]) -> None:
+        del self._run.stoppers[self._entry.key]
+        if error := failure_of(activity):
+            self._cause = self._attempts.failed(error)
+        else:
+            self._completed(activity.result())
+
+    def _completed(self, raw: RawValue | None) -> None:
+        entry, result = self._entry, None
+        self._ledger.move(entry, "completed")
+        try:
+            self._result: T = payloads.unpack(raw, self._takes.result)
+            if entry.undo is not None or entry.irreversible:
+                result = payloads.as_json(raw)
+        except Exception as error:
+            why = f"its result does not match its return type: {describe(error)}"
+            self._ledger.change(entry, error=why)
+        if entry.undo is not None:
+            self._ledger.change(entry, result=result)
+        elif entry.irreversible:
+            chunk = Chunk(id=entry.name, parts=[Part(data=result)], complete=True)
+            self._ledger.publish(entry, chunk)
+
+    def _value(self) -> T:
+        return self._result

@@ -1,0 +1,1 @@
+"""What the code of a step can use."""

@@ -1,0 +1,1 @@
+"""The worker: the plugin, our activities, and what it holds in memory."""

@@ -1,0 +1,92 @@
+"""The activities that deal with agents, and the adapters that they share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from temporalio import activity
+
+from countermand.agents.a2a.settings import A2ASettings
+from countermand.agents.base import Agent
+from countermand.model import names
+from countermand.model.errors import ConfigError
+from countermand.model.messages import Batch
+from countermand.settings.config import AgentSettings, Config
+from countermand.step.context import heartbeats
+from countermand.worker.agent_batch import AgentBatch, Shared
+from countermand.worker.report_buffer import ReportBuffer
+from countermand.worker.state import WorkerState
+
+
+def adapter(name: str, settings: AgentSettings) -> Agent:
+    if isinstance(settings, A2ASettings):
+        from countermand.agents.a2a.agent import A2AAgent
+
+        return A2AAgent(name, settings)
+    from countermand.agents.acp.agent import ACPAgent
+
+    return ACPAgent(name, settings)
+
+
+class AgentActivities:
+    def __init__(
+        self, config: Config, state: WorkerState, adapter: Callable[[str, AgentSettings], Agent]
+    ) -> None:
+        self._config = config
+        self._leases = state.leases
+        self._agents = {name: adapter(name, settings) for name, settings in config.agents.items()}
+        self._shared = Shared(
+            self._agent, state.own_queue, state.registry, state.blocks, state.early_stops
+        )
+        self._buffers: dict[str, ReportBuffer] = {}
+
+    def all(self) -> list[Callable[..., Any]]:
+        return [self.attend, self.stop, self.tell]
+
+    @activity.defn(name=names.ATTEND)
+    async def attend(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
+        given = Batch.model_validate(batch)
+        if given.execution not in (None, activity.info().workflow_run_id):
+            return []  # The run was reset, and this may have been sent. It looks the tasks up.
+
+        async def attend() -> list[dict[str, Any]]:
+            with self._batch_work(given) as batch_work:
+                return [report.plain() for report in await batch_work.attend()]
+
+        return await self._leases.run(attend())
+
+    @activity.defn(name=names.STOP)
+    async def stop(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
+        with self._batch_work(Batch.model_validate(batch)) as batch_work, heartbeats():
+            return [report.plain() for report in await batch_work.stop()]
+
+    @activity.defn(name=names.TELL)
+    async def tell(self, batch: dict[str, Any]) -> None:
+        """A root under 0.1.0 asks for this. Its descendants stop their agents without it."""
+
+    async def aclose(self) -> None:
+        await self._shared.early_stops.aclose()
+        for agent in self._agents.values():
+            await agent.aclose()
+
+    def _agent(self, name: str) -> Agent:
+        if name not in self._agents:
+            raise ConfigError(self._config.unknown_agent(name))
+        return self._agents[name]
+
+    @contextmanager
+    def _batch_work(self, batch: Batch) -> Iterator[AgentBatch]:
+        info = activity.info()
+        run, execution = info.workflow_id or "", info.workflow_run_id or ""
+        if batch.owner is not None:
+            run, execution = batch.owner.run, batch.owner.execution
+        if execution not in self._buffers:
+            self._buffers[execution] = ReportBuffer(activity.client(), run, execution)
+        buffer = self._buffers[execution]
+        buffer.join(batch)
+        try:
+            yield AgentBatch(batch, self._shared, buffer)
+        finally:
+            buffer.users -= 1
+            if not buffer.users:
+                del self._buffers[execution]

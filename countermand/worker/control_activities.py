@@ -1,0 +1,195 @@
+"""The small activities that our workflows need because they cannot use a client themselves."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from itertools import starmap
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError, RPCStatusCode
+
+from countermand.client import child_workflows, orphans, repairs, resets, stranded
+from countermand.client.client import file_claim
+from countermand.client.history import History
+from countermand.client.read_tree import read_child, read_tree, snapshot_of
+from countermand.client.rpc import is_gone, until_closed
+from countermand.model import names, recovery
+from countermand.model.entry import Entry
+from countermand.model.errors import describe
+from countermand.model.messages import ChildSnapshot, Claim, Execution
+from countermand.model.values import Part
+from countermand.settings.converter import store_failure, store_part
+from countermand.step.context import heartbeats
+from countermand.worker.attempts import last_was_unseen
+
+_AT_ONCE = 10
+
+logger = logging.getLogger(__name__)
+
+
+class ControlActivities:
+    def __init__(self, task_queue: str, host: str) -> None:
+        self._task_queue = task_queue
+        self._host = host
+
+    def all(self) -> list[Callable[..., Any]]:
+        return [
+            collect,
+            self.cancel_self,
+            self.store_part,
+            self.file_claim,
+            self.has_closed,
+            self.find_host,
+            self.inherit,
+            self.read_children,
+            self.find_orphans,
+            self.read_cut_off,
+            self.check_workflow,
+            self.check_attempts,
+        ]
+
+    @activity.defn(name=names.CANCEL_SELF)
+    async def cancel_self(self, code: str) -> None:
+        info = activity.info()
+        run = activity.client().get_workflow_handle(
+            info.workflow_id or "", run_id=info.workflow_run_id
+        )
+        await run.cancel(reason=f"{names.PREFIX}settled: {code}")
+
+    @activity.defn(name=names.STOW)
+    async def store_part(self, part: dict[str, Any]) -> dict[str, Any]:
+        return (
+            await store_part(activity.client().data_converter, Part.model_validate(part))
+        ).plain()
+
+    @activity.defn(name=names.FILE_CLAIM)
+    async def file_claim(self, claim: dict[str, Any]) -> None:
+        await file_claim(activity.client(), Claim.model_validate(claim))
+
+    @activity.defn(name=names.HAS_CLOSED)
+    async def has_closed(self, run: str, wait: bool) -> bool:
+        handle = activity.client().get_workflow_handle(run)
+        try:
+            if wait:
+                with heartbeats():
+                    await until_closed(handle)
+            return wait or (await handle.describe()).close_time is not None
+        except RPCError as error:
+            if is_gone(error):
+                return True
+            raise
+
+    @activity.defn(name=names.FIND_HOST)
+    async def find_host(self, _: None) -> str:
+        return self._host
+
+    @activity.defn(name=names.INHERIT)
+    async def inherit(self, execution: dict[str, Any]) -> dict[str, Any]:
+        """A run's ledger, once it has closed and so can no longer act on it."""
+        client, run = activity.client(), Execution.model_validate(execution)
+        with heartbeats():
+            await until_closed(client.get_workflow_handle(run.run, run_id=run.execution))
+            if await resets.was_reset(client, run.run, run.execution):
+                raise ApplicationError("the run was reset, and carries on", non_retryable=True)
+            history = await History(client, run.run, run.execution).read()
+            await resets.complete(client, history, history.ledger)
+            return await _hand_over(client, history)
+
+    @activity.defn(name=names.READ_CUT_OFF)
+    async def read_cut_off(self) -> dict[str, Any]:
+        client, info = activity.client(), activity.info()
+        history = await History(client, info.workflow_id or "", info.workflow_run_id).read()
+        return (await resets.read_cut_off(client, history)).plain()
+
+    @activity.defn(name=names.LOOK_IN)
+    async def read_children(self, children: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Read each child delegation, and see to it that one that should wind down does."""
+        snapshots = []
+        for child in map(Entry.model_validate, children):
+            try:
+                snapshots.append((await self._read_child(activity.client(), child)).plain())
+            except Exception as error:  # The next look tries again.
+                _warn("a child delegation was not read", child.run_id, error)
+        return snapshots
+
+    async def _read_child(self, client: Client, child: Entry) -> ChildSnapshot:
+        if below := await read_child(client, child):
+            if below.history.outage is not None:
+                raise below.history.outage
+            root = below.ledger.root
+            unaware = root.verdict is None and root.late_cancel is None
+            if root.unclean == recovery.UNSWEPT:
+                await repairs.follow_up(client, below.execution, self._task_queue)
+            elif unaware and child.reason is not None and child.on_cancel == "cancel":
+                await stranded.cancel_child(client, child)
+        return snapshot_of(child, below)
+
+    @activity.defn(name=names.CHECK_WORKFLOW)
+    async def check_workflow(self, child: dict[str, Any]) -> dict[str, Any]:
+        return (await child_workflows.check(activity.client(), Entry.model_validate(child))).plain()
+
+    @activity.defn(name=names.CHECK_ATTEMPTS)
+    async def check_attempts(self, activity_id: str) -> bool:
+        return await last_was_unseen(activity.client(), activity_id)
+
+    @activity.defn(name=names.FIND_ORPHANS)
+    async def find_orphans(self) -> list[str]:
+        """A passing failure fails the sweep, but only once every other orphan has its follow-up."""
+        client, found, failure = activity.client(), [], None
+        with heartbeats():
+            async for run in orphans.candidates(client, self._task_queue):
+                execution = Execution(run=run.id, execution=run.run_id)
+                try:
+                    if not await orphans.is_handled(client, run) and await repairs.follow_up(
+                        client, execution, self._task_queue
+                    ):
+                        logger.warning("run was orphaned", extra={"fields": {"run": run.id}})
+                        found.append(run.id)
+                except RPCError as error:
+                    _warn("an orphan got no follow-up", run.id, error)
+                    failure = failure if error.status == RPCStatusCode.INVALID_ARGUMENT else error
+        if failure is not None:
+            raise failure
+        return found
+
+
+async def _hand_over(client: Client, history: History) -> dict[str, Any]:
+    """While the store is down the follow-up cannot begin, and the agents must not wait for it."""
+    handover = history.handover().plain()
+    try:
+        if history.outage is not None:
+            raise history.outage
+        await client.data_converter.encode([handover])
+    except Exception as error:
+        if store_failure(error):
+            known = await read_tree(client, history.run, history.execution)
+            await stranded.stop_children(client, known)
+        raise
+    return handover
+
+
+def _warn(what: str, run: str | None, error: Exception) -> None:
+    logger.warning(what, extra={"fields": {"run": run, "error": describe(error)}})
+
+
+@activity.defn(name=names.COLLECT)
+async def collect(children: dict[str, str]) -> list[dict[str, Any]]:
+    """The last notices of these canceled children, which are given as ids by their keys."""
+    client, turns = activity.client(), asyncio.Semaphore(_AT_ONCE)
+
+    async def read(key: str, run: str) -> dict[str, Any] | None:
+        try:
+            async with turns:
+                closed = await client.get_workflow_handle(run).describe()
+        except RPCError as error:
+            if is_gone(error):
+                return None
+            raise
+        notice: dict[str, Any] = await closed.memo_value(names.LEDGER, {})
+        return notice if notice.get("key") == key else None
+
+    with heartbeats():
+        return list(filter(None, await asyncio.gather(*starmap(read, children.items()))))

@@ -1,0 +1,68 @@
+"""What a worker sets up in Temporal as it starts. Runs work without any of it."""
+
+import contextlib
+import logging
+from datetime import timedelta
+
+from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
+from temporalio.client import (
+    Client,
+    Schedule,
+    ScheduleActionStartWorkflow,
+    ScheduleAlreadyRunningError,
+    ScheduleIntervalSpec,
+    ScheduleSpec,
+    ScheduleUpdate,
+)
+from temporalio.service import RPCError
+
+from countermand.client import namespace
+from countermand.client.rpc import translated
+from countermand.model import names
+from countermand.saga import visibility
+from countermand.settings.config import Config
+
+logger = logging.getLogger(__name__)
+
+
+async def prepare(client: Client, task_queue: str, config: Config) -> None:
+    with translated(client):
+        if await register_search_attributes(client):
+            visibility.registered.add(client.namespace)
+        else:
+            visibility.registered.discard(client.namespace)
+            logger.warning("search attributes are not registered; see `countermand doctor`")
+    if config.sweep_every:
+        try:
+            await install_sweep(client, task_queue, config.sweep_every)
+        except RPCError as error:
+            logger.warning(
+                f"the sweep is not scheduled ({error.message}); see `countermand doctor`"
+            )
+
+
+async def register_search_attributes(client: Client) -> bool:
+    if await namespace.is_searchable(client) and await namespace.has_labels(client):
+        return True
+    keys = (*visibility.KEYS, visibility.LABELS)
+    wanted = {key.name: IndexedValueType.ValueType(key.indexed_value_type) for key in keys}
+    request = AddSearchAttributesRequest(namespace=client.namespace, search_attributes=wanted)
+    with contextlib.suppress(RPCError):  # It may be forbidden, or another worker may be doing it.
+        await client.operator_service.add_search_attributes(request)
+    return await namespace.is_searchable(client)
+
+
+async def install_sweep(client: Client, task_queue: str, every: float) -> None:
+    id = names.sweep_id(task_queue)
+    action = ScheduleActionStartWorkflow(names.SWEEP, id=id, task_queue=task_queue)
+    period = timedelta(seconds=max(round(every), 1))
+    spec = ScheduleSpec(intervals=[ScheduleIntervalSpec(period)])
+    try:
+        await client.create_schedule(id, Schedule(action=action, spec=spec))
+    except ScheduleAlreadyRunningError:
+        handle = client.get_schedule_handle(id)
+        schedule = (await handle.describe()).schedule
+        if [interval.every for interval in schedule.spec.intervals] != [period]:
+            schedule.spec = spec
+            await handle.update(lambda _: ScheduleUpdate(schedule))

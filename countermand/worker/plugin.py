@@ -1,0 +1,226 @@
+"""CountermandPlugin: adds Countermand to a Temporal client and its workers."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import ClientConfig
+from temporalio.converter import DataConverter
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import (
+    PollerBehaviorSimpleMaximum,
+    ReplayerConfig,
+    Worker,
+    WorkerConfig,
+)
+
+from countermand.agents.base import Agent
+from countermand.builtin import served
+from countermand.model import names
+from countermand.saga import metrics
+from countermand.saga.blocks import Blocks
+from countermand.saga.bulk_cancel import BulkCancelWorkflow
+from countermand.saga.definition import Delegation
+from countermand.saga.followup import FollowUp, Sweep
+from countermand.saga.interceptor import CallInterceptor
+from countermand.saga.liveness import Liveness
+from countermand.saga.services import Supersede, Withdrawn, catalog
+from countermand.saga.stranded import StopStranded
+from countermand.saga.visibility import UiSummary
+from countermand.saga.work.step import activity_name
+from countermand.settings import config as settings
+from countermand.settings.converter import extend, with_converter
+from countermand.worker import namespace, sandbox
+from countermand.worker.agent_activities import AgentActivities, adapter
+from countermand.worker.attempts import AttemptInterceptor
+from countermand.worker.control_activities import ControlActivities, collect
+from countermand.worker.discovery import Found, Source, discover
+from countermand.worker.failed_tasks import FailedTasks
+from countermand.worker.state import WorkerState
+
+_DEADLOCK_SECONDS = 8
+_UNLIMITED = 100_000
+# Each setting, with Temporal's default, and what replaces that default.
+_DEFAULTS = {
+    # With fewer, tasks in a burst outwait the time-out below, and each run is replayed.
+    "workflow_task_poller_behavior": (None, PollerBehaviorSimpleMaximum(20)),
+    # How long a cancel waits for a worker that has died.
+    "sticky_queue_schedule_to_start_timeout": (timedelta(seconds=10), timedelta(seconds=1)),
+    # How soon a step that heartbeats hears of a cancel.
+    "default_heartbeat_throttle_interval": (timedelta(seconds=30), timedelta(seconds=1)),
+    "max_heartbeat_throttle_interval": (timedelta(seconds=60), timedelta(seconds=1)),
+}
+
+
+class CountermandPlugin(SimplePlugin):
+    """Give it to a Temporal `Client` or `Worker`.
+
+    The worker then serves the delegations and activities in `sources` (modules, packages, their
+    names, or the things themselves) beside its own, and the queues that the stop path needs.
+    """
+
+    def __init__(self, *sources: Source, config: settings.ConfigSource = None) -> None:
+        super().__init__("countermand")
+        self._sources = sources
+        self._config = settings.load(config)
+
+    def configure_client(self, config: ClientConfig) -> ClientConfig:
+        config["data_converter"] = extend(config["data_converter"], self._config)
+        return config
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        self._config.check_agents()
+        client = config["client"]
+        config["client"] = with_converter(client, extend(client.data_converter, self._config))
+        found = self._add_workflows(config)
+        host = self._config.host or socket.gethostname()
+        state = WorkerState(config["client"], config["task_queue"], host)
+        config["interceptors"] = [
+            *config["interceptors"],
+            UiSummary(),
+            CallInterceptor(),
+            AttemptInterceptor(config["client"], state),
+        ]
+        metrics.objectives[config["task_queue"]] = self._config.objective
+        own = [*(config.get("activities") or ()), *served.activities(self._config), collect]
+        taken = {activity_name(each) for each in own}
+        config["activities"] = own + [
+            a for name, a in found.activities.items() if name not in taken
+        ]
+        if config.get("activity_executor") is None:
+            slots = config.get("max_concurrent_activities") or 100
+            config["activity_executor"] = ThreadPoolExecutor(slots)
+        options: dict[str, Any] = config  # type: ignore[assignment]
+        for name, (theirs, ours) in _DEFAULTS.items():
+            if options.get(name) == theirs:
+                options[name] = ours
+        return config
+
+    def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
+        converter = config.get("data_converter") or DataConverter.default
+        config["data_converter"] = extend(converter, self._config)
+        config["interceptors"] = [*(config.get("interceptors") or ()), CallInterceptor()]
+        self._add_workflows(config)
+        return config
+
+    def _adapter(self, name: str, entry: settings.AgentSettings) -> Agent:
+        """The cancel explorer wraps what this gives."""
+        return adapter(name, entry)
+
+    def _add_workflows(self, config: WorkerConfig | ReplayerConfig) -> Found:
+        given: Sequence[Any] = config.get("workflows") or ()
+        found = discover([*self._sources, *(w for w in given if isinstance(w, Delegation))])
+        delegations = list(({d.name: d for d in served.DELEGATIONS} | found.delegations).values())
+        config["workflows"] = [
+            *(each for each in given if not isinstance(each, Delegation)),
+            *(delegation.workflow for delegation in delegations),
+            *(catalog(delegations), FollowUp, Sweep, Supersede, Withdrawn, *served.WORKFLOWS),
+        ]
+        modules = found.modules.keys() - {"__main__"}
+        config["workflow_runner"] = sandbox.tuned(config["workflow_runner"], modules)
+        return found
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        """If any worker fails, all stop: to take work and be unable to stop it would be worse."""
+        config = worker.config(active_config=True)
+        state = [i.state for i in config["interceptors"] if isinstance(i, AttemptInterceptor)][-1]
+        _allow_long_tasks(worker)
+        stages: list[list[Worker]] = []
+        tasks: list[asyncio.Future[None]] = []
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                agents = AgentActivities(self._config, state, self._adapter)
+                stack.push_async_callback(agents.aclose)
+                stack.callback(FailedTasks(worker, config["client"]).close)
+                await namespace.prepare(config["client"], config["task_queue"], self._config)
+                await stack.enter_async_context(state.kept_current())
+                stages = _side_workers(config, agents.all(), state)
+                tasks = [asyncio.ensure_future(w.run()) for stage in stages for w in stage]
+                tasks.append(asyncio.ensure_future(next(worker)))
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                # A worker that never ran would leave whoever shuts it down waiting for ever.
+                tasks = tasks or [asyncio.ensure_future(next(worker))]
+                await worker.shutdown()
+                for stage in stages:
+                    leases = state.leases.drain(config["graceful_shutdown_timeout"])
+                    await asyncio.gather(*(each.shutdown() for each in stage), leases)
+            await asyncio.gather(*tasks)
+
+
+def _allow_long_tasks(worker: Worker) -> None:
+    """The SDK takes 2 s of work for a deadlock, and a gather of thousands can need that long."""
+    assert worker._workflow_worker is not None
+    if worker._workflow_worker._deadlock_timeout_seconds is not None:
+        worker._workflow_worker._deadlock_timeout_seconds = _DEADLOCK_SECONDS
+
+
+def _side_workers(
+    main: WorkerConfig, agents: list[Callable[..., Any]], state: WorkerState
+) -> list[list[Worker]]:
+    """In the order of their shutdown: while watchers drain, what they hold can still be stopped."""
+    queue, host = main["task_queue"], state.host
+    watch, control = names.watch_queue(queue), names.control_queue(queue)
+    first = [
+        _side_worker(main, watch, agents + served.watchers(state.leases), polls=4, heartbeat=8),
+        _side_worker(main, names.host_queue(watch, host), agents, heartbeat=8),
+        _host_worker(main, names.host_queue(queue, host)),
+    ]
+    last = [
+        _side_worker(
+            main,
+            control,
+            agents + ControlActivities(queue, host).all() + state.control_activities(),
+            polls=10,
+            workflows=[StopStranded, BulkCancelWorkflow, Blocks, Liveness],
+        ),
+        _side_worker(main, names.host_queue(control, host), agents),
+        _side_worker(main, state.own_queue, [*agents, state.leases.list_leases]),
+    ]
+    return [first, last]
+
+
+def _side_worker(
+    main: WorkerConfig,
+    task_queue: str,
+    activities: list[Callable[..., Any]],
+    polls: int = 1,
+    heartbeat: float = 1,
+    workflows: Sequence[type] = (),
+) -> Worker:
+    return Worker(
+        main["client"],
+        task_queue=task_queue,
+        activities=activities,
+        workflows=workflows,
+        max_cached_workflows=0,
+        workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+        interceptors=main["interceptors"],
+        identity=main["identity"],
+        max_concurrent_activities=_UNLIMITED,
+        activity_task_poller_behavior=PollerBehaviorSimpleMaximum(polls),
+        max_heartbeat_throttle_interval=timedelta(seconds=heartbeat),
+        graceful_shutdown_timeout=main["graceful_shutdown_timeout"],
+    )
+
+
+def _host_worker(main: WorkerConfig, task_queue: str) -> Worker:
+    """Runs the user's activities for steps that are pinned to this host."""
+    return Worker(
+        main["client"],
+        task_queue=task_queue,
+        activities=main["activities"],
+        activity_executor=main["activity_executor"],
+        shared_state_manager=main["shared_state_manager"],
+        interceptors=main["interceptors"],
+        identity=main["identity"],
+        max_concurrent_activities=main["max_concurrent_activities"],
+        activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+        default_heartbeat_throttle_interval=main["default_heartbeat_throttle_interval"],
+        max_heartbeat_throttle_interval=main["max_heartbeat_throttle_interval"],
+        graceful_shutdown_timeout=main["graceful_shutdown_timeout"],
+    )

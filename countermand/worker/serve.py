@@ -1,0 +1,99 @@
+"""A worker process: it serves until it is told to stop, then drains."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+from temporalio.worker import Worker
+
+from countermand.client.client import Client, connect
+from countermand.model.errors import CountermandError, UsageError
+from countermand.saga.definition import catch_all
+from countermand.settings.config import ConfigSource
+from countermand.worker import logs
+from countermand.worker.discovery import Source, discover
+from countermand.worker.plugin import CountermandPlugin
+
+DRAIN = 30.0
+
+logger = logging.getLogger(__name__)
+
+
+def serve(*sources: Source, task_queue: str | None = None, config: ConfigSource = None) -> None:
+    """Be a worker for these modules, packages or delegations, until SIGTERM or Ctrl-C."""
+
+    async def main() -> None:
+        logs.configure(metrics=os.environ.get(logs.METRICS_VARIABLE))
+        await serve_until_stopped(await connect(task_queue=task_queue, config=config), sources)
+
+    gc.set_threshold(50_000)
+    try:
+        asyncio.run(main())
+    except CountermandError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+async def serve_until_stopped(
+    client: Client,
+    sources: Sequence[Source],
+    drain: float = DRAIN,
+    ready: Callable[[list[str]], object] = lambda delegations: None,
+    **options: Any,
+) -> None:
+    stop = asyncio.Event()
+    with on_signals(stop.set):
+        async with running(client, sources, drain, workflows=[catch_all()], **options):
+            served = sorted(discover(sources).delegations)
+            fields = {"task_queue": client.task_queue, "delegations": served}
+            logger.info("worker is up", extra={"fields": fields})
+            # A full collection walks all that was imported, and would stall a cancel for that long.
+            gc.freeze()
+            ready(served)
+            await stop.wait()
+            logger.info("worker is draining")
+    logger.info("worker has stopped")
+
+
+@contextlib.asynccontextmanager
+async def running(
+    client: Client, sources: Sequence[Source], drain: float = 0, **options: Any
+) -> AsyncIterator[Worker]:
+    """A worker for the length of the block. Then steps in flight get `drain` seconds to end."""
+    worker = Worker(
+        client.temporal,
+        task_queue=client.task_queue,
+        plugins=[CountermandPlugin(*sources, config=client.config)],
+        graceful_shutdown_timeout=timedelta(seconds=drain),
+        plugin_shutdown_timeout=None,
+        **options,
+    )
+    async with worker:
+        yield worker
+
+
+@contextlib.contextmanager
+def on_signals(action: Callable[[], object]) -> Iterator[None]:
+    """Do `action` on the first SIGINT or SIGTERM. A second one ends the process at once."""
+    loop, kinds = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+
+    def first() -> None:
+        for kind in kinds:
+            loop.remove_signal_handler(kind)
+            signal.signal(kind, signal.SIG_DFL)
+        action()
+
+    for kind in kinds:
+        loop.add_signal_handler(kind, first)
+    try:
+        yield
+    finally:
+        for kind in kinds:
+            loop.remove_signal_handler(kind)

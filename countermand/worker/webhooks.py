@@ -1,0 +1,121 @@
+"""The activities that wait for a run's news and post it to a webhook."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import to_json
+from temporalio import activity
+from temporalio.converter import DataConverter
+from temporalio.exceptions import ApplicationError
+
+from countermand.client import a2a_task
+from countermand.client.client import Client
+from countermand.client.rpc import translated
+from countermand.model.errors import UnknownRun
+from countermand.model.values import Part, Record
+from countermand.saga.webhook import POST_NEWS, News, Subscription
+from countermand.settings.config import Config
+from countermand.settings.converter import fetch, store_part
+from countermand.step.context import heartbeats
+
+_REPLY_SECONDS = 15
+
+
+class Target(Record):
+    """Where a webhook is, and what it wants to be shown. It is kept in the store."""
+
+    id: str
+    url: str
+    token: str = ""
+    scheme: str = ""
+    credentials: str = ""
+    old: bool = False
+    """Its owner speaks A2A 0.3."""
+
+    async def put_away(self, converter: DataConverter, salt: str) -> Part:
+        """A reference is a hash of the content, so a short secret could be found without `salt`."""
+        return await store_part(converter, Part(data={**self.plain(), "salt": salt}))
+
+    @classmethod
+    async def behind(cls, converter: DataConverter, reference: Part) -> "Target":
+        return cls.model_validate((await fetch(converter, reference)).data)
+
+    def headers(self) -> dict[str, str]:
+        headers = {"Content-Type": "application/json"}
+        if self.token:
+            headers["X-A2A-Notification-Token"] = self.token
+        if self.credentials:
+            headers["Authorization"] = f"{self.scheme or 'Bearer'} {self.credentials}"
+        return headers
+
+
+async def await_news(given: dict[str, Any]) -> dict[str, Any]:
+    """Gives the old stamp if this worker is stopping, so that another takes over the wait."""
+    subscription = Subscription.model_validate(given)
+    waiting = asyncio.create_task(a2a_task.at_rest(_client(), subscription.run, subscription.told))
+    stopping = asyncio.create_task(activity.wait_for_worker_shutdown())
+    try:
+        with _attending():
+            await asyncio.wait([waiting, stopping], return_when=asyncio.FIRST_COMPLETED)
+            news = _news(waiting.result()) if waiting.done() else News(stamp=subscription.told)
+            return news.plain()
+    finally:
+        waiting.cancel()
+        stopping.cancel()
+
+
+@activity.defn(name=POST_NEWS)
+async def post_news(given: dict[str, Any]) -> dict[str, Any]:
+    """Each attempt posts the task as it stands then."""
+    subscription, client = Subscription.model_validate(given), _client()
+    with _attending(), heartbeats():
+        if await _is_another(client, subscription):
+            raise UnknownRun
+        view = await a2a_task.read(client, subscription.run)
+        if view.resting:
+            target = await Target.behind(client.temporal.data_converter, subscription.target)
+            await _post(target, view.task(old=True) if target.old else {"task": view.task()})
+    return _news(view).plain()
+
+
+async def _is_another(client: Client, subscription: Subscription) -> bool:
+    """Once Temporal has forgotten a run, someone else may take its id."""
+    with translated(client.temporal, subscription.run):
+        run = await client.temporal.get_workflow_handle(subscription.run).describe()
+    return run.raw_info.first_run_id != subscription.execution
+
+
+def _news(view: a2a_task.TaskView) -> News:
+    return News(stamp=view.stamp, final=view.outcome.settled)
+
+
+@contextlib.contextmanager
+def _attending() -> Iterator[None]:
+    try:
+        yield
+    except UnknownRun:
+        raise ApplicationError("Temporal no longer has the run", non_retryable=True) from None
+
+
+async def _post(target: Target, body: Any) -> None:
+    """A failure enters history and the log, so it quotes neither the request nor the reply."""
+    import httpx  # Slow to import, and many workers never need it.
+
+    content = to_json(body, inf_nan_mode="null")
+    try:
+        async with (
+            asyncio.timeout(_REPLY_SECONDS),
+            httpx.AsyncClient(timeout=None, follow_redirects=False) as http,
+            http.stream("POST", target.url, content=content, headers=target.headers()) as reply,
+        ):
+            fault = None if reply.is_success else f"answered HTTP {reply.status_code}"
+    except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+        fault = f"gave no answer ({type(error).__name__})"
+    if fault:
+        raise ApplicationError(f"the webhook {fault}")
+
+
+def _client() -> Client:
+    return Client(activity.client(), config=Config())
