@@ -14,7 +14,7 @@ COPY worker.py ./
 COPY workflows workflows
 COPY activities activities
 COPY compensations compensations
-COPY demos demos
+COPY dev/demos dev/demos
 COPY deploy/countermand.yaml deploy/
 
 USER countermand

@@ -8,8 +8,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test heavy interop soak chaos bench lint setup
 
 demo: setup
-	@test -f demos/$(DEMO).py || { echo "error: DEMO must be research, trip or code_race" >&2; exit 2; }
-	@$(BIN)/python -m demos.$(DEMO)
+	@test -f dev/demos/$(DEMO).py || { echo "error: DEMO must be research, trip or code_race" >&2; exit 2; }
+	@$(BIN)/python -m dev.demos.$(DEMO)
 
 # The tests mostly wait, so there are more processes than most machines have cores.
 test: setup
@@ -19,17 +19,17 @@ heavy: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal -m heavy tests
 
 interop: setup
-	$(BIN)/pytest -q -n 3 --dist loadfile interop
+	$(BIN)/pytest -q -n 3 --dist loadfile dev/interop
 
 soak: setup
-	$(BIN)/pytest -q -n 3 --dist worksteal chaos
+	$(BIN)/pytest -q -n 3 --dist worksteal dev/chaos
 
 chaos: setup
-	$(BIN)/python -m chaos $(CHAOS)
+	$(BIN)/python -m dev.chaos $(CHAOS)
 
 bench: setup
 	@$(BIN)/python -m pip install -qq --disable-pip-version-check -c constraints.txt -e '.[bench]'
-	$(BIN)/python -m benchmarks $(BENCH)
+	$(BIN)/python -m dev.benchmarks $(BENCH)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -38,4 +38,4 @@ lint: setup
 	$(BIN)/lint-imports
 
 setup:
-	@scripts/setup
+	@dev/scripts/setup

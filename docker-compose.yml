@@ -134,7 +134,7 @@ services:
 
   bank:
     <<: *ours
-    command: [python, -m, demos.bank, --host, 0.0.0.0, --port, "9100"]
+    command: [python, -m, dev.demos.bank, --host, 0.0.0.0, --port, "9100"]
     ports: ["127.0.0.1:9100:9100"]
     healthcheck:
       <<: *healthy

@@ -1,6 +1,7 @@
 """Countermand: a durable saga orchestrator for cancellable multi-agent delegations.
 
-All that is public is here and in `countermand.testing`. Each name is imported when first used.
+All that is public is here, in `countermand.adapters` and in `countermand.testing`.
+Each name is imported when first used.
 """
 
 from importlib import import_module
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
     from countermand.model.outcome import Outcome
     from countermand.model.values import Artifact, Budget, Part, Reason, Reply, Undo
     from countermand.saga.api import Saga
-    from countermand.saga.definition import Delegation, delegation
+    from countermand.saga.definition import delegation
+    from countermand.saga.delegation import Delegation
     from countermand.saga.work.base import Work
     from countermand.step.commands import run_command
     from countermand.step.context import NoEffect, step_key
@@ -46,7 +48,8 @@ _HOMES = {
     "worker.plugin": "CountermandPlugin",
     "worker.serve": "serve",
     "saga.api": "Saga",
-    "saga.definition": "Delegation delegation",
+    "saga.definition": "delegation",
+    "saga.delegation": "Delegation",
     "saga.work.base": "Work",
 }
 

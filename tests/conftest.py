@@ -6,7 +6,7 @@ import pytest
 
 from countermand.client.feed import FeedReader
 from countermand.testing import SimulatedAgent, local_temporal
-from demos.bank import Bank
+from dev.demos.bank import Bank
 from tests.support.fleet import Fleet
 from tests.support.steps import book  # noqa: F401
 

@@ -12,11 +12,10 @@ from contextlib import aclosing
 from time import monotonic
 
 from countermand.agents import other_tasks
-from countermand.agents.a2a.client import Peer
-from countermand.agents.a2a.wire import Update
 from countermand.agents.concurrency import Emit, cancel_all, pause
 from countermand.agents.errors import AgentError
 from countermand.agents.output import Output
+from countermand.agents.remote import Remote, Update
 from countermand.model.calls import ENDED, Call, Report
 from countermand.model.transcript import Chunk
 
@@ -38,9 +37,13 @@ _BROKEN_READS = 3
 class Follower:
     """Follows one task, once: by `start`, `watch` or `answer`."""
 
-    def __init__(self, peer: Peer, call: Call, emit: Emit) -> None:
-        self._peer = peer
-        self._settings = peer.settings
+    def __init__(
+        self, remote: Remote, call: Call, emit: Emit, through_questions: bool = False
+    ) -> None:
+        self._through_questions = through_questions
+        self._asking: str | None = None
+        self._remote = remote
+        self._settings = remote.settings
         self._call = call.model_copy()
         self._emit = emit
         self._output = Output(self._settings.max_bytes)
@@ -94,7 +97,7 @@ class Follower:
         return await self._follow(send=self._call.model_copy(update={"key": key}))
 
     async def _follow(self, send: Call | None) -> None:
-        self._peer.watchers[self._call.key] = self._offer
+        self._remote.watchers[self._call.key] = self._offer
         if send:
             self._streaming = True
             self._listener = asyncio.create_task(self._listen(send))
@@ -103,14 +106,14 @@ class Follower:
         except AgentError as error:
             self._emit(Report(fault=str(error)))
         finally:
-            if self._peer.watchers.get(self._call.key) == self._offer:
-                del self._peer.watchers[self._call.key]
+            if self._remote.watchers.get(self._call.key) == self._offer:
+                del self._remote.watchers[self._call.key]
             await cancel_all([self._listener] if self._listener else [])
 
     async def _finish(self, last: Report) -> None:
         if last.state in ENDED:
             last.unclean = (
-                await other_tasks.of_repeated_send(self._peer, self._call) or last.unclean
+                await other_tasks.of_repeated_send(self._remote, self._call) or last.unclean
             )
         self._emit(last)
 
@@ -139,7 +142,7 @@ class Follower:
     async def _hear(self, send: Call) -> float | None:
         """Send, and take in the reply. Gives a delay if an answer should be tried again."""
         try:
-            async with aclosing(self._peer.send(send)) as updates:
+            async with aclosing(self._remote.send(send)) as updates:
                 async for update in updates:
                     self._take(update)
                     if update.task_id in (None, self._call.task_id):
@@ -229,6 +232,9 @@ class Follower:
                 await self._await_reply()
             if task.kind == "task" and task.task_id != self._call.task_id:
                 continue
+            if self._through_questions and task.state == "input-required":
+                self._ask(task)
+                continue
             if task.resting:
                 await self._drain()
                 return self._conclude(task)
@@ -244,7 +250,7 @@ class Follower:
         if self._claim:
             return self._read_at + self._interval
         rate = _RATE_BESIDE_STREAMS if self._streaming else _RATE_WITHOUT
-        least = max(len(self._peer.watchers) / rate, self._weight / _BYTES_A_SECOND)
+        least = max(len(self._remote.watchers) / rate, self._weight / _BYTES_A_SECOND)
         if not self._streaming:
             return self._read_at + max(self._interval, least)
         silent = max(self._news_at, self._read_at) + max(POLL_SECONDS, least)
@@ -270,12 +276,12 @@ class Follower:
             await self._look_up()
             if self._call.task_id is None:
                 return None
-        if self._claim and (reading := self._peer.first_reads.get(self._call.key)):
+        if self._claim and (reading := self._remote.first_reads.get(self._call.key)):
             await reading.wait()
             if self._offered:
                 return self._offered
         try:
-            task = await self._peer.get(self._call)
+            task = await self._remote.get(self._call)
         except AgentError as error:
             self._verdict = self._verdict or self._give_up(error)
             return None
@@ -288,7 +294,8 @@ class Follower:
             return self._conclude(self._claim)
         self._broken_reads += error.kind == "broken reply"
         waited = monotonic() - self._alive_at
-        hopeless = self._broken_reads >= _BROKEN_READS or (missing and waited > LAG_SECONDS)
+        broken = self._broken_reads >= _BROKEN_READS and waited > self._remote.broken_for
+        hopeless = broken or (missing and waited > LAG_SECONDS)
         if waited > self._settings.patience or (hopeless and (self._claim or not self._streaming)):
             return Report(fault=f"the task cannot be read back: {error}")
         return None
@@ -296,7 +303,7 @@ class Follower:
     async def _look_up(self) -> None:
         outcome, hopeless = "no such task is listed", False
         try:
-            if found := await self._peer.find(self._call):
+            if found := await self._remote.find(self._call):
                 self._tell(found, [])
         except AgentError as error:
             outcome, hopeless = f"it cannot be looked up: {error}", error.kind == "unsupported"
@@ -317,6 +324,13 @@ class Follower:
         limit = monotonic() + LAG_SECONDS
         while self._unplaced and self._listening and monotonic() < limit:
             await pause(_FIRST_POLL, self._wake)
+
+    def _ask(self, task: Update) -> None:
+        """Report a question, and go on following: the answer is handed over by another call."""
+        self._claim = None
+        if self._told.state != "input-required" or self._asking != _question(task):
+            self._told.state, self._asking = "input-required", _question(task)
+            self._emit(ending(task, self._output))
 
     async def _drain(self) -> None:
         """Let a stream that is behind the read-back catch up, since its chunks are the better."""
@@ -340,7 +354,7 @@ class Follower:
         if task.ended:
             unplaced = self._unplaced and self._call.unplaced
             report.unclean = report.unclean or other_tasks.of_lost_answer(
-                self._call, task, unplaced
+                self._remote, self._call, task, unplaced
             )
         self._streaming = False
         return report
@@ -353,10 +367,10 @@ class Follower:
         facts = {
             "task_id": call.task_id,
             "context_id": call.context_id,
-            "state": "working",
+            "state": None if update.resting and self._asking else "working",
             "progress": None if update.resting else update.note,
             "usage": update.usage and update.usage.at_least(told.usage or update.usage),
-            "streaming": self._streaming and self._peer.streams,
+            "streaming": self._streaming and self._remote.streams,
         }
         news = {name: fact for name, fact in facts.items() if fact and fact != getattr(told, name)}
         for name, fact in news.items():
@@ -378,6 +392,8 @@ def ending(task: Update, output: Output, witnessed: bool = False) -> Report:
         state=state,
         detail=None if state == "completed" else task.note,
         question=_question(task) if state == "input-required" else None,
+        choices=task.choices,
+        killed=task.killed,
         chunks=chunks,
         usage=task.usage,
         unclean=task.unclean if state != "input-required" else None,

@@ -7,8 +7,8 @@ chunk twice when a cancel overlaps it, drop artifacts from a later read, and rep
 from collections import Counter
 from collections.abc import Iterable
 
-from countermand.agents.a2a.wire import Piece, Update
 from countermand.agents.errors import AgentError
+from countermand.agents.remote import Piece, Update
 from countermand.model.transcript import Chunk, Transcript, joined, starts_with
 from countermand.model.values import Part
 

@@ -8,12 +8,11 @@ import asyncio
 from time import monotonic
 
 from countermand.agents import other_tasks
-from countermand.agents.a2a.client import Peer
-from countermand.agents.a2a.wire import Update
 from countermand.agents.concurrency import Emit, cancel_all, pause
 from countermand.agents.errors import AgentError
 from countermand.agents.following import POLL_SECONDS, ending
 from countermand.agents.output import Output
+from countermand.agents.remote import Remote, Update
 from countermand.model.calls import Call, Report
 
 _FIRST_READ, _READ_UNANSWERED = 0.02, 0.25
@@ -22,11 +21,11 @@ _REPEAT_UNANSWERED = 3.0
 
 
 class Stopper:
-    def __init__(self, peer: Peer, call: Call, emit: Emit) -> None:
-        self._peer = peer
+    def __init__(self, remote: Remote, call: Call, emit: Emit) -> None:
+        self._remote = remote
         self._call = call.model_copy()
         self._emit = emit
-        self._output = Output(peer.settings.max_bytes)
+        self._output = Output(remote.settings.max_bytes)
         self._obstacle: str | None = None
         self._requests: set[asyncio.Task[None]] = set()
         self._answered = asyncio.Event()
@@ -39,27 +38,27 @@ class Stopper:
     async def stop(self) -> None:
         if self._call.task_id is None and not await self._look_up():
             return
-        self._peer.first_reads[self._call.key] = self._read_once
+        self._remote.first_reads[self._call.key] = self._read_once
         try:
-            async with self._peer.turn():
+            async with self._remote.turn():
                 self._requests.add(asyncio.create_task(self._keep_asking()))
                 if not await pause(_READ_UNANSWERED, self._answered):
                     self._explain()
             task = await self._read_until_ended()
-            if watcher := self._peer.watchers.get(self._call.key):
+            if watcher := self._remote.watchers.get(self._call.key):
                 watcher(task)
             last = self._ending(task)
             # Of a canceled task, the run asks the watcher that sent the answer.
             unplaced = self._call.unplaced and task.state != "canceled"
             last.unclean = (
-                await other_tasks.of_repeated_send(self._peer, self._call)
+                await other_tasks.of_repeated_send(self._remote, self._call)
                 or last.unclean
-                or other_tasks.of_lost_answer(self._call, task, unplaced)
+                or other_tasks.of_lost_answer(self._remote, self._call, task, unplaced)
             )
             self._emit(last)
         finally:
             self._read_once.set()
-            self._peer.first_reads.pop(self._call.key, None)
+            self._remote.first_reads.pop(self._call.key, None)
             await cancel_all(self._requests)
 
     def _ending(self, task: Update) -> Report:
@@ -75,7 +74,7 @@ class Stopper:
         delay = _FIRST_READ
         while True:
             try:
-                if task := await self._peer.find(self._call):
+                if task := await self._remote.find(self._call):
                     self._call.task_id = task.task_id
                     self._emit(Report(task_id=task.task_id, context_id=task.context_id))
                     return True
@@ -99,7 +98,7 @@ class Stopper:
 
     async def _ask(self) -> None:
         try:
-            await self._peer.cancel(self._call)
+            await self._remote.cancel(self._call)
             self._answer = None
         except AgentError as error:
             self._answer = error
@@ -124,12 +123,12 @@ class Stopper:
             delay = min(1.5 * delay, POLL_SECONDS)
 
     async def _read(self) -> Update:
-        async with self._peer.turn():
+        async with self._remote.turn():
             self._out_of_line.set()
             # A read-back that hangs must leave a reason behind too.
             slow = asyncio.get_running_loop().call_later(_READ_UNANSWERED, self._explain)
             try:
-                return await self._peer.get(self._call)
+                return await self._remote.get(self._call)
             finally:
                 slow.cancel()
 
@@ -139,7 +138,7 @@ class Stopper:
 
     def _keep(self, task: Update) -> None:
         """Report the output of a task that has not stopped, since it may never."""
-        if self._call.key not in self._peer.watchers and (chunks := self._output.read(task)):
+        if self._call.key not in self._remote.watchers and (chunks := self._output.read(task)):
             self._emit(Report(chunks=chunks, usage=task.usage))
 
     def _explain(self) -> None:
@@ -154,6 +153,7 @@ class Stopper:
 def _obstacle(answer: AgentError | None, reading: AgentError | Update | None) -> str:
     if isinstance(reading, Update):
         seen = f"the task still reads {reading.state}"
+        seen += f" ({reading.note})" if reading.note else ""
     else:
         seen = f"the read-back gave {reading or 'no answer'}"
     if answer:

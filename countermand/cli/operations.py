@@ -112,6 +112,7 @@ def _print_audit(trail: "Audit") -> None:
 
 
 def doctor(
+    modules: options.Modules = None,
     task_queue: options.TaskQueue = None,
     config: options.ConfigFile = None,
     json: options.Json = False,
@@ -119,10 +120,15 @@ def doctor(
     """Check Temporal, the workers, the sweep, the store and each agent. It starts no work."""
 
     async def main() -> int:
+        from countermand.agents.settings import AdapterSettings
         from countermand.ops.doctor import run_checks
         from countermand.settings.config import load
+        from countermand.worker.discovery import discover
 
-        checks = await run_checks(load(config), lambda: options.connect(config, task_queue))
+        settings, adapters = load(config), []
+        if any(isinstance(each, AdapterSettings) for each in settings.agents.values()):
+            adapters = [*discover(options.modules_or_default(modules)).adapters.values()]
+        checks = await run_checks(settings, lambda: options.connect(config, task_queue), adapters)
         ok = all(check.ok for check in checks)
         if json:
             output.document({"ok": ok, "checks": checks})

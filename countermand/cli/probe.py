@@ -88,7 +88,7 @@ def _settings(agent: str, file: Path | None) -> "A2ASettings":
     if (settings := config.agents.get(agent)) is None:
         raise UsageError(f"{config.unknown_agent(agent)}, or give its URL")
     if not isinstance(settings, A2ASettings):
-        raise UsageError(f"{agent} is an ACP agent; give probe an agent that has `a2a: URL`")
+        raise UsageError(f"{agent} is not an A2A agent; give probe an agent that has `a2a: URL`")
     config.model_copy(update={"agents": {agent: settings}}).check_agents()
     return settings
 

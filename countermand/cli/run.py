@@ -12,7 +12,7 @@ from countermand.cli import options, output
 if TYPE_CHECKING:
     from countermand.client.run import Run
     from countermand.model.outcome import Outcome
-    from countermand.saga.definition import Delegation
+    from countermand.saga.delegation import Delegation
     from countermand.settings.config import Config
 
 

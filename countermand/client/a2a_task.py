@@ -21,7 +21,6 @@ from countermand.model.errors import clip
 from countermand.model.outcome import Child, Outcome
 from countermand.model.values import Artifact, Part, Record, as_parts
 
-MEMO = "countermand.a2a"
 RESULT = "result"
 
 
@@ -170,7 +169,7 @@ async def read(client: Client, id: str, with_artifacts: bool = True) -> TaskView
     if with_artifacts and outcome.result is not None:
         parts = as_parts(outcome.result)
         found[RESULT] = Artifact(source="", name=RESULT, complete=True, parts=parts)
-    origin = Origin.model_validate(await run.memo_value(MEMO, {}))
+    origin = Origin.model_validate(await run.memo_value(names.A2A_ORIGIN, {}))
     return TaskView(outcome, origin, time, canceling, found)
 
 

@@ -5,7 +5,7 @@ import json
 import math
 import uuid
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field, ValidationError
 from temporalio import client as temporal
@@ -14,7 +14,9 @@ from temporalio.service import RPCError
 
 from countermand.client import blocks, feed, selectors
 from countermand.client.cancels import status_of
+from countermand.client.connection import Connection
 from countermand.client.rpc import in_parallel, is_gone, until_closed
+from countermand.client.run import Run
 from countermand.model import limits, names
 from countermand.model.bulk import Block, BulkCancel, Selector
 from countermand.model.errors import UsageError, describe
@@ -22,9 +24,6 @@ from countermand.model.feed import FeedEntry
 from countermand.model.forecast import Forecast
 from countermand.model.messages import CancelRequest
 from countermand.model.values import Record
-
-if TYPE_CHECKING:
-    from countermand.client.client import Client
 
 _MOST_BLOCKS = 200
 _AT_ONCE = 24
@@ -68,7 +67,7 @@ def selector_of(labels: Mapping[str, str] | None, **others: Any) -> Selector:
 
 
 async def cancel_all(
-    client: "Client",
+    client: Connection,
     order: BulkCancel,
     *,
     block: bool = False,
@@ -97,7 +96,7 @@ async def write_to_feed(client: temporal.Client, order: BulkCancel) -> None:
         await feed.write(client, order.task_queue, FeedEntry(reason=order.reason, bulk=order))
 
 
-async def unblock(client: "Client", selector: Selector) -> None:
+async def unblock(client: Connection, selector: Selector) -> None:
     standing = await blocks.BlockReader(client.temporal, client.task_queue).read()
     if not any(block.selector == selector for block in standing):
         known = "; ".join(str(block.selector) for block in standing[:20]) or "none"
@@ -106,7 +105,7 @@ async def unblock(client: "Client", selector: Selector) -> None:
     await asyncio.sleep(limits.BLOCK_DELAY)
 
 
-async def _block(client: "Client", order: BulkCancel) -> None:
+async def _block(client: Connection, order: BulkCancel) -> None:
     if len(await blocks.BlockReader(client.temporal, client.task_queue).read()) >= _MOST_BLOCKS:
         raise UsageError(f"{_MOST_BLOCKS} blocks are in force; lift some with `unblock`")
     block = Block(selector=order.selector, reason=order.reason)
@@ -135,20 +134,20 @@ async def _answer(run: WorkflowExecution, order: BulkCancel) -> str:
     return "too-late" if status.committed or ended_otherwise else "accepted"
 
 
-async def _foresee(client: "Client", order: BulkCancel) -> BulkReceipt:
+async def _foresee(client: Connection, order: BulkCancel) -> BulkReceipt:
     async def foresee(run: WorkflowExecution) -> Foreseen:
-        return Foreseen(id=run.id, **dict(await client.run(run.id).forecast()))
+        return Foreseen(id=run.id, **dict(await Run(client, run.id).forecast()))
 
     runs = await selectors.covered(client.temporal, order)
     return BulkReceipt(runs=[*await in_parallel(foresee, runs)])
 
 
-async def _wait(client: "Client", ids: list[str], progress: Progress | None) -> BulkReceipt:
+async def _wait(client: Connection, ids: list[str], progress: Progress | None) -> BulkReceipt:
     done = 0
 
     async def settle(id: str) -> Settled:
         nonlocal done
-        outcome = await client.run(id).outcome()
+        outcome = await Run(client, id).outcome()
         done += 1
         if progress is not None:
             progress(done, len(ids))

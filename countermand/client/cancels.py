@@ -3,7 +3,7 @@
 import contextlib
 import json
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from temporalio import client as temporal
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
@@ -12,6 +12,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from countermand.client import feed, stranded
+from countermand.client.connection import Connection
 from countermand.client.read_tree import read_tree
 from countermand.client.rpc import is_gone
 from countermand.model import names
@@ -24,9 +25,6 @@ from countermand.model.outcome import Outcome
 from countermand.model.recovery import path_at_home
 from countermand.model.states import ENDED
 from countermand.saga import visibility
-
-if TYPE_CHECKING:
-    from countermand.client.client import Client
 
 Standing = Literal["accepted", "already-canceling", "too-late"]
 
@@ -117,7 +115,7 @@ async def cancel_child(
     return Receipt(answer=answer)
 
 
-async def withdraw(client: "Client", run: str, request: CancelRequest) -> bool:
+async def withdraw(client: Connection, run: str, request: CancelRequest) -> bool:
     """Take an unused id for a run that is canceled from the first. False if it is in use."""
     outcome = Outcome(id=run, delegation="", state="canceled", clean=True, reason=request.reason)
     status = Status(state="canceled", reason=request.code, clean=True)

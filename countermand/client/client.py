@@ -1,6 +1,5 @@
 """Connects to Temporal and starts runs."""
 
-import os
 import uuid
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -13,6 +12,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from countermand.client import bulk, listing, namespace, orphans
+from countermand.client.connection import Connection
 from countermand.client.history import History
 from countermand.client.rpc import check_id, translated
 from countermand.client.run import Run
@@ -25,13 +25,11 @@ from countermand.model.values import Budget
 from countermand.saga import visibility
 from countermand.settings import config as settings
 from countermand.settings import traces
-from countermand.settings.converter import extend, with_converter
 
 if TYPE_CHECKING:
-    from countermand.saga.definition import Delegation
+    from countermand.saga.delegation import Delegation
 
 ADDRESS = "127.0.0.1:7233"
-TASK_QUEUE_VARIABLE = "COUNTERMAND_TASK_QUEUE"
 
 
 async def connect(
@@ -69,22 +67,8 @@ async def connect_temporal(**options: Any) -> temporal.Client:
         ) from None
 
 
-class Client:
+class Client(Connection):
     """Made by `connect`. `temporal` is the Temporal client underneath."""
-
-    def __init__(
-        self,
-        client: temporal.Client,
-        *,
-        task_queue: str | None = None,
-        config: settings.ConfigSource = None,
-    ) -> None:
-        self.config = settings.load(config)
-        self.temporal = with_converter(client, extend(client.data_converter, self.config))
-        self.task_queue = task_queue or os.environ.get(TASK_QUEUE_VARIABLE) or names.TASK_QUEUE
-        self._checked: set[str] = set()
-        self._searchable: bool | None = None
-        self._has_labels = False
 
     def run(self, id: str) -> Run:
         """A handle on the run with this id. Making one asks Temporal nothing."""
@@ -127,17 +111,6 @@ class Client:
             if supersede is not None:
                 await self._claim(run.id, name, options)
         return run
-
-    async def check(self, name: str, *input: Any) -> bool:
-        """Raise unless the workers can start `name`, with `input` if given. False if none is up."""
-        if not name or name.startswith(names.PREFIX):
-            raise UsageError(f"{name!r} is not the name of a delegation")
-        with translated(self.temporal):
-            fault = await namespace.ask_workers(self.temporal, self.task_queue, name, *input)
-        if fault:
-            raise UsageError(fault)
-        self._checked.add(name)
-        return fault is not None
 
     async def runs(
         self,
@@ -222,11 +195,6 @@ class Client:
                 task_queue=self.task_queue,
             )
         return list(swept)
-
-    async def searchable(self) -> bool:
-        if self._searchable is None:
-            self._searchable = await namespace.is_searchable(self.temporal)
-        return self._searchable
 
     async def _start(
         self, id: str, name: str, input: Any, options: Options, memo: Mapping[str, Any]

@@ -1,13 +1,14 @@
 """Hands a closed run to its follow-up, and passes an operator's repairs on to it."""
 
 import contextlib
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from temporalio import client as temporal
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
+from countermand.client.connection import Connection
 from countermand.client.read_tree import read_follow_up, read_tree
 from countermand.client.rpc import follow_up_id, is_gone
 from countermand.model import names, recovery
@@ -16,9 +17,6 @@ from countermand.model.ledger import Ledger
 from countermand.model.markdown import code
 from countermand.model.messages import Execution, Repair
 from countermand.model.outcome import unclean
-
-if TYPE_CHECKING:
-    from countermand.client.client import Client
 
 
 async def follow_up(client: temporal.Client, run: Execution, task_queue: str) -> bool:
@@ -60,7 +58,7 @@ async def past_retention(client: temporal.Client, run: str) -> tuple[Ledger, str
 
 
 async def order(
-    client: "Client",
+    client: Connection,
     run: str,
     action: Literal["retry", "resolve"],
     path: str | None,

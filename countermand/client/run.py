@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncGenerator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from temporalio.client import (
     WorkflowExecutionDescription,
@@ -16,6 +16,7 @@ from temporalio.service import RPCError
 from countermand.client import artifacts, cancels, event_stream, repairs, stranded
 from countermand.client.artifacts import Saved
 from countermand.client.audit import Audit, audit
+from countermand.client.connection import Connection
 from countermand.client.read_tree import read_tree
 from countermand.client.rpc import is_gone, translated, until_closed
 from countermand.model import names
@@ -29,14 +30,11 @@ from countermand.model.recovery import path_at_home
 from countermand.model.values import Artifact
 from countermand.settings.converter import store_failure
 
-if TYPE_CHECKING:
-    from countermand.client.client import Client
-
 
 class Run:
     """Made by `Client.start` and `Client.run`."""
 
-    def __init__(self, client: "Client", id: str) -> None:
+    def __init__(self, client: Connection, id: str) -> None:
         self.id = id
         self._client = client
         self._temporal = client.temporal

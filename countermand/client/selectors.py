@@ -4,21 +4,18 @@ import asyncio
 import difflib
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 from temporalio import client as temporal
 from temporalio.client import WorkflowExecution
 
 from countermand.client import namespace, orphans
+from countermand.client.connection import Connection
 from countermand.client.read_tree import read_tree
 from countermand.client.repairs import can_match, quoted
 from countermand.client.rpc import in_parallel
 from countermand.model import labels, names
 from countermand.model.bulk import BulkCancel, RootRun
 from countermand.model.errors import UsageError
-
-if TYPE_CHECKING:
-    from countermand.client.client import Client
 
 LISTING_LAG = 1.0
 """How long Temporal usually takes, at most, to list a new run."""
@@ -90,7 +87,7 @@ def _roots(task_queue: str) -> str:
     return f"TaskQueue = {quoted(task_queue)} AND WorkflowType NOT STARTS_WITH '{names.PREFIX}'"
 
 
-async def check_spelling(client: "Client", order: BulkCancel) -> None:
+async def check_spelling(client: Connection, order: BulkCancel) -> None:
     """A selector that is misspelt would match nothing, and seem to have worked."""
     agent, agents = order.selector.agent, client.config.agents
     if agent is not None and agents and agent not in agents:
@@ -105,7 +102,7 @@ async def check_spelling(client: "Client", order: BulkCancel) -> None:
     await _check_keys(client, order)
 
 
-async def _check_keys(client: "Client", order: BulkCancel) -> None:
+async def _check_keys(client: Connection, order: BulkCancel) -> None:
     keys: set[str] = set()
     async for run in client.temporal.list_workflows(_roots(order.task_queue), limit=_SAMPLE):
         root = await root_of(run)

@@ -3,6 +3,7 @@
 import hashlib
 
 from countermand.model import limits
+from countermand.model.errors import UsageError, clip
 
 TASK_QUEUE = "countermand"
 
@@ -13,6 +14,7 @@ STATUS = "countermand.status"
 JOURNAL = "countermand.journal"
 VALUES = "countermand.values"
 OUTCOME = "countermand.outcome"
+A2A_ORIGIN = "countermand.a2a"
 LEDGER = "countermand.ledger"
 TOLD = "countermand.told"
 """Like TIPS and TELL, it is only in the histories of 0.1.0."""
@@ -60,12 +62,17 @@ CHECK_BLOCKS = "countermand.check-blocks"
 CANCEL_MATCHING = "countermand.cancel-matching"
 LIST_LEASES = "countermand.list-leases"
 END_LEASES = "countermand.end-leases"
+AWAIT_NEWS = "countermand.await-news"
+POST_NEWS = "countermand.post-news"
+FANOUT_CHECK = "countermand.fanout-check"
+FANOUT_UNDO = "countermand.fanout-undo"
 
 # Headers.
 STEP = "countermand.step"
 
 # Patches.
 PATCH = "countermand.0.2"
+SEARCH_PATCH = "countermand.search-attributes"
 RESET_PATCH = "countermand.reset"
 FIRST_TASK_RESET_PATCH = "countermand.first-task-reset"
 BLOCK_CHECK_PATCH = "countermand.block-check"
@@ -78,6 +85,7 @@ WITHDRAWN = "countermand.withdrawn"
 FOLLOW_UP = "countermand.follow-up"
 SWEEP = "countermand.sweep"
 STOP_STRANDED = "countermand.stop-stranded"
+WEBHOOK = "countermand.webhook"
 FEED = "countermand.feed"
 BLOCKS = "countermand.blocks"
 BULK_CANCEL = "countermand.bulk-cancel"
@@ -171,3 +179,17 @@ def stop_stranded_id(execution: str) -> str:
 def supersede_id(delegation: str, principal: str | None, key: str) -> str:
     digest = hashlib.sha256(repr((delegation, principal, key)).encode()).hexdigest()
     return f"{SUPERSEDE}/{digest[:32]}"
+
+
+def check_name(name: object, slashes: bool = False) -> str:
+    if not (
+        isinstance(name, str)
+        and 0 < len(name) <= limits.NAME_LENGTH
+        and name.isprintable()
+        and (slashes or "/" not in name)
+    ):
+        raise UsageError(
+            f"{clip(repr(name), 120)} cannot be a name: use 1 to {limits.NAME_LENGTH} printable "
+            "characters" + ("" if slashes else " and no '/'")
+        )
+    return name

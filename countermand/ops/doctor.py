@@ -7,6 +7,7 @@ from shlex import quote
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.service import RPCError
 
+from countermand.adapters import Adapter
 from countermand.client import listing, namespace
 from countermand.client.blocks import BlockReader
 from countermand.client.client import Client
@@ -17,7 +18,6 @@ from countermand.model.values import Part, Record
 from countermand.saga.visibility import KEYS, LABELS, type_name
 from countermand.settings.config import Config
 from countermand.settings.converter import fetch, store_part
-from countermand.worker.agent_activities import adapter
 
 _PATIENCE = 15
 
@@ -28,8 +28,10 @@ class Check(Record):
     detail: str
 
 
-async def run_checks(config: Config, connect: Callable[[], Awaitable[Client]]) -> list[Check]:
-    agents = [_check(f"agent {name}", _agent(config, name)) for name in config.agents]
+async def run_checks(
+    config: Config, connect: Callable[[], Awaitable[Client]], adapters: list[type[Adapter]]
+) -> list[Check]:
+    agents = [_check(f"agent {name}", _agent(config, name, adapters)) for name in config.agents]
     return [*await _fleet(connect), *await asyncio.gather(*agents)]
 
 
@@ -134,12 +136,13 @@ async def _store(client: Client) -> str:
     return f"wrote to and read from {converter.external_storage.drivers[-1]}"
 
 
-async def _agent(config: Config, name: str) -> str:
+async def _agent(config: Config, name: str, adapters: list[type[Adapter]]) -> str:
     config.agents[name].check()
-    agent = adapter(name, config.agents[name])
+    agent = config.make_agent(name, adapters)
     try:
         if refusal := await agent.prepare():
             raise Unavailable(refusal.detail or "it cannot be sent to")
     finally:
         await agent.aclose()
-    return "its card was read" if agent.protocol == "a2a" else "its command was found"
+    said = {"a2a": "its card was read", "acp": "its command was found"}
+    return said.get(agent.protocol, "its adapter takes its settings")

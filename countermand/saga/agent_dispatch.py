@@ -9,7 +9,7 @@ import asyncio
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
@@ -22,9 +22,7 @@ from countermand.model.messages import Action, Batch, Job
 from countermand.model.reports import apply_report, give_up_sending
 from countermand.model.values import Part, Spend
 from countermand.saga import legacy, metrics, payloads
-
-if TYPE_CHECKING:
-    from countermand.saga.loop import Loop
+from countermand.saga.scheduler import Scheduler
 
 _SEND_ATTEMPTS = 4
 _WATCHER_SILENCE = timedelta(seconds=15)
@@ -53,7 +51,7 @@ class _Message:
 
 
 class AgentDispatch:
-    def __init__(self, loop: "Loop") -> None:
+    def __init__(self, loop: Scheduler) -> None:
         self._loop = loop
         self._ledger = loop.ledger
         self._messages: dict[str, _Message] = {}

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import ValidationError
 from temporalio.common import RetryPolicy
@@ -13,22 +13,21 @@ from countermand.model.calls import OnCancel
 from countermand.model.durations import Duration
 from countermand.model.errors import StepFailed, UsageError, clip, describe
 from countermand.model.messages import DEADLINE_EXCEEDED, DECLINED
+from countermand.model.names import check_name
 from countermand.model.questions import APPROVAL
 from countermand.model.states import ENDED
 from countermand.model.transcript import Chunk
 from countermand.model.values import Reason, Reply, Spend, Undo
+from countermand.saga.delegation import Delegation
 from countermand.saga.state import RunState
 from countermand.saga.work.agent import TaskWork, checked_parts
 from countermand.saga.work.awaiting import must_be_awaited
-from countermand.saga.work.base import Work, check_name, time_limit
+from countermand.saga.work.base import Work, time_limit
 from countermand.saga.work.branch import BranchWork
 from countermand.saga.work.child import ChildWork
 from countermand.saga.work.group import GroupWork
 from countermand.saga.work.question import QuestionWork
 from countermand.saga.work.step import NO_ARGUMENT, StepWork
-
-if TYPE_CHECKING:
-    from countermand.saga.definition import Delegation
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -124,7 +123,7 @@ class Saga:
     @overload
     def delegate(
         self,
-        target: "Delegation[A, R]",
+        target: Delegation[A, R],
         input: A = ...,
         /,
         *,
@@ -262,7 +261,7 @@ class Saga:
             run.cancel(reason)
         else:
             run.fail(f"it was not approved ({reason.code}): {reason.note}", reason.code)
-        raise run.cancel_for(run.scope())
+        raise run.scopes.cancel_for(run.scope())
 
     # The token.
 
@@ -270,7 +269,7 @@ class Saga:
     def cancelling(self) -> bool:
         """Whether this scope has been cancelled. Once true, it stays true."""
         if (scope := self._run.scope()).reason is not None:
-            self._run.aware.add(scope.key)
+            self._run.scopes.aware.add(scope.key)
         return scope.reason is not None
 
     def checkpoint(self) -> Done:
@@ -303,7 +302,7 @@ class Saga:
         if live:
             raise UsageError(f"commit() needs all work to have ended, but {live[0]} has not")
         if scope.committed is None:
-            run.ledger.change(scope, committed=run.count + 1)
+            run.ledger.change(scope, committed=run.scopes.count + 1)
 
     @must_be_awaited
     async def host(self) -> str:

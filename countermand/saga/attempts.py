@@ -8,7 +8,7 @@ import asyncio
 from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.converter import PayloadConverter
@@ -25,10 +25,8 @@ from countermand.model import limits, names
 from countermand.model.entry import Entry
 from countermand.model.messages import StepHeader
 from countermand.saga import legacy
-from countermand.saga.loop import explain
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
+from countermand.saga.scheduler import explain
+from countermand.saga.state import RunState
 
 Start = TypeVar("Start", StartActivityInput, StartLocalActivityInput)
 
@@ -44,7 +42,7 @@ def activity_id(step: Entry) -> str:
 
 
 class Attempts:
-    def __init__(self, run: "RunState", entry: Entry) -> None:
+    def __init__(self, run: RunState, entry: Entry) -> None:
         self._run = run
         self._entry = entry
         self._task = workflow.info().get_current_history_length()

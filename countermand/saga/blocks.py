@@ -2,17 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from temporalio import workflow
 
 from countermand.model import bulk, names
 from countermand.model.bulk import Block, RootRun
 from countermand.model.messages import CancelRequest
-from countermand.saga import feed_link
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
+from countermand.saga.state import RunState
 
 _CHANGES = 200
 
@@ -20,9 +17,9 @@ checks: defaultdict[tuple[str, str], list[Callable[[RootRun], bool]]] = defaultd
 """By namespace and task queue: whether a worker in this process is sure that a run may begin."""
 
 
-async def check(run: "RunState") -> None:
+async def check(run: RunState) -> None:
     """Cancel a new root run if it is blocked. One that surely is not adds nothing to history."""
-    info, root = workflow.info(), feed_link.lineage(run).root
+    info, root = workflow.info(), run.feed.root
     # What a worker knows is no part of history until the patch marker puts it there.
     in_doubt = workflow.unsafe.is_replaying() or not any(
         may_begin(root) for may_begin in tuple(checks[info.namespace, info.task_queue])

@@ -1,52 +1,55 @@
 """A run's side of the feed: whose cancel reaches its work, and when it writes an entry itself."""
 
-from typing import TYPE_CHECKING
-
 from temporalio import workflow
 
 from countermand.model import names
 from countermand.model.bulk import RootRun
 from countermand.model.entry import Entry
 from countermand.model.feed import Ancestor, FeedEntry, Lineage
+from countermand.model.messages import Link, Options
 from countermand.saga import legacy
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
+from countermand.saga.scheduler import Scheduler
 
 
-def lineage(run: "RunState", work: Entry | None = None) -> Lineage:
-    """That of work which the run starts now."""
-    info, options = workflow.info(), run.options
-    above = (run.link and run.link.lineage) or Lineage(
-        root=RootRun(
-            id="" if run.link else info.workflow_id,  # A parent under 0.1.0 did not name the root.
-            delegation=info.workflow_type,
-            started=info.workflow_start_time.timestamp(),
-            principal=options.principal,
-            labels=options.labels,
+class FeedLink:
+    def __init__(self, loop: Scheduler, link: Link | None, options: Options) -> None:
+        info = workflow.info()
+        self._loop = loop
+        self._above = (link and link.lineage) or Lineage(
+            root=RootRun(
+                id="" if link else info.workflow_id,  # A parent under 0.1.0 did not name the root.
+                delegation=info.workflow_type,
+                started=info.workflow_start_time.timestamp(),
+                principal=options.principal,
+                labels=options.labels,
+            )
         )
-    )
-    if run.root.committed is not None or (work is not None and work.on_cancel != "cancel"):
-        return Lineage(root=above.root)
-    own = Ancestor(run=info.workflow_id, execution=info.run_id, grace=run.grace)
-    return Lineage(root=above.root, runs=[*above.runs, own])
+        self.root = self._above.root
+        self.has_entry = False
+        """The feed has an entry that covers all the run's work."""
 
+    def lineage(self, work: Entry | None) -> Lineage:
+        info, committed = workflow.info(), self._loop.ledger.root.committed is not None
+        if committed or (work is not None and work.on_cancel != "cancel"):
+            return Lineage(root=self.root)
+        own = Ancestor(run=info.workflow_id, execution=info.run_id, grace=self._loop.grace)
+        return Lineage(root=self.root, runs=[*self._above.runs, own])
 
-def write_to_feed(run: "RunState") -> int:
-    """The signal leaves in the transaction that records the wind-down. Nothing waits for it.
+    def write(self) -> int:
+        """The signal leaves in the transaction that records the wind-down. Nothing waits for it.
 
-    The run's own agents are told as quickly by its stop, so only a tree needs an entry.
-    """
-    root = run.root
-    has_tree = any(
-        entry.kind == "delegation" and entry.live and entry.on_cancel == "cancel"
-        for entry in run.ledger.subtree(root)[1:]
-    )
-    if run.in_feed or not has_tree or not legacy.is_current():
-        return 0
-    assert root.reason is not None
-    run.in_feed = True
-    entry = FeedEntry(reason=root.reason, execution=workflow.info().run_id, stop_by=root.stop_by)
-    feed = workflow.get_external_workflow_handle(names.feed_id(run.task_queue))
-    run.follow(feed.signal(names.FEED_ENTRY, entry.plain()))
-    return 1000
+        The run's own agents are told as quickly by its stop, so only a tree needs an entry.
+        """
+        root = self._loop.ledger.root
+        has_tree = any(
+            entry.kind == "delegation" and entry.live and entry.on_cancel == "cancel"
+            for entry in self._loop.ledger.subtree(root)[1:]
+        )
+        if self.has_entry or not has_tree or not legacy.is_current():
+            return 0
+        assert root.reason is not None
+        self.has_entry, execution = True, workflow.info().run_id
+        entry = FeedEntry(reason=root.reason, execution=execution, stop_by=root.stop_by)
+        feed = workflow.get_external_workflow_handle(names.feed_id(self._loop.task_queue))
+        self._loop.follow(feed.signal(names.FEED_ENTRY, entry.plain()))
+        return 1000

@@ -17,9 +17,8 @@ from temporalio.worker import (
 )
 
 from countermand.model import names
-from countermand.saga import attempts
+from countermand.saga import attempts, scopes
 from countermand.saga.raw_calls import RawCall
-from countermand.saga.work import branch
 from countermand.saga.workflow import DelegationWorkflow
 
 
@@ -73,7 +72,7 @@ def _open_activity(input: StartActivityInput | StartLocalActivityInput) -> RawCa
 
 
 def _open(name: str, cancellation: str, **fields: Any) -> RawCall | None:
-    if branch.in_library.get() or name.startswith(names.PREFIX):
+    if scopes.in_library.get() or name.startswith(names.PREFIX):
         return None
     instance = workflow.instance()
     if not isinstance(instance, DelegationWorkflow) or instance.run_state.root.phase == "starting":

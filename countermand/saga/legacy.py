@@ -6,14 +6,12 @@ first gets the present behaviour.
 """
 
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from temporalio import workflow
 
 from countermand.model import names
-
-if TYPE_CHECKING:
-    from countermand.saga.loop import Loop
+from countermand.saga.scheduler import Scheduler
 
 
 def is_current() -> bool:
@@ -42,7 +40,7 @@ class Tips:
         for key in tips.get("ended", ()):
             self._via.pop(key, None)
 
-    def tell(self, loop: "Loop") -> int:
+    def tell(self, loop: Scheduler) -> int:
         """Replays the commands with which it did so."""
         entries = loop.ledger.entries
         any_live = any(via in entries and entries[via].live for via in self._via.values())

@@ -1,42 +1,36 @@
-"""What a child delegation tells its parent: its spend, its questions, and at last its ledger."""
+"""What a child delegation tells its parent: its spend, its questions, and at last its ledger.
+
+Temporal's SDK hands a parent nothing when a child closes as Canceled. A signal ahead of that would
+cost a workflow task at either end, at every level of the tree. So a canceled child leaves its
+ledger in its memo, and the parent fetches it.
+"""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
-
-from countermand.model import names, winddown
-from countermand.model.entry import Entry
-from countermand.model.messages import Notice
-from countermand.saga import payloads
-from countermand.saga.loop import failure_of
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
-import contextlib
-from typing import TYPE_CHECKING
-
 from temporalio.exceptions import FailureError
 
-from countermand.model import limits
+from countermand.model import limits, names, winddown
+from countermand.model.entry import Entry
 from countermand.model.ledger import Snapshot
-from countermand.model.messages import Link
+from countermand.model.messages import Link, Notice
 from countermand.model.outcome import is_asking, undo_values
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
+from countermand.saga import payloads
+from countermand.saga.scheduler import Scheduler, failure_of
 
 _RENEW_EVERY = 5.0
 _UNPACED = 100
 
 
 class ParentLink:
-    def __init__(self, run: "RunState", link: Link, parent: workflow.ParentInfo) -> None:
-        self._run = run
+    def __init__(self, loop: Scheduler, link: Link, parent: workflow.ParentInfo) -> None:
+        self._loop = loop
         self._link = link
         self._parent = workflow.get_external_workflow_handle(
             parent.workflow_id, run_id=parent.run_id
@@ -51,7 +45,7 @@ class ParentLink:
         """Say what has changed. One notice is in flight at a time, so they arrive in order."""
         if self._busy:
             return
-        ledger = self._run.ledger
+        ledger = self._loop.ledger
         spent = ledger.spent(ledger.root) if self._link.metered else None
         notice = Notice(
             key=self._link.key,
@@ -62,26 +56,26 @@ class ParentLink:
         if notice != self._said:
             self._said, self._busy = notice, True
             self._count += 1
-            self._run.follow(self._parent.signal(names.NOTICE, notice.plain()), self._sent)
+            self._loop.follow(self._parent.signal(names.NOTICE, notice.plain()), self._sent)
 
     def _sent(self, _: object) -> None:
         def free() -> None:
             self._busy = False
 
         pause = limits.flush_interval(self._count) if self._count > _UNPACED else 0
-        self._run.at(workflow.time() + pause, free)
+        self._loop.at(workflow.time() + pause, free)
 
     def awaited_until(self, stop_by: float) -> None:
         """The parent stops waiting at `stop_by`, unless it hears that the undos are under way."""
 
         def renew() -> None:
-            if self._run.ledger.root.reason is not None:
+            if self._loop.ledger.root.reason is not None:
                 self._lease = workflow.time() + winddown.LEASE
-            self._run.at(workflow.time() + _RENEW_EVERY, renew)
+            self._loop.at(workflow.time() + _RENEW_EVERY, renew)
 
         if not self._awaited:
             self._awaited = True
-            self._run.at(stop_by, renew)
+            self._loop.at(stop_by, renew)
 
     async def send(self, notice: Notice) -> None:
         # A parent that has closed reads the same from this run's history.
@@ -90,7 +84,7 @@ class ParentLink:
 
     def last_notice(self, snapshot: Snapshot) -> Notice:
         """The settled ledger, with only those values that the parent's undos may need."""
-        ledger, entries = self._run.ledger, []
+        ledger, entries = self._loop.ledger, []
         for entry in snapshot.entries:
             values: dict[str, object] = {"input": None, "result": None}
             adoptable = self._link.adopt and (self._link.contender or ledger.owns(entry))
@@ -109,8 +103,9 @@ Waiting = list[tuple[Entry, Callable[[], object]]]
 
 
 class ChildLedgers:
-    def __init__(self, run: "RunState") -> None:
-        self._run = run
+    def __init__(self, loop: Scheduler, take_notice: Callable[[Notice], object]) -> None:
+        self._loop = loop
+        self._take_notice = take_notice
         self._waiting: Waiting = []
 
     def collect(self, child: Entry, then: Callable[[], object]) -> None:
@@ -118,9 +113,9 @@ class ChildLedgers:
         # The child has stopped, so the grace running out meanwhile must not count against it.
         lease = workflow.time() + winddown.LEASE
         if child.stop_by is not None and child.stop_by < lease:
-            self._run.ledger.change(child, lease=lease, overdue=False)
+            self._loop.ledger.change(child, lease=lease, overdue=False)
         if not self._waiting:
-            self._run.urgent.append(self._send)
+            self._loop.urgent.append(self._send)
         self._waiting.append((child, then))
 
     def _send(self) -> int:
@@ -136,25 +131,25 @@ class ChildLedgers:
                 schedule_to_close_timeout=_LOCAL_WAIT,
                 retry_policy=RetryPolicy(maximum_attempts=1),
             )
-            self._run.await_at_close(self._run.follow(quickly, partial(self._take, waiting)), [])
+            self._loop.await_at_close(self._loop.follow(quickly, partial(self._take, waiting)), [])
         return 500 * len(waiting)
 
     def _fetch(self, waiting: Waiting) -> None:
-        fetching = self._run.control(
+        fetching = self._loop.control(
             names.COLLECT,
             _wanted(waiting),
             result_type=RawValue,
             start_to_close_timeout=timedelta(minutes=2),
             heartbeat_timeout=timedelta(seconds=3),
         )
-        self._run.follow(fetching, partial(self._take, waiting))
+        self._loop.follow(fetching, partial(self._take, waiting))
 
     def _take(self, waiting: Waiting, fetched: asyncio.Future[Any]) -> None:
         if failure_of(fetched):
             self._fetch(waiting)
             return
         for notice in payloads.unpack(fetched.result()):
-            self._run.take_notice(Notice.model_validate(notice))
+            self._take_notice(Notice.model_validate(notice))
         for _, then in waiting:
             then()
 

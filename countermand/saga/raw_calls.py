@@ -20,8 +20,8 @@ from countermand.model.messages import SUPERSEDED, WorkflowEnd
 from countermand.model.values import Reason
 from countermand.saga import legacy
 from countermand.saga.attempts import Attempts, Start, activity_id, was_stopped
-from countermand.saga.loop import failure_of
 from countermand.saga.raw_errors import cancel_error
+from countermand.saga.scheduler import failure_of
 from countermand.saga.state import RunState
 
 
@@ -69,15 +69,17 @@ class RawCall:
         if not legacy.is_current():
             return None
         scope = _scope_for(run)
-        is_clean_up = scope.reason is not None and (scope.told or scope.key in run.aware)
+        is_clean_up = scope.reason is not None and (scope.told or scope.key in run.scopes.aware)
         if is_clean_up:
             fields.setdefault("on_cancel", "finish")
-            if run.tasks.get(scope.key) is asyncio.current_task():
+            if run.scopes.tasks.get(scope.key) is asyncio.current_task():
                 run.stoppers[scope.key] = lambda: None  # Its code has had the cancel.
         may_start = _is_open(run, scope) and (scope.reason is None or is_clean_up)
         default = name.replace("/", "-")[: limits.NAME_LENGTH - 8]
         phase = "starting" if may_start else "unsent"
-        entry = run.register(scope, None, default, kind="step", target=name, phase=phase, **fields)
+        entry = run.scopes.register(
+            scope, None, default, kind="step", target=name, phase=phase, **fields
+        )
         if may_start and not run.admit(entry):
             run.ledger.move(entry, "unsent")
         return cls(run, scope, entry, cancellation)
@@ -204,7 +206,7 @@ class RawCall:
     def _refuse(self, handle: Handle) -> Handle:
         """Past the end of its scope it stays pending, so that no loop can spin on it."""
         if _is_open(self._run, self._scope):
-            self._run.aware.add(self._scope.key)
+            self._run.scopes.aware.add(self._scope.key)
             handle.end(error=self._cancel_error())
         else:
             self._run_beside(self._run.until(lambda: False))
@@ -220,7 +222,7 @@ class RawCall:
             handle.end(end.result())
 
     def _is_unwanted(self) -> bool:
-        return self._scope.reason is not None or self._scope.key in self._run.closed
+        return self._scope.reason is not None or self._scope.key in self._run.scopes.closed
 
     def _cancel_error(self) -> BaseException:
         return cancel_error(self.entry, of_scope=self._is_unwanted())
@@ -229,7 +231,7 @@ class RawCall:
 def _is_open(run: RunState, scope: Entry) -> bool:
     """Whether something started in `scope` now would be waited for."""
     if scope.reason is None:
-        return scope.key not in run.closed
+        return scope.key not in run.scopes.closed
     return workflow.time() < (scope.stop_by or 0) and run.ledger.is_unwinding(scope)
 
 
@@ -237,6 +239,6 @@ def _scope_for(run: RunState) -> Entry:
     """A task that outlives the branch that made it works for the scope around that branch."""
     scope = run.scope()
     for above in run.ledger.ancestors(scope):
-        if scope.reason is None and (scope.kind == "group" or scope.key in run.closed):
+        if scope.reason is None and (scope.kind == "group" or scope.key in run.scopes.closed):
             scope = above
     return scope

@@ -1,7 +1,8 @@
 """Notices that Temporal has reset this run, and winds down what the reset cut off."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from temporalio import workflow
 
@@ -9,24 +10,25 @@ from countermand.model import names, resets
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover
+from countermand.saga.loop import Loop
 from countermand.saga.recovery import READING, Recovery
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
+from countermand.saga.scopes import Scopes
 
 
 class Resets:
-    def __init__(self, run: "RunState") -> None:
-        self._run = run
-        self.keys = workflow.info().original_execution_run_id
-        """What new entries' keys begin with. A reset changes it, for the old keys get undone."""
+    def __init__(self, loop: Loop, scopes: Scopes, fail: Callable[[str], object]) -> None:
+        self._loop = loop
+        self._scopes = scopes
+        self._fail = fail
         self._seed: int | None = None
         self._taken: list[Entry] = []
 
     def begin(self) -> None:
         info = workflow.info()
         self._seed = workflow.random_seed()
-        if info.run_id != self.keys and workflow.patched(names.FIRST_TASK_RESET_PATCH):
+        if info.run_id != self._scopes.key_prefix and workflow.patched(
+            names.FIRST_TASK_RESET_PATCH
+        ):
             self._read_cut_off()
 
     def has_news(self) -> bool:
@@ -40,24 +42,24 @@ class Resets:
                 self._read_cut_off()
 
     def is_unwinding(self) -> bool:
-        self._taken = [entry for entry in self._taken if self._run.ledger.is_unwinding(entry)]
+        self._taken = [entry for entry in self._taken if self._loop.ledger.is_unwinding(entry)]
         return bool(self._taken)
 
     def _read_cut_off(self) -> None:
-        run, info = self._run, workflow.info()
-        self.keys = f"{info.original_execution_run_id}-{self._seed:x}"
-        if not run.frozen:
-            run.frozen = True
-            run.ledger.change(run.root, cut_off=True)
-            reading = run.control(names.READ_CUT_OFF, start_to_close_timeout=READING)
-            run.follow(reading, self._take_over)
+        loop, info = self._loop, workflow.info()
+        self._scopes.key_prefix = f"{info.original_execution_run_id}-{self._seed:x}"
+        if not loop.frozen:
+            loop.frozen = True
+            loop.ledger.change(loop.ledger.root, cut_off=True)
+            reading = loop.control(names.READ_CUT_OFF, start_to_close_timeout=READING)
+            loop.follow(reading, self._take_over)
 
     def _take_over(self, reading: asyncio.Future[Any]) -> None:
-        run, now = self._run, workflow.time()
+        loop, now = self._loop, workflow.time()
         handover = Handover.model_validate(reading.result())
-        taken = resets.take_over(run.ledger, Ledger.restore(handover.ledger), now + run.grace)
-        run.frozen = False
+        taken = resets.take_over(loop.ledger, Ledger.restore(handover.ledger), now + loop.grace)
+        loop.frozen = False
         self._taken += taken.entries
-        Recovery(run, taken.entries, handover.closed_at or now)
+        Recovery(loop, taken.entries, handover.closed_at or now)
         if taken.conflict is not None:
-            run.fail(f"{taken.conflict}; reset it to an earlier event")
+            self._fail(f"{taken.conflict}; reset it to an earlier event")

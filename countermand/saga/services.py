@@ -13,8 +13,9 @@ from temporalio.exceptions import FailureError
 from countermand.model import names
 from countermand.model.errors import UsageError
 from countermand.model.messages import SUPERSEDED, CancelRequest, Claim
-from countermand.saga.definition import Delegation, define
-from countermand.saga.loop import has_closed
+from countermand.saga.definition import define
+from countermand.saga.delegation import Delegation
+from countermand.saga.scheduler import has_closed
 from countermand.saga.workflow import unknown_delegation
 
 _SECOND_CALL = 5.0

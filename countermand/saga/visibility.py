@@ -1,4 +1,7 @@
-"""Search attributes. Writing an unregistered one wedges a workflow, so a run checks first."""
+"""What others see of a run without reading its history: a memo, search attributes and the UI.
+
+Writing an unregistered search attribute wedges a workflow, so a run checks first.
+"""
 
 from datetime import UTC, datetime
 from typing import Any, Protocol, runtime_checkable
@@ -20,9 +23,10 @@ from temporalio.worker import (
 )
 
 from countermand.model import labels, names
+from countermand.model.ledger import Ledger
 from countermand.model.markdown import summary
 from countermand.model.messages import Options, Status
-from countermand.model.outcome import Outcome
+from countermand.model.outcome import Outcome, state_of
 
 STATE = SearchAttributeKey.for_keyword(names.STATE)
 REASON = SearchAttributeKey.for_keyword(names.REASON)
@@ -36,6 +40,36 @@ KEYS: list[SearchAttributeKey[Any]] = [STATE, REASON, PRINCIPAL, CLEAN, SLOW, CA
 
 registered: set[str] = set()
 """The namespaces in which this process has seen them all to be registered."""
+
+
+class Visibility:
+    def __init__(self, ledger: Ledger, principal: str | None) -> None:
+        self._ledger = ledger
+        self._principal = principal
+        self._status = Status()
+        self.searchable = False
+
+    def begin(self) -> None:
+        self.searchable = _is_searchable()
+
+    def publish(self, memo: dict[str, Any]) -> None:
+        root = self._ledger.root
+        status = Status(
+            state=state_of(self._ledger),
+            committed=root.committed is not None,
+            reason=root.reason.code if root.reason else None,
+            clean=memo.get(names.OUTCOME, {}).get("clean"),
+            canceled_at=root.canceled_at,
+            slow="missed" in memo.get(names.OUTCOME, {}).get("timing", {}) or None,
+        )
+        if status != self._status:
+            self._status = status
+            memo[names.STATUS] = status.model_dump()
+            workflow.logger.info(f"run is {status.state}", extra={"fields": status.plain()})
+        if memo:
+            workflow.upsert_memo(memo)
+        if self.searchable:
+            _update_attributes(status, self._principal)
 
 
 def type_name(key: SearchAttributeKey[Any]) -> str:
@@ -58,16 +92,16 @@ def of_child(options: Options) -> TypedSearchAttributes:
     return at_start(options, with_labels=bool(workflow.info().typed_search_attributes.get(LABELS)))
 
 
-def is_usable() -> bool:
+def _is_searchable() -> bool:
     info = workflow.info()
     if info.typed_search_attributes.get(STATE) is not None:
         return True
     # What this worker knows is no part of history until the patch marker puts it there.
     known = info.namespace in registered or workflow.unsafe.is_replaying()
-    return known and workflow.patched("countermand.search-attributes")
+    return known and workflow.patched(names.SEARCH_PATCH)
 
 
-def update(status: Status, principal: str | None) -> None:
+def _update_attributes(status: Status, principal: str | None) -> None:
     """Write those that have changed."""
     since = status.canceled_at and datetime.fromtimestamp(int(status.canceled_at), UTC)
     wanted: list[tuple[SearchAttributeKey[Any], object]] = [
@@ -90,6 +124,8 @@ class _Shown(Protocol):
 
 
 class UiSummary(Interceptor):
+    """Makes the summary when the UI asks for it, and not on every change."""
+
     def workflow_interceptor_class(
         self, input: WorkflowInterceptorClassInput
     ) -> type[WorkflowInboundInterceptor]:

@@ -10,10 +10,6 @@ from temporalio.exceptions import ActivityError, CancelledError
 from countermand.model import names
 from countermand.model.values import Part, Record
 
-WEBHOOK = "countermand.webhook"
-AWAIT_NEWS = "countermand.await-news"
-POST_NEWS = "countermand.post-news"
-
 _KEEP_TRYING = timedelta(hours=24)
 
 
@@ -31,7 +27,7 @@ class News(Record):
     final: bool = False
 
 
-@workflow.defn(name=WEBHOOK)
+@workflow.defn(name=names.WEBHOOK)
 class Webhook:
     """Posts the task whenever it asks something new, and once it has settled."""
 
@@ -42,7 +38,7 @@ class Webhook:
         subscription = Subscription.model_validate(given)
         while not workflow.info().is_continue_as_new_suggested():
             news = await _call(
-                AWAIT_NEWS,
+                names.AWAIT_NEWS,
                 subscription,
                 start_to_close_timeout=timedelta(days=3650),
                 heartbeat_timeout=timedelta(seconds=15),
@@ -64,7 +60,7 @@ class Webhook:
 
 async def _post(subscription: Subscription) -> News:
     return await _call(
-        POST_NEWS,
+        names.POST_NEWS,
         subscription,
         start_to_close_timeout=timedelta(minutes=2),
         schedule_to_close_timeout=_KEEP_TRYING,

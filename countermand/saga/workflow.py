@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Coroutine
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from temporalio import workflow
 from temporalio.common import RawValue
@@ -25,15 +25,14 @@ from countermand.model.messages import (
 from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.model.questions import addressee, choose
 from countermand.model.values import Part, portable
-from countermand.saga import blocks, legacy, metrics, payloads, visibility
+from countermand.saga import blocks, legacy, metrics, payloads
 from countermand.saga.api import Saga
-from countermand.saga.loop import has_closed
+from countermand.saga.delegation import Delegation
+from countermand.saga.scheduler import has_closed
+from countermand.saga.scopes import in_library
 from countermand.saga.state import RunState
 from countermand.saga.work import question
-from countermand.saga.work.branch import in_library, run_code
-
-if TYPE_CHECKING:
-    from countermand.saga.definition import Delegation
+from countermand.saga.work.branch import run_code
 
 _PARENT_PATIENCE = 5.0
 
@@ -41,7 +40,7 @@ _PARENT_PATIENCE = 5.0
 class DelegationWorkflow:
     """Each delegation is a subclass of this, with a `run` that calls `execute`."""
 
-    delegation: ClassVar["Delegation[Any, Any] | None"] = None
+    delegation: ClassVar[Delegation[Any, Any] | None] = None
 
     def __init__(self) -> None:
         self._run = RunState(self.delegation.defaults if self.delegation else Options())
@@ -65,7 +64,7 @@ class DelegationWorkflow:
     @workflow.signal(name=names.CANCEL)
     @payloads.tolerant
     def cancel(self, request: RawValue = payloads.NOTHING, *_: RawValue) -> None:
-        self._run.signals += 1
+        self._run.limits.signals += 1
         value = None
         with contextlib.suppress(Exception):
             value = payloads.unpack(request) if isinstance(request, RawValue) else request
@@ -73,17 +72,17 @@ class DelegationWorkflow:
 
     @workflow.signal(name=names.REPORTS)
     def reports(self, reports: RawValue) -> None:
-        self._run.signals += 1
+        self._run.limits.signals += 1
         self._run.agents.take(reports)
 
     @workflow.signal(name=names.NOTICE)
     def notice(self, raw: RawValue) -> None:
-        self._run.signals += 1
+        self._run.limits.signals += 1
         self._run.take_notice(Notice.model_validate(payloads.unpack(raw)))
 
     @workflow.signal(name=names.TIPS)
     def tips(self, raw: RawValue) -> None:
-        self._run.signals += 1
+        self._run.limits.signals += 1
         self._run.tips.take(payloads.unpack(raw))
 
     @workflow.signal(name=names.GO)
@@ -121,7 +120,7 @@ class DelegationWorkflow:
     async def execute(self, arguments: tuple[RawValue, ...]) -> RawValue:
         run, root = self._run, self._run.root
         in_library.set(True)
-        run.searchable = visibility.is_usable()
+        run.visibility.begin()
         run.resets.begin()
         run_code(run, root, lambda: self._body(arguments), self._ended)
         await run.drive(run.is_over)
@@ -183,7 +182,7 @@ class DelegationWorkflow:
     async def _settle(self) -> None:
         """Publish the Outcome."""
         run, root = self._run, self._run.root
-        run.calls.list_unused()
+        run.scopes.list_unused()
         if root.verdict == "canceled" and workflow.cancellation_reason() is None:
             run.flush()
             await self._shielded(self._get_cancelled())

@@ -1,22 +1,25 @@
 """The config file: the agents that delegations may call, and where large values are kept."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 from pydantic_core import to_json
 
+from countermand.adapters import Adapter
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.acp.settings import ACPSettings
+from countermand.agents.base import Agent
+from countermand.agents.registry import AgentSettings, make_agent
+from countermand.agents.settings import AdapterSettings
 from countermand.model import limits
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
 from countermand.model.messages import Objective
 from countermand.settings.documents import Document
 from countermand.settings.gateway import GatewaySettings
-
-AgentSettings = A2ASettings | ACPSettings
 
 VARIABLE = "COUNTERMAND_CONFIG"
 FILE = "countermand.yaml"
@@ -73,6 +76,12 @@ class Config(Section):
                     raise self.error(("agents", name, key), rest) from None
                 raise self.error(("agents", name), str(error)) from None
 
+    def make_agent(self, name: str, adapters: Iterable[type[Adapter]] = ()) -> Agent:
+        try:
+            return make_agent(name, self.agents[name], adapters)
+        except ConfigError as error:
+            raise self.error(("agents", name), str(error)) from None
+
     def unknown_agent(self, name: str) -> str:
         where = self._document.name if self._document else f"the config ({FILE})"
         known = ", ".join(self.agents) or "none"
@@ -116,8 +125,16 @@ def _agent(document: Document, name: Any) -> AgentSettings:
     sound = isinstance(name, str) and name.isprintable() and "/" not in name
     if not sound or not 0 < len(name) <= limits.NAME_LENGTH:
         raise document.error(at, "an agent's name must be short text with no '/'; quote a number")
-    if not isinstance(entry, dict) or ("a2a" in entry) == ("acp" in entry):
-        raise document.error(at, "give either `a2a: URL` or `acp: [command]`")
-    if "a2a" in entry:
-        return document.validate(A2ASettings, *at)
-    return document.validate(ACPSettings, *at)
+    keys = entry.keys() if isinstance(entry, dict) else set()
+    if ("a2a" in keys) != ("acp" in keys):
+        if "a2a" in keys:
+            return document.validate(A2ASettings, *at)
+        return document.validate(ACPSettings, *at)
+    kinds = keys - (AdapterSettings.model_fields.keys() - {"kind", "options"})
+    if len(kinds) != 1 or not isinstance(entry[kind := min(kinds)], dict | None):
+        raise document.error(
+            at, "give either `a2a: URL` or `acp: [command]`, or an adapter's `KIND: {settings}`"
+        )
+    options = entry.pop(kind) or {}
+    entry |= {"kind": kind, "options": options}
+    return document.validate(AdapterSettings, *at)

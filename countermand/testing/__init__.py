@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from countermand.ops.local_server import local_temporal
     from countermand.testing.a2a import Behaviour, SimulatedAgent
     from countermand.testing.acp import SimulatedACPAgent
+    from countermand.testing.conformance import check_adapter
     from countermand.testing.explorer.points import BrokenPoint, Exploration
     from countermand.testing.explorer.search import explore
 
@@ -17,6 +18,7 @@ _HOMES = {
     "SimulatedACPAgent": "countermand.testing.acp",
     "BrokenPoint": "countermand.testing.explorer.points",
     "Exploration": "countermand.testing.explorer.points",
+    "check_adapter": "countermand.testing.conformance",
     "explore": "countermand.testing.explorer.search",
 }
 
@@ -26,6 +28,7 @@ __all__ = [
     "Exploration",
     "SimulatedACPAgent",
     "SimulatedAgent",
+    "check_adapter",
     "explore",
     "local_temporal",
 ]

@@ -6,35 +6,22 @@ from typing import Any
 
 from temporalio import activity
 
-from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.base import Agent
 from countermand.model import names
 from countermand.model.errors import ConfigError
 from countermand.model.messages import Batch
-from countermand.settings.config import AgentSettings, Config
+from countermand.settings.config import Config
 from countermand.step.context import heartbeats
 from countermand.worker.agent_batch import AgentBatch, Shared
 from countermand.worker.report_buffer import ReportBuffer
 from countermand.worker.state import WorkerState
 
 
-def adapter(name: str, settings: AgentSettings) -> Agent:
-    if isinstance(settings, A2ASettings):
-        from countermand.agents.a2a.agent import A2AAgent
-
-        return A2AAgent(name, settings)
-    from countermand.agents.acp.agent import ACPAgent
-
-    return ACPAgent(name, settings)
-
-
 class AgentActivities:
-    def __init__(
-        self, config: Config, state: WorkerState, adapter: Callable[[str, AgentSettings], Agent]
-    ) -> None:
+    def __init__(self, config: Config, state: WorkerState) -> None:
         self._config = config
         self._leases = state.leases
-        self._agents = {name: adapter(name, settings) for name, settings in config.agents.items()}
+        self._agents = state.agents
         self._shared = Shared(
             self._agent, state.own_queue, state.registry, state.blocks, state.early_stops
         )

@@ -1,4 +1,4 @@
-"""Finds the delegations and activities in modules and packages."""
+"""Finds the delegations, activities and adapters in modules and packages."""
 
 import importlib
 import inspect
@@ -10,10 +10,11 @@ import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
+from countermand.adapters import Adapter
 from countermand.model.errors import UsageError, describe
-from countermand.saga.definition import Delegation
+from countermand.saga.delegation import Delegation
 from countermand.saga.work.step import activity_name
 
 Source = str | ModuleType | Delegation[Any, Any] | Callable[..., Any]
@@ -25,12 +26,15 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 class Found:
     delegations: dict[str, Delegation[Any, Any]] = field(default_factory=dict)
     activities: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    adapters: dict[str, type[Adapter]] = field(default_factory=dict)
     modules: dict[str, ModuleType] = field(default_factory=dict)
 
     def add(self, value: object) -> None:
         if isinstance(value, Delegation):
             _keep(self.delegations, "delegations", value.name, value)
             self.scan(sys.modules.get(value.function.__module__))
+        elif _is_adapter(value):
+            _keep(self.adapters, "adapters", value.kind, value)
         elif callable(value) and (name := activity_name(value)) is not None:
             _keep(self.activities, "activities", name, value)
 
@@ -40,7 +44,7 @@ class Found:
             return
         self.modules[module.__name__] = module
         for value in list(vars(module).values()):
-            if isinstance(value, Delegation) or inspect.isroutine(value):
+            if isinstance(value, Delegation) or inspect.isroutine(value) or _is_adapter(value):
                 self.add(value)
             home = inspect.getmodule(value) if inspect.isfunction(value) else value
             if isinstance(home, ModuleType) and self._is_the_users(home, beside=module):
@@ -55,16 +59,22 @@ class Found:
         )
 
 
+def _is_adapter(value: object) -> TypeGuard[type[Adapter]]:
+    return isinstance(value, type) and issubclass(value, Adapter) and "kind" in vars(value)
+
+
 def discover(sources: Iterable[Source]) -> Found:
     found = Found()
     for source in sources:
         if isinstance(source, str | ModuleType):
             for module in _with_submodules(load(source) if isinstance(source, str) else source):
                 found.scan(module)
-        elif isinstance(source, Delegation) or activity_name(source) is not None:
+        elif isinstance(source, Delegation) or activity_name(source) or _is_adapter(source):
             found.add(source)
         else:
-            raise UsageError(f"{source!r} is no module, delegation or activity")
+            raise UsageError(
+                f"{source!r} is no module, delegation, activity or adapter with a kind"
+            )
     return found
 
 
@@ -114,6 +124,4 @@ def _with_submodules(module: ModuleType) -> list[ModuleType]:
 def _keep(known: dict[str, Any], kind: str, name: str, value: Any) -> None:
     if known.setdefault(name, value) != value:
         first, second = (getattr(v, "function", v).__module__ for v in (known[name], value))
-        raise UsageError(
-            f"two {kind} are called {name!r}, in {first} and in {second}; give one a name="
-        )
+        raise UsageError(f"two {kind} are called {name!r}, in {first} and in {second}; rename one")

@@ -18,24 +18,26 @@ from temporalio.worker import (
     WorkerConfig,
 )
 
+from countermand.adapters import Adapter
 from countermand.agents.base import Agent
 from countermand.builtin import served
 from countermand.model import names
 from countermand.saga import metrics
 from countermand.saga.blocks import Blocks
 from countermand.saga.bulk_cancel import BulkCancelWorkflow
-from countermand.saga.definition import Delegation
+from countermand.saga.delegation import Delegation
 from countermand.saga.followup import FollowUp, Sweep
 from countermand.saga.interceptor import CallInterceptor
 from countermand.saga.liveness import Liveness
 from countermand.saga.services import Supersede, Withdrawn, catalog
 from countermand.saga.stranded import StopStranded
 from countermand.saga.visibility import UiSummary
+from countermand.saga.webhook import Webhook
 from countermand.saga.work.step import activity_name
 from countermand.settings import config as settings
 from countermand.settings.converter import extend, with_converter
-from countermand.worker import namespace, sandbox
-from countermand.worker.agent_activities import AgentActivities, adapter
+from countermand.worker import namespace, sandbox, webhooks
+from countermand.worker.agent_activities import AgentActivities
 from countermand.worker.attempts import AttemptInterceptor
 from countermand.worker.control_activities import ControlActivities, collect
 from countermand.worker.discovery import Found, Source, discover
@@ -59,13 +61,18 @@ _DEFAULTS = {
 class CountermandPlugin(SimplePlugin):
     """Give it to a Temporal `Client` or `Worker`.
 
-    The worker then serves the delegations and activities in `sources` (modules, packages, their
-    names, or the things themselves) beside its own, and the queues that the stop path needs.
+    The worker then serves the delegations, activities and adapters in `sources` (modules, packages,
+    their names, or the things themselves) beside its own, and the queues that the stop path needs.
     """
 
-    def __init__(self, *sources: Source, config: settings.ConfigSource = None) -> None:
+    def __init__(
+        self,
+        *sources: Source,
+        config: settings.ConfigSource = None,
+        adapters: Sequence[type[Adapter]] = (),
+    ) -> None:
         super().__init__("countermand")
-        self._sources = sources
+        self._sources = (*sources, *adapters)
         self._config = settings.load(config)
 
     def configure_client(self, config: ClientConfig) -> ClientConfig:
@@ -79,6 +86,7 @@ class CountermandPlugin(SimplePlugin):
         found = self._add_workflows(config)
         host = self._config.host or socket.gethostname()
         state = WorkerState(config["client"], config["task_queue"], host)
+        state.agents = {name: self._make_agent(name) for name in self._config.agents}
         config["interceptors"] = [
             *config["interceptors"],
             UiSummary(),
@@ -107,9 +115,9 @@ class CountermandPlugin(SimplePlugin):
         self._add_workflows(config)
         return config
 
-    def _adapter(self, name: str, entry: settings.AgentSettings) -> Agent:
+    def _make_agent(self, name: str) -> Agent:
         """The cancel explorer wraps what this gives."""
-        return adapter(name, entry)
+        return self._config.make_agent(name, discover(self._sources).adapters.values())
 
     def _add_workflows(self, config: WorkerConfig | ReplayerConfig) -> Found:
         given: Sequence[Any] = config.get("workflows") or ()
@@ -118,7 +126,7 @@ class CountermandPlugin(SimplePlugin):
         config["workflows"] = [
             *(each for each in given if not isinstance(each, Delegation)),
             *(delegation.workflow for delegation in delegations),
-            *(catalog(delegations), FollowUp, Sweep, Supersede, Withdrawn, *served.WORKFLOWS),
+            *(catalog(delegations), FollowUp, Sweep, Supersede, Withdrawn, Webhook),
         ]
         modules = found.modules.keys() - {"__main__"}
         config["workflow_runner"] = sandbox.tuned(config["workflow_runner"], modules)
@@ -133,7 +141,7 @@ class CountermandPlugin(SimplePlugin):
         tasks: list[asyncio.Future[None]] = []
         async with contextlib.AsyncExitStack() as stack:
             try:
-                agents = AgentActivities(self._config, state, self._adapter)
+                agents = AgentActivities(self._config, state)
                 stack.push_async_callback(agents.aclose)
                 stack.callback(FailedTasks(worker, config["client"]).close)
                 await namespace.prepare(config["client"], config["task_queue"], self._config)
@@ -166,7 +174,7 @@ def _side_workers(
     queue, host = main["task_queue"], state.host
     watch, control = names.watch_queue(queue), names.control_queue(queue)
     first = [
-        _side_worker(main, watch, agents + served.watchers(state.leases), polls=4, heartbeat=8),
+        _side_worker(main, watch, agents + webhooks.activities(state.leases), polls=4, heartbeat=8),
         _side_worker(main, names.host_queue(watch, host), agents, heartbeat=8),
         _host_worker(main, names.host_queue(queue, host)),
     ]

@@ -13,6 +13,7 @@ from typing import Any
 
 from temporalio.worker import Worker
 
+from countermand.adapters import Adapter
 from countermand.client.client import Client, connect
 from countermand.model.errors import CountermandError, UsageError
 from countermand.saga.definition import catch_all
@@ -26,12 +27,19 @@ DRAIN = 30.0
 logger = logging.getLogger(__name__)
 
 
-def serve(*sources: Source, task_queue: str | None = None, config: ConfigSource = None) -> None:
+def serve(
+    *sources: Source,
+    task_queue: str | None = None,
+    config: ConfigSource = None,
+    adapters: Sequence[type[Adapter]] = (),
+) -> None:
     """Be a worker for these modules, packages or delegations, until SIGTERM or Ctrl-C."""
 
     async def main() -> None:
         logs.configure(metrics=os.environ.get(logs.METRICS_VARIABLE))
-        await serve_until_stopped(await connect(task_queue=task_queue, config=config), sources)
+        await serve_until_stopped(
+            await connect(task_queue=task_queue, config=config), [*sources, *adapters]
+        )
 
     gc.set_threshold(50_000)
     try:

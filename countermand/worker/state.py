@@ -9,6 +9,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.client import Client
 
+from countermand.agents.base import Agent
 from countermand.client import bulk
 from countermand.model import names
 from countermand.model.bulk import BulkCancel
@@ -28,6 +29,7 @@ class WorkerState:
     def __init__(self, client: Client, task_queue: str, host: str) -> None:
         self._where = (client.namespace, task_queue)
         self.host = host
+        self.agents: dict[str, Agent] = {}
         self.own_queue = names.holder_queue(task_queue, f"{host}-{uuid.uuid4().hex[:8]}")
         self.registry = Registry(client, task_queue)
         self.blocks = KnownBlocks(client, task_queue, self.registry)

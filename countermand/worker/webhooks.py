@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pydantic_core import to_json
@@ -13,12 +13,14 @@ from temporalio.exceptions import ApplicationError
 from countermand.client import a2a_task
 from countermand.client.client import Client
 from countermand.client.rpc import translated
+from countermand.model import names
 from countermand.model.errors import UnknownRun
 from countermand.model.values import Part, Record
-from countermand.saga.webhook import POST_NEWS, News, Subscription
+from countermand.saga.webhook import News, Subscription
 from countermand.settings.config import Config
 from countermand.settings.converter import fetch, store_part
 from countermand.step.context import heartbeats
+from countermand.worker.leases import Leases
 
 _REPLY_SECONDS = 15
 
@@ -51,6 +53,16 @@ class Target(Record):
         return headers
 
 
+def activities(leases: Leases) -> list[Callable[..., Any]]:
+    """These wait on others for long, so they run on the watch queue and hold no step's slot."""
+
+    @activity.defn(name=names.AWAIT_NEWS)
+    async def leased(given: dict[str, Any]) -> dict[str, Any]:
+        return await leases.run(await_news(given))
+
+    return [leased, post_news]
+
+
 async def await_news(given: dict[str, Any]) -> dict[str, Any]:
     """Gives the old stamp if this worker is stopping, so that another takes over the wait."""
     subscription = Subscription.model_validate(given)
@@ -66,7 +78,7 @@ async def await_news(given: dict[str, Any]) -> dict[str, Any]:
         stopping.cancel()
 
 
-@activity.defn(name=POST_NEWS)
+@activity.defn(name=names.POST_NEWS)
 async def post_news(given: dict[str, Any]) -> dict[str, Any]:
     """Each attempt posts the task as it stands then."""
     subscription, client = Subscription.model_validate(given), _client()

@@ -3,9 +3,9 @@
 import asyncio
 from time import monotonic
 
-from countermand.agents.a2a.agno.dialect import Agno
-from countermand.agents.a2a.agno.run import AgnoFollower, AgnoStopper
-from countermand.agents.a2a.client import Peer
+from countermand.agents.a2a.agno_dialect import Agno
+from countermand.agents.a2a.agno_run import AgnoFollower, AgnoStopper
+from countermand.agents.a2a.client import A2AClient
 from countermand.agents.a2a.dialects import Dialect
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.base import Reports
@@ -26,11 +26,11 @@ class A2AAgent:
 
     def __init__(self, name: str, settings: A2ASettings) -> None:
         self.name = name
-        self.peer = Peer(settings)
+        self.client = A2AClient(settings)
 
     async def prepare(self) -> Report | None:
         try:
-            await self.peer.dialect()
+            await self.client.dialect()
         except AgentError as error:
             # Reading a card starts no work, so any passing failure may be retried.
             passing = error.kind in ("no answer", "internal error", "rate limited")
@@ -62,35 +62,35 @@ class A2AAgent:
     def stop(self, call: Call) -> Reports:
         async def work(emit: Emit) -> None:
             said = None
-            if not self.peer.known:
+            if not self.client.known:
                 emit(Report(obstacle="unreachable: no answer to the request for its card"))
             while isinstance(found := await self._dialect(), AgentError):
                 if said != (obstacle := f"{heading(found)}: no cancel could be sent: {found}"):
                     emit(Report(obstacle=(said := obstacle)))
                 await asyncio.sleep(_CARD_RETRY_SECONDS)
             await (AgnoStopper if isinstance(found, Agno) else Stopper)(
-                self.peer, call, emit
+                self.client, call, emit
             ).stop()
 
         return relay(work, lambda error: Report(obstacle=f"unreachable: {describe(error)}"))
 
     async def aclose(self) -> None:
-        await self.peer.aclose()
+        await self.client.aclose()
 
     async def _dialect(self) -> Dialect | AgentError:
         try:
-            return await self.peer.dialect()
+            return await self.client.dialect()
         except AgentError as error:
             return error
 
     async def _follower(self, call: Call, emit: Emit) -> Follower:
         """The task may exist, so a card that cannot be read is waited for, and is not `unsent`."""
-        limit = monotonic() + self.peer.settings.patience
+        limit = monotonic() + self.client.settings.patience
         while isinstance(found := await self._dialect(), AgentError):
             if monotonic() > limit:
                 raise found
             await asyncio.sleep(_CARD_RETRY_SECONDS)
-        return (AgnoFollower if isinstance(found, Agno) else Follower)(self.peer, call, emit)
+        return (AgnoFollower if isinstance(found, Agno) else Follower)(self.client, call, emit)
 
 
 def _fault(error: Exception) -> Report:

@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx
 
-from countermand.agents.a2a.agno.dialect import ROUTE, Agno
+from countermand.agents.a2a.agno_dialect import ROUTE, Agno
 from countermand.agents.a2a.dialects import Dialect, HttpJson, JsonRpc, JsonRpc03
 from countermand.agents.a2a.http import Http, Request
 from countermand.agents.a2a.settings import A2ASettings, DialectName

@@ -1,48 +1,30 @@
 """The operations of one remote agent, in whatever dialect its card names."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
-from typing import TypeVar
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 from countermand.agents.a2a import card, wire
 from countermand.agents.a2a.dialects import Dialect
 from countermand.agents.a2a.http import Http
 from countermand.agents.a2a.settings import A2ASettings
-from countermand.agents.a2a.wire import Update
 from countermand.agents.errors import AgentError
+from countermand.agents.remote import Remote, Update, within
 from countermand.model.calls import Call
-
-T = TypeVar("T")
 
 _CARD_SECONDS = 15
 _REPLY_SECONDS = 30
-_WAVE, _WAVE_SECONDS = 16, 0.01
 _PAGES = 20
 
 
-async def _within(seconds: float, request: Awaitable[T]) -> T:
-    try:
-        async with asyncio.timeout(seconds):
-            return await request
-    except TimeoutError:
-        raise AgentError("no answer", f"nothing whole in {seconds} s") from None
-
-
-class Peer:
-    """Every method raises Trouble, and nothing else."""
+class A2AClient(Remote):
+    settings: A2ASettings
 
     def __init__(self, settings: A2ASettings) -> None:
-        self.settings = settings
-        self.watchers: dict[str, Callable[[Update], None]] = {}
-        """By call key: how `stop` passes an end that it has read to a watcher in this process."""
+        super().__init__(settings)
         self._http = Http(settings)
         self._dialect: Dialect | None = None
         self._discovery: asyncio.Task[Dialect | AgentError] | None = None
-        self.streams = True
-        self.first_reads: dict[str, asyncio.Event] = {}
-        """By call key: a stop is about to read this task back, so its watcher need not."""
-        self._turns = asyncio.Semaphore(_WAVE)
 
     async def aclose(self) -> None:
         if self._discovery:
@@ -70,7 +52,7 @@ class Peer:
     async def _discover(self) -> Dialect | AgentError:
         try:
             discovery = card.discover(self._http, self.settings)
-            self._dialect, streams = await _within(_CARD_SECONDS, discovery)
+            self._dialect, streams = await within(_CARD_SECONDS, discovery)
         except AgentError as error:
             return error
         self.streams = streams or self._dialect.held
@@ -105,49 +87,22 @@ class Peer:
 
     async def get(self, call: Call) -> Update:
         dialect = await self.dialect()
-        task = dialect.task(await _within(_REPLY_SECONDS, self._http.fetch(dialect.get(call))))
+        task = dialect.task(await within(_REPLY_SECONDS, self._http.fetch(dialect.get(call))))
         if task.kind != "task" or task.task_id != call.task_id:
             raise AgentError("broken reply", "it is not the task that was asked for")
         return task
 
     async def cancel(self, call: Call) -> None:
-        """Ask for a stop. The task in the reply is not read: only a read-back is believed."""
         request = (await self.dialect()).cancel(call)
         request.headers = {**request.headers, **call.trace}
-        await _within(_REPLY_SECONDS, self._http.fetch(request))
-
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """Wait in line, so that a large stop goes out in waves, with its cancels first.
-
-        The first cancels are then on their way while the rest are made, and connections are used
-        again. A turn ends by itself in a moment, so a slow reply holds nobody up.
-        """
-        await self._turns.acquire()
-        held = [self._turns]
-
-        def release() -> None:
-            if held:
-                held.pop().release()
-
-        timer = asyncio.get_running_loop().call_later(_WAVE_SECONDS, release)
-        try:
-            yield
-        finally:
-            timer.cancel()
-            release()
-
-    async def find(self, call: Call) -> Update | None:
-        """The task that a send made. None proves nothing, because listings lag."""
-        return next(iter(await self.find_all(call)), None)
+        await within(_REPLY_SECONDS, self._http.fetch(request))
 
     async def find_all(self, call: Call) -> list[Update]:
-        """The tasks that a message has begun. There are several only if it was sent again."""
         dialect = await self.dialect()
         context, page, found = call.context_id or call.key, None, []
         for _ in range(_PAGES):
             request = dialect.listing(context, page)
-            result = dialect.result(await _within(_REPLY_SECONDS, self._http.fetch(request)))
+            result = dialect.result(await within(_REPLY_SECONDS, self._http.fetch(request)))
             if not isinstance(result, dict) or not isinstance(result.get("tasks") or [], list):
                 raise AgentError("broken reply", "it is not a list of tasks")
             # An agent may ignore the filter, and the tasks of others are not ours to cancel.

@@ -6,10 +6,10 @@ import os
 import re
 import ssl
 import sys
+from pathlib import Path
 
 import httpx
 
-from countermand.agents.a2a.settings import A2ASettings
 from countermand.model.errors import ConfigError
 
 _PUBLIC_HEADERS = frozenset(
@@ -18,11 +18,11 @@ _PUBLIC_HEADERS = frozenset(
 )
 
 
-def auth(settings: A2ASettings) -> httpx.Auth | None:
+def auth(target: str | None) -> httpx.Auth | None:
     """The user's own `httpx.Auth`. Its errors are named but not quoted: they may hold secrets."""
-    if settings.auth is None:
+    if target is None:
         return None
-    module, _, name = settings.auth.partition(":")
+    module, _, name = target.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
@@ -30,11 +30,11 @@ def auth(settings: A2ASettings) -> httpx.Auth | None:
         made = found if isinstance(found, httpx.Auth) or not callable(found) else found()
     except Exception as error:
         raise ConfigError(
-            f"auth: loading {settings.auth} raised {type(error).__name__}; "
+            f"auth: loading {target} raised {type(error).__name__}; "
             "check that it can be imported from the worker's folder"
         ) from None
     if not isinstance(made, httpx.Auth):
-        raise ConfigError(f"auth: {settings.auth} must be an httpx.Auth, or a function giving one")
+        raise ConfigError(f"auth: {target} must be an httpx.Auth, or a function giving one")
     return made
 
 
@@ -43,25 +43,23 @@ def _default_tls() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
-def tls(settings: A2ASettings) -> ssl.SSLContext:
+def tls(ca_file: Path | None, cert_file: Path | None, key_file: Path | None) -> ssl.SSLContext:
     """One context for all of an agent's connections, because making one takes tens of ms."""
-    if not (settings.ca_file or settings.cert_file):
+    if not (ca_file or cert_file):
         return _default_tls()
     try:
         context = (
-            ssl.create_default_context(cafile=settings.ca_file)
-            if settings.ca_file
-            else httpx.create_ssl_context()
+            ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context()
         )
     except OSError:
-        raise ConfigError(f"ca_file: {settings.ca_file} must be a readable PEM file") from None
-    if settings.cert_file:
+        raise ConfigError(f"ca_file: {ca_file} must be a readable PEM file") from None
+    if cert_file:
         try:
             # With no password given, OpenSSL would prompt for one on the terminal.
-            context.load_cert_chain(settings.cert_file, settings.key_file, password="")
+            context.load_cert_chain(cert_file, key_file, password="")
         except OSError:
             raise ConfigError(
-                f"cert_file: {settings.cert_file} must be a PEM certificate, "
+                f"cert_file: {cert_file} must be a PEM certificate, "
                 "with its unencrypted key in the same file or in key_file"
             ) from None
     return context
@@ -70,15 +68,6 @@ def tls(settings: A2ASettings) -> ssl.SSLContext:
 def origin(url: httpx.URL | str) -> str:
     url = httpx.URL(url)
     return f"{url.scheme}://{url.netloc.decode()}"
-
-
-def trusted_origins(settings: A2ASettings) -> set[str] | None:
-    """Where requests may go. None means anywhere, since they carry no credentials."""
-    if not (settings.token_env or settings.api_key_env or settings.auth or settings.cert_file):
-        return None
-    return {
-        origin(url) for url in (settings.a2a, settings.endpoint, *settings.trust_origins) if url
-    }
 
 
 def secrets_in(request: httpx.Request) -> list[str]:

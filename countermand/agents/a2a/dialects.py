@@ -7,8 +7,9 @@ from urllib.parse import quote, urlencode
 from countermand.agents.a2a import metadata, wire
 from countermand.agents.a2a.http import Request
 from countermand.agents.a2a.settings import DialectName
-from countermand.agents.a2a.wire import Json, Update, present
+from countermand.agents.a2a.wire import Json, present
 from countermand.agents.errors import AgentError
+from countermand.agents.remote import Update
 from countermand.model.calls import Call
 
 _VERSION_1_0 = {"A2A-Version": "1.0"}

@@ -13,9 +13,10 @@ import httpx
 from httpx_sse import EventSource
 
 from countermand.agents.a2a import credentials
+from countermand.agents.a2a.errors import refusal
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.a2a.transport import FRESH, WRITTEN, Connections
-from countermand.agents.errors import AgentError, refusal
+from countermand.agents.errors import AgentError
 from countermand.model.errors import ConfigError
 
 _REDIRECTS = 5
@@ -59,7 +60,7 @@ class Http:
 
     def __init__(self, settings: A2ASettings) -> None:
         self._settings = settings
-        self._trusted = credentials.trusted_origins(settings)
+        self._trusted = _trusted_origins(settings)
         self._client: httpx.AsyncClient | None = None
         self._has_cookies = False
 
@@ -186,8 +187,8 @@ class Http:
             # A compressed body could expand beyond any limit on what is read.
             self._headers = {"Accept-Encoding": "identity", "User-Agent": "countermand"}
             self._headers |= self._settings.headers()
-            auth = credentials.auth(self._settings)
-            self._transport = Connections(credentials.tls(self._settings))
+            auth = credentials.auth(self._settings.auth)
+            self._transport = Connections(credentials.tls(*self._settings.tls_files))
             self._client = httpx.AsyncClient(transport=self._transport, auth=auth, timeout=None)
         except ConfigError as error:
             raise AgentError("misconfigured", str(error)) from None
@@ -195,6 +196,17 @@ class Http:
 
 
 _parsed = functools.lru_cache(maxsize=64)(httpx.URL)
+
+
+def _trusted_origins(settings: A2ASettings) -> set[str] | None:
+    """Where requests may go. None means anywhere, since they carry no credentials."""
+    if not (settings.token_env or settings.api_key_env or settings.auth or settings.cert_file):
+        return None
+    return {
+        credentials.origin(url)
+        for url in (settings.a2a, settings.endpoint, *settings.trust_origins)
+        if url
+    }
 
 
 def _is_compressed(response: httpx.Response) -> bool:

@@ -133,8 +133,8 @@ async def _findings(
     named = stopper.known if stopper and not watcher.known.task_id else watcher.known
     findings = Findings(
         agent=agent.name,
-        dialect=(await agent.peer.dialect()).name,
-        streams=agent.peer.streams,
+        dialect=(await agent.client.dialect()).name,
+        streams=agent.client.streams,
         task_id=named.task_id,
         look_up=await _can_look_up(agent, call) if named.task_id else None,
         state=state,
@@ -167,13 +167,13 @@ async def _findings(
 
 async def _keeps_output(agent: A2AAgent, call: Call) -> bool:
     try:
-        return bool(call.task_id) and any(p.parts for p in (await agent.peer.get(call)).pieces)
+        return bool(call.task_id) and any(p.parts for p in (await agent.client.get(call)).pieces)
     except AgentError:
         return False
 
 
 async def _can_look_up(agent: A2AAgent, call: Call) -> bool:
     try:
-        return await agent.peer.find(call) is not None
+        return await agent.client.find(call) is not None
     except AgentError:
         return False

@@ -5,11 +5,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from countermand.model.durations import Seconds
+from countermand.agents.settings import RemoteSettings
 from countermand.model.errors import ConfigError
-from countermand.model.limits import SOURCE_BYTES
 from countermand.model.urls import http_url
 
 DialectName = Literal["jsonrpc-1.0", "jsonrpc-0.3", "http+json", "agno"]
@@ -36,10 +35,8 @@ Url = Annotated[str, AfterValidator(_url)]
 Variable = Annotated[str, AfterValidator(_variable)]
 
 
-class A2ASettings(BaseModel):
+class A2ASettings(RemoteSettings):
     """Where an agent is and how to call it. It holds the names of secrets, never their values."""
-
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
     a2a: Url
     """The agent's base URL, or the URL of its card."""
@@ -47,13 +44,6 @@ class A2ASettings(BaseModel):
     """Overrides the card's choice, and makes the card optional."""
     endpoint: Url | None = None
     """Overrides the URL that the card names."""
-    lost_send: Literal["look-up", "resend"] = "look-up"
-    look_up_for: Seconds = 10
-    """How long to look for the task of a send whose reply was lost."""
-    patience: Seconds = 300
-    """How long the agent may give no usable answer about a task before the child fails."""
-    max_bytes: int = Field(default=SOURCE_BYTES, gt=0, le=SOURCE_BYTES)
-    """The most that one reply, one event, or the output of one task may take."""
 
     token_env: Variable | None = None
     api_key_env: Variable | None = None
@@ -84,8 +74,12 @@ class A2ASettings(BaseModel):
             # Only these settings need httpx, which is slow to import.
             from countermand.agents.a2a import credentials
 
-            credentials.auth(self)
-            credentials.tls(self)
+            credentials.auth(self.auth)
+            credentials.tls(*self.tls_files)
+
+    @property
+    def tls_files(self) -> tuple[Path | None, Path | None, Path | None]:
+        return self.ca_file, self.cert_file, self.key_file
 
     def headers(self) -> dict[str, str]:
         """The secret headers, from the environment."""

@@ -6,14 +6,14 @@ Whatever is read here can be serialised: it has no lone surrogate, NaN or runawa
 import json
 import math
 import re
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from countermand.agents.a2a import metadata
 from countermand.agents.errors import AgentError
-from countermand.model.calls import ENDED, TaskState
+from countermand.agents.remote import Piece, Update
+from countermand.model.calls import TaskState
 from countermand.model.errors import clip
-from countermand.model.values import Part, Spend
+from countermand.model.values import Part
 
 Json = dict[str, Any]
 
@@ -31,48 +31,6 @@ _STATES: dict[str, TaskState] = {
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DEEPEST = 64
 _LONGEST_ID = 1000
-
-
-@dataclass
-class Piece:
-    """An artifact, or with `append` the next parts of one."""
-
-    id: str
-    name: str | None
-    parts: list[Part]
-    append: bool = False
-    last: bool = False
-    extends_only: bool = False
-    """It may add to what was streamed, but is ignored where the two differ."""
-
-
-@dataclass
-class Update:
-    """One thing that an agent said. A `task` is the whole of it as stored; the rest are events."""
-
-    kind: Literal["task", "message", "status", "artifact"]
-    task_id: str | None = None
-    context_id: str | None = None
-    state: TaskState | None = None
-    stamp: str = ""
-    """Tells one status from another with the same state."""
-    note: str | None = None
-    """The status message, as text."""
-    said: list[Part] = field(default_factory=list)
-    """The agent's latest message."""
-    pieces: list[Piece] = field(default_factory=list)
-    asked: list[str] = field(default_factory=list)
-    """The ids of the user's messages in the history."""
-    usage: Spend | None = None
-    unclean: str | None = None
-
-    @property
-    def ended(self) -> bool:
-        return self.state in ENDED
-
-    @property
-    def resting(self) -> bool:
-        return self.ended or self.state == "input-required"
 
 
 def read(result: Any) -> Update:

@@ -8,6 +8,7 @@ from temporalio import activity
 
 from countermand.builtin.fanout import undo
 from countermand.builtin.fanout.job import Call, Job
+from countermand.model import names
 from countermand.model.values import Reply
 from countermand.saga.api import Saga
 from countermand.saga.definition import delegation
@@ -30,7 +31,7 @@ class AgentCheck:
     def __init__(self, config: Config) -> None:
         self._config = config
 
-    @activity.defn(name="countermand.fanout-check")
+    @activity.defn(name=names.FANOUT_CHECK)
     async def check(self, agents: list[str]) -> None:
         for agent in agents:
             if agent not in self._config.agents:
@@ -80,5 +81,5 @@ def _work(saga: Saga, call: Call) -> Work[Reply]:
 
 def _unused_name(job: Job) -> str:
     taken = {call.label for call in job.calls}
-    names = ("check-agents", *(f"check-agents-{n + 2}" for n in range(len(taken))))
-    return next(name for name in names if name not in taken)
+    choices = ("check-agents", *(f"check-agents-{n + 2}" for n in range(len(taken))))
+    return next(name for name in choices if name not in taken)

@@ -15,6 +15,7 @@ from temporalio.exceptions import ApplicationError
 
 from countermand.builtin.fanout.job import Call, Job
 from countermand.client.client import Client
+from countermand.model import names
 from countermand.model.errors import UnknownRun
 from countermand.model.messages import GRACE
 from countermand.model.outcome import Outcome
@@ -46,7 +47,7 @@ def attempts(call: Call) -> int:
     return math.ceil((call.undo_timeout + GRACE) / _WAIT_SECONDS) + _SPARE_ATTEMPTS
 
 
-@activity.defn(name="countermand.fanout-undo")
+@activity.defn(name=names.FANOUT_UNDO)
 async def send_undo(undo: Undo[Order, Reply]) -> None:
     client = Client(activity.client(), task_queue=activity.info().task_queue, config=Config())
     call = undo.input.reverse

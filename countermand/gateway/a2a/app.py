@@ -21,7 +21,7 @@ from countermand.gateway.a2a.auth import Authenticator
 from countermand.gateway.a2a.cards import EXTENSION, Card
 from countermand.gateway.a2a.context import HttpError, RequestContext
 from countermand.model.errors import UsageError, clip
-from countermand.saga.definition import Delegation
+from countermand.saga.delegation import Delegation
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from pydantic import PydanticUserError, TypeAdapter
 from countermand.agents.a2a.wire import Json
 from countermand.gateway.a2a import inputs
 from countermand.model.errors import UsageError, describe
-from countermand.saga.definition import Delegation
+from countermand.saga.delegation import Delegation
 from countermand.settings.gateway import GatewaySettings
 
 EXTENSION = "urn:countermand:a2a:v1"

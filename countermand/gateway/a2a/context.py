@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from countermand.agents.a2a import metadata
 from countermand.agents.a2a.wire import Json
-from countermand.saga.definition import Delegation
+from countermand.saga.delegation import Delegation
 from countermand.settings.gateway import Scope
 
 

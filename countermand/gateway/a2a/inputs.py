@@ -14,7 +14,7 @@ from countermand.gateway.a2a.context import RequestContext
 from countermand.model.errors import UsageError, describe
 from countermand.model.messages import Options
 from countermand.model.values import portable
-from countermand.saga.definition import Delegation
+from countermand.saga.delegation import Delegation
 
 JSON_MODES = ["application/json", "text/plain"]
 _LONGEST_DEADLINE = 3650 * 86400

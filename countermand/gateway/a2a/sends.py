@@ -72,7 +72,7 @@ class Sends:
         """In `tasks/send`, another message under the same id is the answer to a question."""
         run = await self._tasks.describe(check_chosen(id, "id"))
         if run is not None and await self._tasks.is_visible(exchange, run):
-            origin = Origin.model_validate(await run.memo_value(a2a_task.MEMO, {}))
+            origin = Origin.model_validate(await run.memo_value(names.A2A_ORIGIN, {}))
             view = await a2a_task.read(self._client, id, with_artifacts=False)
             if view.state == "input-required" and origin.digest not in (None, _digest(message)):
                 return await self._answer(run, message, exchange, target)
@@ -112,7 +112,7 @@ class Sends:
                 supersede=supersede,
                 labels=labels,
                 principal=exchange.caller.principal,
-                memo={a2a_task.MEMO: origin.plain()},
+                memo={names.A2A_ORIGIN: origin.plain()},
             )
         except UsageError:
             if earlier or await self._tasks.describe(id):
@@ -139,7 +139,7 @@ class Sends:
         exchange: RequestContext,
         target: Target | None,
     ) -> Accepted:
-        origin = Origin.model_validate(await run.memo_value(a2a_task.MEMO, {}))
+        origin = Origin.model_validate(await run.memo_value(names.A2A_ORIGIN, {}))
         if message.context_id not in ("", origin.context_id or run.id):
             raise invalid("message.contextId", "the task belongs to another context")
         value, to = inputs.answer(message, exchange)

@@ -21,8 +21,9 @@ from countermand.client.client import Client
 from countermand.client.rpc import is_gone
 from countermand.gateway.a2a.inputs import invalid
 from countermand.gateway.a2a.tasks import digest
+from countermand.model import names
 from countermand.model.values import Part
-from countermand.saga.webhook import WEBHOOK, Subscription
+from countermand.saga.webhook import Subscription
 from countermand.worker.webhooks import Target
 
 SLOTS = 5
@@ -101,7 +102,7 @@ class Webhooks:
     async def _fill(self, slot: _Slot, subscription: Subscription | None, replace: bool) -> None:
         reuse, conflict = WorkflowIDReusePolicy, WorkflowIDConflictPolicy
         handle = await self._client.temporal.start_workflow(
-            WEBHOOK,
+            names.WEBHOOK,
             subscription and subscription.plain(),
             id=slot.id,
             task_queue=self._client.task_queue,
@@ -119,7 +120,7 @@ class Webhooks:
                     raise
 
     async def _slots(self, run: WorkflowExecutionDescription) -> list[_Slot]:
-        ids = (f"{WEBHOOK}/{run.raw_info.first_run_id}/{number}" for number in range(SLOTS))
+        ids = (f"{names.WEBHOOK}/{run.raw_info.first_run_id}/{number}" for number in range(SLOTS))
         return await asyncio.gather(*map(self._slot, ids))
 
     async def _slot(self, id: str) -> _Slot:

@@ -11,7 +11,7 @@ from countermand.agents.acp.wire import Json, fields
 from countermand.model.errors import UsageError, clip, describe
 from countermand.model.messages import CancelRequest
 from countermand.model.values import Reason, portable
-from countermand.saga.definition import Delegation
+from countermand.saga.delegation import Delegation
 
 
 class Request(BaseModel):

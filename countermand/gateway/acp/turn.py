@@ -26,7 +26,7 @@ from countermand.model.events import Event
 from countermand.model.messages import Options
 from countermand.model.outcome import Outcome
 from countermand.model.values import Reason
-from countermand.saga.definition import Delegation
+from countermand.saga.delegation import Delegation
 from countermand.settings.converter import fetch
 
 INTERNAL_ERROR = -32603

@@ -1,19 +1,18 @@
 """A task handed to a remote agent."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_core import to_json, to_jsonable_python
 
 from countermand.model.durations import Duration
 from countermand.model.errors import UsageError, describe
+from countermand.model.names import check_name
 from countermand.model.outcome import reply_of
 from countermand.model.values import Part, Reply, as_parts, portable
-from countermand.saga.work.base import Work, check_name
+from countermand.saga.state import RunState
+from countermand.saga.work.base import Work
 from countermand.saga.work.step import undo_fields
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
 
 
 def checked_parts(what: str, value: object) -> list[Part]:
@@ -28,7 +27,7 @@ def checked_parts(what: str, value: object) -> list[Part]:
 class TaskWork(Work[Reply]):
     def __init__(
         self,
-        run: "RunState",
+        run: RunState,
         agent: str,
         message: object,
         *,

@@ -11,62 +11,41 @@ from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from functools import wraps
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+)
 
-from countermand.model import limits
-from countermand.model.entry import Entry
-from countermand.saga import legacy
-
-if TYPE_CHECKING:
-    from countermand.saga.api import Saga
-    from countermand.saga.state import RunState
+from countermand.saga.scopes import Unused
+from countermand.saga.state import RunState
 
 T = TypeVar("T", covariant=True)
 P = ParamSpec("P")
+Self = TypeVar("Self", bound="HasRun")
 
 _FRAMES = 12
 """How far up the stack a call may be returned, and still count as just made."""
 _DISCARDS = ("POP_TOP", "POP_JUMP", "TO_BOOL")
 
 
-class Unused(NamedTuple):
-    scope: Entry
-    name: str
-    fields: dict[str, Any]
-
-
-class Calls:
-    """A run's calls that have been made, and not yet awaited."""
-
-    def __init__(self, run: "RunState") -> None:
-        self._run = run
-        self.unused: dict[object, Unused] = {}
-        self.thrown_away: str | None = None
-
-    def fail_if_thrown_away(self) -> None:
-        mistake, self.thrown_away = self.thrown_away, None
-        if mistake is not None and legacy.is_current():
-            self._run.fail(mistake)
-
-    def list_unused(self) -> None:
-        listed = [each for each in self.unused.values() if each.fields["kind"] != "group"]
-        self.unused.clear()
-        if listed and legacy.is_current():
-            for scope, name, fields in listed[: limits.MEMBERS]:
-                known = {key: fields[key] for key in ("kind", "target") if key in fields}
-                self._run.register(scope, None, name, phase="unsent", unused=True, **known)
+class HasRun(Protocol):
+    _run: RunState
 
 
 class Call(Coroutine[Any, Any, T], Generic[T]):
     _coroutine: Coroutine[Any, Any, T] | None = None
     _made_at: list[tuple[CodeType, int]] | None = None
 
-    def __init__(self, run: "RunState", method: str, name: str, fields: dict[str, Any]) -> None:
+    def __init__(self, run: RunState, method: str, name: str, fields: dict[str, Any]) -> None:
         self._run = run
         self._label = f"saga.{method}()" if name == method else f"saga.{method}() of {name}"
         self._made_at = [(frame.f_code, frame.f_lineno) for frame in _stack(sys._getframe(1))]
         self._token = object()
-        run.calls.unused[self._token] = Unused(run.current_scope(), name, fields)
+        run.scopes.unused[self._token] = Unused(run.scopes.current(), name, fields)
 
     @abstractmethod
     async def _perform(self) -> T:
@@ -74,7 +53,7 @@ class Call(Coroutine[Any, Any, T], Generic[T]):
 
     def _use(self) -> None:
         self._made_at = None
-        self._run.calls.unused.pop(self._token, None)
+        self._run.scopes.unused.pop(self._token, None)
 
     def __del__(self) -> None:
         # The garbage collector never runs at these instructions, so a replay finds the same.
@@ -82,8 +61,8 @@ class Call(Coroutine[Any, Any, T], Generic[T]):
         if frame is None or (frame.f_code, frame.f_lineno) not in (self._made_at or ()):
             return
         if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_DISCARDS):
-            calls, file = self._run.calls, frame.f_code.co_filename.rpartition("/")[2]
-            calls.thrown_away = calls.thrown_away or (
+            scopes, file = self._run.scopes, frame.f_code.co_filename.rpartition("/")[2]
+            scopes.thrown_away = scopes.thrown_away or (
                 f"{self._label} at {file}:{frame.f_lineno} was never awaited; put `await` before it"
             )
 
@@ -112,7 +91,7 @@ class Call(Coroutine[Any, Any, T], Generic[T]):
 
 class _MethodCall(Call[T]):
     def __init__(
-        self, run: "RunState", method: str, body: Callable[[], Coroutine[Any, Any, T]]
+        self, run: RunState, method: str, body: Callable[[], Coroutine[Any, Any, T]]
     ) -> None:
         super().__init__(run, method, method, {"kind": "step"})
         self._body = body
@@ -122,10 +101,10 @@ class _MethodCall(Call[T]):
 
 
 def must_be_awaited(
-    method: Callable[Concatenate["Saga", P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate["Saga", P], Coroutine[Any, Any, T]]:
+    method: Callable[Concatenate[Self, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Self, P], Coroutine[Any, Any, T]]:
     @wraps(method)
-    def call(saga: "Saga", /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+    def call(saga: Self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         return _MethodCall(saga._run, method.__name__, lambda: method(saga, *args, **kwargs))
 
     return call

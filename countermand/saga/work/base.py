@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from temporalio import workflow
 
@@ -11,11 +11,10 @@ from countermand.model.durations import Duration, seconds
 from countermand.model.entry import Entry
 from countermand.model.errors import ChildFailed, UsageError, WorkFailed, clip, describe
 from countermand.model.messages import DEADLINE_EXCEEDED, DEPENDENCY_FAILED, SUPERSEDED
+from countermand.model.names import check_name
 from countermand.model.values import Reason
+from countermand.saga.state import RunState
 from countermand.saga.work.awaiting import Call
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
 
 T = TypeVar("T", covariant=True)
 
@@ -28,7 +27,7 @@ class Work(Call[T]):
     _failure: type[WorkFailed] = ChildFailed
     _entry: Entry
 
-    def __init__(self, run: "RunState", name: str | None, default_name: str, **fields: Any) -> None:
+    def __init__(self, run: RunState, name: str | None, default_name: str, **fields: Any) -> None:
         self._ledger = run.ledger
         self._name = None if name is None else check_name(name)
         self._default_name = default_name.replace("/", "-")[: limits.NAME_LENGTH - 8]
@@ -46,7 +45,9 @@ class Work(Call[T]):
                 f"{self._entry.name} was already started; make a new call to repeat it"
             )
         self._use()
-        self._entry = self._run.register(parent, self._name, self._default_name, **self._fields)
+        self._entry = self._run.scopes.register(
+            parent, self._name, self._default_name, **self._fields
+        )
 
     def _start(self) -> None:
         """Its turn has come."""
@@ -128,24 +129,10 @@ class Work(Call[T]):
             failure = self._give_up()
             await run.until(lambda: scope.reason or not self._ledger.is_unwinding(entry))
         if scope.reason is not None:
-            raise run.cancel_for(scope)
+            raise run.scopes.cancel_for(scope)
         if failure is not None:
             raise failure
         return self._value()
-
-
-def check_name(name: object, slashes: bool = False) -> str:
-    if not (
-        isinstance(name, str)
-        and 0 < len(name) <= limits.NAME_LENGTH
-        and name.isprintable()
-        and (slashes or "/" not in name)
-    ):
-        raise UsageError(
-            f"{clip(repr(name), 120)} cannot be a name: use 1 to {limits.NAME_LENGTH} printable "
-            "characters" + ("" if slashes else " and no '/'")
-        )
-    return name
 
 
 def time_limit(what: str, value: Duration | None) -> float | None:

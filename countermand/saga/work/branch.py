@@ -2,8 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from temporalio import workflow
 
@@ -11,22 +10,15 @@ from countermand.model.entry import Entry
 from countermand.model.errors import CountermandError, describe
 from countermand.model.messages import SUPERSEDED
 from countermand.model.values import Reason
+from countermand.saga.scopes import current, in_library
+from countermand.saga.state import RunState
 from countermand.saga.work.base import Work
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
 
 T = TypeVar("T")
 
-current: ContextVar[Entry] = ContextVar("countermand.scope")
-"""Work belongs to the scope whose code starts it, whichever Saga object that code uses."""
-
-in_library: ContextVar[bool] = ContextVar("countermand.in-library", default=False)
-"""The code that runs is ours. Any other's calls to Temporal are entered in the ledger."""
-
 
 def run_code(
-    run: "RunState",
+    run: RunState,
     scope: Entry,
     body: Callable[[], Awaitable[object]],
     ended: Callable[[BaseException | None], object] = lambda error: None,
@@ -42,7 +34,7 @@ def run_code(
         except SystemExit as error:
             raise RuntimeError(f"the delegation called exit({error.code!r})") from None
         finally:
-            run.closed.add(scope.key)
+            run.scopes.closed.add(scope.key)
         # Nothing outlives its scope: what the code started and did not await is wound down.
         members = ledger.children(scope)
         for stray in members:
@@ -51,7 +43,7 @@ def run_code(
         await run.until(lambda: scope.reason or not any(map(ledger.is_unwinding, members)))
 
     def done(task: asyncio.Future[Any]) -> None:
-        del run.stoppers[scope.key], run.tasks[scope.key]
+        del run.stoppers[scope.key], run.scopes.tasks[scope.key]
         error = None if task.cancelled() else task.exception()
         if error is not None and not isinstance(error, CountermandError):
             workflow.logger.warning("delegation code raised an exception", exc_info=error)
@@ -66,13 +58,13 @@ def run_code(
         ended(error)
 
     ledger.move(scope, "running")
-    task = run.tasks[scope.key] = run.follow(main(), done)
+    task = run.scopes.tasks[scope.key] = run.follow(main(), done)
     run.stoppers[scope.key] = task.cancel
 
 
 class BranchWork(Work[T]):
     def __init__(
-        self, run: "RunState", body: Callable[[], Awaitable[T]], name: str | None, default_name: str
+        self, run: RunState, body: Callable[[], Awaitable[T]], name: str | None, default_name: str
     ) -> None:
         self._body = body
         super().__init__(run, name, default_name, kind="branch", target=default_name)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.common import RawValue, WorkflowIDReusePolicy
@@ -18,13 +18,11 @@ from countermand.model.errors import describe
 from countermand.model.markdown import code
 from countermand.model.messages import CancelRequest, Link, Options
 from countermand.saga import legacy, payloads, visibility
-from countermand.saga.loop import failure_of
+from countermand.saga.delegation import Delegation
+from countermand.saga.scheduler import failure_of
+from countermand.saga.state import RunState
 from countermand.saga.work.base import Work
 from countermand.saga.work.step import pack_argument
-
-if TYPE_CHECKING:
-    from countermand.saga.definition import Delegation
-    from countermand.saga.state import RunState
 
 T = TypeVar("T")
 
@@ -32,8 +30,8 @@ T = TypeVar("T")
 class ChildWork(Work[T]):
     def __init__(
         self,
-        run: "RunState",
-        delegation: "Delegation[Any, T]",
+        run: RunState,
+        delegation: Delegation[Any, T],
         argument: object,
         name: str | None = None,
         **fields: Any,
@@ -65,7 +63,7 @@ class ChildWork(Work[T]):
             deadline=self._set_time_limit(),
             gated=stoppable,
             contender=contender,
-            metered=run.metered,
+            metered=run.root.budget is not None or bool(run.link and run.link.metered),
             adopt=entry.adopt or provisional,
             lineage=run.lineage(entry),
         )
@@ -79,7 +77,9 @@ class ChildWork(Work[T]):
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,
             parent_close_policy=policies.REQUEST_CANCEL if stoppable else policies.ABANDON,
             memo={names.LINK: link.plain(), names.OPTIONS: options.plain()},
-            search_attributes=visibility.of_child(run.options) if run.searchable else None,
+            search_attributes=visibility.of_child(run.options)
+            if run.visibility.searchable
+            else None,
             static_summary=code(path, 100),
         )
         self._ledger.move(entry, "starting", run_id=run_id, provisional=provisional)
@@ -103,7 +103,7 @@ class ChildWork(Work[T]):
         def cancel() -> int:
             assert entry.reason is not None
             request = CancelRequest(**dict(entry.reason), stop_by=entry.stop_by, door="parent")
-            request.in_feed = run.in_feed
+            request.in_feed = run.feed.has_entry
             handle.cancel(reason := json.dumps(request.plain()))
             return 500 + len(reason)
 

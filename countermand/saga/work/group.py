@@ -3,17 +3,15 @@
 import inspect
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from countermand.model import limits
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError, WorkFailed
 from countermand.model.messages import SUPERSEDED
 from countermand.model.values import Reason
+from countermand.saga.state import RunState
 from countermand.saga.work.base import Work
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
 
 T = TypeVar("T")
 
@@ -21,7 +19,7 @@ T = TypeVar("T")
 class GroupWork(Work[T]):
     def __init__(
         self,
-        run: "RunState",
+        run: RunState,
         call: str,
         members: Sequence[Work[Any]],
         *,

@@ -1,6 +1,6 @@
 """Questions for people: `ask`, `approve`, and the answers to them and to agents' questions."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from temporalio import workflow
 
@@ -9,10 +9,8 @@ from countermand.model.errors import StepFailed, UsageError, clip
 from countermand.model.messages import Answer
 from countermand.model.questions import APPROVAL, choose
 from countermand.model.values import as_parts
+from countermand.saga.state import RunState
 from countermand.saga.work.base import Work
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
 
 
 class QuestionWork(Work[Answer]):
@@ -20,7 +18,7 @@ class QuestionWork(Work[Answer]):
 
     def __init__(
         self,
-        run: "RunState",
+        run: RunState,
         text: str,
         name: str | None,
         choices: list[str],
@@ -53,7 +51,7 @@ class QuestionWork(Work[Answer]):
         return Answer.model_validate(self._entry.result)
 
 
-def deliver(run: "RunState", entry: Entry, answer: Answer) -> None:
+def deliver(run: RunState, entry: Entry, answer: Answer) -> None:
     """Give an open question its answer."""
     value: Any = choose(entry, answer.value)
     if entry.kind == "agent":

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.api.common.v1 import RetryPolicy as RetryPolicyMessage
@@ -20,11 +20,9 @@ from countermand.model.transcript import Chunk
 from countermand.model.values import Part
 from countermand.saga import payloads
 from countermand.saga.attempts import Attempts, activity_id, starting
-from countermand.saga.loop import failure_of
+from countermand.saga.scheduler import failure_of
+from countermand.saga.state import RunState
 from countermand.saga.work.base import Work, time_limit
-
-if TYPE_CHECKING:
-    from countermand.saga.state import RunState
 
 T = TypeVar("T")
 
@@ -104,7 +102,7 @@ class StepWork(Work[T]):
 
     def __init__(
         self,
-        run: "RunState",
+        run: RunState,
         activity: Callable[..., Any],
         argument: object,
         *,

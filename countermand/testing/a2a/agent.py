@@ -10,14 +10,15 @@ from starlette.types import Receive, Scope, Send
 from countermand.agents.a2a.settings import DialectName
 from countermand.model.errors import UsageError
 from countermand.testing.a2a.behaviour import Behaviour
-from countermand.testing.a2a.dialects import SPELLINGS, Json
+from countermand.testing.a2a.dialects import SPELLINGS
 from countermand.testing.a2a.exchange import Exchange
-from countermand.testing.a2a.log import Entry, Kind, Log
+from countermand.testing.a2a.log import Entry, Kind
+from countermand.testing.a2a.state import AgentState
 from countermand.testing.a2a.task import SimulatedTask
 from countermand.testing.loopback import Loopback
 
 
-class SimulatedAgent:
+class SimulatedAgent(AgentState):
     """An A2A agent served from the running event loop.
 
         async with SimulatedAgent(Behaviour(then="run"), when={"acme": Behaviour()}) as agent:
@@ -46,18 +47,8 @@ class SimulatedAgent:
     ) -> None:
         if dialect not in SPELLINGS:
             raise UsageError(f"dialect cannot be {dialect!r}; use {', '.join(SPELLINGS)}")
-        self.behaviour = behaviour or Behaviour()
-        self.when = dict(when or {})
-        self.streaming = streaming
-        self.listing = listing
-        self.keeps_context = keeps_context
-        """False refuses a message that names its own context."""
-        self.token = token
-        """The bearer token that every request but the card's must carry."""
-        self.spelling = SPELLINGS[dialect]()
-        self.journal = Log()
-        self.by_id: dict[str, SimulatedTask] = {}
-        self.limited: set[str] = set()
+        offers = (SPELLINGS[dialect](), streaming, listing, keeps_context, token)
+        super().__init__(behaviour or Behaviour(), dict(when or {}), *offers)
         self._server = Loopback(self._serve, host=host, port=port, **server_options)
 
     async def __aenter__(self) -> Self:
@@ -119,23 +110,6 @@ class SimulatedAgent:
         """Send the late replies that are being held back."""
         for task in self._matching(containing):
             task.may_reply.set()
-
-    def behaviour_for(self, text: str) -> Behaviour:
-        for fragment, behaviour in self.when.items():
-            if fragment in text:
-                return behaviour
-        return self.behaviour(text) if callable(self.behaviour) else self.behaviour
-
-    def card(self, url: str) -> Json:
-        return self.spelling.card(url) | {
-            "name": "Simulated agent",
-            "description": "Writes chunks, and does with a cancel what it has been told to.",
-            "version": "1",
-            "capabilities": {"streaming": self.streaming},
-            "defaultInputModes": ["text/plain", "application/json"],
-            "defaultOutputModes": ["text/plain"],
-            "skills": [{"id": "work", "name": "work", "description": "Works.", "tags": ["test"]}],
-        }
 
     def _matching(self, containing: str) -> list[SimulatedTask]:
         return [task for task in self.by_id.values() if containing in task.message]

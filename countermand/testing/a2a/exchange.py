@@ -6,16 +6,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from starlette.requests import Request
 from starlette.types import Send
 
 from countermand.testing.a2a.dialects import ErrorReply, Json
+from countermand.testing.a2a.state import AgentState
 from countermand.testing.a2a.task import Message, SimulatedTask, Status, Written
-
-if TYPE_CHECKING:
-    from countermand.testing.a2a.agent import SimulatedAgent
 
 _JSON, _EVENTS = "application/json", "text/event-stream"
 _CUT_SHORT = ("hangs", "ends-early", "breaks", "lies")
@@ -30,7 +28,7 @@ class Exchange:
     """It is cancelled when the client goes away."""
 
     def __init__(
-        self, agent: "SimulatedAgent", request: Request, send: Send, drop: Callable[[], None]
+        self, agent: AgentState, request: Request, send: Send, drop: Callable[[], None]
     ) -> None:
         self._agent = agent
         self._spelling = agent.spelling

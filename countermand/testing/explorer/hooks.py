@@ -25,7 +25,7 @@ from temporalio.worker import (
 from countermand.agents.base import Agent, Reports
 from countermand.model import names
 from countermand.model.calls import Call, Report
-from countermand.settings.config import AgentSettings, Config
+from countermand.settings.config import Config
 from countermand.testing.explorer.explored_run import ExploredRun
 from countermand.worker.discovery import Source
 from countermand.worker.plugin import CountermandPlugin
@@ -56,8 +56,8 @@ class HookedPlugin(CountermandPlugin):
         super().__init__(source, config=config)
         self._hooks = hooks
 
-    def _adapter(self, name: str, entry: AgentSettings) -> Agent:
-        return _Sends(super()._adapter(name, entry), lambda: self._hooks.trial)
+    def _make_agent(self, name: str) -> Agent:
+        return _Sends(super()._make_agent(name), lambda: self._hooks.trial)
 
 
 class _Activity(ActivityInboundInterceptor):

@@ -15,7 +15,7 @@ from countermand.model.durations import Duration, seconds
 from countermand.model.errors import UsageError, describe
 from countermand.model.outcome import Outcome, faults
 from countermand.ops.local_server import LocalTemporal, local_temporal
-from countermand.saga.definition import Delegation
+from countermand.saga.delegation import Delegation
 from countermand.settings.config import ConfigSource, load
 from countermand.testing.explorer.explored_run import BY, ExploredRun
 from countermand.testing.explorer.hooks import HookedPlugin, Hooks

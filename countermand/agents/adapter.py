@@ -1,0 +1,204 @@
+"""Runs a user's Adapter as an agent, trusting it with nothing but its service's calls."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import TypeVar
+
+from pydantic import SecretStr
+
+from countermand.adapters import Adapter, NotStarted, Request, Task
+from countermand.agents.base import Reports
+from countermand.agents.concurrency import Emit, relay
+from countermand.agents.errors import AgentError
+from countermand.agents.following import LAG_SECONDS, Follower
+from countermand.agents.remote import Piece, Remote, Update, within
+from countermand.agents.settings import AdapterSettings
+from countermand.agents.stopping import Stopper
+from countermand.model.calls import ENDED, Call, Report
+from countermand.model.errors import clip, describe
+from countermand.model.values import Part, Spend
+
+T = TypeVar("T")
+
+_LONGEST_ID = 1000
+_STATES = ("working", "input-required", *ENDED)
+_BUGS = (TypeError, ValueError, LookupError, AttributeError, NameError, AssertionError)
+"""Waiting is unlikely to mend these."""
+
+
+class AdapterAgent:
+    """Implements `Agent`."""
+
+    def __init__(self, adapter: Adapter, settings: AdapterSettings) -> None:
+        self.protocol = adapter.kind
+        self._local = adapter.local
+        self._remote = AdapterCalls(adapter, settings)
+
+    async def prepare(self) -> Report | None:
+        return None
+
+    def start(self, call: Call) -> Reports:
+        async def work(emit: Emit) -> None:
+            if self._local and call.on_cancel == "detach":
+                why = 'it ends with its worker and so cannot be detached; use on_cancel="finish"'
+                return emit(Report(state="unsent", detail=why))
+            if self._local:
+                emit(Report(held=True, local=True))
+            return await Follower(self._remote, call, emit, self._local).start()
+
+        return relay(work, _fault)
+
+    def watch(self, call: Call) -> Reports:
+        return relay(lambda emit: Follower(self._remote, call, emit, self._local).watch(), _fault)
+
+    def answer(self, call: Call) -> Reports:
+        async def work(emit: Emit) -> None:
+            if not self._local:
+                return await Follower(self._remote, call, emit).answer()
+            return await self._remote.answer(call)
+
+        return relay(work, _fault)
+
+    def stop(self, call: Call) -> Reports:
+        return relay(
+            lambda emit: Stopper(self._remote, call, emit).stop(),
+            lambda error: Report(obstacle=f"unreachable: {describe(error)}"),
+        )
+
+    async def aclose(self) -> None:
+        await self._remote.aclose()
+
+
+def _fault(error: Exception) -> Report:
+    return Report(fault=str(error) if isinstance(error, AgentError) else describe(error))
+
+
+class AdapterCalls(Remote):
+    """Each call runs on the adapter's own thread, so that one which blocks holds up no other."""
+
+    settings: AdapterSettings
+    answers_in_place = True
+    broken_for = LAG_SECONDS
+
+    def __init__(self, adapter: Adapter, settings: AdapterSettings) -> None:
+        super().__init__(settings)
+        self._adapter = adapter
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.streams = self.has("stream")
+        self._secrets = [*filter(None, (_secret(*field) for field in adapter.settings))]
+
+    def has(self, method: str) -> bool:
+        return getattr(type(self._adapter), method) is not getattr(Adapter, method)
+
+    async def send(self, call: Call) -> AsyncGenerator[Update, None]:
+        if (task_id := call.task_id) is None:
+            request = Request(call.key, call.parts, call.run)
+            task_id = self._id("start", await self._call("start", self._adapter.start, request))
+            yield Update("status", task_id, state="working")
+        else:
+            await self.answer(call)
+            yield Update("status", task_id)
+        if not self.streams:
+            return
+
+        async def open_stream() -> AsyncGenerator[Task, None]:
+            return self._adapter.stream(task_id)  # type: ignore[return-value]
+
+        tasks = await self._call("stream", open_stream)
+        while (task := await self._call("stream", anext, tasks, None, timed=False)) is not None:
+            yield self._update("stream", task_id, task)
+
+    async def answer(self, call: Call) -> None:
+        request = Request(call.key, call.parts, call.run)
+        await self._call("answer", self._adapter.answer, call.task_id, request)
+
+    async def get(self, call: Call) -> Update:
+        assert call.task_id is not None
+        task = await self._call("read", self._adapter.read, call.task_id)
+        return self._update("read", call.task_id, task)
+
+    async def cancel(self, call: Call) -> None:
+        await self._call("cancel", self._adapter.cancel, call.task_id)
+
+    async def find_all(self, call: Call) -> list[Update]:
+        if call.resent and call.task_id:
+            raise AgentError("unsupported", "an adapter cannot list the tasks of a message")
+        found = await self._call("find", self._adapter.find, call.key)
+        return [] if found is None else [Update("status", self._id("find", found), state="working")]
+
+    async def aclose(self) -> None:
+        if self._loop is not None:
+            with contextlib.suppress(AgentError):
+                await self._call("aclose", self._adapter.aclose)
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop = None
+
+    async def _call(
+        self, name: str, method: Callable[..., Awaitable[T]], *arguments: object, timed: bool = True
+    ) -> T:
+        if not self.has(name) and name != "aclose":
+            raise AgentError("unsupported", f"the adapter {self._adapter.kind} has no {name}")
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=_run_until_stopped, args=[self._loop], daemon=True).start()
+
+        async def guarded() -> T:
+            try:
+                return await method(*arguments)
+            except BaseException as error:
+                raise self._error(name, error) from None
+
+        result = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(guarded(), self._loop))
+        what = f"{self._adapter.kind}.{name} gave nothing"
+        return await (within(self.settings.timeout, result, what) if timed else result)
+
+    def _error(self, name: str, error: BaseException) -> AgentError:
+        said = str(error) if isinstance(error, NotStarted) else describe(error)
+        for secret in self._secrets:
+            said = said.replace(secret, "[secret]")
+        if isinstance(error, NotStarted) and name in ("start", "answer"):
+            return AgentError("rejected", said, retry_in=error.retry_after)
+        is_bug = isinstance(error, _BUGS) and name == "read"
+        detail = f"{self._adapter.kind}.{name} raised {said}"
+        return AgentError("broken reply" if is_bug else "internal error", detail)
+
+    def _id(self, name: str, id: object) -> str:
+        if isinstance(id, str) and 0 < len(id) <= _LONGEST_ID and id.isprintable():
+            return id
+        gave = f"{self._adapter.kind}.{name} gave {clip(repr(id), 60)}"
+        raise AgentError("internal error", f"{gave}, and not a task's id as text")
+
+    def _update(self, name: str, task_id: str, task: object) -> Update:
+        if not isinstance(task, Task) or task.state not in _STATES:
+            gave = f"{self._adapter.kind}.{name} gave a {type(task).__name__}"
+            raise AgentError("broken reply", f"{gave}, and not a valid Task")
+        parts = [Part(text=task.text.encode(errors="replace").decode())] if task.text else []
+        parts += [Part(data=task.data)] * (task.data is not None) + task.parts
+        spend = Spend(usd=task.usd, tokens=task.tokens)
+        return Update(
+            "task",
+            task_id,
+            state=task.state,
+            stamp=task.detail or "",
+            note=task.detail and clip(task.detail),
+            pieces=[Piece("result", "result", parts)] if parts else [],
+            choices=[clip(choice) for choice in task.choices],
+            usage=spend if spend != Spend() else None,
+            unclean=task.unclean and clip(task.unclean),
+            killed=task.killed,
+        )
+
+
+def _secret(name: str, value: object) -> str | None:
+    """A setting that is a SecretStr, or that names the variable which holds a secret."""
+    if isinstance(value, SecretStr):
+        return value.get_secret_value()
+    return os.environ.get(value) if isinstance(value, str) and name.endswith("_env") else None
+
+
+def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.get_loop().run_forever()

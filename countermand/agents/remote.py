@@ -1,0 +1,131 @@
+"""The operations of a remote agent, on which following and stopping are built.
+
+A2A implements them, and so does every `Adapter`.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from countermand.agents.errors import AgentError
+from countermand.agents.settings import RemoteSettings
+from countermand.model.calls import ENDED, Call, TaskState
+from countermand.model.values import Part, Spend
+
+T = TypeVar("T")
+
+_WAVE, _WAVE_SECONDS = 16, 0.01
+
+
+@dataclass
+class Piece:
+    """An artifact, or with `append` the next parts of one."""
+
+    id: str
+    name: str | None
+    parts: list[Part]
+    append: bool = False
+    last: bool = False
+    extends_only: bool = False
+    """It may add to what was streamed, but is ignored where the two differ."""
+
+
+@dataclass
+class Update:
+    """One thing that an agent said. A `task` is the whole of it as stored; the rest are events."""
+
+    kind: Literal["task", "message", "status", "artifact"]
+    task_id: str | None = None
+    context_id: str | None = None
+    state: TaskState | None = None
+    stamp: str = ""
+    """Tells one status from another with the same state."""
+    note: str | None = None
+    """The status message, as text."""
+    said: list[Part] = field(default_factory=list)
+    """The agent's latest message."""
+    pieces: list[Piece] = field(default_factory=list)
+    asked: list[str] = field(default_factory=list)
+    """The ids of the user's messages in the history."""
+    choices: list[str] = field(default_factory=list)
+    usage: Spend | None = None
+    killed: bool = False
+    unclean: str | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED
+
+    @property
+    def resting(self) -> bool:
+        return self.ended or self.state == "input-required"
+
+
+class Remote(ABC):
+    """Every method raises AgentError, and nothing else."""
+
+    answers_in_place = False
+    """It is known never to take an answer as a new task."""
+    broken_for = 0.0
+    """For how many seconds its read-backs may make no sense, before the task is given up."""
+
+    def __init__(self, settings: RemoteSettings) -> None:
+        self.settings = settings
+        self.streams = True
+        self.watchers: dict[str, Callable[[Update], None]] = {}
+        """By call key: how a stop passes an end that it has read to a watcher in this process."""
+        self.first_reads: dict[str, asyncio.Event] = {}
+        """By call key: a stop is about to read this task back, so its watcher need not."""
+        self._turns = asyncio.Semaphore(_WAVE)
+
+    @abstractmethod
+    def send(self, call: Call) -> AsyncGenerator[Update, None]:
+        """What the agent says to a message, or to an answer if the call has a task."""
+
+    @abstractmethod
+    async def get(self, call: Call) -> Update:
+        """The task as it stands."""
+
+    @abstractmethod
+    async def cancel(self, call: Call) -> None:
+        """Ask for a stop. Only a read-back shows that there has been one."""
+
+    @abstractmethod
+    async def find_all(self, call: Call) -> list[Update]:
+        """The tasks that a message has begun. There are several only if it was sent again."""
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Wait in line, so that a large stop goes out in waves, with its cancels first.
+
+        The first cancels are then on their way while the rest are made, and connections are used
+        again. A turn ends by itself in a moment, so a slow reply holds nobody up.
+        """
+        await self._turns.acquire()
+        held = [self._turns]
+
+        def release() -> None:
+            if held:
+                held.pop().release()
+
+        timer = asyncio.get_running_loop().call_later(_WAVE_SECONDS, release)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            release()
+
+    async def find(self, call: Call) -> Update | None:
+        """The task that a send made. None proves nothing, because listings lag."""
+        return next(iter(await self.find_all(call)), None)
+
+
+async def within(seconds: float, request: Awaitable[T], what: str = "nothing whole") -> T:
+    try:
+        async with asyncio.timeout(seconds):
+            return await request
+    except TimeoutError:
+        raise AgentError("no answer", f"{what} in {seconds:g} s") from None

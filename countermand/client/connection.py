@@ -1,0 +1,47 @@
+"""What all of a client's operations share: Temporal, a task queue and the config."""
+
+import os
+from typing import Any
+
+from temporalio import client as temporal
+
+from countermand.client import namespace
+from countermand.client.rpc import translated
+from countermand.model import names
+from countermand.model.errors import UsageError
+from countermand.settings import config as settings
+from countermand.settings.converter import extend, with_converter
+
+TASK_QUEUE_VARIABLE = "COUNTERMAND_TASK_QUEUE"
+
+
+class Connection:
+    def __init__(
+        self,
+        client: temporal.Client,
+        *,
+        task_queue: str | None = None,
+        config: settings.ConfigSource = None,
+    ) -> None:
+        self.config = settings.load(config)
+        self.temporal = with_converter(client, extend(client.data_converter, self.config))
+        self.task_queue = task_queue or os.environ.get(TASK_QUEUE_VARIABLE) or names.TASK_QUEUE
+        self._checked: set[str] = set()
+        self._searchable: bool | None = None
+        self._has_labels = False
+
+    async def check(self, name: str, *input: Any) -> bool:
+        """Raise unless the workers can start `name`, with `input` if given. False if none is up."""
+        if not name or name.startswith(names.PREFIX):
+            raise UsageError(f"{name!r} is not the name of a delegation")
+        with translated(self.temporal):
+            fault = await namespace.ask_workers(self.temporal, self.task_queue, name, *input)
+        if fault:
+            raise UsageError(fault)
+        self._checked.add(name)
+        return fault is not None
+
+    async def searchable(self) -> bool:
+        if self._searchable is None:
+            self._searchable = await namespace.is_searchable(self.temporal)
+        return self._searchable

@@ -1,0 +1,116 @@
+"""A run's scopes: which one the running code is in, and the entries and names in each."""
+
+import asyncio
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+from temporalio import workflow
+
+from countermand.model import limits
+from countermand.model.entry import Entry
+from countermand.model.errors import UsageError, describe
+from countermand.saga import legacy
+from countermand.saga.scheduler import Scheduler
+
+_REFUSALS = 100
+
+current: ContextVar[Entry] = ContextVar("countermand.scope")
+"""Work belongs to the scope whose code starts it, whichever Saga object that code uses."""
+
+in_library: ContextVar[bool] = ContextVar("countermand.in-library", default=False)
+"""The code that runs is ours. Any other's calls to Temporal are entered in the ledger."""
+
+
+class Unused(NamedTuple):
+    scope: Entry
+    name: str
+    fields: dict[str, Any]
+
+
+class Scopes:
+    def __init__(self, loop: Scheduler) -> None:
+        self._loop = loop
+        self._ledger = loop.ledger
+        self.key_prefix = workflow.info().original_execution_run_id
+        """A reset changes it, for the old keys get undone."""
+        self.count = 0
+        self.closed: set[str] = set()
+        """The scopes whose code has returned."""
+        self.aware: set[str] = set()
+        """The cancelled scopes whose code learned of it before the loop had told them."""
+        self.tasks: dict[str, asyncio.Future[Any]] = {}
+        """The task that runs each scope's code."""
+        self.unused: dict[object, Unused] = {}
+        """The calls that have been made, and not yet awaited."""
+        self.thrown_away: str | None = None
+        """The error for a call that can never be awaited."""
+        self._names: dict[str, dict[str, int]] = {}
+        self._refusals: dict[str, int] = {}
+
+    def current(self) -> Entry:
+        return current.get(self._ledger.root)
+
+    def cancel_for(self, scope: Entry) -> asyncio.CancelledError:
+        """What to raise in the code of a cancelled scope."""
+        self.aware.add(scope.key)
+        return asyncio.CancelledError()
+
+    async def enter(self, scope: Entry) -> Entry:
+        """Raises the cancel, unless new work may start in `scope`."""
+        if scope.reason is None and scope.key not in self.closed:
+            return scope
+        self._refusals[scope.key] = refusals = self._refusals.get(scope.key, 0) + 1
+        if refusals > _REFUSALS:
+            # A loop that swallows every cancel would otherwise spin, and block the wind-down.
+            self._ledger.move(scope, "canceled")
+            await self._loop.until(lambda: False)
+        raise self.cancel_for(scope)
+
+    def register(self, parent: Entry, name: str | None, default: str, **fields: Any) -> Entry:
+        try:
+            entry = Entry(
+                key=f"{self.key_prefix}.{self.count + 1}",
+                parent=parent.key,
+                order=(self.count + 1,),
+                owner=self._ledger.root.owner,
+                **fields,
+            )
+        except ValidationError as error:
+            raise UsageError(f"{name or default}: {describe(error)}") from None
+        entry.name = self._take_name(parent, name, default)
+        self.count += 1
+        self._ledger.add(entry)
+        if parent.reason is not None:
+            self._loop.abandon(entry, parent.reason, parent.stop_by)
+        return entry
+
+    def _take_name(self, parent: Entry, name: str | None, default: str) -> str:
+        scope = next(e for e in (parent, *self._ledger.ancestors(parent)) if e.kind != "group")
+        taken = self._names.setdefault(scope.key, {})
+        if name is not None and name in taken and (raw := self._raw_call_named(scope, name)):
+            self._ledger.change(raw, name=self._take_name(scope, None, name))
+            return name
+        if name in taken:
+            raise UsageError(
+                f"the name {name!r} is used twice in {scope.name}; give each step and child its "
+                "own, or leave name= out to have them numbered"
+            )
+        name = name or default
+        while name in taken:
+            taken[default] += 1
+            name = f"{default}-{taken[default]}"
+        taken[name] = 1
+        return name
+
+    def _raw_call_named(self, scope: Entry, name: str) -> Entry | None:
+        """It took the name by default, so it gives way to work that asks for it."""
+        return next((e for e in self._ledger.members(scope) if e.raw and e.name == name), None)
+
+    def list_unused(self) -> None:
+        listed = [each for each in self.unused.values() if each.fields["kind"] != "group"]
+        self.unused.clear()
+        if listed and legacy.is_current():
+            for scope, name, fields in listed[: limits.MEMBERS]:
+                known = {key: fields[key] for key in ("kind", "target") if key in fields}
+                self.register(scope, None, name, phase="unsent", unused=True, **known)

@@ -1,0 +1,1 @@
+"""Demos, benchmarks and the slow checks. None of this is installed with the library."""

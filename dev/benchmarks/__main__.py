@@ -1,0 +1,71 @@
+import argparse
+import asyncio
+import contextlib
+import json
+import resource
+import sys
+import tempfile
+from pathlib import Path
+
+from countermand.ops.local_server import free_port
+from countermand.testing import SimulatedAgent, local_temporal
+from dev.benchmarks import report, trials
+from dev.benchmarks.contenders import BUTTON, KINDS, OURS, TUNED, Arena
+
+PARTS = ("latency", "idle", "slots", "kill", "throughput", "scale", "bulk", "actions", "start-up")
+
+
+async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
+    """Each part has a new server, which all its contenders share."""
+    if part == "start-up":
+        return trials.start_up()
+    async with contextlib.AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        metrics = ["--metrics-port", str(port := free_port())]
+        server = await stack.enter_async_context(local_temporal(ui_port=None, arguments=metrics))
+        agent = await stack.enter_async_context(SimulatedAgent())
+        arena = Arena(
+            await server.connect(),
+            server.pid,
+            f"http://127.0.0.1:{port}/metrics",
+            agent,
+            folder,
+            stack,
+        )
+        names = (OURS, BUTTON, TUNED) if given.quick else tuple(KINDS)
+        return await {
+            "latency": lambda: trials.latency(arena, names, given.rounds, given.shape),
+            "idle": lambda: trials.idle(arena),
+            "slots": lambda: trials.full_slots(arena, given.rounds),
+            "kill": lambda: trials.after_a_kill(arena, 5),
+            "throughput": lambda: trials.throughput(arena, 3),
+            "scale": lambda: trials.scale(arena),
+            "bulk": lambda: trials.bulk(arena),
+            "actions": lambda: trials.actions(arena),
+        }[part]()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m dev.benchmarks")
+    parser.add_argument("--only", action="append", choices=PARTS, help="default: all")
+    parser.add_argument("--shape", default="", help="only the shapes with this in their name")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--quick", action="store_true", help="only Countermand and tuned Temporal")
+    parser.add_argument("--chart", type=Path, default=Path(".countermand/latency.svg"))
+    given = parser.parse_args()
+    most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1] % 2**63, 65536)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    figures = {}
+    for part in given.only or PARTS:
+        figures[part] = asyncio.run(measure(part, given))
+        print(f"measured {part}: {json.dumps(figures[part])}", file=sys.stderr, flush=True)
+        if part == "latency":
+            print(report.latency(figures[part]), flush=True)
+            given.chart.parent.mkdir(parents=True, exist_ok=True)
+            report.chart(figures[part], given.chart)
+            print(f"The chart is in {given.chart}.\n", flush=True)
+    print(report.others(figures))
+
+
+main()

@@ -1,0 +1,285 @@
+"""The measurements. A cancel is timed by the agents' own log."""
+
+import asyncio
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import httpx
+import psutil
+
+from countermand.testing import Behaviour
+from dev.benchmarks.contenders import (
+    DEFAULT,
+    LABELS,
+    OURS,
+    TUNED,
+    Arena,
+    Contender,
+    Ours,
+    Started,
+    enter,
+)
+from dev.benchmarks.shapes import SHAPES, Node, node, size
+
+Figures = dict[str, Any]
+WAITING = Behaviour(chunks=1, then="wait")
+_WAIT = 300
+"""Seconds: one whole period of a waiting run's heartbeats."""
+_chance = random.Random(1)
+
+
+async def started(
+    contender: Contender, tree: Node, runs: int = 1, phase: float = 0
+) -> list[Started]:
+    """Start the runs, and wait until all their agents work and the machine has gone quiet.
+
+    `phase` is the further part of a heartbeat interval to wait, from 0 to 1.
+    """
+    agent = contender.arena.agent
+    agent.log.clear()
+    agent.by_id.clear()
+    agent.behaviour = WAITING
+    handles = [await contender.start(tree) for _ in range(runs)]
+    await agent.wait_for("replied", size(tree) * runs, timeout=600)
+    beat = 8 if contender.name == DEFAULT else 0.1
+    await asyncio.sleep(0.8 + size(tree) * runs / 200 + phase * beat)
+    return handles
+
+
+async def cancelled(
+    contender: Contender, handles: Sequence[Started], spared: int = 0
+) -> tuple[float, float]:
+    """Milliseconds until the last agent was first told, and until all runs had settled."""
+    agent = contender.arena.agent
+
+    async def cancel(handle: Started) -> None:
+        await handle.cancel()
+        await handle.settled()
+
+    began = time.time()
+    await asyncio.gather(*map(cancel, handles))
+    settled = time.time()
+    told = {entry.task_id: entry.time for entry in reversed(agent.entries("cancel"))}
+    if told.keys() - agent.by_id.keys() or len(told) != len(agent.by_id) - spared:
+        raise RuntimeError(f"{contender.name} told {len(told)} of {len(agent.by_id)} agents")
+    await asyncio.sleep(0.15)
+    return (max(told.values()) - began) * 1000, (settled - began) * 1000
+
+
+async def trial(
+    contender: Contender, tree: Node, runs: int = 1, phase: float = 0
+) -> tuple[float, float]:
+    return await cancelled(contender, await started(contender, tree, runs, phase))
+
+
+def spread(samples: Sequence[tuple[float, float]]) -> Figures:
+    told, settled = (sorted(column) for column in zip(*samples, strict=True))
+    return {
+        "told": statistics.median(told),
+        "told_p95": told[-(-len(told) * 95 // 100) - 1],
+        "settled": statistics.median(settled),
+        "n": len(samples),
+    }
+
+
+async def latency(arena: Arena, names: Sequence[str], rounds: int, only: str = "") -> Figures:
+    contenders = [await enter(arena, name) for name in names]
+    figures = {}
+    for contender in contenders:
+        await trial(contender, node(3, node(3)))
+    for shape, tree in SHAPES.items():
+        if only not in shape:
+            continue
+        samples: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
+        for round in range(rounds):
+            for contender in _chance.sample(contenders, len(contenders)):
+                # A trial of the default rival takes up to 16 s.
+                turns = range(0, rounds, 5 if contender.name == DEFAULT else 1)
+                if round in turns:
+                    # A rival's time depends on where between two heartbeats the cancel falls.
+                    phase = (turns.index(round) + 0.5) / len(turns)
+                    samples[contender.name].append(await trial(contender, tree, phase=phase))
+        figures[shape] = {name: spread(samples[name]) for name in names}
+    for contender in contenders:
+        await contender.close()
+    return figures
+
+
+async def _both(arena: Arena, measure: Callable[[Contender], Awaitable[Any]]) -> Figures:
+    figures = {}
+    for name in (OURS, TUNED):
+        contender = await enter(arena, name)
+        await trial(contender, node(3))
+        figures[name] = await measure(contender)
+        await contender.close()
+    return figures
+
+
+def _cpu(contender: Contender) -> float:
+    pids = (contender.arena.server_pid, contender.workers[0].pid)
+    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+
+
+async def idle(arena: Arena) -> Figures:
+    """Cores that the server and the worker use while 100 agents do nothing."""
+
+    async def measure(contender: Contender) -> float:
+        handles = await started(contender, node(100))
+        before = _cpu(contender)
+        await asyncio.sleep(10)
+        used = (_cpu(contender) - before) / 10
+        await cancelled(contender, handles)
+        return used
+
+    return await _both(arena, measure)
+
+
+async def full_slots(arena: Arena, rounds: int) -> Figures:
+    """One worker has all its 100 slots taken and more steps queued; the other is free."""
+    free, full = await enter(arena, OURS), await enter(arena, OURS)
+    assert isinstance(full, Ours)
+    hog = await full.client.start("hog", 120)
+    samples: dict[str, list[tuple[float, float]]] = {"free": [], "full": []}
+    for _ in range(rounds + 1):
+        samples["free"].append(await trial(free, node(3)))
+        samples["full"].append(await trial(full, node(3)))
+    await hog.cancel()
+    await hog.outcome()
+    for contender in (free, full):
+        await contender.close()
+    return {name: spread(each[1:]) for name, each in samples.items()}
+
+
+async def after_a_kill(arena: Arena, rounds: int) -> Figures:
+    """The worker that runs the tree gets SIGKILL, and the cancel follows at once. Another is up."""
+
+    async def measure(contender: Contender) -> Figures:
+        samples = []
+        for _ in range(rounds):
+            handles = await started(contender, node(3))
+            await contender.add_worker()
+            await asyncio.sleep(1)
+            contender.workers[-2].kill()
+            await contender.workers[-2].wait()
+            samples.append(await cancelled(contender, handles))
+        return spread(samples)
+
+    return await _both(arena, measure)
+
+
+async def throughput(arena: Arena, rounds: int) -> Figures:
+    """Runs of three agents that complete at once, 20 at a time."""
+    contenders = [await enter(arena, name) for name in (OURS, TUNED)]
+    arena.agent.behaviour = Behaviour(chunks=1)
+    rates: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    events = {}
+
+    async def five(contender: Contender) -> list[str]:
+        ids = []
+        for _ in range(5):
+            run = await contender.start(node(3))
+            await run.settled()
+            ids.append(run.id)
+        return ids
+
+    for _ in range(rounds + 1):
+        for contender in contenders:
+            began = time.monotonic()
+            ids = await asyncio.gather(*(five(contender) for _ in range(20)))
+            rates[contender.name].append(100 / (time.monotonic() - began))
+            runs = [await arena.temporal.get_workflow_handle(each[-1]).describe() for each in ids]
+            events[contender.name] = statistics.median(run.history_length for run in runs)
+            await asyncio.sleep(1)
+    for contender in contenders:
+        await contender.close()
+    return {n: {"rate": statistics.median(r[1:]), "events": events[n]} for n, r in rates.items()}
+
+
+async def scale(arena: Arena) -> Figures:
+    """One tree of many agents, each size on a new worker. A workflow holds 1,000 at most."""
+    figures: Figures = {}
+    for tree in (node(100), node(1000), node(0, *[node(1000)] * 10)):
+        contender = await enter(arena, OURS)
+        await trial(contender, node(3))
+        worker = psutil.Process(contender.workers[0].pid)
+        before = worker.memory_info().rss
+        handles = await started(contender, tree)
+        grown = (worker.memory_info().rss - before) / 1e6
+        samples = [await cancelled(contender, handles)]
+        samples += [await trial(contender, tree) for _ in range(2 * (size(tree) <= 1000))]
+        figures[size(tree)] = spread(samples) | {"mb": grown}
+        await contender.close()
+    return figures
+
+
+async def bulk(arena: Arena) -> Figures:
+    """1,000 runs of three agents, cancelled by their label, and then as many one by one."""
+    contender = await enter(arena, OURS)
+    assert isinstance(contender, Ours)
+    await trial(contender, node(3))
+    worker = psutil.Process(contender.workers[0].pid)
+    before = worker.memory_info().rss
+
+    async def by_label() -> None:
+        receipt = await contender.client.cancel_all(labels=LABELS, wait=True)
+        if not receipt.clean or len(receipt.runs) != 1000:
+            raise RuntimeError(f"of {len(receipt.runs)} runs, not all are clean")
+
+    await started(contender, node(3), 1000)
+    figures: Figures = {"mb": (worker.memory_info().rss - before) / 1e6}
+    all_of_them = Started("", by_label, lambda: asyncio.sleep(0))
+    figures["by label"] = spread([await cancelled(contender, [all_of_them])])
+    figures["one by one"] = spread([await trial(contender, node(3), 1000)])
+    return figures
+
+
+async def actions(arena: Arena) -> Figures:
+    """By the server's own count of Actions, for runs of three agents."""
+    contender, runs = await enter(arena, OURS), 100
+
+    async def count() -> float:
+        async with httpx.AsyncClient(trust_env=False) as http:
+            lines = (await http.get(arena.server_metrics)).text.splitlines()
+        ours = (each for each in lines if each.startswith("action{") and '="default"' in each)
+        return sum(float(line.rpartition(" ")[2]) for line in ours)
+
+    async def cost(seconds: float, since: float) -> float:
+        await asyncio.sleep(seconds)
+        return (await count() - since) / runs
+
+    await trial(contender, node(3))
+    before, arena.agent.behaviour = await count(), Behaviour(chunks=1)
+    for _ in range(runs):
+        await (await contender.start(node(3))).settled()
+    figures = {"completed": await cost(2, before)}
+    before = await count()
+    handles = await started(contender, node(3), runs)
+    figures["started"] = await cost(15, before)
+    figures["a day"] = await cost(_WAIT, await count()) * 86400 / _WAIT
+    before = await count()
+    await cancelled(contender, handles)
+    return figures | {"cancelled": await cost(2, before)}
+
+
+def start_up() -> Figures:
+    """Milliseconds to start, against Python importing only Temporal's client."""
+    commands = {
+        "countermand --help": ["-m", "countermand", "--help"],
+        "countermand cancel's imports": [
+            "-c",
+            "import countermand.cli.app, countermand.client.client",
+        ],
+        "import temporalio.client": ["-c", "import temporalio.client"],
+    }
+    samples: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(7):
+        for name, arguments in commands.items():
+            began = time.monotonic()
+            subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+            samples[name].append((time.monotonic() - began) * 1000)
+    return {name: statistics.median(each) for name, each in samples.items()}

@@ -1,0 +1,71 @@
+"""Pinned environments for other people's programs, built on first use under `.interop/`.
+
+Each is rebuilt when its pins change. Test processes that want the same one wait for each other.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2] / ".interop"
+
+QUIET = {
+    "DO_NOT_TRACK": "1",
+    "AGNO_TELEMETRY": "false",
+    "OTEL_SDK_DISABLED": "true",
+    "OTEL_INSTRUMENTATION_A2A_SDK_ENABLED": "false",
+    "NO_UPDATE_NOTIFIER": "1",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+}
+"""Variables that turn telemetry and update checks off. Give them to whatever is run from here."""
+
+
+def python_environment(name: str, requirements: Path) -> Path:
+    """The interpreter of a virtual environment that holds `requirements`."""
+
+    def build(folder: Path) -> None:
+        _run(sys.executable, "-m", "venv", "--without-pip", str(folder))
+        pip = sys.executable, "-m", "pip", "--python", str(folder / "bin/python")
+        # Most of what is installed is never imported, so compiling it would be wasted.
+        _run(*pip, "install", "-q", "--no-compile", "-r", str(requirements))
+
+    return _built(name, requirements.read_bytes() + sys.version.encode(), build) / "bin/python"
+
+
+def node_environment(name: str, package_json: Path) -> Path:
+    """A folder whose `node_modules` holds what `package_json` names."""
+
+    def build(folder: Path) -> None:
+        if not shutil.which("npm"):
+            raise RuntimeError(f"the environment {name} needs npm; install Node.js 20 or later")
+        shutil.copy(package_json, folder / "package.json")
+        flags = ["--no-package-lock", "--no-audit", "--no-fund", "--ignore-scripts"]
+        _run("npm", "install", *flags, cwd=folder)
+
+    return _built(name, package_json.read_bytes(), build)
+
+
+def _built(name: str, pins: bytes, build: Callable[[Path], None]) -> Path:
+    folder = ROOT / name
+    # A virtual environment does not survive being moved, so its path is part of the stamp.
+    stamp, wanted = folder / ".pins", hashlib.sha256(pins + bytes(folder)).hexdigest()
+    ROOT.mkdir(exist_ok=True)
+    with (ROOT / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (stamp.exists() and stamp.read_text() == wanted):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            build(folder)
+            stamp.write_text(wanted)
+    return folder
+
+
+def _run(*command: str, cwd: Path | None = None) -> None:
+    done = subprocess.run(command, cwd=cwd, env=os.environ | QUIET, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr)[-4000:]}")

@@ -1,0 +1,141 @@
+"""ACP agents under real workers: the whole way from a client's call to the agent's own log."""
+
+import asyncio
+import signal
+
+import pytest
+
+from countermand import TooLate
+from countermand.testing import SimulatedACPAgent
+from countermand.worker.serve import running
+from tests.agents.acp.plays import Job, coding, contest
+from tests.support.fleet import effects, shown, stops
+
+PLAYS = "tests.agents.acp.plays"
+
+
+@pytest.fixture
+def hire(fleet, tmp_path):
+    def hire(*arguments, **settings):
+        coder = SimulatedACPAgent(tmp_path / "coder.log", *arguments)
+        fleet.config["agents"]["coder"] = {"acp": coder.command, "cancel_timeout": 60, **settings}
+        return coder
+
+    return hire
+
+
+def tidied(folder):
+    """For each time that the undo ran, the agent's processes that were alive."""
+    return (folder / "tidied").read_text().splitlines()
+
+
+async def test_a_cancel_reaches_the_worker_that_owns_the_process(fleet, hire, tmp_path):
+    coder = hire("say:half", "cost:0.25", "daemon:scribbles", "hang")
+    run = await fleet.start(coding, Job(folder=tmp_path, pin=True), grace=120)
+    await coder.reached("hang")
+    await shown(run, lambda outcome: outcome.artifacts)
+    await fleet.serve(coding)  # This one could only have the process killed, and cannot ask it.
+    await run.cancel("changed-mind", by="ada")
+    outcome = await run.outcome()
+    [cancel] = coder.received("session/cancel")
+    assert cancel["params"]["_meta"]["countermand"]["reason"]["code"] == "changed-mind"
+    assert (outcome.state, outcome.clean, stops(outcome)) == (
+        "canceled",
+        True,
+        {"coder": "confirmed"},
+    )
+    assert [(each.text, each.complete) for each in outcome.artifacts] == [("half", False)]
+    assert str(outcome.spend.usd) == "0.25" and tidied(tmp_path) == ["[]"]
+
+
+async def test_a_permission_goes_to_a_person(fleet, hire, tmp_path):
+    hire("ask:Delete the tests", "ask:Edit the code")
+    run = await fleet.start(coding, Job(folder=tmp_path))
+    for title, answer in [("Delete the tests", "deny"), ("Edit the code", "allow")]:
+        outcome = await shown(run, lambda now, title=title: title in str(now.questions))
+        assert outcome.state == "input-required"
+        await run.answer(answer)
+    assert (await run.outcome()).result == "[no][yes]"
+
+
+async def test_a_killed_worker_leaves_no_process_and_the_undo_runs(fleet, hire, tmp_path):
+    coder = hire("--stubborn", "daemon:scribbles", "hang")
+    owner = await fleet.spawn(PLAYS)
+    run = await fleet.start("coding", Job(folder=tmp_path))
+    await coder.reached("hang")
+    owner.kill()
+    await fleet.serve(coding)
+    outcome = await run.outcome()
+    assert (outcome.state, outcome.clean, effects(outcome)) == (
+        "failed",
+        True,
+        {"prepare": "undone"},
+    )
+    assert "worker was lost" in outcome.error and tidied(tmp_path) == ["[]"]
+    assert len(coder.received("session/prompt")) == 1
+
+
+async def test_a_worker_lost_with_its_host_is_unconfirmed(fleet, hire, tmp_path):
+    coder = hire("say:half", "hang")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    owner = await fleet.spawn(PLAYS, env={"TMPDIR": str(elsewhere)})
+    run = await fleet.start("coding", Job(folder=tmp_path), grace=1)
+    await coder.reached("hang")
+    await shown(run, lambda outcome: outcome.artifacts)
+    owner.kill()
+    await fleet.serve(coding)
+    await run.cancel()
+    outcome = await run.outcome()
+    assert (outcome.clean, stops(outcome)) == (False, {"coder": "unconfirmed"})
+    assert effects(outcome) == {"prepare": "undo-held"} and not (tmp_path / "tidied").exists()
+
+
+async def test_a_draining_worker_sees_its_agent_through_a_question(fleet, hire, tmp_path):
+    coder = hire("wait:go", "ask:Go on", "say:done")
+    owner = await fleet.spawn(PLAYS, "--drain", "150s", stderr=asyncio.subprocess.PIPE)
+    run = await fleet.start("coding", Job(folder=tmp_path))
+    await coder.reached("wait")
+    owner.send_signal(signal.SIGTERM)
+    while b"draining" not in (line := await owner.stderr.readline()):
+        assert line
+    await fleet.serve(coding)
+    (tmp_path / "go").touch()
+    await shown(run, lambda outcome: outcome.questions)
+    await run.answer("allow")
+    assert (await run.outcome()).result == "[yes]done"
+    assert await owner.wait() == 0 and coder.received("session/cancel") == []
+
+
+async def test_a_drain_that_runs_out_stops_the_agent_and_the_undo_runs(fleet, hire, tmp_path):
+    coder = hire("daemon:scribbles", "hang")
+    async with running(await fleet.client(), [coding], drain=0):
+        run = await fleet.start("coding", Job(folder=tmp_path))
+        await coder.reached("hang")
+    await fleet.serve(coding)
+    outcome = await run.outcome()
+    assert (outcome.state, outcome.clean, tidied(tmp_path)) == ("failed", True, ["[]"])
+    assert len(coder.received("session/prompt")) == 1
+
+
+@pytest.mark.parametrize(
+    ("speaks", "manner", "stop"), [(1, "finish", "finished"), (2, "twice", "confirmed")]
+)
+async def test_a_loser_that_claims_to_have_finished_wins_nothing(
+    fleet, hire, agent, speaks, manner, stop
+):
+    coder = hire("--version", str(speaks), "--on-cancel", manner, "ask:Push to main")
+    run = await fleet.start(contest, grace=120)
+    await shown(run, lambda outcome: outcome.questions)
+    await agent.wait_for("chunk", 3)
+    agent.release()
+    outcome = await run.outcome()
+    assert (outcome.result, outcome.clean) == ("wait", True)
+    assert stops(outcome) == {"coder": stop, "wait": None}
+    with pytest.raises(TooLate):
+        await run.answer("allow")
+    assert [each["result"] for each in coder.received(None)] == [
+        {"outcome": {"outcome": "cancelled"}}
+    ]
+    events = [event async for event in run.events()]
+    ends = [each for each in events if each.source == "coder" and each.stop]
+    assert len(ends) == 1 and coder.alive() == []

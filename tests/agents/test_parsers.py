@@ -1,0 +1,219 @@
+"""Whatever is fed to a parser, it gives a value that can be stored, or an error of its own."""
+
+import json
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from countermand import ConfigError
+from countermand.agents.a2a import dialects
+from countermand.agents.a2a.agno_dialect import Agno
+from countermand.agents.a2a.errors import refusal
+from countermand.agents.acp import output as acp_output
+from countermand.agents.acp.wire import Scrubber, Wire, fields
+from countermand.agents.errors import AgentError
+from countermand.agents.following import ending
+from countermand.agents.output import Output
+from countermand.model.calls import Report
+from countermand.model.durations import seconds
+from countermand.model.messages import CancelRequest
+from countermand.settings.config import Config, load
+from countermand.settings.documents import Document
+from tests.model.cases import Tape, cases
+
+tapes = st.binary(min_size=24, max_size=24).map(Tape)
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 1
+
+
+ODD = [
+    *(None, True, 0, -1, 1.5, 10**40, 1e308, 1e-300, float("nan"), float("inf")),
+    *("", " ", "x", "1e999999", "NaN", "\ud800", "\0", "~nobody-at-all", "x" * 5000, "http://["),
+    *([], [None], [[]], [{}], ["\ud800"], {}, {"": None}, {"\ud800": 1}, nested(64), nested(65)),
+]
+
+
+def spoilt(value, tape):
+    """A sound document with a few of its values replaced, swapped or taken out."""
+    top = [json.loads(json.dumps(value))]
+    for _ in range(tape.one(1, 1, 2, 3)):
+        places, pending = [], [top]
+        for holder in pending:
+            for key in holder if isinstance(holder, dict) else range(len(holder)):
+                places.append((holder, key))
+                if isinstance(holder[key], dict | list) and len(pending) < 40:
+                    pending.append(holder[key])
+        holder, key = tape.one(*reversed(places))
+        how = tape.one("odd", "odd", "odd", "copy", "drop")
+        if how == "drop" and holder is not top:
+            del holder[key]
+        else:
+            other, at = tape.one(*places)
+            holder[key] = json.loads(json.dumps(other[at] if how == "copy" else tape.one(*ODD)))
+    return top[0]
+
+
+def assert_storable(report):
+    """A report that failed here would leave its workflow stuck."""
+    Report.model_validate(json.loads(json.dumps(report.plain(), allow_nan=False)))
+    report.model_dump_json()
+
+
+CONFIG = {
+    "agents": {
+        "a": {"a2a": "http://127.0.0.1:1", "token_env": "T", "patience": "5m", "ca_file": "ca"},
+        "b": {"acp": ["agent", "--acp"], "permissions": "allow", "cancel_timeout": 1},
+    },
+    "store": {"folder": "store", "s3": "bucket", "endpoint": "http://127.0.0.1:2"},
+    "gateway": {"keys": [{"principal": "p", "token_env": "K", "scopes": ["agents:run"]}]},
+    "sweep_every": "1m",
+}
+YAML = [
+    *("agents:", " a:", "  a2a: http://127.0.0.1:1", "store:", " folder:", "sweep_every:", "host:"),
+    *("\n", "\n", "\n", " ", "\t", "- ", "? ", ": ", "[", "]", "{", "}", ",", "'", '"', "|", "#"),
+    *("&x ", "*x ", "<<: ", "---", "%YAML 1.1", "%YAML 9.9", "!x ", "\\U", "\x00", "\ufeff"),
+    *(f"!!{tag} " for tag in ("int", "float", "bool", "binary", "set", "omap", "pairs", "null")),
+    *("1", "0x", "0o9", "_", ".nan", "1e999", "2020-13-45", "~", "9" * 5000),
+]
+
+
+def test_the_config_that_is_spoilt_below_is_read_whole_as_it_is():
+    config = load(CONFIG)
+    assert (config.agents["a"].patience, config.sweep_every) == (300, 60)
+    assert config.agents["b"].acp == ["agent", "--acp"]
+
+
+def assert_loads_or_says_where(folder, content):
+    (path := folder.getbasetemp() / "countermand.yaml").write_bytes(content)
+    try:
+        config = load(path)
+    except ConfigError as error:
+        assert str(error).startswith(str(path))
+    else:
+        assert config.sweep_every >= 0
+        given = Document.read(path).value or {}
+        assert given.keys() <= {*Config.model_fields} or None in given.values()
+        assert config.agents.keys() == (given.get("agents") or {}).keys()
+
+
+@cases(200)
+@given(tape=tapes)
+def test_a_config_with_wrong_values_is_refused_by_name(tmp_path_factory, tape):
+    assert_loads_or_says_where(tmp_path_factory, json.dumps(spoilt(CONFIG, tape)).encode())
+
+
+@cases(400)
+@given(tape=tapes, noise=st.binary(max_size=8))
+def test_a_config_that_is_not_yaml_is_refused_by_name(tmp_path_factory, tape, noise):
+    text = "".join(tape.one(*YAML) for _ in range(tape.one(*range(12))))
+    assert_loads_or_says_where(tmp_path_factory, noise * tape.once_in(8) + text.encode())
+
+
+PARTS = [{"text": "t"}, {"data": {"n": 1}}, {"file": {"bytes": "YQ==", "name": "f"}}, {"url": "u"}]
+USAGE = {"countermand": {"usage": {"usd": "0.5", "tokens": 3}, "clean": False, "detail": "d"}}
+MESSAGE = {"messageId": "m", "role": "agent", "parts": PARTS, "metadata": USAGE}
+ARTIFACT = {"artifactId": "a", "name": "n", "parts": PARTS}
+STATUS = {"state": "completed", "message": MESSAGE}
+RESULTS = [
+    {"id": "t", "contextId": "c", "status": STATUS, "artifacts": [ARTIFACT], "history": [MESSAGE]},
+    {"task": {"id": "t", "status": {"state": "TASK_STATE_INPUT_REQUIRED"}, "metadata": USAGE}},
+    {"statusUpdate": {"taskId": "t", "status": STATUS}},
+    {"artifactUpdate": {"taskId": "t", "artifact": ARTIFACT, "append": True}},
+    {"message": MESSAGE},
+]
+DIALECTS = [dialects.JsonRpc, dialects.JsonRpc03, dialects.HttpJson, Agno]
+
+
+@pytest.mark.parametrize("kind", DIALECTS)
+def test_the_a2a_reply_that_is_spoilt_below_is_read_whole_as_it_is(kind):
+    document = RESULTS[0] if kind is dialects.HttpJson else {"result": RESULTS[0]}
+    report = ending(kind("http://127.0.0.1:1/a2a/agents/x").task(document), Output(limit=10**6))
+    assert (report.task_id, report.context_id, report.state) == ("t", "c", "completed")
+    assert report.chunks[0].parts[0].text == "t"
+
+
+@cases(600)
+@given(tapes)
+def test_an_a2a_reply_is_read_or_is_a_broken_reply(tape):
+    kind, result = tape.one(*DIALECTS), tape.one(*RESULTS)
+    dialect = kind("http://127.0.0.1:1/a2a/agents/x")
+    document = spoilt(result if kind is dialects.HttpJson else {"result": result}, tape)
+    with suppress(AgentError):
+        update = tape.one(dialect.event, dialect.task)(document)
+        assert_storable(report := ending(update, Output(limit=10**6)))
+        text = json.dumps(document).lower()
+        assert report.task_id is None or json.dumps(report.task_id).lower().strip('"') in text
+        assert report.state != "completed" or "completed" in text or update.state is None
+
+
+@cases(150)
+@given(tapes)
+def test_an_a2a_error_status_is_never_taken_for_a_success(tape):
+    body = {"error": {"code": -32001, "message": "m", "details": [{"reason": "TASK_NOT_FOUND"}]}}
+    trouble = refusal(status := tape.one(302, 400, 424, 429, 500, 599), spoilt(body, tape))
+    assert f"HTTP {status}" in str(trouble)
+    assert not trouble.declined or status in (400, 429)
+    assert_storable(Report(detail=str(trouble)))
+
+
+BLOCK = {"type": "resource", "resource": {"uri": "file:///a", "blob": "YQ==", "mimeType": "a/b"}}
+UPDATES = [
+    {"sessionUpdate": "agent_message_chunk", "content": {"type": "text", "text": "t"}},
+    {"sessionUpdate": "agent_message", "messageId": "m", "content": [BLOCK]},
+    {"sessionUpdate": "tool_call", "toolCallId": "c", "title": "t", "content": [{"type": "diff"}]},
+    {"sessionUpdate": "tool_call_content_chunk", "toolCallId": "c", "content": BLOCK},
+    {"sessionUpdate": "terminal_update", "terminalId": "t", "output": {"data": "YQ=="}},
+    {"sessionUpdate": "usage_update", "used": 5, "cost": {"currency": "USD", "amount": 0.5}},
+]
+
+
+@cases(400)
+@given(tapes, st.binary(max_size=20))
+def test_an_acp_agent_can_print_anything_and_the_next_line_is_still_read(tape, noise):
+    reports, scrub = [], Scrubber([])
+    output = acp_output.Output(reports.append, scrub)
+    wire = Wire(lambda _: None, lambda message: output.take(fields(message.get("params"))), scrub)
+    lines = [spoilt({"method": "m", "params": tape.one(*UPDATES)}, tape) for _ in range(2)]
+    lines.append({"method": "m", "params": UPDATES[0] | {"messageId": "the last"}})
+    stream = b"\n".join([noise, *(json.dumps(line).encode() for line in lines), b""])
+    cut = tape.one(*range(len(stream)))
+    wire.feed(stream[:cut])
+    wire.feed(stream[cut:])
+    assert reports[-1].chunks[0].parts[0].text == "t"
+    for report in reports:
+        assert_storable(report)
+
+
+@cases(150)
+@given(tapes)
+def test_a_cancel_is_never_lost_to_its_argument(tape):
+    sound = {"code": "c", "by": "b", "note": "n", "child": "x", "stop_by": 1.0}
+    request = CancelRequest.read(given := spoilt(sound, tape))
+    assert request.code
+    for name in sound.keys() & (given.keys() if isinstance(given, dict) else ()):
+        assert given[name] != sound[name] or getattr(request, name) == sound[name]
+    assert CancelRequest.model_validate_json(request.model_dump_json()) == request
+
+
+@cases(150)
+@given(st.integers(0, 99), st.integers(0, 99), st.integers(0, 999), st.sampled_from(["", " "]))
+def test_a_duration_is_the_sum_of_its_terms(hours, minutes, millis, gap):
+    text = f"{hours}h{gap}{minutes}{gap}m{gap}{millis}ms"
+    assert seconds(text) == pytest.approx(hours * 3600 + minutes * 60 + millis / 1000)
+
+
+@cases(150)
+@given(st.text("0123456789.-e smhdin٣²", max_size=8) | st.floats() | st.sampled_from(ODD))
+def test_a_duration_is_finite_or_refused(value):
+    try:
+        total = seconds(value)
+    except ValueError as error:
+        assert "duration" in str(error)
+        assert not (isinstance(value, str) and value.isdecimal() and int(value) < 10**8)
+    else:
+        assert 0 <= total <= 3650 * 86400
+        assert total == value if not isinstance(value, str) else any(map(str.isdigit, value))
