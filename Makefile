@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test heavy interop soak chaos bench lint setup
 
 demo: setup
-	@test -f dev/demos/$(DEMO).py || { echo "error: DEMO must be research, trip or code_race" >&2; exit 2; }
+	@test -f dev/demos/$(DEMO).py || { echo "error: DEMO must be supervisor, research, trip or code_race" >&2; exit 2; }
 	@$(BIN)/python -m dev.demos.$(DEMO)
 
 # The tests mostly wait, so there are more processes than most machines have cores.

@@ -1,6 +1,6 @@
 """Countermand: a durable saga orchestrator for cancellable multi-agent delegations.
 
-All that is public is here, in `countermand.adapters` and in `countermand.testing`.
+All that is public is here, and in `countermand.adapters`, `.frameworks` and `.testing`.
 Each name is imported when first used.
 """
 
@@ -29,8 +29,10 @@ if TYPE_CHECKING:
     from countermand.saga.definition import delegation
     from countermand.saga.delegation import Delegation
     from countermand.saga.work.base import Work
+    from countermand.saga.workflow import current_saga
     from countermand.step.commands import run_command
     from countermand.step.context import NoEffect, step_key
+    from countermand.step.running_step import RunningStep, current_step
     from countermand.worker.plugin import CountermandPlugin
     from countermand.worker.serve import serve
 
@@ -44,6 +46,8 @@ _HOMES = {
     "model.outcome": "Outcome",
     "model.values": "Artifact Budget Part Reason Reply Undo",
     "step.context": "NoEffect step_key",
+    "step.running_step": "RunningStep current_step",
+    "saga.workflow": "current_saga",
     "step.commands": "run_command",
     "worker.plugin": "CountermandPlugin",
     "worker.serve": "serve",
@@ -56,9 +60,9 @@ _HOMES = {
 __all__ = [
     "Artifact", "Budget", "ChildFailed", "Client", "ConfigError", "CountermandError",
     "CountermandPlugin", "Delegation", "Event", "NoEffect", "Outcome", "Part", "Reason", "Receipt",
-    "Reply", "Run", "Saga", "StepFailed", "TooLate", "Unavailable", "Undo", "UnknownRun",
-    "UsageError", "Work", "WorkFailed", "connect", "delegation", "run_command", "serve",
-    "step_key",
+    "Reply", "Run", "RunningStep", "Saga", "StepFailed", "TooLate", "Unavailable", "Undo",
+    "UnknownRun", "UsageError", "Work", "WorkFailed", "connect", "current_saga", "current_step",
+    "delegation", "run_command", "serve", "step_key",
 ]  # fmt: skip
 
 

@@ -26,12 +26,11 @@ def dev(
     """Run a local Temporal, kept on disk, with its UI, a worker and the gateway."""
 
     async def main() -> int:
-        from countermand.client.client import connect
         from countermand.ops.local_server import local_temporal
         from countermand.settings.config import load
         from countermand.worker import logs
         from countermand.worker.discovery import discover
-        from countermand.worker.serve import serve_until_stopped
+        from countermand.worker.serve import connect_for, serve_until_stopped
 
         logs.configure(json)
         sources, settings = options.modules_or_default(modules), load(config)
@@ -44,7 +43,7 @@ def dev(
             local_temporal(port=temporal_port, ui_port=ui_port, database=database) as server,
             contextlib.AsyncExitStack() as stack,
         ):
-            client = await connect(await server.connect(), task_queue=task_queue, config=settings)
+            client = await connect_for(sources, task_queue, settings, server.connect)
             url = None
             if gateway.is_installed():
                 from countermand.gateway.a2a.app import Gateway

@@ -52,7 +52,11 @@ def gateway(
         # It starts whether or not Temporal is up, and does not keep callers waiting if it is not.
         patience = RetryConfig(max_elapsed_time_millis=2000)
         client = await connect(
-            task_queue=task_queue, config=config, lazy=True, retry_config=patience
+            task_queue=task_queue,
+            config=config,
+            lazy=True,
+            retry_config=patience,
+            plugins=found.client_plugins,
         )
         app, stop = Gateway(client, found.delegations.values()), asyncio.Event()
         if not (names := sorted(app.delegations)):

@@ -75,6 +75,7 @@ def _settings(agent: str, file: Path | None) -> "A2ASettings":
     from pydantic import ValidationError
 
     from countermand.agents.a2a.settings import A2ASettings
+    from countermand.agents.acp.settings import ACPSettings
     from countermand.model.errors import UsageError
     from countermand.settings.config import load
 
@@ -88,7 +89,8 @@ def _settings(agent: str, file: Path | None) -> "A2ASettings":
     if (settings := config.agents.get(agent)) is None:
         raise UsageError(f"{config.unknown_agent(agent)}, or give its URL")
     if not isinstance(settings, A2ASettings):
-        raise UsageError(f"{agent} is not an A2A agent; give probe an agent that has `a2a: URL`")
+        what = "an ACP agent" if isinstance(settings, ACPSettings) else "not an A2A agent"
+        raise UsageError(f"{agent} is {what}; give probe an agent that has `a2a: URL`")
     config.model_copy(update={"agents": {agent: settings}}).check_agents()
     return settings
 

@@ -68,6 +68,8 @@ def _facts(outcome: Outcome) -> list[tuple[str, str | None]]:
         reason = reason.model_copy(update={"note": None})
     times = {"stopped": timing.stop_ms, "settled": timing.settle_ms}
     spent = _amount(spend)
+    if spend.estimated:
+        spent += f", estimated for {clip(', '.join(spend.estimated), 100)}"
     if spent and spend.unreported:
         spent += f", and what {len(spend.unreported)} did not report"
     if spend.overshoot:

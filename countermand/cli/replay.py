@@ -21,14 +21,14 @@ def replay(
     """Check, before a deploy, that the code in these modules can take over the open runs."""
 
     async def main() -> int:
-        from countermand.client.client import connect
         from countermand.ops.replay import ReplayCheck, histories
         from countermand.worker import logs
+        from countermand.worker.serve import connect_for
 
         # What a failed replay logs is said once, below.
         logs.configure(level="critical")
-        client = await connect(config=config, task_queue=task_queue)
         sources = options.modules_or_default(modules)
+        client = await connect_for(sources, task_queue, config)
         check = ReplayCheck(sources, client.config, client.temporal.namespace)
         results = [await check.check(each) async for each in histories(client, ids or ())]
         broken = [result for result in results if result.problem]

@@ -43,12 +43,12 @@ def run(
         import uuid
 
         from countermand.builtin.fanout.delegation import fanout
-        from countermand.client.client import connect, standard_settings
+        from countermand.client.client import connect_temporal, standard_settings
         from countermand.ops.local_server import local_temporal
         from countermand.settings.config import load
         from countermand.worker import logs
         from countermand.worker.discovery import find_delegation
-        from countermand.worker.serve import DRAIN, running
+        from countermand.worker.serve import DRAIN, connect_for, running
 
         logs.configure(json, level="warning")
         delay = None if cancel_after is None else options.duration("--cancel-after", cancel_after)
@@ -74,10 +74,10 @@ def run(
         async with contextlib.AsyncExitStack() as stack:
             local = None
             if not standard_settings().get("target_host"):
-                server = await stack.enter_async_context(local_temporal())
-                local = await server.connect()
-                output.note(f"Local Temporal at {server.address}, with its UI at {server.ui}")
-            client = await connect(local, task_queue=queue, config=settings)
+                local = await stack.enter_async_context(local_temporal())
+                output.note(f"Local Temporal at {local.address}, with its UI at {local.ui}")
+            connect = local.connect if local else connect_temporal
+            client = await connect_for(modules, queue, settings, connect)
             await stack.enter_async_context(running(client, modules, DRAIN if not local else 0))
             started = await client.start(delegation, value, id=id, **start)
             outcome, cancelled = await _follow_to_end(started, delay)

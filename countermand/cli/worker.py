@@ -24,18 +24,15 @@ def worker(
     """Serve the delegations and activities in these modules. SIGTERM drains it."""
 
     async def main() -> int:
-        from countermand.client.client import connect
         from countermand.settings.config import load
         from countermand.worker import logs
-        from countermand.worker.discovery import discover
-        from countermand.worker.serve import serve_until_stopped
+        from countermand.worker.serve import connect_for, serve_until_stopped
 
         logs.configure(json, metrics=metrics)
         sources, settings = options.modules_or_default(modules), load(config)
         patience = options.duration("--drain", drain)
         settings.check_agents()
-        discover(sources)
-        client = await connect(task_queue=task_queue, config=settings)
+        client = await connect_for(sources, task_queue, settings)
 
         def ready(delegations: list[str]) -> None:
             if json:

@@ -330,7 +330,8 @@ class History:
     async def _recover_result(self, step: Entry, completion: HistoryEvent) -> None:
         if step.undo is not None:
             try:
-                self.ledger.change(step, result=_json(await self._result(completion)))
+                returned = _json(await self._result(completion))
+                self.ledger.change(step, result=step.result_in(returned))
             except Exception as error:
                 self._store_failure(error)
                 self.ledger.change(step, result_lost=True)

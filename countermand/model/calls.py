@@ -5,9 +5,11 @@ from typing import Literal
 from pydantic import Field
 
 from countermand.model.transcript import Chunk
-from countermand.model.values import Part, Reason, Record, Spend
+from countermand.model.values import AttemptSpend, Part, Reason, Record, Spend
 
 OnCancel = Literal["cancel", "finish", "detach"]
+
+OnStepCancel = Literal["wait", "interrupt"]
 
 TaskState = Literal[
     "working",
@@ -115,5 +117,11 @@ class Report(Record):
     """The work was stopped for a cancel that its run has yet to see."""
     unseen: bool = False
     """This is of a step: an attempt passed its time-out, and nobody saw it end."""
+    attempt: AttemptSpend | None = None
+    """This is from a step's code, and `turn` is the number of the attempt."""
     root_cancel: AncestorCancel | None = None
     """With an end or a fault: this cancel may have caused it, so the run must wind down too."""
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.chunks or self.progress or self.attempt)

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from countermand.model.calls import Call, OnCancel
 from countermand.model.states import ENDED, LIVE, Phase
-from countermand.model.values import Budget, Reason, Record, Spend
+from countermand.model.values import AttemptSpend, Budget, Reason, Record, Spend
 
 Kind = Literal["delegation", "branch", "group", "step", "agent", "question"]
 RawCall = Literal["activity", "workflow", "nexus"]
@@ -35,6 +35,8 @@ class Entry(Record):
     phase: Phase = "queued"
     error: str | None = None
     spend: Spend | None = None
+    attempts: dict[int, AttemptSpend] = Field(default_factory=dict)
+    """For a step, by number: the attempts that have reported. `spend` is their sum."""
 
     # What was declared.
     undo: str | None = None
@@ -43,6 +45,8 @@ class Entry(Record):
     irreversible: bool = False
     wait_for_clean: bool = False
     on_cancel: OnCancel = "cancel"
+    interrupt: bool = False
+    """A cancel ends this step's attempt at once."""
     adopt: bool = False
     provisional: bool = False
     """A child delegation in a race or a quorum that it has not won. It counts as adopted."""
@@ -53,6 +57,8 @@ class Entry(Record):
     input: Any = None
     result: Any = None
     """Like `input`, kept only where an undo will need it."""
+    result_key: str | None = None
+    """Where the result is in what the activity returns: keys, joined by dots."""
     input_lost: bool = False
     result_lost: bool = False
     """The store no longer has the value."""
@@ -150,6 +156,12 @@ class Entry(Record):
     def decided(self) -> bool:
         """It has succeeded or never will."""
         return self.phase in ENDED or self.error is not None or self.reason is not None
+
+    def result_in(self, returned: Any) -> Any:
+        """A step's result, from the JSON that its activity returned."""
+        for key in self.result_key.split(".") if self.result_key else ():
+            returned = returned.get(key) if isinstance(returned, dict) else None
+        return returned
 
     def call(self, **fields: Any) -> Call:
         """What an adapter needs to know of this agent's task."""

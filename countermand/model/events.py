@@ -89,9 +89,12 @@ class EventBuilder:
             whole = self.ledger.transcript(entry).chunks()
             edits = (shown.apply(each.model_copy(update={"replace": True})) for each in whole)
             chunks = [edit for edit in edits if edit]
-        source = source_of(self.ledger, entry)
-        events = [Event(type="artifact", source=source, chunk=chunk) for chunk in chunks]
+        events = [
+            Event(type="artifact", source=source_of(self.ledger, entry, chunk), chunk=chunk)
+            for chunk in chunks
+        ]
         if report.progress is not None:
+            source = self.ledger.path(entry)
             events.append(Event(type="progress", source=source, text=report.progress))
         return events + self._changes([entry])
 

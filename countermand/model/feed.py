@@ -34,5 +34,7 @@ class FeedEntry(Record):
     reason: Reason
     execution: str | None = None
     """That of the run which was cancelled."""
+    steps: list[str] = Field(default_factory=list)
+    """If there are any keys here, the run stops only these steps."""
     bulk: BulkCancel | None = None
     stop_by: float | None = Field(default=None, allow_inf_nan=False)

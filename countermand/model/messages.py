@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
-from countermand.model.calls import Call
+from countermand.model.calls import Call, OnStepCancel
 from countermand.model.durations import Seconds
 from countermand.model.entry import Entry
 from countermand.model.errors import clip
@@ -221,6 +221,10 @@ class StepHeader(Record):
     """After how long the worker ends the attempt. Temporal's own time-out is a little later."""
     has_undo: bool = False
     lineage: Lineage | None = None
+    on_cancel: OnStepCancel | None = None
+    """With none, it is cancelled if it heartbeats, and otherwise awaited."""
+    flushes: int = 0
+    history_bytes: int = 0
 
 
 class Lease(Record):

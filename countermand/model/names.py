@@ -6,6 +6,7 @@ from countermand.model import limits
 from countermand.model.errors import UsageError, clip
 
 TASK_QUEUE = "countermand"
+PLUGIN = "countermand"
 
 # Memo keys.
 OPTIONS = "countermand"
@@ -69,6 +70,9 @@ FANOUT_UNDO = "countermand.fanout-undo"
 
 # Headers.
 STEP = "countermand.step"
+
+# The start of the id of an artifact that a step's code emitted.
+EMITTED = "emitted/"
 
 # Patches.
 PATCH = "countermand.0.2"

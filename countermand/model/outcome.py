@@ -5,10 +5,11 @@ from typing import Any
 
 from pydantic import Field
 
-from countermand.model import entry_status
+from countermand.model import entry_status, names
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ORPHANED
+from countermand.model.transcript import Chunk
 from countermand.model.values import Artifact, Budget, Reason, Record, Reply, Spend
 
 FORMAT = 1
@@ -54,6 +55,8 @@ class Cost(Spend):
     """What the whole tree spent. It is a lower bound while `unreported` names anyone."""
 
     unreported: list[str] = Field(default_factory=list)
+    estimated: list[str] | None = _optional()
+    """The steps whose part of the figures is an estimate."""
     budget: Budget | None = None
     overshoot: Spend | None = None
 
@@ -195,10 +198,11 @@ def undo_argument(ledger: Ledger, entry: Entry) -> dict[str, Any]:
     return {**undo_values(ledger, entry), "step_key": entry.key, "reason": reason}
 
 
-def source_of(ledger: Ledger, entry: Entry) -> str:
-    """An irreversible step's record is an artifact of the scope that ran it."""
+def source_of(ledger: Ledger, entry: Entry, chunk: Chunk) -> str:
+    """An irreversible step's record, or its undo's file, belongs to the scope that ran the step."""
     path = ledger.path(entry)
-    return path.rpartition("/")[0] if entry.kind == "step" else path
+    is_the_scopes = entry.kind == "step" and not chunk.id.startswith(names.EMITTED)
+    return path.rpartition("/")[0] if is_the_scopes else path
 
 
 def kind_of(entry: Entry) -> str:
@@ -206,10 +210,13 @@ def kind_of(entry: Entry) -> str:
 
 
 def _artifacts(ledger: Ledger, entry: Entry) -> list[Artifact]:
-    transcript = ledger.transcript(entry)
-    if not len(transcript):
-        return []
-    return transcript.artifacts(source_of(ledger, entry), finished=entry.phase == "completed")
+    # A step's output says for itself whether it is complete, for a retry may not have replaced it.
+    finished = entry.phase == "completed" and entry.kind != "step"
+    return [
+        chunk.artifact(source_of(ledger, entry, chunk), finished)
+        for chunk in ledger.transcript(entry).chunks()
+        if chunk.parts or entry.kind != "step"
+    ]
 
 
 def _scope(ledger: Ledger, scope: Entry) -> tuple[list[Step], list[Child]]:
@@ -252,23 +259,32 @@ def _child(ledger: Ledger, entry: Entry) -> Child:
 
 def _cost(ledger: Ledger) -> Cost:
     spent, budget = ledger.spent(ledger.root), ledger.root.budget
-    silent = [
+    started = [
         entry
         for entry in ledger.entries.values()
-        if entry.phase not in ("queued", "unsent")
-        and entry is not ledger.root
-        and (
-            (entry.kind == "agent" and entry.spend is None)
-            or (entry.kind == "delegation" and entry.settled_at is None)
-        )
+        if entry.phase not in ("queued", "unsent") and entry is not ledger.root
     ]
+    guessed = [e for e in started if any(attempt.estimated for attempt in e.attempts.values())]
     return Cost(
         usd=spent.usd,
         tokens=spent.tokens,
-        unreported=[ledger.path(entry) for entry in silent],
+        unreported=[ledger.path(entry) for entry in started if _is_unreported(entry)],
+        estimated=[ledger.path(entry) for entry in guessed] or None,
         budget=budget,
         overshoot=budget and budget.overshoot(spent),
     )
+
+
+def _is_unreported(entry: Entry) -> bool:
+    """Whether it may have spent more than the ledger knows."""
+    if entry.kind == "agent":
+        return entry.spend is None
+    if entry.kind == "delegation":
+        return entry.settled_at is None
+    all_final = sum(each.final for each in entry.attempts.values()) == max(
+        entry.attempts, default=0
+    )
+    return not all_final or (entry.interrupt and entry.phase != "completed" and entry.spend is None)
 
 
 def _timing(root: Entry) -> Timing:

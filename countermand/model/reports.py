@@ -29,6 +29,8 @@ def apply_report(ledger: Ledger, report: Report) -> list[Chunk]:
     if report.unseen:
         ledger.change(entry, unseen=True)
         return []
+    if report.attempt is not None:
+        return _from_a_step(ledger, entry, report)
     if report.task_id not in (None, entry.task_id):
         current = not report.read_back and report.turn == entry.turn
         if entry.task_id is None or (entry.live and current):
@@ -67,6 +69,22 @@ def apply_report(ledger: Ledger, report: Report) -> list[Chunk]:
         ledger.set_aside(entry, report.chunks)
         return []
     return ledger.write(entry, report.chunks)
+
+
+def _from_a_step(ledger: Ledger, step: Entry, report: Report) -> list[Chunk]:
+    """The spend of all attempts adds up. The output is that of the latest alone."""
+    assert report.attempt is not None
+    latest = max(step.attempts, default=0)
+    if report.turn in step.attempts and step.attempts[report.turn].final:
+        return []
+    attempts = step.attempts | {report.turn: report.attempt}
+    total = sum(attempts.values(), Spend())
+    ledger.change(step, attempts=attempts, spend=total if total.plain() else None)
+    if report.turn < latest:
+        return []
+    earlier = ledger.transcript(step).chunks() if report.turn > latest else []
+    emptied = [Chunk(id=chunk.id, replace=True) for chunk in earlier]
+    return ledger.write(step, emptied + report.chunks)
 
 
 def _end(ledger: Ledger, entry: Entry, report: Report) -> None:

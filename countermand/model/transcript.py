@@ -32,6 +32,11 @@ class Chunk(Record):
     def end(self) -> int:
         return self.at + length(self.parts)
 
+    def artifact(self, source: str, finished: bool) -> Artifact:
+        """For a chunk that has a whole artifact, which is complete if its source has `finished`."""
+        name, complete = self.name or self.id, finished or self.complete
+        return Artifact(source=source, name=name, complete=complete, parts=self.parts)
+
 
 def _is_prose(part: Part) -> bool:
     return part.text is not None and part.filename is None
@@ -162,13 +167,4 @@ class Transcript:
         ]
 
     def artifacts(self, source: str, finished: bool) -> list[Artifact]:
-        """The artifacts. All are complete if their source has `finished` its work."""
-        return [
-            Artifact(
-                source=source,
-                name=chunk.name or chunk.id,
-                complete=finished or chunk.complete,
-                parts=chunk.parts,
-            )
-            for chunk in self.chunks()
-        ]
+        return [chunk.artifact(source, finished) for chunk in self.chunks()]

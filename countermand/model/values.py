@@ -12,11 +12,13 @@ from pydantic import (
     Field,
     PlainSerializer,
     SerializerFunctionWrapHandler,
+    ValidationError,
     model_serializer,
 )
 from pydantic_core import to_json, to_jsonable_python
 
 from countermand.model import limits
+from countermand.model.errors import UsageError, describe
 
 Input = TypeVar("Input")
 Result = TypeVar("Result")
@@ -85,6 +87,22 @@ class Spend(Record):
             usd=min(join(usd), Decimal(10**15 - 1)) if usd else None,
             tokens=min(join(tokens), 2**63 - 1) if tokens else None,
         )
+
+
+class AttemptSpend(Spend):
+    """The running total of one attempt at a step."""
+
+    estimated: bool = False
+    final: bool = False
+    """The attempt has ended, so it will spend no more."""
+
+
+def spend_of(usd: object, tokens: object) -> Spend:
+    """The arguments of a `spend()` call."""
+    try:
+        return Spend.model_validate({"usd": usd, "tokens": tokens})
+    except ValidationError as error:
+        raise UsageError(f"spend(): {describe(error)}") from None
 
 
 class Budget(Spend):
@@ -156,6 +174,15 @@ def as_parts(value: object) -> list[Part]:
     if isinstance(value, list | tuple) and value and all(isinstance(p, Part) for p in value):
         return list(value)
     return [Part(data=to_jsonable_python(value))]
+
+
+def checked_parts(what: str, value: object) -> list[Part]:
+    try:
+        parts = as_parts(value)
+        to_json(parts)
+    except Exception as error:
+        raise UsageError(f"{what} must be text, JSON data or parts: {describe(error)}") from None
+    return parts
 
 
 class Artifact(Record):

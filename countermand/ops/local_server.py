@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from temporalio.client import Client
+from temporalio.client import Client, Plugin
 from temporalio.service import RPCError
 
 from countermand.model.errors import Unavailable, clip
@@ -56,9 +56,11 @@ class LocalTemporal:
     ui: str | None
     pid: int
 
-    async def connect(self) -> Client:
+    async def connect(self, plugins: Sequence[Plugin] = ()) -> Client:
         """A Temporal client of this server, whatever the TEMPORAL_* settings say."""
-        return await Client.connect(self.address, interceptors=traces.interceptors())
+        return await Client.connect(
+            self.address, interceptors=traces.interceptors(), plugins=plugins
+        )
 
 
 def find_cli() -> Path:

@@ -11,7 +11,7 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.client import WorkflowExecution, WorkflowHistory
-from temporalio.converter import DataConverter, WorkflowSerializationContext
+from temporalio.converter import WorkflowSerializationContext
 from temporalio.worker import (
     ExecuteWorkflowInput,
     Interceptor,
@@ -32,7 +32,6 @@ from countermand.saga.followup import FollowUp
 from countermand.saga.work.step import activity_name
 from countermand.saga.workflow import DelegationWorkflow
 from countermand.settings.config import Config
-from countermand.settings.converter import extend
 from countermand.worker.discovery import Source, discover
 from countermand.worker.plugin import CountermandPlugin
 
@@ -96,14 +95,14 @@ class ReplayCheck:
         self._activities = {*found.activities, *map(activity_name, served.activities(config))}
         self._agents = config.agents
         self._namespace = namespace
-        self._converter = extend(DataConverter.default, config)
         self._capture = _InstanceCapture()
         self._replayer = Replayer(
             workflows=[],
             namespace=namespace,
             interceptors=[self._capture],
-            plugins=[CountermandPlugin(*sources, config=config)],
+            plugins=[*found.worker_plugins, CountermandPlugin(*sources, config=config)],
         )
+        self._converter = self._replayer.config(active_config=True)["data_converter"]
 
     async def check(self, history: WorkflowHistory) -> Replayed:
         name = history.events[0].workflow_execution_started_event_attributes.workflow_type.name

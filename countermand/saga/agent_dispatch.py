@@ -64,7 +64,8 @@ class AgentDispatch:
         """The queues of holders that did not answer."""
         self._unsure: set[str] = set()
         """Tasks whose read-back end was left for their watcher to confirm, which may yet fail."""
-        self._flushes = 0
+        self.flushes = 0
+        """How often the run has been sent output."""
         self._told_at: dict[str, float] = {}
         self.spent_when_told: dict[str, Spend] = {}
         self.told_by_root: list[str] = []
@@ -111,7 +112,7 @@ class AgentDispatch:
         """Take in reports, which history has already: from a signal or an activity's result."""
         reports = [Report.model_validate(each) for each in payloads.unpack(raw) or []]
         reports = [each for each in reports if not each.unseen or legacy.is_current()]
-        self._flushes += any(report.chunks or report.progress for report in reports)
+        self.flushes += any(report.has_output for report in reports)
         for report in reports:
             if report.root_cancel is not None and report.key in self._ledger.entries:
                 self._note_told(self._ledger.entries[report.key], report.root_cancel.time)
@@ -205,7 +206,7 @@ class AgentDispatch:
 
     def _batch(self, jobs: list[Job]) -> RawValue:
         size = workflow.info().get_current_history_size()
-        batch = Batch(jobs=jobs, flushes=self._flushes, history_bytes=size)
+        batch = Batch(jobs=jobs, flushes=self.flushes, history_bytes=size)
         batch.lineage = self._loop.lineage()
         batch.unwinding = self._ledger.root.reason is not None
         batch.execution = workflow.info().run_id

@@ -2,25 +2,26 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from decimal import Decimal
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from pydantic import ValidationError
 from temporalio.common import RetryPolicy
 
 from countermand.model import names
-from countermand.model.calls import OnCancel
+from countermand.model.calls import OnCancel, OnStepCancel
 from countermand.model.durations import Duration
-from countermand.model.errors import StepFailed, UsageError, clip, describe
+from countermand.model.errors import StepFailed, UsageError, clip
 from countermand.model.messages import DEADLINE_EXCEEDED, DECLINED
 from countermand.model.names import check_name
 from countermand.model.questions import APPROVAL
 from countermand.model.states import ENDED
 from countermand.model.transcript import Chunk
-from countermand.model.values import Reason, Reply, Spend, Undo
+from countermand.model.values import Reason, Reply, Spend, Undo, checked_parts, spend_of
+from countermand.saga.declared_steps import Declaration
 from countermand.saga.delegation import Delegation
 from countermand.saga.state import RunState
-from countermand.saga.work.agent import TaskWork, checked_parts
+from countermand.saga.work.agent import TaskWork
 from countermand.saga.work.awaiting import must_be_awaited
 from countermand.saga.work.base import Work, time_limit
 from countermand.saga.work.branch import BranchWork
@@ -49,6 +50,19 @@ class _StepOptions(_UndoOptions, total=False):
     irreversible: bool
     retry_policy: RetryPolicy | None
     heartbeat_timeout: Duration | None
+    on_cancel: OnStepCancel
+
+
+class _DeclaredOptions(TypedDict, total=False):
+    undo: Callable[..., object] | None
+    input: Any
+    result_key: str | None
+    irreversible: bool
+    wait_for_clean: bool
+    on_cancel: OnStepCancel
+    timeout: Duration | None
+    undo_timeout: Duration | None
+    undo_attempts: int | None
 
 
 class _TaskOptions(_UndoOptions, total=False):
@@ -69,6 +83,20 @@ class Saga:
 
     def __init__(self, run: RunState) -> None:
         self._run = run
+
+    @property
+    def id(self) -> str:
+        """The run's id."""
+        return self._run.root.owner
+
+    @property
+    def principal(self) -> str | None:
+        """Who started the run's tree."""
+        return self._run.options.principal
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self._run.options.labels)
 
     # Work.
 
@@ -109,6 +137,17 @@ class Saga:
         """Run one activity. If the run unwinds, `undo` runs, even if the step raised."""
         _check_options("step", options, _StepOptions)
         return StepWork(self._run, activity, arg, undo=undo, **options)
+
+    def as_step(
+        self, name: str, matching: str = "*", **options: Unpack[_DeclaredOptions]
+    ) -> AbstractContextManager[None]:
+        """Within this block, each activity whose type is `matching` is a step called `name`.
+
+        It is for activities that other code starts. An undo gets `input`, and the part of the
+        activity's result that `result_key` names.
+        """
+        _check_options("as_step", options, _DeclaredOptions)
+        return Declaration(self._run, name, matching, **options).in_force()
 
     @overload
     def delegate(
@@ -200,14 +239,14 @@ class Saga:
 
     # Reporting. These work in a cancelled scope too, so that a `finally` can save what it has.
 
-    def emit(self, name: str, value: object) -> Done:
+    def emit(self, name: str, value: object, *, complete: bool = True) -> Done:
         """Publish an artifact: text, JSON data, bytes, or parts."""
         ledger, scope = self._run.ledger, self._run.scope()
         chunk = Chunk(
             id=str(len(ledger.transcript(scope))),
             name=check_name(name, slashes=True),
             parts=checked_parts("an artifact", value),
-            complete=True,
+            complete=complete,
         )
         ledger.publish(scope, chunk)
         return Done()
@@ -219,11 +258,7 @@ class Saga:
 
     def spend(self, usd: Decimal | float | str | None = None, tokens: int | None = None) -> Done:
         """Count a cost against the budget of this run and of its ancestors."""
-        try:
-            amount = Spend.model_validate({"usd": usd, "tokens": tokens})
-        except ValidationError as error:
-            raise UsageError(f"spend(): {describe(error)}") from None
-        scope = self._run.scope()
+        amount, scope = spend_of(usd, tokens), self._run.scope()
         self._run.ledger.change(scope, spend=(scope.spend or Spend()) + amount)
         self._run.check_budget()
         return Done()

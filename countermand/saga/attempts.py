@@ -22,6 +22,7 @@ from temporalio.exceptions import (
 from temporalio.worker import StartActivityInput, StartLocalActivityInput
 
 from countermand.model import limits, names
+from countermand.model.calls import OnStepCancel
 from countermand.model.entry import Entry
 from countermand.model.messages import StepHeader
 from countermand.saga import legacy
@@ -29,6 +30,9 @@ from countermand.saga.scheduler import explain
 from countermand.saga.state import RunState
 
 Start = TypeVar("Start", StartActivityInput, StartLocalActivityInput)
+
+_INTERRUPTIBLE_SILENCE = timedelta(seconds=10)
+"""The worker heartbeats for such a step, so that a cancel does not wait long for a dead one."""
 
 starting: ContextVar["Attempts | None"] = ContextVar("countermand.starting", default=None)
 """How a step gets its header on its activity, which only an interceptor can put there."""
@@ -42,8 +46,9 @@ def activity_id(step: Entry) -> str:
 
 
 class Attempts:
-    def __init__(self, run: RunState, entry: Entry) -> None:
+    def __init__(self, run: RunState, entry: Entry, on_cancel: OnStepCancel | None = None) -> None:
         self._run = run
+        self._on_cancel = on_cancel
         self._entry = entry
         self._task = workflow.info().get_current_history_length()
         self._withdrawn = False
@@ -55,8 +60,12 @@ class Attempts:
         run, entry, timeout = self._run, self._entry, start.start_to_close_timeout
         header = StepHeader(key=entry.key, task_queue=run.task_queue, has_undo=bool(entry.undo))
         header.lineage = run.lineage(entry)
+        header.on_cancel, header.flushes = self._on_cancel, run.agents.flushes
+        header.history_bytes = workflow.info().get_current_history_size()
         is_ours = True
         if isinstance(start, StartActivityInput):
+            if entry.interrupt and start.heartbeat_timeout is None:
+                start = replace(start, heartbeat_timeout=_INTERRUPTIBLE_SILENCE)
             self._id = start.activity_id
             is_ours = entry.raw is None or start.task_queue in (None, run.task_queue)
             if soonest := min(filter(None, (timeout, start.heartbeat_timeout)), default=None):
@@ -70,6 +79,8 @@ class Attempts:
     def cancel(self, activity: asyncio.Future[Any]) -> None:
         # Cancelled in the workflow task that scheduled it, it never reaches the server.
         self._withdrawn = self._task == workflow.info().get_current_history_length()
+        if self._entry.interrupt and not self._withdrawn:
+            self._run.feed.interrupt(self._entry)
         if not (workflow.time() >= self._first_time_out and self._minds_unseen()):
             activity.cancel()
             return

@@ -27,6 +27,7 @@ class FeedLink:
         self.root = self._above.root
         self.has_entry = False
         """The feed has an entry that covers all the run's work."""
+        self._interrupted: list[Entry] = []
 
     def lineage(self, work: Entry | None) -> Lineage:
         info, committed = workflow.info(), self._loop.ledger.root.committed is not None
@@ -48,8 +49,24 @@ class FeedLink:
         if self.has_entry or not has_tree or not legacy.is_current():
             return 0
         assert root.reason is not None
-        self.has_entry, execution = True, workflow.info().run_id
-        entry = FeedEntry(reason=root.reason, execution=execution, stop_by=root.stop_by)
+        self.has_entry = True
+        return self._signal(FeedEntry(reason=root.reason, stop_by=root.stop_by))
+
+    def interrupt(self, step: Entry) -> None:
+        """Temporal's own cancel would reach the step's worker only with a heartbeat."""
+        if not self._interrupted:
+            self._loop.urgent.append(self._write_steps)
+        self._interrupted.append(step)
+
+    def _write_steps(self) -> int:
+        steps, self._interrupted = self._interrupted, []
+        if self.has_entry and self._loop.ledger.root.committed is None:
+            return 0
+        assert steps[0].reason is not None
+        return self._signal(FeedEntry(reason=steps[0].reason, steps=[step.key for step in steps]))
+
+    def _signal(self, entry: FeedEntry) -> int:
+        entry.execution = workflow.info().run_id
         feed = workflow.get_external_workflow_handle(names.feed_id(self._loop.task_queue))
         self._loop.follow(feed.signal(names.FEED_ENTRY, entry.plain()))
         return 1000

@@ -1,5 +1,6 @@
 """Sees every call to Temporal that a workflow makes, and picks out those of a delegation's code."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from temporalio.worker import (
 
 from countermand.model import names
 from countermand.saga import attempts, scopes
+from countermand.saga.declared_steps import Declaration
 from countermand.saga.raw_calls import RawCall
 from countermand.saga.workflow import DelegationWorkflow
 
@@ -38,14 +40,10 @@ class _Outbound(WorkflowOutboundInterceptor):
     def start_activity(self, input: StartActivityInput) -> Any:
         if step := attempts.starting.get():
             return self.next.start_activity(step.prepare(input))
-        if call := _open_activity(input):
-            return call.start_activity(input, self.next.start_activity)
-        return self.next.start_activity(input)
+        return _start_activity(input, self.next.start_activity)
 
     def start_local_activity(self, input: StartLocalActivityInput) -> Any:
-        if call := _open_activity(input):
-            return call.start_activity(input, self.next.start_local_activity)
-        return self.next.start_local_activity(input)
+        return _start_activity(input, self.next.start_local_activity)
 
     async def start_child_workflow(self, input: StartChildWorkflowInput) -> Any:
         fields = {"raw": "workflow", "run_id": input.id}
@@ -65,14 +63,21 @@ class _Outbound(WorkflowOutboundInterceptor):
         return await self.next.start_nexus_operation(input)
 
 
-def _open_activity(input: StartActivityInput | StartLocalActivityInput) -> RawCall | None:
-    timeout = input.start_to_close_timeout or input.schedule_to_close_timeout
+def _start_activity(start: attempts.Start, send: Callable[[attempts.Start], Any]) -> Any:
+    if _is_the_users(start.activity) and (declaration := Declaration.of(start.activity)):
+        return declaration.start(start, send)
+    timeout = start.start_to_close_timeout or start.schedule_to_close_timeout
     seconds = timeout.total_seconds() if timeout else None
-    return _open(input.activity, input.cancellation_type.name, raw="activity", timeout=seconds)
+    call = _open(start.activity, start.cancellation_type.name, raw="activity", timeout=seconds)
+    return call.start_activity(start, send) if call else send(start)
+
+
+def _is_the_users(name: str) -> bool:
+    return not (scopes.in_library.get() or name.startswith(names.PREFIX))
 
 
 def _open(name: str, cancellation: str, **fields: Any) -> RawCall | None:
-    if scopes.in_library.get() or name.startswith(names.PREFIX):
+    if not _is_the_users(name):
         return None
     instance = workflow.instance()
     if not isinstance(instance, DelegationWorkflow) or instance.run_state.root.phase == "starting":

@@ -14,6 +14,7 @@ from temporalio import workflow
 from temporalio.exceptions import CancelledError, NexusOperationError, TimeoutError
 
 from countermand.model import limits, names
+from countermand.model.calls import OnStepCancel
 from countermand.model.entry import Entry
 from countermand.model.errors import describe
 from countermand.model.messages import SUPERSEDED, WorkflowEnd
@@ -68,7 +69,7 @@ class RawCall:
         """None if the run keeps no account of such calls. One that may not start is `unsent`."""
         if not legacy.is_current():
             return None
-        scope = _scope_for(run)
+        scope = scope_for(run)
         is_clean_up = scope.reason is not None and (scope.told or scope.key in run.scopes.aware)
         if is_clean_up:
             fields.setdefault("on_cancel", "finish")
@@ -84,11 +85,13 @@ class RawCall:
             run.ledger.move(entry, "unsent")
         return cls(run, scope, entry, cancellation)
 
-    def start_activity(self, start: Start, send: Callable[[Start], Any]) -> Any:
+    def start_activity(
+        self, start: Start, send: Callable[[Start], Any], on_cancel: OnStepCancel | None = None
+    ) -> Any:
         run, entry = self._run, self.entry
         if not entry.live:
             return self._refuse(self._result)
-        attempts = Attempts(run, entry)
+        attempts = Attempts(run, entry, on_cancel)
         start = replace(
             start,
             activity_id=start.activity_id or activity_id(entry),
@@ -110,10 +113,14 @@ class RawCall:
                 self._cancelled |= was_stopped(error)
             else:
                 run.ledger.move(entry, "completed")
+            await self._activity_ended(end)
             self._pass_on(end, self._result)
 
         self._run_beside(watch())
         return self._result
+
+    async def _activity_ended(self, end: asyncio.Future[Any]) -> None:
+        """The ledger has its end, and the code that awaits it does not yet."""
 
     async def start_other(self, send: Callable[[], Awaitable[Any]]) -> Any:
         """A child workflow or a Nexus operation, which has a handle only once it has started."""
@@ -235,7 +242,7 @@ def _is_open(run: RunState, scope: Entry) -> bool:
     return workflow.time() < (scope.stop_by or 0) and run.ledger.is_unwinding(scope)
 
 
-def _scope_for(run: RunState) -> Entry:
+def scope_for(run: RunState) -> Entry:
     """A task that outlives the branch that made it works for the scope around that branch."""
     scope = run.scope()
     for above in run.ledger.ancestors(scope):

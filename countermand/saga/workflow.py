@@ -263,6 +263,16 @@ class DelegationWorkflow:
         task.result()
 
 
+def current_saga() -> Saga:
+    """The Saga of the delegation whose code is running, for a tool that was not given it."""
+    instance = workflow.instance() if workflow.in_workflow() else None
+    if not isinstance(instance, DelegationWorkflow):
+        raise UsageError(
+            "current_saga() is for a delegation's own code; in an activity, use current_step()"
+        )
+    return Saga(instance.run_state)
+
+
 async def store_part(run: RunState, snapshot: Snapshot) -> None:
     """Move large parts to the store, and leave references in their place."""
     for chunks in snapshot.output.values():

@@ -17,7 +17,7 @@ def step_key() -> str:
     Its undo finds the same in `Undo.step_key`. Inside an undo, this gives the undo's own key.
     """
     if not activity.in_activity():
-        raise UsageError("step_key() is for use inside an activity")
+        raise UsageError("step_key() and current_step() are for use inside an activity")
     return activity.info().activity_id
 
 

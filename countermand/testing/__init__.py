@@ -1,4 +1,7 @@
-"""Simulated agents, a local Temporal and the cancel explorer. Needs the `testing` extra."""
+"""Simulated agents and models, a local Temporal and the cancel explorer.
+
+It needs the `testing` extra.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,6 +13,7 @@ if TYPE_CHECKING:
     from countermand.testing.conformance import check_adapter
     from countermand.testing.explorer.points import BrokenPoint, Exploration
     from countermand.testing.explorer.search import explore
+    from countermand.testing.model import ScriptedModel, Turn
 
 _HOMES = {
     "local_temporal": "countermand.ops.local_server",
@@ -18,6 +22,8 @@ _HOMES = {
     "SimulatedACPAgent": "countermand.testing.acp",
     "BrokenPoint": "countermand.testing.explorer.points",
     "Exploration": "countermand.testing.explorer.points",
+    "ScriptedModel": "countermand.testing.model",
+    "Turn": "countermand.testing.model",
     "check_adapter": "countermand.testing.conformance",
     "explore": "countermand.testing.explorer.search",
 }
@@ -26,8 +32,10 @@ __all__ = [
     "Behaviour",
     "BrokenPoint",
     "Exploration",
+    "ScriptedModel",
     "SimulatedACPAgent",
     "SimulatedAgent",
+    "Turn",
     "check_adapter",
     "explore",
     "local_temporal",

@@ -13,7 +13,6 @@ from countermand.model.messages import Batch
 from countermand.settings.config import Config
 from countermand.step.context import heartbeats
 from countermand.worker.agent_batch import AgentBatch, Shared
-from countermand.worker.report_buffer import ReportBuffer
 from countermand.worker.state import WorkerState
 
 
@@ -25,7 +24,7 @@ class AgentActivities:
         self._shared = Shared(
             self._agent, state.own_queue, state.registry, state.blocks, state.early_stops
         )
-        self._buffers: dict[str, ReportBuffer] = {}
+        self._buffers = state.buffers
 
     def all(self) -> list[Callable[..., Any]]:
         return [self.attend, self.stop, self.tell]
@@ -67,13 +66,8 @@ class AgentActivities:
         run, execution = info.workflow_id or "", info.workflow_run_id or ""
         if batch.owner is not None:
             run, execution = batch.owner.run, batch.owner.execution
-        if execution not in self._buffers:
-            self._buffers[execution] = ReportBuffer(activity.client(), run, execution)
-        buffer = self._buffers[execution]
-        buffer.join(batch)
-        try:
+        with self._buffers.of(run, execution) as buffer:
+            buffer.learn(batch.flushes, batch.history_bytes)
+            if batch.unwinding:
+                buffer.stopping.set()
             yield AgentBatch(batch, self._shared, buffer)
-        finally:
-            buffer.users -= 1
-            if not buffer.users:
-                del self._buffers[execution]

@@ -69,6 +69,9 @@ class AgentBatch:
         self._keep: Callable[[_Progress], bool] = lambda progress: True
         self._abandoned = False
         self._for_another = batch.owner is not None
+        self._began = time.monotonic()
+        self._named_late = False
+        """The run may have given a send up and closed, and the activity's result would be lost."""
 
     async def attend(self) -> list[Report]:
         """Never ends as cancelled: the workflow takes that to mean that nothing was sent."""
@@ -110,7 +113,7 @@ class AgentBatch:
 
     async def _final_reports(self, read_back: bool) -> list[Report]:
         async def rest() -> list[Report]:
-            if self._abandoned or self._for_another:
+            if self._abandoned or self._for_another or self._named_late:
                 await self._buffer.flush()
             return await self._buffer.take({each.job.call.key for each in self._jobs}, read_back)
 
@@ -292,6 +295,7 @@ class AgentBatch:
         report.protocol = agent.protocol if agent else None
         report.holder = self._shared.holder if report.local else None
         named = report.task_id not in (None, progress.task_id)
+        self._named_late |= named and time.monotonic() - self._began > winddown.LEAST_GRACE / 2
         progress.task_id = report.task_id or progress.task_id
         progress.context_id = report.context_id or progress.context_id
         news = named or report.fault or report.local or report.state not in (None, "working")

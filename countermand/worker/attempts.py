@@ -1,12 +1,12 @@
-"""Ends a step's attempt at its time-out, and tells the run of one that nobody saw end.
+"""Ends a step's attempt at a cancel or its time-out, and reports one that nobody saw end.
 
 Temporal only stops waiting for an attempt that times out. Left alone, it would go on working.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -28,8 +28,9 @@ from countermand.client.rpc import follow_up_id, is_gone
 from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.messages import Execution, StepHeader
-from countermand.worker.registry import KnownCancel, LiveWork, Registry
+from countermand.worker.registry import KnownCancel, LiveWork, step_name
 from countermand.worker.state import WorkerState
+from countermand.worker.step_reports import StepReports
 
 _TIMED_OUT = "activity StartToClose timeout"
 
@@ -43,35 +44,45 @@ class AttemptInterceptor(Interceptor):
         self.state = state
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return _Attempt(next, self._client, self.state.registry)
+        return _Attempt(next, self._client, self.state)
 
 
 class _Heartbeats(ActivityOutboundInterceptor):
-    def __init__(self, next: ActivityOutboundInterceptor, attempt: "_Attempt") -> None:
+    def __init__(self, next: ActivityOutboundInterceptor, then: Callable[[], object]) -> None:
         super().__init__(next)
-        self._attempt = attempt
+        self._then = then
+        self.muted = False
+        self.details: Sequence[Any] | None = None
+        """Those of the latest heartbeat, if there has been one."""
 
     def heartbeat(self, *details: Any) -> None:
-        super().heartbeat(*details)
-        self._attempt.heartbeats = True
-        self._attempt.stop_if_cancelled()
+        if not self.muted:
+            super().heartbeat(*details)
+            self.details = details
+            self._then()
+
+    async def keep_beating(self) -> None:
+        info = activity.info()
+        while info.heartbeat_timeout:
+            await asyncio.sleep(min(info.heartbeat_timeout.total_seconds() / 4, 2.5))
+            self.heartbeat(*(info.heartbeat_details if self.details is None else self.details))
 
 
 class _Attempt(ActivityInboundInterceptor):
     def __init__(
-        self, next: ActivityInboundInterceptor, client: Client, registry: Registry
+        self, next: ActivityInboundInterceptor, client: Client, state: WorkerState
     ) -> None:
         super().__init__(next)
         self._client = client
-        self._registry = registry
-        self.heartbeats = False
-        """An attempt that does is taken to be ready for a cancel, as in Temporal."""
+        self._state = state
+        self._interruptible = False
         self._live: LiveWork | None = None
         self._cancel: Callable[[], object] = lambda: None
         self._stopped = False
 
     def init(self, outbound: ActivityOutboundInterceptor) -> None:
-        super().init(_Heartbeats(outbound, self))
+        self._heartbeats = _Heartbeats(outbound, self._stop_if_cancelled)
+        super().init(self._heartbeats)
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         if names.STEP not in input.headers:
@@ -83,8 +94,11 @@ class _Attempt(ActivityInboundInterceptor):
             await self._report_unseen(step)
         if step.lineage is None or info.is_local:
             return await self._attempt(step, input)
-        self._cancel = canceller(self.next)
-        with self._registry.track(step.lineage, self.stop_if_cancelled) as self._live:
+        self._cancel, self._interruptible = canceller(self.next), step.on_cancel == "interrupt"
+        # A framework may heartbeat for a tool, which must not be cut off for that.
+        self._heartbeats.muted = step.on_cancel == "wait" and not info.heartbeat_timeout
+        name = step_name(info.workflow_run_id or "", step.key)
+        with self._state.registry.track(step.lineage, self._stop_if_cancelled, name) as self._live:
             try:
                 if self._live.heard is not None:
                     raise _stopped(names.STOPPED if is_retry else names.NOT_BEGUN)
@@ -96,8 +110,13 @@ class _Attempt(ActivityInboundInterceptor):
             finally:
                 await asyncio.shield(self._bring_cancel(step, self._live.heard))
 
-    def stop_if_cancelled(self) -> None:
-        if self._live and self._live.heard and self.heartbeats and not self._stopped:
+    def _heard_cancel(self) -> bool:
+        return self._live is not None and self._live.heard is not None
+
+    def _stop_if_cancelled(self) -> None:
+        """An attempt that heartbeats is taken to be ready for a cancel, as in Temporal."""
+        is_ready = self._interruptible or self._heartbeats.details is not None
+        if is_ready and self._heard_cancel() and not self._stopped:
             self._stopped = True
             self._cancel()
 
@@ -113,13 +132,24 @@ class _Attempt(ActivityInboundInterceptor):
                     raise
 
     async def _attempt(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
-        if step.has_undo:
-            return await self._within(step.timeout, input)
-        overrun = asyncio.create_task(self._report_overrun(step))
+        info, context = activity.info(), copy_context()
+        helpers = [] if step.has_undo else [asyncio.create_task(self._report_overrun(step))]
+        if self._interruptible:
+            helpers.append(asyncio.create_task(self._heartbeats.keep_beating()))
+
+        def is_cancelled() -> bool:
+            return self._heard_cancel() or context.copy().run(activity.is_cancelled)
+
         try:
-            return await self._within(step.timeout, input)
+            with self._state.buffers.of(
+                info.workflow_id or "", info.workflow_run_id or ""
+            ) as buffer:
+                buffer.learn(step.flushes, step.history_bytes)
+                async with StepReports(self._client, step, buffer, is_cancelled).relayed():
+                    return await self._within(step.timeout, input)
         finally:
-            overrun.cancel()
+            for helper in helpers:
+                helper.cancel()
 
     async def _within(self, timeout: float | None, input: ExecuteActivityInput) -> Any:
         _track_threads(asyncio.get_running_loop())

@@ -1,4 +1,4 @@
-"""Finds the delegations, activities and adapters in modules and packages."""
+"""Finds the delegations, activities, adapters and Temporal plugins in modules and packages."""
 
 import importlib
 import inspect
@@ -12,12 +12,16 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, TypeGuard
 
+from temporalio import client, worker
+
 from countermand.adapters import Adapter
+from countermand.model import names
 from countermand.model.errors import UsageError, describe
 from countermand.saga.delegation import Delegation
 from countermand.saga.work.step import activity_name
 
-Source = str | ModuleType | Delegation[Any, Any] | Callable[..., Any]
+Plugin = client.Plugin | worker.Plugin
+Source = str | ModuleType | Delegation[Any, Any] | Callable[..., Any] | Plugin
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -28,6 +32,15 @@ class Found:
     activities: dict[str, Callable[..., Any]] = field(default_factory=dict)
     adapters: dict[str, type[Adapter]] = field(default_factory=dict)
     modules: dict[str, ModuleType] = field(default_factory=dict)
+    plugins: list[Plugin] = field(default_factory=list)
+
+    @property
+    def client_plugins(self) -> list[client.Plugin]:
+        return [each for each in self.plugins if isinstance(each, client.Plugin)]
+
+    @property
+    def worker_plugins(self) -> list[worker.Plugin]:
+        return [each for each in self.plugins if isinstance(each, worker.Plugin)]
 
     def add(self, value: object) -> None:
         if isinstance(value, Delegation):
@@ -35,6 +48,9 @@ class Found:
             self.scan(sys.modules.get(value.function.__module__))
         elif _is_adapter(value):
             _keep(self.adapters, "adapters", value.kind, value)
+        elif isinstance(value, Plugin):
+            is_ours = isinstance(value, worker.Plugin) and value.name() == names.PLUGIN
+            self.plugins += [] if is_ours or value in self.plugins else [value]
         elif callable(value) and (name := activity_name(value)) is not None:
             _keep(self.activities, "activities", name, value)
 
@@ -46,6 +62,9 @@ class Found:
         for value in list(vars(module).values()):
             if isinstance(value, Delegation) or inspect.isroutine(value) or _is_adapter(value):
                 self.add(value)
+            for each in value if type(value) in (list, tuple) else [value]:
+                if isinstance(each, Plugin):
+                    self.add(each)
             home = inspect.getmodule(value) if inspect.isfunction(value) else value
             if isinstance(home, ModuleType) and self._is_the_users(home, beside=module):
                 self.scan(home)
@@ -69,11 +88,13 @@ def discover(sources: Iterable[Source]) -> Found:
         if isinstance(source, str | ModuleType):
             for module in _with_submodules(load(source) if isinstance(source, str) else source):
                 found.scan(module)
-        elif isinstance(source, Delegation) or activity_name(source) or _is_adapter(source):
+        elif (
+            isinstance(source, Delegation | Plugin) or activity_name(source) or _is_adapter(source)
+        ):
             found.add(source)
         else:
             raise UsageError(
-                f"{source!r} is no module, delegation, activity or adapter with a kind"
+                f"{source!r} is no module, delegation, activity, plugin or adapter with a kind"
             )
     return found
 

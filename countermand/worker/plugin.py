@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -71,13 +73,24 @@ class CountermandPlugin(SimplePlugin):
         config: settings.ConfigSource = None,
         adapters: Sequence[type[Adapter]] = (),
     ) -> None:
-        super().__init__("countermand")
+        super().__init__(names.PLUGIN)
         self._sources = (*sources, *adapters)
         self._config = settings.load(config)
 
     def configure_client(self, config: ClientConfig) -> ClientConfig:
-        config["data_converter"] = extend(config["data_converter"], self._config)
+        config["data_converter"] = self._extend(config["data_converter"], config.get("plugins"))
         return config
+
+    def _extend(self, converter: DataConverter, plugins: Sequence[object] | None) -> DataConverter:
+        """A later plugin that brings a payload converter may refuse to replace ours."""
+        later = list(itertools.dropwhile(lambda each: each is not self, plugins or ()))[1:]
+        extended = extend(converter, self._config)
+        for plugin in later:
+            theirs = getattr(plugin, "data_converter", None)
+            theirs = theirs(converter) if callable(theirs) else theirs
+            if theirs and theirs.payload_converter_class is not converter.payload_converter_class:
+                return replace(extended, payload_converter_class=converter.payload_converter_class)
+        return extended
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         self._config.check_agents()
@@ -205,6 +218,7 @@ def _side_worker(
         task_queue=task_queue,
         activities=activities,
         workflows=workflows,
+        workflow_runner=main["workflow_runner"],
         max_cached_workflows=0,
         workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
         interceptors=main["interceptors"],

@@ -42,6 +42,8 @@ class KnownCancel:
 class LiveWork:
     lineage: Lineage
     on_cancel: Callable[[], object]
+    step: str | None = None
+    """The name by which an entry for some of a run's steps knows it."""
     heard: KnownCancel | None = None
 
 
@@ -50,23 +52,27 @@ class Registry:
         self._client = client
         self._feed = FeedReader(client, task_queue)
         self._live: defaultdict[str, dict[LiveWork, None]] = defaultdict(dict)
-        """By the execution of each run whose cancel would reach it."""
+        """By the execution of each run whose cancel would reach it, and a step by its own name."""
         self._entries: dict[str, tuple[FeedEntry, float]] = {}
         self._bulk: list[BulkCancel] = []
 
     @contextlib.contextmanager
-    def track(self, lineage: Lineage, on_cancel: Callable[[], object]) -> Iterator[LiveWork]:
+    def track(
+        self, lineage: Lineage, on_cancel: Callable[[], object], step: str | None = None
+    ) -> Iterator[LiveWork]:
         """`on_cancel` is called once, if a cancel comes. An earlier one is in `heard` already."""
-        work = LiveWork(lineage, on_cancel, self._heard(lineage))
-        for run in lineage.runs:
-            self._live[run.execution][work] = None
+        work = LiveWork(lineage, on_cancel, step)
+        work.heard = self._heard(work)
+        names = [run.execution for run in lineage.runs] + ([step] if step else [])
+        for name in names:
+            self._live[name][work] = None
         try:
             yield work
         finally:
-            for run in lineage.runs:
-                del self._live[run.execution][work]
-                if not self._live[run.execution]:
-                    del self._live[run.execution]
+            for name in names:
+                del self._live[name][work]
+                if not self._live[name]:
+                    del self._live[name]
 
     def bulk_cancel_of(self, root: RootRun) -> BulkCancel | None:
         since = time.time() - _BULK_SECONDS
@@ -115,16 +121,24 @@ class Registry:
             self._bulk = [each for each in (*self._bulk, entry.bulk) if each.time > since]
             named = [work for works in self._live.values() for work in works]
         elif entry.execution is not None:
-            self._entries.setdefault(entry.execution, (entry, written))
-            if len(self._entries) > _REMEMBERED:
+            for name in [step_name(entry.execution, key) for key in entry.steps] or [
+                entry.execution
+            ]:
+                self._entries.setdefault(name, (entry, written))
+                named += self._live.get(name, ())
+            while len(self._entries) > _REMEMBERED:
                 del self._entries[next(iter(self._entries))]
-            named = [*self._live.get(entry.execution, ())]
         for work in named:
-            if work.heard is None and (heard := self._heard(work.lineage)):
+            if work.heard is None and (heard := self._heard(work)):
                 work.heard = heard
                 work.on_cancel()
 
-    def _heard(self, lineage: Lineage) -> KnownCancel | None:
+    def _heard(self, work: LiveWork) -> KnownCancel | None:
+        lineage = work.lineage
+        if work.step is not None and work.step in self._entries:
+            entry, written = self._entries[work.step]
+            cancel = AncestorCancel(reason=entry.reason, stop_by=written, time=written)
+            return KnownCancel(cancel, is_bulk=False, is_own=True)
         for run in reversed(lineage.runs):
             if run.execution in self._entries:
                 return _heard(lineage, run, *self._entries[run.execution])
@@ -132,6 +146,11 @@ class Registry:
             entry = FeedEntry(reason=bulk.reason, bulk=bulk)
             return _heard(lineage, lineage.runs[0], entry, bulk.time)
         return None
+
+
+def step_name(execution: str, key: str) -> str:
+    """A key alone would not do, for a run that is reset keeps the keys of its earlier steps."""
+    return f"{execution}/{key}"
 
 
 def _heard(lineage: Lineage, run: Ancestor, entry: FeedEntry, written: float) -> KnownCancel:

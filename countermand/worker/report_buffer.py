@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Collection
+from collections import Counter
+from collections.abc import Awaitable, Collection, Iterator
+from contextlib import contextmanager
 
 from temporalio.client import Client
 from temporalio.service import RPCError
@@ -11,7 +13,6 @@ from countermand.client.rpc import follow_up_id, is_gone
 from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.errors import describe
-from countermand.model.messages import Batch
 from countermand.model.transcript import coalesce
 from countermand.settings.converter import bypassing_store, storing_over, with_converter
 
@@ -28,7 +29,6 @@ logger = logging.getLogger(__name__)
 
 class ReportBuffer:
     def __init__(self, client: Client, run: str, execution: str) -> None:
-        self.users = 0
         self.closed = False
         """The run has closed, so reports go to its follow-up."""
         self.stopping = asyncio.Event()
@@ -45,12 +45,10 @@ class ReportBuffer:
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def join(self, batch: Batch) -> None:
-        self.users += 1
-        if batch.unwinding:
-            self.stopping.set()
-        self._flushes = max(self._flushes, batch.flushes)
-        self._history_bytes = max(self._history_bytes, batch.history_bytes)
+    def learn(self, flushes: int, history_bytes: int) -> None:
+        """The run's own counts, which include what other workers have sent."""
+        self._flushes = max(self._flushes, flushes)
+        self._history_bytes = max(self._history_bytes, history_bytes)
 
     def put(self, report: Report, within: float | None = None) -> None:
         """Send it `within` so many seconds; by default, with the next flush of output."""
@@ -100,7 +98,7 @@ class ReportBuffer:
                 self._pending[:0] = reports
                 self._send_in(1)
             else:
-                self._flushes += any(report.chunks or report.progress for report in reports)
+                self._flushes += any(report.has_output for report in reports)
                 self._history_bytes += _weight(reports)
 
     @property
@@ -151,6 +149,27 @@ class ReportBuffer:
             if not await _delivered(client.get_workflow_handle(id).signal(names.REPORTS, plain)):
                 # There may be a follow-up by the next flush, and output must reach it with no gap.
                 self._pending[:0] = reports
+
+
+class ReportBuffers:
+    """One buffer for each run, shared by all that this worker does for it."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._buffers: dict[str, ReportBuffer] = {}
+        self._users: Counter[str] = Counter()
+
+    @contextmanager
+    def of(self, run: str, execution: str) -> Iterator[ReportBuffer]:
+        if execution not in self._buffers:
+            self._buffers[execution] = ReportBuffer(self._client, run, execution)
+        self._users[execution] += 1
+        try:
+            yield self._buffers[execution]
+        finally:
+            self._users[execution] -= 1
+            if not self._users[execution]:
+                del self._users[execution], self._buffers[execution]
 
 
 async def _delivered(signal: Awaitable[None]) -> bool:

@@ -7,19 +7,20 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+from temporalio import client as temporal
 from temporalio.worker import Worker
 
 from countermand.adapters import Adapter
-from countermand.client.client import Client, connect
+from countermand.client.client import Client, connect_temporal
 from countermand.model.errors import CountermandError, UsageError
 from countermand.saga.definition import catch_all
-from countermand.settings.config import ConfigSource
+from countermand.settings.config import ConfigSource, load
 from countermand.worker import logs
-from countermand.worker.discovery import Source, discover
+from countermand.worker.discovery import Plugin, Source, discover
 from countermand.worker.plugin import CountermandPlugin
 
 DRAIN = 30.0
@@ -32,14 +33,17 @@ def serve(
     task_queue: str | None = None,
     config: ConfigSource = None,
     adapters: Sequence[type[Adapter]] = (),
+    plugins: Sequence[Plugin] = (),
 ) -> None:
-    """Be a worker for these modules, packages or delegations, until SIGTERM or Ctrl-C."""
+    """Be a worker for these modules, packages or delegations, until SIGTERM or Ctrl-C.
+
+    It uses the Temporal plugins that those modules hold, as well as `plugins`.
+    """
+    served = [*plugins, *sources, *adapters]
 
     async def main() -> None:
         logs.configure(metrics=os.environ.get(logs.METRICS_VARIABLE))
-        await serve_until_stopped(
-            await connect(task_queue=task_queue, config=config), [*sources, *adapters]
-        )
+        await serve_until_stopped(await connect_for(served, task_queue, config), served)
 
     gc.set_threshold(50_000)
     try:
@@ -47,6 +51,17 @@ def serve(
     except CountermandError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+async def connect_for(
+    sources: Sequence[Source],
+    task_queue: str | None,
+    config: ConfigSource,
+    connect: Callable[..., Awaitable[temporal.Client]] = connect_temporal,
+) -> Client:
+    """The client for a worker of these sources, whose plugins may set the data converter."""
+    settings, plugins = load(config), discover(sources).client_plugins
+    return Client(await connect(plugins=plugins), task_queue=task_queue, config=settings)
 
 
 async def serve_until_stopped(
@@ -78,7 +93,10 @@ async def running(
     worker = Worker(
         client.temporal,
         task_queue=client.task_queue,
-        plugins=[CountermandPlugin(*sources, config=client.config)],
+        plugins=[
+            *discover(sources).worker_plugins,
+            CountermandPlugin(*sources, config=client.config),
+        ],
         graceful_shutdown_timeout=timedelta(seconds=drain),
         plugin_shutdown_timeout=None,
         **options,

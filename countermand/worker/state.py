@@ -19,6 +19,7 @@ from countermand.worker.blocks import KnownBlocks
 from countermand.worker.early_stops import EarlyStops
 from countermand.worker.leases import Leases
 from countermand.worker.registry import Registry
+from countermand.worker.report_buffer import ReportBuffers
 
 _CATCH_UP = 3.0
 _FEED_LAG = 0.05
@@ -35,6 +36,7 @@ class WorkerState:
         self.blocks = KnownBlocks(client, task_queue, self.registry)
         self.leases = Leases(client, task_queue, self.own_queue)
         self.early_stops = EarlyStops()
+        self.buffers = ReportBuffers(client)
 
     def control_activities(self) -> list[Callable[..., Any]]:
         return [self.blocks.check, self.leases.end_leases, self.cancel_matching]

@@ -73,6 +73,17 @@ async def test_a_send_with_no_reply_is_unconfirmed_until_the_reply_comes(fleet, 
     assert not agent.working and book.log == ["+hold", "-hold", "-seat"]
 
 
+async def test_a_late_reply_that_ends_the_task_reaches_the_follow_up(fleet, agent, book):
+    agent.behaviour, agent.listing = Behaviour(reply="late", reply_delay=600, chunks=0), False
+    run = await fleet.start(booking, grace=1)
+    await agent.wait_for("started")
+    await run.cancel()
+    assert not (await run.outcome()).clean
+    agent.reply_now()
+    await shown(run, lambda outcome: outcome.clean)
+    assert book.log == ["+hold", "-hold", "-seat"]
+
+
 async def test_a_task_that_says_canceled_and_works_on_is_not_clean(fleet, agent, book):
     agent.behaviour = Behaviour(then="wait", on_cancel="keep-working")
     run = await fleet.start(booking, grace=3)

@@ -13,7 +13,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 import countermand
-from countermand.worker.serve import running
+from countermand.worker.serve import connect_for, running
 
 ROOT = Path(__file__).parents[2]
 
@@ -131,7 +131,8 @@ class Fleet:
     @contextlib.asynccontextmanager
     async def serving(self, *sources, **options):
         self._serving = True
-        async with running(await self._connect(), sources, **options) as worker:
+        client = await connect_for(sources, self.queue, self.config_file, self.temporal.connect)
+        async with running(client, sources, **options) as worker:
             yield worker
 
     async def start(self, delegation, input=None, **options):

@@ -3,25 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from countermand.model.durations import Duration
-from countermand.model.errors import UsageError, describe
+from countermand.model.errors import UsageError
 from countermand.model.names import check_name
 from countermand.model.outcome import reply_of
-from countermand.model.values import Part, Reply, as_parts, portable
+from countermand.model.values import Reply, checked_parts, portable
 from countermand.saga.state import RunState
 from countermand.saga.work.base import Work
 from countermand.saga.work.step import undo_fields
-
-
-def checked_parts(what: str, value: object) -> list[Part]:
-    try:
-        parts = as_parts(value)
-        to_json(parts)
-    except Exception as error:
-        raise UsageError(f"{what} must be text, JSON data or parts: {describe(error)}") from None
-    return parts
 
 
 class TaskWork(Work[Reply]):

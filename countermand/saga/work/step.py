@@ -13,9 +13,11 @@ from temporalio import workflow
 from temporalio.api.common.v1 import RetryPolicy as RetryPolicyMessage
 from temporalio.common import RawValue, RetryPolicy
 
+from countermand.model.calls import OnStepCancel
 from countermand.model.durations import Duration
 from countermand.model.entry import UNDO_ATTEMPTS, UNDO_TIMEOUT, Entry
 from countermand.model.errors import StepFailed, UsageError, clip, describe
+from countermand.model.ledger import Ledger
 from countermand.model.transcript import Chunk
 from countermand.model.values import Part
 from countermand.saga import payloads
@@ -60,6 +62,12 @@ def signature(activity: Callable[..., Any]) -> Signature:
     )
 
 
+def try_undo(undo: Callable[..., Any], input: Any, result: Any) -> None:
+    """Raise unless `undo` could be called with these values."""
+    trial = {"input": input, "result": result, "step_key": "", "reason": {"code": ""}}
+    payloads.unpack(payloads.pack(trial), signature(undo).arguments[0])
+
+
 def undo_fields(
     undo: Callable[..., Any] | None,
     argument: Callable[[], Any],
@@ -75,9 +83,7 @@ def undo_fields(
     if attempts is not None and not (isinstance(attempts, int) and 1 <= attempts <= 1000):
         raise UsageError(f"undo_attempts must be between 1 and 1000, not {attempts!r}")
     try:
-        value = argument()
-        trial = {"input": value, "result": None, "step_key": "", "reason": {"code": ""}}
-        payloads.unpack(payloads.pack(trial), takes.arguments[0])
+        try_undo(undo, value := argument(), None)
     except Exception as error:
         raise UsageError(f"the undo {takes.name} cannot take this: {describe(error)}") from None
     return {
@@ -88,6 +94,17 @@ def undo_fields(
     }
 
 
+def cancel_fields(
+    name: str, on_cancel: OnStepCancel, undo: object, irreversible: bool
+) -> dict[str, Any]:
+    """What the ledger keeps of a step's `on_cancel`."""
+    if on_cancel not in typing.get_args(OnStepCancel):
+        raise UsageError(f"a step's on_cancel is 'wait' or 'interrupt', not {on_cancel!r}")
+    if undo is not None and irreversible:
+        raise UsageError(f"{name} cannot both have an undo and be irreversible")
+    return {"interrupt": True} if on_cancel == "interrupt" else {}
+
+
 def pack_argument(what: str, value: object, hint: Any) -> RawValue:
     try:
         raw = payloads.pack(value)
@@ -95,6 +112,22 @@ def pack_argument(what: str, value: object, hint: Any) -> RawValue:
     except Exception as error:
         raise UsageError(f"{what} cannot take this input: {describe(error)}") from None
     return raw
+
+
+def refuse_in_contest(run: RunState, scope: Entry, name: str) -> None:
+    if run.is_contender(scope):
+        raise UsageError(
+            f"{name} is irreversible, so it cannot be part of a race or a quorum, "
+            "whose losers are undone; run it once the winner is known"
+        )
+
+
+def keep_result(ledger: Ledger, step: Entry, result: Any) -> None:
+    """For its undo, or as the record of what cannot be undone."""
+    if step.undo is not None:
+        ledger.change(step, result=result)
+    elif step.irreversible:
+        ledger.publish(step, Chunk(id=step.name, parts=[Part(data=result)], complete=True))
 
 
 class StepWork(Work[T]):
@@ -113,6 +146,7 @@ class StepWork(Work[T]):
         timeout: Duration | None = None,
         heartbeat_timeout: Duration | None = None,
         retry_policy: RetryPolicy | None = None,
+        on_cancel: OnStepCancel = "wait",
         **fields: Any,
     ) -> None:
         self._takes = takes = signature(activity)
@@ -122,8 +156,7 @@ class StepWork(Work[T]):
                 f"{takes.name} takes {takes.required} arguments, and a step gave it {given}; "
                 "a step passes at most one, so put several in a model"
             )
-        if undo is not None and fields.get("irreversible"):
-            raise UsageError(f"{takes.name} cannot both have an undo and be irreversible")
+        fields |= cancel_fields(takes.name, on_cancel, undo, fields.get("irreversible", False))
         self._arguments = [pack_argument(takes.name, argument, takes.arguments[0])] if given else []
         self._heartbeat = time_limit("heartbeat_timeout", heartbeat_timeout)
         self._retries = retry_policy or STEP_RETRIES
@@ -141,16 +174,13 @@ class StepWork(Work[T]):
         )
 
     def _open(self, parent: Entry) -> None:
-        if self._fields.get("irreversible") and self._run.is_contender(parent):
-            raise UsageError(
-                f"{self._takes.name} is irreversible, so it cannot be part of a race or a quorum, "
-                "whose losers are undone; run it once the winner is known"
-            )
+        if self._fields.get("irreversible"):
+            refuse_in_contest(self._run, parent, self._takes.name)
         super()._open(parent)
 
     def _launch(self) -> int:
         run, entry = self._run, self._entry
-        self._attempts = Attempts(run, entry)
+        self._attempts = Attempts(run, entry, "interrupt" if entry.interrupt else None)
         token = starting.set(self._attempts)
         try:
             activity = run.activity(
@@ -188,11 +218,7 @@ class StepWork(Work[T]):
         except Exception as error:
             why = f"its result does not match its return type: {describe(error)}"
             self._ledger.change(entry, error=why)
-        if entry.undo is not None:
-            self._ledger.change(entry, result=result)
-        elif entry.irreversible:
-            chunk = Chunk(id=entry.name, parts=[Part(data=result)], complete=True)
-            self._ledger.publish(entry, chunk)
+        keep_result(self._ledger, entry, result)
 
     def _value(self) -> T:
         return self._result

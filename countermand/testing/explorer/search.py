@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,8 @@ from countermand.testing.explorer.points import (
     Site,
     points_at,
 )
+from countermand.worker.discovery import Plugin, Source, discover
+from countermand.worker.serve import connect_for
 
 
 async def explore(
@@ -40,6 +42,7 @@ async def explore(
     config: ConfigSource = None,
     temporal: LocalTemporal | None = None,
     timeout: Duration = 60,
+    plugins: Sequence[Plugin] = (),
 ) -> Exploration:
     """Run `delegation` with a cancel, and with a failure, at each of its points in turn.
 
@@ -59,13 +62,14 @@ async def explore(
     async with contextlib.AsyncExitStack() as stack:
         temporal = temporal or await stack.enter_async_context(local_temporal(ui_port=None))
         queue, hooks = f"explore-{uuid.uuid4().hex[:8]}", Hooks()
-        client = Client(await temporal.connect(), task_queue=queue, config=settings)
+        sources: list[Source] = [*plugins, delegation]
+        client = await connect_for(sources, queue, settings, temporal.connect)
         worker = Worker(
             client.temporal,
             task_queue=queue,
             activities=[hooks.gate],
             interceptors=[hooks],
-            plugins=[HookedPlugin(hooks, delegation, settings)],
+            plugins=[*discover(sources).worker_plugins, HookedPlugin(hooks, delegation, settings)],
             plugin_shutdown_timeout=None,
         )
         await stack.enter_async_context(worker)

@@ -1,4 +1,4 @@
-"""Agno's rules, on the simulated agent. interop/a2a holds the same against the real one."""
+"""Agno's rules, on the simulated agent. dev/interop/a2a holds the same against the real one."""
 
 import pytest
 

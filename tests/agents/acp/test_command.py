@@ -15,7 +15,8 @@ TARGET = "tests.agents.acp.plays:errand"
 async def test_stdout_is_the_protocols_and_sigterm_cancels_and_reports(
     fleet, book, agent, tmp_path
 ):
-    noisy = "import os; print('hello'); os.write(1, b'there')\nfrom tests.agents.acp.plays import errand"
+    noisy = "import os; print('hello'); os.write(1, b'there')\n"
+    noisy += "from tests.agents.acp.plays import errand"
     (tmp_path / "noisy.py").write_text(noisy)
     process = await fleet.process("acp", "noisy:errand", cwd=tmp_path, stdin=subprocess.PIPE)
     await fleet.serve(errand)

@@ -1,0 +1,133 @@
+"""`Saga.as_step`: makes steps of the activities that other code, such as a framework's, starts."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import replace
+from datetime import timedelta
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from countermand.model import limits
+from countermand.model.calls import OnStepCancel
+from countermand.model.durations import Duration
+from countermand.model.errors import UsageError, clip
+from countermand.model.messages import DEPENDENCY_FAILED
+from countermand.model.names import check_name
+from countermand.model.values import Reason, portable
+from countermand.saga import payloads
+from countermand.saga.attempts import Start
+from countermand.saga.raw_calls import RawCall, scope_for
+from countermand.saga.state import RunState
+from countermand.saga.work import step
+from countermand.saga.work.base import time_limit
+
+_in_force: ContextVar[tuple["Declaration", ...]] = ContextVar("countermand.declared", default=())
+
+
+class Declaration:
+    def __init__(
+        self,
+        run: RunState,
+        name: str,
+        matching: str,
+        *,
+        input: Any = None,
+        undo: Callable[..., Any] | None = None,
+        undo_timeout: Duration | None = None,
+        undo_attempts: int | None = None,
+        timeout: Duration | None = None,
+        on_cancel: OnStepCancel = "wait",
+        **fields: Any,
+    ) -> None:
+        def as_json() -> Any:
+            return portable(to_jsonable_python(input))
+
+        self._run, self._matching = run, matching
+        self._name = check_name(name)[: limits.NAME_LENGTH - 8]
+        self._timeout = time_limit("timeout", timeout)
+        self._used = False
+        self.undo, self.on_cancel = undo, on_cancel
+        self._irreversible = fields.get("irreversible", False)
+        self._fields = {
+            **fields,
+            **step.cancel_fields(name, on_cancel, undo, self._irreversible),
+            **step.undo_fields(undo, as_json, undo_timeout, undo_attempts),
+        }
+        if self._irreversible:
+            step.refuse_in_contest(run, run.scope(), name)
+
+    @staticmethod
+    def of(activity: str) -> "Declaration | None":
+        """The innermost one in force that matches an activity's type."""
+        return next((d for d in _in_force.get() if fnmatchcase(activity, d._matching)), None)
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        outer = _in_force.get()
+        _in_force.set((self, *outer))
+        try:
+            yield
+        finally:
+            _in_force.set(outer)
+        if not self._used and (self.undo is not None or self._irreversible):
+            raise UsageError(f"{self._name} declares an effect, and started no activity")
+
+    def start(self, start: Start, send: Callable[[Start], Any]) -> Any:
+        """Like any step, and unlike a raw call, it is refused after a cancel."""
+        run, self._used = self._run, True
+        scope = scope_for(run)
+        if scope.reason is not None or scope.key in run.scopes.closed:
+            return run.follow(run.scopes.enter(scope))
+        if self._timeout is not None:
+            start = replace(start, start_to_close_timeout=timedelta(seconds=self._timeout))
+        limit = start.start_to_close_timeout or start.schedule_to_close_timeout
+        entry = run.scopes.register(
+            scope,
+            None,
+            self._name,
+            kind="step",
+            target=start.activity,
+            phase="starting",
+            timeout=limit and limit.total_seconds(),
+            **self._fields,
+        )
+        if not run.admit(entry):
+            run.ledger.move(entry, "unsent")
+        call = _DeclaredCall(run, scope, entry, "TRY_CANCEL")
+        call.declaration = self
+        # An undo knows its step by the key, which must therefore be what `step_key()` gives.
+        id = None if entry.undo else start.activity_id
+        start = replace(start, activity_id=id, summary=clip(run.ledger.path(entry), 100))
+        return call.start_activity(start, send, self.on_cancel)
+
+
+class _DeclaredCall(RawCall):
+    declaration: Declaration
+
+    async def _activity_ended(self, end: asyncio.Future[Any]) -> None:
+        run, entry = self._run, self.entry
+        if entry.phase == "completed":
+            step.keep_result(run.ledger, entry, self._result_for_undo(end.result()))
+        elif entry.reason is None:
+            note = clip(f"{entry.name} failed: {entry.error}", 500)
+            run.abandon(entry, Reason(code=DEPENDENCY_FAILED, note=note))
+            await run.until(lambda: self._scope.reason or not run.ledger.is_unwinding(entry))
+        self._cancelled |= self._scope.reason is not None
+
+    def _result_for_undo(self, returned: object) -> Any:
+        """None if the undo could not take it, as when a framework returns a tool's error."""
+        entry, undo = self.entry, self.declaration.undo
+        if undo is not None or entry.irreversible:
+            with contextlib.suppress(Exception):
+                result = entry.result_in(payloads.as_json(payloads.pack(returned)))
+                if undo is not None:
+                    step.try_undo(undo, entry.input, result)
+                return result
+        return None
+
+    def _cancel_error(self) -> BaseException:
+        return asyncio.CancelledError()

@@ -1,0 +1,98 @@
+"""What a step's code tells its run as it goes: output, progress and spend."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from decimal import Decimal
+
+from countermand.model import names
+from countermand.model.calls import Report
+from countermand.model.errors import clip
+from countermand.model.transcript import Chunk
+from countermand.model.values import AttemptSpend, Spend, checked_parts, spend_of
+from countermand.step.context import step_key
+
+current: ContextVar[Callable[[], "RunningStep"]] = ContextVar("countermand.step")
+
+
+class RunningStep:
+    """One attempt at a step. Its methods do not block, and may be called from any thread."""
+
+    def __init__(
+        self,
+        key: str,
+        principal: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        send: Callable[[Report], object] = lambda report: None,
+        is_cancelled: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.key = key
+        """The same as `step_key()`."""
+        self.principal = principal
+        self.labels = dict(labels or {})
+        self._send, self._is_cancelled = send, is_cancelled
+        self._lock = threading.Lock()
+        self._lengths: dict[str, int] = {}
+        self._known, self._guessed = Spend(), Spend()
+        self._total = AttemptSpend()
+
+    @property
+    def cancelling(self) -> bool:
+        """Whether the step is no longer wanted. Once true, it stays true."""
+        return self._is_cancelled()
+
+    def emit(self, name: str, value: object) -> None:
+        """Append text, JSON data, bytes or parts to this step's artifact `name`."""
+        if isinstance(value, str):
+            value = clip(value, len(value))  # A model's token may be half of a character.
+        parts, id = checked_parts("an artifact", value), names.check_name(name, slashes=True)
+        with self._lock:
+            chunk = _chunk(id, at=self._lengths.get(id, 0))
+            chunk.parts = parts
+            self._lengths[id] = chunk.end
+            self._report(Report(chunks=[chunk]))
+
+    def progress(self, text: str) -> None:
+        """Tell those who watch the run how the step is going."""
+        with self._lock:
+            self._report(Report(progress=clip(str(text))))
+
+    def spend(
+        self,
+        usd: Decimal | float | str | None = None,
+        tokens: int | None = None,
+        *,
+        estimated: bool = False,
+    ) -> None:
+        """Count a cost against the budget. An exact one replaces the `estimated` ones so far."""
+        amount = spend_of(usd, tokens)
+        with self._lock:
+            if estimated:
+                self._guessed += amount
+            else:
+                self._known, self._guessed = self._known + amount, Spend()
+            total = self._known + self._guessed
+            self._total = AttemptSpend(usd=total.usd, tokens=total.tokens, estimated=estimated)
+            self._report(Report())
+
+    def _end(self, succeeded: bool) -> None:
+        """For the worker. Whatever a stray thread says later is dropped."""
+        with self._lock:
+            self._total = self._total.model_copy(update={"final": True})
+            ends = [_chunk(name, at, complete=True) for name, at in self._lengths.items()]
+            self._report(Report(chunks=ends if succeeded else []))
+            self._send = lambda report: None
+
+    def _report(self, report: Report) -> None:
+        report.attempt = self._total
+        self._send(report)
+
+
+def _chunk(name: str, at: int, complete: bool = False) -> Chunk:
+    return Chunk(id=names.EMITTED + name, name=name, at=at, complete=complete)
+
+
+def current_step() -> RunningStep:
+    """The step whose code is running. In any other activity, what it is told is dropped."""
+    key = step_key()
+    return current.get(lambda: RunningStep(key))()

@@ -1,0 +1,62 @@
+"""A model books a trip and is cancelled in mid-sentence. Its stream closes, and all is undone.
+
+With OPENAI_BASE_URL and OPENAI_API_KEY set, the model is that one, and not a scripted one.
+"""
+
+import os
+
+from countermand.testing import Behaviour, ScriptedModel, SimulatedAgent, Turn
+from dev.demos.bank import Bank
+from dev.demos.stage import perform, stage, watch
+
+SCRIPT = [
+    Turn(calls=[("airline", {"message": "Oslo to Lisbon"}), ("hotel", {"message": "3 nights"})]),
+    Turn(
+        calls=[
+            ("reserve_car", {"what": "a small car", "deposit": 150}),
+            ("reserve_table", {"what": "a table for two", "deposit": 40}),
+        ]
+    ),
+    Turn(
+        "Your trip is booked. You land in Lisbon at noon, pick up the car, and have the afternoon "
+        "free before dinner. On the second day the road to Sintra is quiet until nine.",
+        pace=0.2,
+    ),
+]
+_WISH = "Three nights in Lisbon from Oslo for two, with a hire car and a dinner. Ask me nothing."
+
+
+async def demo() -> bool:
+    is_real = bool(os.environ.get("OPENAI_BASE_URL") and os.environ.get("OPENAI_API_KEY"))
+    booking = Behaviour(chunks=["Booked."], pace=0.4, artifact="booking")
+    async with (
+        Bank() as bank,
+        SimulatedAgent(booking) as agent,
+        ScriptedModel(SCRIPT) as model,
+        stage(
+            {name: {"a2a": agent.url} for name in ("airline", "hotel")},
+            BANK_URL=bank.url,
+            **({} if is_real else {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": "none"}),
+        ) as demo,
+    ):
+        run = await demo.client.start("supervisor", _WISH, id="supervisor-3")
+        balances = []
+
+        async def leave() -> None:
+            async for event in run.events():
+                is_talking = event.chunk and event.chunk.name == "reply" and event.chunk.end > 40
+                if is_talking and bank.balance:
+                    balances.append(bank.balance)
+                    await run.cancel("client-requested", by="traveller", note="plans changed")
+                    return
+
+        outcome = await watch(run, leave())
+        if not is_real:
+            sent, cut = len(model.entries("chunk")), len(model.entries("disconnected"))
+            print(f"The model's own log: {sent} of {SCRIPT[-1].tokens} words, {cut} stream closed.")
+        print(f"Balance: {max(balances, default=0)} before the cancel, {bank.balance} after.")
+        return outcome.clean is True and bank.balance == 0 and not model.working
+
+
+if __name__ == "__main__":
+    perform(demo)
