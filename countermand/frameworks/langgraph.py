@@ -20,7 +20,7 @@ from pydantic_core import from_json, to_jsonable_python
 from temporalio import langgraph
 from temporalio.common import RetryPolicy
 
-from countermand import Delegation, current_saga
+from countermand import Delegation, UsageError, current_saga
 from countermand.frameworks.tools import ChildTool, Effect, Effects, child_tool, saga_if_any
 from countermand.frameworks.turns import ModelTurn, keeping_conversation
 
@@ -114,10 +114,14 @@ class SagaPlugin(langgraph.LangGraphPlugin):
             if tool is None:  # The node tells the model so.
                 return await node._afunc({**alone, "state": state}, **given)
             local = self._effects[name].in_workflow or "countermand" in (tool.metadata or {})
-            async with self._effects.call(name, call["args"], None if local else "*", _RESULT):
-                return await (node._afunc if local else remotely)(
-                    {**alone, "state": state}, **given
-                )
+            matching, run = (None, node._afunc) if local else ("*", remotely)
+            try:
+                async with self._effects.call(name, call["args"], matching, _RESULT):
+                    return await run({**alone, "state": state}, **given)
+            except UsageError as error:  # Its undo could not take the model's arguments.
+                if local:
+                    raise
+                return ToolMessage(f"Error: {error}", tool_call_id=call["id"], status="error")
 
         updates = await asyncio.gather(*map(one, calls))
         return node._combine_tool_outputs([o for u in updates for o in _outputs(u)], input_type)

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from pydantic_ai import FunctionToolset, RunContext, Tool
@@ -25,6 +26,9 @@ __all__ = ["SagaCapability", "delegate_tool"]
 
 _ARTIFACTS = {"text": "reply", "thinking": "reasoning"}
 
+_conversation: ContextVar[list[list[ModelMessage]]] = ContextVar("countermand.conversation")
+"""Holds the run's messages as they were last seen."""
+
 
 class SagaCapability(AbstractCapability[Any]):
     """Makes a step of each model turn and tool call. `effects` is by the names of tools."""
@@ -35,24 +39,25 @@ class SagaCapability(AbstractCapability[Any]):
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
         if (saga := saga_if_any()) is None:
             return await handler()
-        with keeping_conversation(saga, lambda: ctx.messages):
-            return await handler()
+        _conversation.set(latest := [ctx.messages])
+        with keeping_conversation(saga, lambda: latest[0]):
+            async with saga.as_step("model", "*__model_request*", on_cancel="interrupt"):
+                return await handler()
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> Any:
-        if (saga := saga_if_any()) is None:
-            return await handler(request_context)
+        _conversation.get([[]])[0] = request_context.messages
         offered = request_context.model_request_parameters.function_tools
         self._effects.check({tool.name for tool in offered} | _function_tools(ctx))
-        with saga.as_step("model", "*__model_request*", on_cancel="interrupt"):
-            return await handler(request_context)
+        return await handler(request_context)
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
     ) -> Any:
         if saga_if_any() is None:
             return await handler(args)
+        _conversation.get([[]])[0] = ctx.messages
         in_workflow = (tool_def.metadata or {}).get("temporal") is False
         matching = None if in_workflow else "*__call_tool"
         async with self._effects.call(tool_def.name, args, matching, "result"):

@@ -70,7 +70,8 @@ class Effects:
             raise UsageError(
                 f"{tool} runs in the workflow, so declare the effect on the work that it starts"
             )
-        await saga.checkpoint()
+        else:
+            await saga.checkpoint()
         if effect.approve:
             await saga.approve(f"Run {tool} with {json.dumps(arguments, ensure_ascii=False)}?")
         with step:

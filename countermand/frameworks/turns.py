@@ -68,10 +68,11 @@ def _price(model: str, read: int, written: int, cached: int = 0) -> Decimal | No
 @contextlib.contextmanager
 def keeping_conversation(saga: Saga, messages: Callable[[], object]) -> Iterator[None]:
     """If the block does not come to its end, the messages so far become a partial artifact."""
+    is_news = not saga.cancelling
     try:
         yield
     except BaseException:
-        if workflow.in_workflow():  # The garbage collector may be what ends the block.
+        if is_news and workflow.in_workflow():  # The garbage collector may end the block.
             data = to_jsonable_python(messages(), fallback=str, bytes_mode="base64")
             saga.emit("conversation", data, complete=False)
         raise

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Generator, Sequence
-from contextlib import AbstractContextManager
 from decimal import Decimal
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
@@ -140,14 +139,14 @@ class Saga:
 
     def as_step(
         self, name: str, matching: str = "*", **options: Unpack[_DeclaredOptions]
-    ) -> AbstractContextManager[None]:
+    ) -> Declaration:
         """Within this block, each activity whose type is `matching` is a step called `name`.
 
         It is for activities that other code starts. An undo gets `input`, and the part of the
-        activity's result that `result_key` names.
+        activity's result that `result_key` names. With `async with`, a cancel is raised on entry.
         """
         _check_options("as_step", options, _DeclaredOptions)
-        return Declaration(self._run, name, matching, **options).in_force()
+        return Declaration(self._run, name, matching, **options)
 
     @overload
     def delegate(

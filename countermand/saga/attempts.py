@@ -65,7 +65,7 @@ class Attempts:
         is_ours = True
         if isinstance(start, StartActivityInput):
             if entry.interrupt and start.heartbeat_timeout is None:
-                start = replace(start, heartbeat_timeout=_INTERRUPTIBLE_SILENCE)
+                start.heartbeat_timeout = _INTERRUPTIBLE_SILENCE
             self._id = start.activity_id
             is_ours = entry.raw is None or start.task_queue in (None, run.task_queue)
             if soonest := min(filter(None, (timeout, start.heartbeat_timeout)), default=None):

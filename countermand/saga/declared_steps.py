@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
@@ -24,6 +24,9 @@ from countermand.saga.raw_calls import RawCall, scope_for
 from countermand.saga.state import RunState
 from countermand.saga.work import step
 from countermand.saga.work.base import time_limit
+
+_REFUSALS = 10
+"""Fewer than for other work: each of a framework's retries can take a tenth of a second."""
 
 _in_force: ContextVar[tuple["Declaration", ...]] = ContextVar("countermand.declared", default=())
 
@@ -65,23 +68,28 @@ class Declaration:
         """The innermost one in force that matches an activity's type."""
         return next((d for d in _in_force.get() if fnmatchcase(activity, d._matching)), None)
 
-    @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
-        outer = _in_force.get()
-        _in_force.set((self, *outer))
-        try:
-            yield
-        finally:
-            _in_force.set(outer)
-        if not self._used and (self.undo is not None or self._irreversible):
+    def __enter__(self) -> None:
+        self._outer = _in_force.get()
+        _in_force.set((self, *self._outer))
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        _in_force.set(self._outer)
+        if not (self._used or error_type) and (self.undo is not None or self._irreversible):
             raise UsageError(f"{self._name} declares an effect, and started no activity")
+
+    async def __aenter__(self) -> None:
+        await self._run.scopes.enter(scope_for(self._run), _REFUSALS)
+        self.__enter__()
+
+    async def __aexit__(self, error_type: object, *_: object) -> None:
+        self.__exit__(error_type)
 
     def start(self, start: Start, send: Callable[[Start], Any]) -> Any:
         """Like any step, and unlike a raw call, it is refused after a cancel."""
         run, self._used = self._run, True
         scope = scope_for(run)
         if scope.reason is not None or scope.key in run.scopes.closed:
-            return run.follow(run.scopes.enter(scope))
+            return run.follow(run.scopes.enter(scope, _REFUSALS))
         if self._timeout is not None:
             start = replace(start, start_to_close_timeout=timedelta(seconds=self._timeout))
         limit = start.start_to_close_timeout or start.schedule_to_close_timeout

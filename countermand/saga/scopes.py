@@ -56,12 +56,12 @@ class Scopes:
         self.aware.add(scope.key)
         return asyncio.CancelledError()
 
-    async def enter(self, scope: Entry) -> Entry:
+    async def enter(self, scope: Entry, patience: int = _REFUSALS) -> Entry:
         """Raises the cancel, unless new work may start in `scope`."""
         if scope.reason is None and scope.key not in self.closed:
             return scope
         self._refusals[scope.key] = refusals = self._refusals.get(scope.key, 0) + 1
-        if refusals > _REFUSALS:
+        if refusals > patience:
             # A loop that swallows every cancel would otherwise spin, and block the wind-down.
             self._ledger.move(scope, "canceled")
             await self._loop.until(lambda: False)

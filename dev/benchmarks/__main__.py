@@ -9,10 +9,13 @@ from pathlib import Path
 
 from countermand.ops.local_server import free_port
 from countermand.testing import SimulatedAgent, local_temporal
-from dev.benchmarks import report, trials
+from dev.benchmarks import frameworks, report, trials
 from dev.benchmarks.contenders import BUTTON, KINDS, OURS, TUNED, Arena
 
-PARTS = ("latency", "idle", "slots", "kill", "throughput", "scale", "bulk", "actions", "start-up")
+PARTS = (
+    *("latency", "frameworks", "idle", "slots", "kill", "throughput"),
+    *("scale", "bulk", "actions", "start-up"),
+)
 
 
 async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
@@ -35,6 +38,7 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
         names = (OURS, BUTTON, TUNED) if given.quick else tuple(KINDS)
         return await {
             "latency": lambda: trials.latency(arena, names, given.rounds, given.shape),
+            "frameworks": lambda: frameworks.model_closed(arena, given.rounds),
             "idle": lambda: trials.idle(arena),
             "slots": lambda: trials.full_slots(arena, given.rounds),
             "kill": lambda: trials.after_a_kill(arena, 5),

@@ -59,7 +59,7 @@ class Contender:
                 worker.kill()
             await worker.wait()
 
-    async def _spawn(self, *arguments: str) -> None:
+    async def spawn(self, *arguments: str) -> None:
         environment = {
             "TEMPORAL_ADDRESS": self.arena.temporal.service_client.config.target_host,
             "AGENT_URL": self.arena.agent.url,
@@ -82,7 +82,7 @@ class Contender:
 class Ours(Contender):
     """As it is shipped: logs, metrics, search attributes, labels and the sweep are all on."""
 
-    async def add_worker(self) -> Contender:
+    async def add_worker(self, module: str = "dev.benchmarks.delegations") -> Contender:
         config = self.arena.folder / "countermand.yaml"
         agents = {"agent": {"a2a": self.arena.agent.url}}
         config.write_text(json.dumps({"agents": agents, "store": {"folder": "store"}}))
@@ -90,7 +90,7 @@ class Ours(Contender):
             self.arena.temporal, task_queue=self.queue, config=config
         )
         options = ("--config", str(config), "--task-queue", self.queue, "--metrics", "127.0.0.1:0")
-        await self._spawn("countermand", "worker", "dev.benchmarks.delegations", "--json", *options)
+        await self.spawn("countermand", "worker", module, "--json", *options)
         return self
 
     async def start(self, tree: Node) -> Started:
@@ -108,7 +108,7 @@ class Ours(Contender):
 class HandWritten(Contender):
     async def add_worker(self) -> Contender:
         tuning = "tuned" if self.name == TUNED else "default"
-        await self._spawn("dev.benchmarks.rivals.temporal", self.queue, tuning)
+        await self.spawn("dev.benchmarks.rivals.temporal", self.queue, tuning)
         return self
 
     async def start(self, tree: Node) -> Started:
@@ -128,7 +128,7 @@ class Piped(Contender):
 
     async def add_worker(self) -> Contender:
         module = "dbos_sqlite" if self.name == DBOS else "plain"
-        await self._spawn(f"dev.benchmarks.rivals.{module}", str(self.arena.folder / "dbos.sqlite"))
+        await self.spawn(f"dev.benchmarks.rivals.{module}", str(self.arena.folder / "dbos.sqlite"))
         self.workers[0].send_signal(signal.SIGSTOP)
         return self
 

@@ -44,6 +44,10 @@ def others(figures: Figures) -> str:
         against = f"{theirs:,.{digits}f}"
         rows.append([label, f"{ours:,.{digits}f}", against, f"{ours / theirs:.2f}"])
 
+    for name, closed in figures.get("frameworks", {}).items():
+        compare(f"{name}: connection closed, ms; tuned", closed["ours"], closed["tuned"])
+        if closed["default"] is not None:
+            compare(f"{name}: connection closed, ms; default", closed["ours"], closed["default"])
     if idle := figures.get("idle"):
         compare("Cores used with 100 agents idle; tuned", idle[OURS], idle[TUNED], 2)
     if slots := figures.get("slots"):

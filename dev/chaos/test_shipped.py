@@ -1,4 +1,4 @@
-"""The explorer, over the three delegations that this fleet ships."""
+"""The explorer, over the delegations that this fleet ships."""
 
 import sys
 from itertools import count
@@ -8,10 +8,11 @@ import pytest
 from activities.code_race import Challenge
 from activities.research import Brief
 from activities.trip import Order
-from countermand.testing import Behaviour, SimulatedACPAgent, explore
+from countermand.testing import Behaviour, ScriptedModel, SimulatedACPAgent, Turn, explore
 from dev.demos.code_race import git, new_repo
 from workflows.code_race import code_race
 from workflows.research import research
+from workflows.supervisor import supervisor
 from workflows.trip import trip
 
 pytestmark = pytest.mark.timeout(1200)
@@ -102,4 +103,26 @@ async def test_a_code_race_leaves_no_worktree_no_process_and_every_patch(options
     found = await explore(code_race, challenge, check=check, **options)
     wanted = {"send coder/agent", "step coder/run_tests", "undo rival/track_changes"}
     assert wanted < report("code_race", found)
+    assert found.unclean == []
+
+
+async def test_a_supervisor_books_all_of_a_trip_or_none_of_it(options, agent, bank, monkeypatch):
+    calls = [("airline", {"message": "airline"}), ("reserve_car", {"what": "a car", "deposit": 50})]
+
+    def reset():
+        for book in (bank.amounts, bank.states, bank.letters, agent.by_id):
+            book.clear()
+
+    def check(outcome):
+        assert not agent.working and not model.working
+        released = [letter["to"] for letter in bank.letters.values()]
+        if outcome.state == "completed":
+            assert outcome.result == "Booked."
+        else:
+            assert bank.balance == 0 and released == [task.message for task in agent.tasks]
+
+    async with ScriptedModel([Turn(calls=calls), Turn("Booked.")]) as model:
+        monkeypatch.setenv("OPENAI_BASE_URL", model.url)
+        found = await explore(supervisor, "a trip", check=check, reset=reset, **options)
+    assert {"step model-2", "send airline", "undo reserve_car"} < report("supervisor", found)
     assert found.unclean == []

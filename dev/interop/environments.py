@@ -17,6 +17,8 @@ ROOT = Path(__file__).resolve().parents[2] / ".interop"
 QUIET = {
     "DO_NOT_TRACK": "1",
     "AGNO_TELEMETRY": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
     "OTEL_SDK_DISABLED": "true",
     "OTEL_INSTRUMENTATION_A2A_SDK_ENABLED": "false",
     "NO_UPDATE_NOTIFIER": "1",

@@ -108,10 +108,13 @@ def test_help_imports_neither_temporal_nor_pydantic():
     assert not {"temporalio", "pydantic", "httpx"} & set(done.stdout.split())
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("demo", "ending"), [("research", "in the folder: 0."), ("trip", "0 after.")]
+    ("demo", "ending"),
+    [("research", "in the folder: 0."), ("trip", "0 after."), ("supervisor", "0 after.")],
 )
-def test_the_demos_end_clean(demo, ending):
+def test_the_demos_end_clean(demo, ending, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
     command = [sys.executable, "-m", f"dev.demos.{demo}"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr

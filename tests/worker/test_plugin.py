@@ -95,6 +95,15 @@ async def test_the_plugin_keeps_a_codec_interceptors_and_workflows(fleet, agent,
     assert (await fleet.cli("show", run.id, "--config", coded, "--json")).json["clean"]
 
 
+async def test_commands_use_the_plugins_in_the_modules_that_they_serve(fleet):
+    module, id = "tests.worker.with_plugin", f"{fleet.queue}-1"
+    done = await fleet.cli("run", f"{module}:inflating", "--input", '"hush"', "--id", id, "--json")
+    assert (done.code, done.json["result"]) == (0, 400_000)
+    stored = [path.read_bytes() for path in (fleet.folder / "store").glob("*/*")]
+    assert stored and not any(b"hushhush" in content for content in stored)
+    assert (await fleet.cli("replay", module, "--id", id, "--json")).json["broken"] == []
+
+
 @delegation
 async def simple(saga: Saga) -> None:
     await ask(saga, "task")

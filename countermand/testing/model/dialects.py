@@ -71,7 +71,7 @@ class Responses:
         return {"type": f"response.{kind}", "sequence_number": self._count, **fields}
 
     def opening(self) -> list[Json]:
-        begun = self.whole() | {"status": "in_progress", "output": [], "usage": None}
+        begun: Json = self.whole() | {"status": "in_progress", "output": [], "usage": None}
         events = [self._event("created", response=begun)]
         if self._turn.text:
             item = self._output[0] | {"status": "in_progress", "content": []}

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import groupby
 from typing import Any, Self
 
@@ -15,7 +15,10 @@ from countermand.testing.loopback import Loopback
 from countermand.testing.model.dialects import ChatCompletions, Dialect, Json, Responses
 from countermand.testing.model.turn import Turn
 
-_DIALECTS = {"/v1/chat/completions": ChatCompletions, "/v1/responses": Responses}
+_DIALECTS: dict[str, Callable[[Turn, int, str], Dialect]] = {
+    "/v1/chat/completions": ChatCompletions,
+    "/v1/responses": Responses,
+}
 
 
 class ScriptedModel:

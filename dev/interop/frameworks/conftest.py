@@ -5,15 +5,13 @@ from dev.interop.environments import QUIET
 from tests.conftest import agent, bank, temporal  # noqa: F401
 from tests.support.fleet import Fleet
 
-NO_TRACING = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
-
 
 @pytest.fixture(scope="session")
 async def shared_model():
     async with ScriptedModel() as model:
         with pytest.MonkeyPatch.context() as patch:
             ours = {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": "none"}
-            for name, value in (QUIET | NO_TRACING | ours).items():
+            for name, value in (QUIET | ours).items():
                 patch.setenv(name, value)
             yield model
 
