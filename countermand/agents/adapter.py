@@ -149,6 +149,8 @@ class AdapterCalls(Remote):
             try:
                 return await method(*arguments)
             except BaseException as error:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise asyncio.CancelledError from None  # Nobody awaits it any more.
                 raise self._error(name, error) from None
 
         result = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(guarded(), self._loop))

@@ -1,18 +1,19 @@
 """Sends a message and follows its task until it ends or asks a question.
 
 The stream of the send gives output and progress as they come. Whenever it is silent, absent, or
-claims an end, the task is read back, and only a read-back ends the watch. A broken stream is not
-resumed: a subscription has no position to resume from, and makes some servers store chunks twice.
+claims an end, the task is read back. A read-back ends the watch, unless the agent has no store or a
+stale one. A broken stream is not resumed: a subscription has no position to resume from, and makes
+some servers store chunks twice.
 """
 
 import asyncio
-import hashlib
 import random
 from contextlib import aclosing
 from time import monotonic
 
 from countermand.agents import other_tasks
 from countermand.agents.concurrency import Emit, cancel_all, pause
+from countermand.agents.endings import ending, question_of, unsent
 from countermand.agents.errors import AgentError
 from countermand.agents.output import Output
 from countermand.agents.remote import Remote, Update
@@ -32,6 +33,8 @@ _DRAIN_SILENCE, _DRAIN_MOST = 0.2, 5
 LAG_SECONDS = 5
 """How long a store may take to show a new task, or that a question has been answered."""
 _BROKEN_READS = 3
+_NO_STORE_SECONDS, _STALE_SECONDS = 1, 15
+_CONTRADICTED = "its stream said that it had ended, but it is still stored as working"
 
 
 class Follower:
@@ -55,6 +58,8 @@ class Follower:
         """The send's reply is open, and is the source of output."""
         self._claim: Update | None = None
         """The end or the question that the stream gave, which awaits a read-back."""
+        self._direct: Update | None = None
+        """The latest message of a reply that has had nothing but messages. More may follow."""
         self._verdict: Report | None = None
         """The last report, if the reply to the send decides it."""
         self._lost = "no worker recorded the reply"
@@ -70,6 +75,8 @@ class Follower:
         self._weight = 0
         self._lagging = False
         self._broken_reads = 0
+        self._stored: tuple[object, float] = None, 0
+        """How the task has read since the stream gave its end, and since when."""
         # When there was last news, a read-back, any usable answer, and an open reply.
         self._news_at = self._read_at = self._alive_at = self._closed_at = monotonic()
 
@@ -85,7 +92,7 @@ class Follower:
             if self._verdict:
                 return self._emit(self._verdict)
             await asyncio.sleep(POLL_SECONDS)
-        if task.resting and (task.ended or self._call.question not in (None, _question(task))):
+        if task.resting and (task.ended or self._call.question not in (None, question_of(task))):
             self._place()
             return await self._finish(self._conclude(task))
         self._tell(task, self._output.read(task))
@@ -148,12 +155,15 @@ class Follower:
                     if update.task_id in (None, self._call.task_id):
                         self._place()
             self._lost = "the reply named no task"
+            if self._direct and self._call.task_id is None:
+                self._verdict = self._conclude(self._direct)
+            self._claim = self._claim or self._direct
         except AgentError as error:
             self._lost = str(error)
             if error.kind == "broken reply":
                 self._verdict = Report(fault=str(error))
             elif error.declined and send.task_id is None:
-                self._verdict = Report(state="unsent", detail=self._lost, retry_in=error.retry_in)
+                self._verdict = unsent(self._remote, error)
             elif error.declined:
                 # The task exists, so a declined answer must not be reported as `unsent`.
                 if error.retry_in is not None:
@@ -170,15 +180,8 @@ class Follower:
                 return
             # fasta2a takes an answer as a new task. That is now the one to follow and to stop.
             self._call.task_id, self._answered = update.task_id, None
-        if update.kind == "message" and known is None:
-            self._claim = update
-            if update.task_id is None:
-                self._verdict = self._conclude(update)
-            else:
-                # Some agents name a task that they never store. A read-back will tell.
-                self._call.task_id = update.task_id
-            self._wake.set()
-            return
+        is_direct = update.kind == "message" and (known is None or self._direct is not None)
+        self._direct = update if is_direct else None
         if self._is_stale(update):
             return
         chunks: list[Chunk] = []
@@ -186,6 +189,8 @@ class Follower:
             chunks = self._output.read(update, witnessed=update.ended)
         elif self._streaming:
             chunks = [chunk for piece in update.pieces for chunk in self._output.streamed(piece)]
+        if self._streaming and update.said and not update.resting:
+            chunks += self._output.spoken(update.said)
         if self._tell(update, chunks):
             self._news_at, self._lagging = monotonic(), False
         if update.state:
@@ -232,18 +237,34 @@ class Follower:
                 await self._await_reply()
             if task.kind == "task" and task.task_id != self._call.task_id:
                 continue
-            if self._through_questions and task.state == "input-required":
+            if task.state == "input-required" and (self._through_questions or task.moves_on):
                 self._ask(task)
                 continue
             if task.resting:
                 await self._drain()
                 return self._conclude(task)
+            if last := self._despite_a_stale_store(task):
+                return last
             self._place()
             self._weight = sum(part.weight() for piece in task.pieces for part in piece.parts)
             if self._streaming and self._output.lags(task):
                 # Twice in a row with no news between: the stream has hung.
                 self._streaming, self._lagging = not self._lagging, True
             self._tell(task, [] if self._streaming else self._output.read(task))
+
+    def _despite_a_stale_store(self, task: Update) -> Report | None:
+        """A stream may claim an end too early, so it counts only once the store has stood still."""
+        claim = self._claim
+        if claim is None or not claim.ended or self._through_questions:
+            return None
+        if (seen := (task.stamp, task.pieces)) != self._stored[0]:
+            self._stored = seen, monotonic()
+        is_behind = self._output.is_ahead_of(task)
+        if monotonic() - self._stored[1] < (LAG_SECONDS if is_behind else _STALE_SECONDS):
+            return None
+        last = self._conclude(claim)
+        last.unclean = last.unclean or (None if is_behind else _CONTRADICTED)
+        return last
 
     def _due(self) -> float:
         """When to read back next. Many tasks, or a large one, are read less often."""
@@ -290,10 +311,10 @@ class Follower:
 
     def _give_up(self, error: AgentError) -> Report | None:
         missing = error.kind in ("not found", "unsupported")
-        if missing and self._claim and self._claim.kind == "message":
-            return self._conclude(self._claim)
+        waited, claim = monotonic() - self._alive_at, self._claim
+        if missing and claim and (claim.kind == "message" or waited > _NO_STORE_SECONDS):
+            return self._conclude(claim)
         self._broken_reads += error.kind == "broken reply"
-        waited = monotonic() - self._alive_at
         broken = self._broken_reads >= _BROKEN_READS and waited > self._remote.broken_for
         hopeless = broken or (missing and waited > LAG_SECONDS)
         if waited > self._settings.patience or (hopeless and (self._claim or not self._streaming)):
@@ -328,9 +349,11 @@ class Follower:
     def _ask(self, task: Update) -> None:
         """Report a question, and go on following: the answer is handed over by another call."""
         self._claim = None
-        if self._told.state != "input-required" or self._asking != _question(task):
-            self._told.state, self._asking = "input-required", _question(task)
-            self._emit(ending(task, self._output))
+        if self._told.state != "input-required" or self._asking != question_of(task):
+            self._told.state, self._asking = "input-required", question_of(task)
+            question = ending(task, self._output)
+            question.moves_on = task.moves_on
+            self._emit(question)
 
     async def _drain(self) -> None:
         """Let a stream that is behind the read-back catch up, since its chunks are the better."""
@@ -368,7 +391,7 @@ class Follower:
             "task_id": call.task_id,
             "context_id": call.context_id,
             "state": None if update.resting and self._asking else "working",
-            "progress": None if update.resting else update.note,
+            "progress": None if update.resting or self._output.speech.in_pieces else update.note,
             "usage": update.usage and update.usage.at_least(told.usage or update.usage),
             "streaming": self._streaming and self._remote.streams,
         }
@@ -378,27 +401,3 @@ class Follower:
         if news or chunks:
             self._emit(Report.model_validate({**news, "chunks": chunks}))
         return bool(news or chunks)
-
-
-def ending(task: Update, output: Output, witnessed: bool = False) -> Report:
-    """The report of a task that has ended or asks a question, or of a direct reply."""
-    state = task.state or "completed"
-    chunks = output.read(task, witnessed)
-    if state == "completed":
-        chunks += output.reply(task.said)
-    return Report(
-        task_id=task.task_id if task.kind != "message" else None,
-        context_id=task.context_id,
-        state=state,
-        detail=None if state == "completed" else task.note,
-        question=_question(task) if state == "input-required" else None,
-        choices=task.choices,
-        killed=task.killed,
-        chunks=chunks,
-        usage=task.usage,
-        unclean=task.unclean if state != "input-required" else None,
-    )
-
-
-def _question(task: Update) -> str:
-    return hashlib.sha256((task.note or "").encode()).hexdigest()[:16]

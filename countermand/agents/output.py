@@ -7,9 +7,11 @@ chunk twice when a cancel overlaps it, drop artifacts from a later read, and rep
 from collections import Counter
 from collections.abc import Iterable
 
+from countermand.agents.answer import Speech, in_messages, text_of
 from countermand.agents.errors import AgentError
 from countermand.agents.remote import Piece, Update
-from countermand.model.transcript import Chunk, Transcript, joined, starts_with
+from countermand.model import names
+from countermand.model.transcript import Chunk, Transcript, joined, length, starts_with
 from countermand.model.values import Part
 
 # What a part or an artifact is counted as, beyond its content, so that empty ones are bounded too.
@@ -24,6 +26,9 @@ class Output:
         self._transcript = Transcript()
         self._parts: dict[str, list[Part]] = {}
         self._count = 0
+        self._messages: list[list[Part]] = []
+        self.speech = Speech()
+        self._is_live = False
 
     def streamed(self, piece: Piece) -> list[Chunk]:
         """Take an artifact event."""
@@ -48,9 +53,47 @@ class Output:
                 news += self._put(piece, parts)
         return news
 
-    def reply(self, parts: list[Part]) -> list[Chunk]:
-        """Take the agent's last message as the output, if it has made no artifact."""
-        return self._put(Piece("reply", "reply", parts), parts) if parts and not self._parts else []
+    def spoken(self, message: list[Part]) -> list[Chunk]:
+        """Take a message that was streamed while the task worked."""
+        self._messages.append(message)
+        self._count += 1
+        continues, at = self.speech.add(message), self._transcript.end(names.STREAMED)
+        if not self.speech.in_pieces or self._has_artifact:
+            return []
+        if not (continues and self._is_live):
+            self._is_live = True
+            return self._speech_so_far(self.speech)
+        return self._apply(Chunk(id=names.STREAMED, at=at, parts=[Part(text=text_of(message))]))
+
+    def last_words(self, task: Update) -> list[Chunk]:
+        """The output of a task that has come to rest, if it has made no artifact."""
+        if self._has_artifact or task.state == "input-required":
+            return []
+        heard, stored = self.speech, Speech(each for each in task.history if each != task.said)
+        if task.state not in (None, "completed"):
+            return self._speech_so_far(max(heard, stored, key=lambda each: len(each.text)))
+        status = [] if task.kind == "message" else task.said
+        is_whole = stored.texts and not (heard.in_pieces and heard.text.startswith(stored.text))
+        parts = in_messages(status, task.history if is_whole else self._messages or task.history)
+        if task.kind == "message":
+            others = [part for each in self._messages for part in each if not text_of([part])]
+            parts = [Part(text=heard.text), *others] if len(self._messages) > 1 else task.said
+        return self._put(Piece("reply", "reply", parts), parts) if parts else []
+
+    @property
+    def _has_artifact(self) -> bool:
+        return any(not id.startswith(names.REASONING) for id in self._parts)
+
+    def _speech_so_far(self, speech: Speech) -> list[Chunk]:
+        chunk = Chunk(id=names.STREAMED, name="streamed", parts=[Part(text=speech.text)])
+        return self._apply(chunk) if speech.texts else []
+
+    def is_ahead_of(self, task: Update) -> bool:
+        """Whether the stream has brought output that the stored task lacks."""
+        stored = sum(length(piece.parts) for piece in task.pieces)
+        if not self._has_artifact:
+            return len(self.speech.text) > len(Speech([*task.history, task.said]).text)
+        return sum(map(length, self._parts.values())) > stored
 
     def lags(self, task: Update) -> bool:
         """Whether the stored task has parts that have not come here."""

@@ -1,6 +1,7 @@
 """Makes the agent that a config entry describes. Each protocol is imported only if it is used."""
 
 import difflib
+import inspect
 from collections.abc import Iterable
 from importlib.metadata import entry_points
 
@@ -39,6 +40,9 @@ def make_adapter(kind: type[Adapter], settings: AdapterSettings) -> Adapter:
     if model.model_config.get("extra") is None and (unknown := settings.options.keys() - known):
         has = ", ".join(model.model_fields) or "none"
         raise ConfigError(f"{settings.kind} has no setting {min(unknown)!r} (it has: {has})")
+    for method in ("start", "read", "cancel"):
+        if not inspect.iscoroutinefunction(inspect.unwrap(getattr(kind, method))):
+            raise ConfigError(f"{kind.__name__}.{method} must be `async def`")
     try:
         return kind(model.model_validate(settings.options))
     except ValidationError as error:
@@ -59,6 +63,7 @@ def _find(kind: str, adapters: Iterable[type[Adapter]]) -> type[Adapter]:
             raise ConfigError(f"cannot load {installed[kind].value}: {describe(error)}") from None
     if kind not in given:
         near = difflib.get_close_matches(kind, ["a2a", "acp", *given, *installed], 1)
-        advice = f"did you mean {near[0]}?" if near else "serve its module, or install its package"
+        advice = "import it in a module that is served, or install its package"
+        advice = f"did you mean {near[0]}?" if near else advice
         raise ConfigError(f"this worker has no adapter of the kind {kind!r}; {advice}")
     return given[kind]

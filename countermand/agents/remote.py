@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from countermand.agents.backoff import Backoff
 from countermand.agents.errors import AgentError
 from countermand.agents.settings import RemoteSettings
 from countermand.model.calls import ENDED, Call, TaskState
@@ -46,7 +47,11 @@ class Update:
     note: str | None = None
     """The status message, as text."""
     said: list[Part] = field(default_factory=list)
-    """The agent's latest message."""
+    """The message itself, or that of the status."""
+    history: list[list[Part]] = field(default_factory=list)
+    """The agent's messages since it was last spoken to."""
+    moves_on: bool = False
+    """Its question may be settled elsewhere, as by a sign-in."""
     pieces: list[Piece] = field(default_factory=list)
     asked: list[str] = field(default_factory=list)
     """The ids of the user's messages in the history."""
@@ -79,6 +84,7 @@ class Remote(ABC):
         """By call key: how a stop passes an end that it has read to a watcher in this process."""
         self.first_reads: dict[str, asyncio.Event] = {}
         """By call key: a stop is about to read this task back, so its watcher need not."""
+        self.backoff = Backoff()
         self._turns = asyncio.Semaphore(_WAVE)
 
     @abstractmethod

@@ -9,8 +9,9 @@ from time import monotonic
 
 from countermand.agents import other_tasks
 from countermand.agents.concurrency import Emit, cancel_all, pause
+from countermand.agents.endings import ending
 from countermand.agents.errors import AgentError
-from countermand.agents.following import POLL_SECONDS, ending
+from countermand.agents.following import POLL_SECONDS
 from countermand.agents.output import Output
 from countermand.agents.remote import Remote, Update
 from countermand.model.calls import Call, Report
@@ -66,7 +67,7 @@ class Stopper:
             return ending(task, self._output)
         except AgentError:
             # Too much output to keep. The task has ended all the same.
-            task.pieces, task.said = [], []
+            task.pieces, task.said, task.history = [], [], []
             return ending(task, self._output)
 
     async def _look_up(self) -> bool:
@@ -88,6 +89,9 @@ class Stopper:
     async def _keep_asking(self) -> None:
         delay = _FIRST_REPEAT
         while True:
+            if self._remote.backoff.remaining(urgent=True):
+                self._answer = AgentError("rate limited", "it has asked for a pause")
+                await self._remote.backoff.wait(urgent=True)
             request = asyncio.create_task(self._ask())
             self._requests.add(request)
             request.add_done_callback(self._requests.discard)

@@ -15,6 +15,7 @@ from countermand.cli import output
 
 if TYPE_CHECKING:
     from countermand.client.client import Client
+    from countermand.settings.documents import Document
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON on stdout, and all else on stderr.")]
 ConfigFile = Annotated[
@@ -139,24 +140,30 @@ def duration(option: str, text: str) -> float:
 def read_input(text: str | None, shape: Any = None) -> Any:
     """The value of `--input`. If it must be a `shape`, a fault in a file is given its line."""
     from countermand.model.errors import UsageError
-    from countermand.model.values import portable
+    from countermand.model.inputs import unknown_key
 
     if text is None:
         return None
     if text.startswith("@"):
-        from countermand.settings.documents import Document
+        return input_document(text).as_input(shape)
+    value = input_document(text).value
+    if unknown := shape and unknown_key(shape, value):
+        raise UsageError(f"--input: {'.'.join(map(str, unknown[0]))}: {unknown[1]}")
+    return value
 
-        document = (
-            Document("stdin", sys.stdin.buffer.read())
-            if text == "@-"
-            else Document.read(Path(os.path.expanduser(text[1:])))
-        )
-        if shape is not None:
-            document.check(shape)
-        return document.value
+
+def input_document(text: str) -> "Document":
+    from countermand.model.errors import UsageError
+    from countermand.settings.documents import Document
+
+    if text == "@-":
+        return Document("stdin", sys.stdin.buffer.read())
+    if text.startswith("@"):
+        return Document.read(Path(os.path.expanduser(text[1:])))
     try:
-        return portable(json.loads(text))
+        json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f"--input is not JSON ({error}); put text in double quotes, or give a file as @FILE"
         ) from None
+    return Document("--input", os.fsencode(text))

@@ -109,6 +109,7 @@ def _as_text(found: "Findings") -> str:
         "lost send": look_up[found.look_up],
         "left behind": found.unclean,
         "detail": found.detail,
+        "set": ", ".join(f"{key}: {str(value).lower()}" for key, value in found.config.items()),
     }
     return "\n".join(f"{name:<12} {plain(value)}" for name, value in rows.items() if value)
 

@@ -100,22 +100,15 @@ def _read_job(text: str | None, settings: "Config") -> Any:
     """The input of `fanout`, checked against the config too. A fault is given its line."""
     from countermand.builtin.fanout.job import Job
     from countermand.model.errors import UsageError
-    from countermand.settings.documents import Document
 
     if text is None:
         raise UsageError("fanout needs its calls; give them as --input @job.json")
-    if text == "@-":
-        document = Document("stdin", sys.stdin.buffer.read())
-    elif text.startswith("@"):
-        document = Document.read(Path(text[1:]).expanduser())
-    else:
-        options.read_input(text)
-        document = Document("--input", text.encode())
+    document = options.input_document(text)
     job = document.validate(Job)
     if (index := job.first_unknown_agent(settings.agents)) is not None:
         fault = settings.unknown_agent(job.calls[index].agent)
         raise document.error(("calls", index, "agent"), fault)
-    return document.value
+    return document.as_input(Job)
 
 
 async def _follow_to_end(run: "Run", delay: float | None) -> tuple["Outcome", bool]:

@@ -33,10 +33,18 @@ def start(
     """Start a delegation and print its id. No worker need be up yet."""
 
     async def main() -> int:
-        value = options.read_input(input)
+        from countermand.builtin.fanout.job import Job
+        from countermand.client import namespace
+        from countermand.model.errors import UsageError
+
+        value = options.read_input(input, Job if name == "fanout" else None)
         deadline_seconds = None if deadline is None else options.duration("--deadline", deadline)
         grace_seconds = None if grace is None else options.duration("--grace", grace)
         client = await options.connect(config, task_queue)
+        if value and (
+            fault := await namespace.unknown_key(client.temporal, client.task_queue, name, value)
+        ):
+            raise UsageError(f"--input: {fault}")
         with options.checking_input(input):
             served = await client.check(name, value)
         run = await client.start(

@@ -11,7 +11,7 @@ from temporalio.client import Client, WorkflowQueryFailedError
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.client.rpc import is_gone
+from countermand.client.rpc import is_gone, translated
 from countermand.model import names
 from countermand.saga.visibility import KEYS
 
@@ -39,14 +39,22 @@ async def pollers(client: Client, task_queue: str, workflows: bool = True) -> li
 
 async def ask_workers(client: Client, task_queue: str, name: str, *value: Any) -> str | None:
     """What a worker finds wrong with this start: "" if nothing, and None if none answers."""
+    return await _ask(client, task_queue, names.CHECK, name, bool(value), (*value, None)[0])
+
+
+async def unknown_key(client: Client, task_queue: str, name: str, value: Any) -> str | None:
+    """What a worker says of a key in this input that the delegation would pass over."""
+    with translated(client):
+        return await _ask(client, task_queue, names.CHECK_KEYS, name, value)
+
+
+async def _ask(client: Client, task_queue: str, query: str, *arguments: Any) -> str | None:
     if not await pollers(client, task_queue):
         return None
     catalog = client.get_workflow_handle(names.catalog_id(task_queue))
-    arguments = [name, bool(value), value[0] if value else None]
     for _ in range(2):
         try:
-            fault = await catalog.query(names.CHECK, args=arguments, rpc_timeout=_QUERY_WAIT)
-            return str(fault or "")
+            return str(await catalog.query(query, args=arguments, rpc_timeout=_QUERY_WAIT) or "")
         except WorkflowQueryFailedError:
             break
         except RPCError as error:

@@ -39,6 +39,8 @@ class Call(Record):
     """The message for `start`, the answer for `answer`, and otherwise empty."""
     context_id: str = ""
     """Recorded before the send, so that a task whose reply was lost can be looked up."""
+    conversation: str = ""
+    """The context that the run gave, or else the key. It never changes, as `context_id` may."""
     task_id: str | None = None
     on_cancel: OnCancel = "cancel"
     deadline: float | None = None
@@ -84,6 +86,10 @@ class Report(Record):
     """Names the question, so that an answer to a withdrawn one is not taken for the next."""
     retry_in: float | None = None
     """With `unsent`: another try may succeed, after at least this many seconds."""
+    throttled: bool = False
+    """With `retry_in`: the agent is only busy, so this does not count as a refusal."""
+    moves_on: bool = False
+    """With `input-required`: it may go on with no answer of ours, so it is still watched."""
     progress: str | None = None
     chunks: list[Chunk] = Field(default_factory=list)
     usage: Spend | None = None

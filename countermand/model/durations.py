@@ -1,4 +1,4 @@
-"""Lengths of time as people write them: `300`, `90s`, `1h30m`, or a `timedelta`."""
+"""Lengths of time as people write them: `300`, `90s`, `1h30m`, `1 hour`, or a `timedelta`."""
 
 import re
 from datetime import timedelta
@@ -8,10 +8,19 @@ from pydantic import BeforeValidator
 
 Duration = timedelta | float | str
 
-_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}
+_SPELLINGS = {
+    0.001: "ms msec millisecond milliseconds",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+    604800: "w week weeks",
+}
+_UNITS = {"": 1.0} | {word: size for size, words in _SPELLINGS.items() for word in words.split()}
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
-_TERM = re.compile(rf"{_NUMBER}\s*(ms|sec|min|s|m|h|d|)")
-_WHOLE = re.compile(rf"{_NUMBER}|({_NUMBER}\s*(ms|sec|min|s|m|h|d)\s*)+")
+_UNIT = "|".join(sorted(filter(None, _UNITS), key=len, reverse=True))
+_TERM = re.compile(rf"{_NUMBER}\s*({_UNIT}|)")
+_WHOLE = re.compile(rf"{_NUMBER}|({_NUMBER}\s*({_UNIT})(,? and |,? *))+")
 _LONGEST = 3650 * 86400
 
 

@@ -95,6 +95,8 @@ class Entry(Record):
     protocol: str | None = None
     task_id: str | None = None
     context_id: Annotated[str, Field(min_length=1)] | None = None
+    conversation: str | None = None
+    """The `context_id` that the code gave."""
     turn: int = 0
     in_doubt: bool = False
     """An earlier send may have been accepted."""
@@ -111,6 +113,8 @@ class Entry(Record):
     holder: str | None = None
     killed: bool = False
     question: str | None = None
+    moves_on: bool = False
+    """Its question may be settled elsewhere."""
     question_id: str | None = None
     choices: list[str] = Field(default_factory=list)
 
@@ -170,6 +174,7 @@ class Entry(Record):
             agent=self.target,
             run=self.owner,
             context_id=self.context_id or self.key,
+            conversation=self.conversation or self.key,
             task_id=self.task_id,
             on_cancel=self.on_cancel,
             question=self.question_id if self.answered else None,

@@ -24,7 +24,7 @@ _ORDER_MATTERS = frozenset(
     {
         *("phase", "error", "task_id", "context_id", "told", "obstacle", "watched", "last_word"),
         *("holder", "in_doubt", "killed", "unclean", "question", "question_id", "choices"),
-        *("owner", "reason", "stop_by", "unplaced", "lease"),
+        *("owner", "reason", "stop_by", "unplaced", "lease", "moves_on"),
     }
 )
 

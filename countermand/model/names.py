@@ -38,6 +38,7 @@ TIPS = "countermand.tips"
 GO = "countermand.go"
 CLAIM = "countermand.claim"
 CHECK = "countermand.check"
+CHECK_KEYS = "countermand.check-keys"
 REPAIR = "countermand.repair"
 LOOK = "countermand.look"
 FEED_ENTRY = "countermand.feed-entry"
@@ -71,8 +72,12 @@ FANOUT_UNDO = "countermand.fanout-undo"
 # Headers.
 STEP = "countermand.step"
 
-# The start of the id of an artifact that a step's code emitted.
+# The ids of artifacts, or how they start.
 EMITTED = "emitted/"
+"""From a step's code."""
+REASONING = "countermand.reasoning/"
+STREAMED = "countermand.streamed"
+"""What an agent said as it worked. It stands in for an answer that never came."""
 
 # Patches.
 PATCH = "countermand.0.2"

@@ -170,13 +170,13 @@ def question_of(ledger: Ledger, entry: Entry) -> Question:
 
 def reply_of(ledger: Ledger, entry: Entry) -> Reply:
     """All that is known of an agent's work."""
-    artifacts = _artifacts(ledger, entry)
-    data = [part.data for each in artifacts for part in each.parts if part.data is not None]
+    answers = _artifacts(ledger, entry, with_reasoning=False)
+    data = [part.data for each in answers for part in each.parts if part.data is not None]
     return Reply(
         name=entry.name,
-        text="\n".join(text for artifact in artifacts if (text := artifact.text)),
+        text="\n".join(text for artifact in answers if (text := artifact.text)),
         data=data[-1] if data else None,
-        artifacts=artifacts,
+        artifacts=_artifacts(ledger, entry),
         task_id=entry.task_id,
         context_id=entry.context_id,
         complete=entry.phase == "completed",
@@ -209,13 +209,16 @@ def kind_of(entry: Entry) -> str:
     return "workflow" if entry.raw == "workflow" else entry.protocol or entry.kind
 
 
-def _artifacts(ledger: Ledger, entry: Entry) -> list[Artifact]:
+def _artifacts(ledger: Ledger, entry: Entry, with_reasoning: bool = True) -> list[Artifact]:
     # A step's output says for itself whether it is complete, for a retry may not have replaced it.
     finished = entry.phase == "completed" and entry.kind != "step"
+    chunks = [c for c in ledger.transcript(entry).chunks() if c.parts or entry.kind != "step"]
+    answers = [chunk for chunk in chunks if not chunk.id.startswith(names.REASONING)]
+    is_answered = finished or any(chunk.id != names.STREAMED for chunk in answers)
     return [
         chunk.artifact(source_of(ledger, entry, chunk), finished)
-        for chunk in ledger.transcript(entry).chunks()
-        if chunk.parts or entry.kind != "step"
+        for chunk in (chunks if with_reasoning else answers)
+        if not (is_answered and chunk.id == names.STREAMED)
     ]
 
 

@@ -117,7 +117,8 @@ def _carry_on(ledger: Ledger, entry: Entry, report: Report) -> None:
             question=report.detail or "The agent needs more input.",
             question_id=report.question,
             choices=report.choices,
-            watched=entry.holder is not None,
+            watched=entry.holder is not None or report.moves_on,
+            moves_on=report.moves_on,
         )
     elif report.state == "working":
         ledger.move(entry, "running", question=None)

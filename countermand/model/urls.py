@@ -11,3 +11,9 @@ def http_url(text: str) -> SplitResult | None:
     except ValueError:
         return None
     return url if sound and text.isprintable() and " " not in text else None
+
+
+def below(url: str, path: str) -> str:
+    """`path` under `url`, with the queries of both."""
+    (base, _, query), (path, _, more) = url.partition("?"), path.partition("?")
+    return f"{base.rstrip('/')}/{path}?{'&'.join(filter(None, (query, more)))}".removesuffix("?")

@@ -152,7 +152,7 @@ class AgentDispatch:
         # The turn is over, so that a repeat of this report cannot cause another send.
         self._ledger.change(entry, turn=entry.turn + 1)
         message = self._messages[entry.key]
-        message.refusals += report.retry_in != 0
+        message.refusals += report.retry_in != 0 and not report.throttled
         if message.refusals >= _SEND_ATTEMPTS:
             give_up_sending(self._ledger, entry, report.detail or "the agent could not be reached")
             return
@@ -279,7 +279,7 @@ class AgentDispatch:
     def _watch_on(self, entry: Entry) -> None:
         if not entry.live or entry.watched or entry.error is not None:
             return
-        if entry.phase == "waiting" and entry.holder is None:
+        if entry.phase == "waiting" and entry.holder is None and not entry.moves_on:
             return  # Nothing will happen until it is answered.
         if entry.reason is None or entry.on_cancel != "cancel":
             self.watch(entry)

@@ -12,6 +12,7 @@ from temporalio.exceptions import FailureError
 
 from countermand.model import names
 from countermand.model.errors import UsageError
+from countermand.model.inputs import unknown_key
 from countermand.model.messages import SUPERSEDED, CancelRequest, Claim
 from countermand.saga.definition import define
 from countermand.saga.delegation import Delegation
@@ -38,6 +39,12 @@ class _Catalog:
         except UsageError as error:
             return str(error)
         return None
+
+    @workflow.query(name=names.CHECK_KEYS)
+    def check_keys(self, name: str, value: Any) -> str | None:
+        shape = name in self.delegations and self.delegations[name].input_type
+        unknown = shape and unknown_key(shape, value)
+        return f"{'.'.join(map(str, unknown[0]))}: {unknown[1]}" if unknown else None
 
 
 def catalog(delegations: Sequence[Delegation[Any, Any]]) -> type:

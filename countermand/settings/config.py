@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 from pydantic_core import to_json
 
 from countermand.adapters import Adapter
-from countermand.agents.a2a.settings import A2ASettings
+from countermand.agents.a2a.settings import NAMES_A_VARIABLE, A2ASettings
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.base import Agent
 from countermand.agents.registry import AgentSettings, make_agent
@@ -18,6 +18,7 @@ from countermand.model import limits
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
 from countermand.model.messages import Objective
+from countermand.settings import yaml_values
 from countermand.settings.documents import Document
 from countermand.settings.gateway import GatewaySettings
 
@@ -108,6 +109,7 @@ def _read(document: Document, folder: Path) -> Config:
         raise document.error((), "a config is a mapping, with keys such as agents")
     # A key with nothing under it is a section whose entries have all been commented out.
     document.value = {k: v for k, v in (document.value or {}).items() if v is not None}
+    _refuse_variables(document)
     agents = document.value.get("agents")
     if isinstance(agents, dict):
         document.value["agents"] = {name: _agent(document, name) for name in agents}
@@ -118,6 +120,17 @@ def _read(document: Document, folder: Path) -> Config:
             if isinstance(value, Path):
                 setattr(section, key, folder / os.path.expanduser(value))
     return config
+
+
+def _refuse_variables(document: Document) -> None:
+    """Only a header's value may name one. In a command, it may be meant for a shell."""
+    leaves = list(yaml_values.leaves(document.value))
+    scripts = {path[:-1] for path, leaf in leaves if leaf in ("-c", "-lc", "-ec")}
+    for path, leaf in leaves:
+        is_meant = path[-2:-1] == ("headers",) or path[:-1] in scripts
+        if isinstance(leaf, str) and not is_meant and (found := NAMES_A_VARIABLE.search(leaf)):
+            advice = "write its value, or name a secret with token_env, headers or pass_env"
+            raise document.error(path, f"{found[0]} is not expanded here; {advice}")
 
 
 def _agent(document: Document, name: Any) -> AgentSettings:

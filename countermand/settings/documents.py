@@ -1,54 +1,27 @@
 """Reads the YAML and JSON files that people write, and says where in them a mistake is."""
 
-import codecs
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic_core import to_json
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
+from pydantic_core import ErrorDetails, to_json
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from countermand.model import limits
 from countermand.model.errors import ConfigError, clip, describe
+from countermand.model.inputs import unknown_key
 from countermand.model.values import portable
+from countermand.settings import yaml_values
+from countermand.settings.yaml_values import OddNumber, leaves, replaced
 
 Model = TypeVar("Model", bound=BaseModel)
 Location = Sequence[str | int]
 
 _MOST_BYTES = 64 * limits.MIB
-_MOST_NODES = 1_000_000
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-class _AsJson(SafeConstructor):
-    """Leaves a date as the text that was written, for JSON has no dates."""
-
-    def check_mapping_key(self, node: Any, key_node: Any, mapping: Any, key: Any, _: Any) -> bool:
-        # The stock error quotes both values, which may be secret.
-        if key in mapping:
-            problem = f"the key {key!r} is given twice; keep one"
-            raise MarkedYAMLError(problem=problem, problem_mark=key_node.start_mark)
-        return True
-
-
-_AsJson.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
-_AsJson.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construct_yaml_str)
-
-
-def _parser() -> YAML:
-    parser = YAML(typ="safe", pure=True)
-    parser.Constructor = _AsJson
-    return parser
 
 
 class Document:
@@ -71,6 +44,9 @@ class Document:
         except Exception as error:  # The parser lets many kinds out, for a tag on a bad value.
             line = self._text.count("\n", 0, getattr(error, "position", 0)) + 1
             raise ConfigError(f"{name}:{line}: {clip(describe(error), 300)}") from None
+        for path, leaf in leaves(self.value):
+            if isinstance(leaf, float) and not math.isfinite(leaf):
+                raise self.error(path, "JSON has no NaN or infinity; give a number, or null")
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -87,20 +63,43 @@ class Document:
 
     def validate(self, model: type[Model], *at: str) -> Model:
         """The value, or the part of it under the keys `at`, as a `model`."""
-        value = self.value
-        for key in at:
-            value = value[key]
+        value = self._typed(model, at)
         try:
             return model.model_validate({} if value is None else value)
         except ValidationError as error:
             raise self._invalid(at, error) from None
 
-    def check(self, shape: Any) -> None:
-        """Raise unless the value would be read as this type once it has been sent as JSON."""
+    def as_input(self, shape: Any = None) -> Any:
+        """The value as JSON, once it is sure to be read as this type, with no key passed over."""
+        value = self._typed(shape or Any, ())
+        if unknown := shape and unknown_key(shape, value):
+            raise self.error(*unknown)
         try:
-            TypeAdapter(shape).validate_json(to_json(self.value))
+            TypeAdapter(shape or Any).validate_json(to_json(value))
         except ValidationError as error:
             raise self._invalid((), error) from None
+        return value
+
+    def _typed(self, shape: Any, at: tuple[str, ...]) -> Any:
+        """Each odd number becomes text or a number, as `shape` expects there."""
+        value = self.value
+        for key in at:
+            value = value[key]
+        odd = {path: leaf for path, leaf in leaves(value) if isinstance(leaf, OddNumber)}
+        faults: list[ErrorDetails] = []
+        try:
+            if odd:  # What is wrong with a list in its place says what is expected.
+                TypeAdapter(shape).validate_python(replaced(value, {path: [] for path in odd}))
+        except ValidationError as error:
+            faults = error.errors()
+        read: dict[Any, Any] = {}
+        for path, text in odd.items():
+            kinds = {fault["type"] for fault in faults if fault["loc"][: len(path)] == path}
+            if not (kinds or text.is_surely_a_number):
+                advice = f"put it in quotes if it is text, or write {text.number}"
+                raise self.error((*at, *path), f"{text} would be read as a number; {advice}")
+            read[path] = str(text) if "string_type" in kinds else text.number
+        return replaced(value, read) if read else value
 
     def _invalid(self, at: Location, error: ValidationError) -> ConfigError:
         # A misspelt key also makes the right one missing, and is the more useful to hear of.
@@ -117,17 +116,12 @@ class Document:
         return ConfigError(f"{self.name}:{self._line(at)}: {key + ': ' if key else ''}{message}")
 
     def _decode(self, content: bytes) -> str:
-        encoding = next((name for bom, name in _BOMS if content.startswith(bom)), None)
-        if encoding is None and b"\0" in content[:2]:
-            encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
         try:
-            return content.decode(encoding or "utf-8").lstrip("\ufeff")
+            return content.decode(json.detect_encoding(content))
         except UnicodeDecodeError as error:
             line = content.count(b"\n", 0, error.start) + 1
-            raise ConfigError(
-                f"{self.name}:{line}: this is not {(encoding or 'utf-8').upper()} text; "
-                "save the file as UTF-8"
-            ) from None
+            why = f"this is not {error.encoding.upper()} text; save the file as UTF-8"
+            raise ConfigError(f"{self.name}:{line}: {why}") from None
 
     def _parse(self) -> Any:
         try:
@@ -139,21 +133,12 @@ class Document:
                 ) from None
         except KeyError:
             pass  # The YAML parser says on which line the key is repeated.
-        # Aliases can make a few lines stand for more than memory holds.
-        nodes = [_parser().compose(self._text)]
-        for node in nodes:
-            if isinstance(node, MappingNode):
-                nodes += [part for pair in node.value for part in pair]
-            elif isinstance(node, SequenceNode):
-                nodes += node.value
-            if len(nodes) > _MOST_NODES:
-                raise ConfigError(f"{self.name}: it holds more than {_MOST_NODES:,} values")
-        return _parser().load(self._text)
+        return yaml_values.load(self._text)
 
     def _line(self, at: Location) -> int:
         """The line of the deepest part of `at` that the file has."""
         try:
-            node: Node | None = _parser().compose(self._text.replace("\t", " "))
+            node: Node | None = yaml_values.compose(self._text.replace("\t", " "))
         except YAMLError:
             return 1
         line = node.start_mark.line if node else 0

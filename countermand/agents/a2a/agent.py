@@ -10,6 +10,7 @@ from countermand.agents.a2a.dialects import Dialect
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.base import Reports
 from countermand.agents.concurrency import Emit, relay
+from countermand.agents.endings import unsent
 from countermand.agents.errors import AgentError
 from countermand.agents.following import Follower
 from countermand.agents.stopping import Stopper, heading
@@ -30,18 +31,19 @@ class A2AAgent:
 
     async def prepare(self) -> Report | None:
         try:
+            if seconds := self.client.backoff.remaining():
+                raise AgentError("rate limited", "it has asked for a pause", seconds)
             await self.client.dialect()
         except AgentError as error:
-            # Reading a card starts no work, so any passing failure may be retried.
-            passing = error.kind in ("no answer", "internal error", "rate limited")
-            retry_in = error.retry_in or 0 if passing else error.retry_in
-            return Report(state="unsent", detail=str(error), retry_in=retry_in)
+            if error.kind in ("no answer", "internal error"):
+                error.retry_in = error.retry_in or 0  # Reading a card starts no work.
+            return unsent(self.client, error)
         return None
 
     def start(self, call: Call) -> Reports:
         async def work(emit: Emit) -> None:
-            if unsent := await self.prepare():
-                emit(unsent)
+            if refusal := await self.prepare():
+                emit(refusal)
             else:
                 await (await self._follower(call, emit)).start()
 
@@ -79,6 +81,8 @@ class A2AAgent:
 
     async def _dialect(self) -> Dialect | AgentError:
         try:
+            if not self.client.known:
+                await self.client.backoff.wait(urgent=True)
             return await self.client.dialect()
         except AgentError as error:
             return error

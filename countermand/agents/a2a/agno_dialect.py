@@ -14,8 +14,9 @@ from countermand.agents.errors import AgentError
 from countermand.agents.remote import Piece, Update
 from countermand.model.calls import Call
 from countermand.model.errors import clip
+from countermand.model.urls import below
 
-ROUTE = re.compile(r"/v1/message:(stream|send)/?$")
+ROUTE = re.compile(r"/v1/message:(stream|send)/?(?=\?|$)")
 """Its card's URL is not a base but one of its routes."""
 
 _REPLY = "reply"
@@ -44,7 +45,9 @@ class Agno(JsonRpc03):
         return {"id": call.task_id, "contextId": call.context_id}
 
     def _call(self, method: str, params: Json) -> Request:
-        return Request("POST", f"{self._base}/v1/{method.replace('/', ':')}", rpc(method, params))
+        return Request(
+            "POST", below(self._base, f"v1/{method.replace('/', ':')}"), rpc(method, params)
+        )
 
     def event(self, document: Any) -> Update:
         result = self.result(document)
@@ -56,8 +59,6 @@ class Agno(JsonRpc03):
             # A final status is passed over too: the task that follows it says more.
             if metadata.field(result, "metadata", "agno_event_type") == "tool_call_started":
                 event.note = clip(f"calling {metadata.field(result, 'metadata', 'tool_name')}", 200)
-        elif metadata.field(result, "metadata", "agno_content_category") == "reasoning":
-            event.note = update.note
         else:
             event.pieces = update.pieces or [Piece(_REPLY, _REPLY, update.said, append=True)]
         return event
@@ -97,6 +98,7 @@ def _last_word(task: Update, result: Json) -> Update:
 def _tidy(task: Update) -> str:
     """Know a task's media by their URLs, since their ids change at each read. Gives its text."""
     task.pieces = [piece for piece in task.pieces if piece.parts]
+    task.said, task.history = task.said or (task.history or [[]])[-1], []
     for piece in task.pieces:
         if url := piece.parts[0].url:
             piece.id, piece.extends_only = url[-200:], True

@@ -7,17 +7,19 @@ from typing import Any
 import httpx
 
 from countermand.agents.a2a.agno_dialect import ROUTE, Agno
-from countermand.agents.a2a.dialects import Dialect, HttpJson, JsonRpc, JsonRpc03
+from countermand.agents.a2a.dialects import Dialect, HttpJson, HttpJson03, JsonRpc, JsonRpc03
 from countermand.agents.a2a.http import Http, Request
 from countermand.agents.a2a.settings import A2ASettings, DialectName
 from countermand.agents.a2a.wire import Json
 from countermand.agents.errors import AgentError
+from countermand.model.urls import below
 
 # In order of preference: 1.0 can look up a lost send.
 _DIALECTS: dict[DialectName, type[Dialect]] = {
-    kind.name: kind for kind in (JsonRpc, HttpJson, JsonRpc03, Agno)
+    kind.name: kind for kind in (JsonRpc, HttpJson, JsonRpc03, HttpJson03, Agno)
 }
-_CARD = "/.well-known/agent-card.json"
+_CARDS = (".well-known/agent-card.json", ".well-known/agent.json", "v1/card")
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 @dataclass
@@ -44,7 +46,7 @@ async def discover(http: Http, settings: A2ASettings) -> tuple[Dialect, bool]:
         if not settings.dialect:
             raise AgentError(
                 "misconfigured",
-                "its card offers neither JSON-RPC nor HTTP+JSON 1.0; set dialect if it speaks one",
+                "its card offers neither JSON-RPC nor HTTP+JSON; set dialect if it speaks one",
             )
         chosen = _Offer(settings.dialect, offers[0].url if offers else settings.a2a)
     url = settings.endpoint or _resolve(chosen.url, settings.a2a)
@@ -55,25 +57,30 @@ async def discover(http: Http, settings: A2ASettings) -> tuple[Dialect, bool]:
 
 
 async def _fetch(http: Http, url: str) -> Json:
-    base = url.rstrip("/")
-    places = [base + _CARD, base + "/.well-known/agent.json"]
-    if base.endswith(".json"):
-        places = [base]
-    elif httpx.URL(base).path != "/":
-        places.append(str(httpx.URL(base).join(_CARD)))
+    path = httpx.URL(url).path.rstrip("/")
+    places = [below(url, each) for each in _CARDS]
+    if path.endswith((".json", "/v1/card")):
+        places = [url]
+    elif path:
+        places.append(str(httpx.URL(url).join(f"/{_CARDS[0]}")))
+    denied = None
     for index, place in enumerate(places):
         try:
             card = await http.fetch(Request("GET", place, headers={"A2A-Version": "1.0"}))
         except AgentError as error:
             if error.kind in ("not found", "unsupported", "rejected"):
                 continue
+            if error.kind == "not authorized":  # Some hosts say so of any path that they lack.
+                denied = denied or error
+                continue
             raise AgentError(error.kind, f"its card: {error.detail}", error.retry_in) from None
         if not isinstance(card, dict):
             raise AgentError("broken reply", f"the card at {place} is not a JSON object")
         # The host's own card may be that of another agent than the one at this path.
-        path = httpx.URL(base).path
-        if index < 2 or any(offer.url.rstrip("/").endswith(path) for offer in _offers(card)):
+        if index < len(_CARDS) or any(o.url.rstrip("/").endswith(path) for o in _offers(card)):
             return card
+    if denied:
+        raise AgentError(denied.kind, f"its card: {denied.detail}", denied.retry_in)
     raise AgentError(
         "misconfigured", f"no agent card at {places[0]}; correct the URL or set dialect"
     )
@@ -102,7 +109,9 @@ def _name(binding: str, version: Any) -> DialectName | None:
     old = str(version).startswith("0")
     if binding == "JSONRPC":
         return "jsonrpc-0.3" if old else "jsonrpc-1.0"
-    return "http+json" if binding == "HTTP+JSON" and not old else None
+    if binding in ("HTTP+JSON", "HTTP_JSON", "REST"):
+        return "http+json-0.3" if old else "http+json"
+    return None
 
 
 def _resolve(named: str, configured: str) -> str:
@@ -116,4 +125,11 @@ def _resolve(named: str, configured: str) -> str:
     if url.host in ("0.0.0.0", "::"):
         # The address that the server listens on, not one that can be called.
         url = url.copy_with(scheme=base.scheme, netloc=base.netloc)
-    return str(url)
+    if url.host in _LOOPBACK and base.host not in _LOOPBACK:
+        raise AgentError(
+            "misconfigured",
+            f"its card names {url.host}, but it is served from {base.host}; set endpoint",
+        )
+    # A query such as `?qualifier=` says which deployment is meant, and a card leaves it out.
+    keeps_query = base.query and not url.query and url.netloc == base.netloc
+    return str(url.copy_with(query=base.query) if keeps_query else url)

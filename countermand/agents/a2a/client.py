@@ -1,12 +1,16 @@
 """The operations of one remote agent, in whatever dialect its card names."""
 
 import asyncio
+import re
+import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from time import monotonic
+from typing import Any
 
 from countermand.agents.a2a import card, wire
 from countermand.agents.a2a.dialects import Dialect
-from countermand.agents.a2a.http import Http
+from countermand.agents.a2a.http import Http, Request
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.errors import AgentError
 from countermand.agents.remote import Remote, Update, within
@@ -15,6 +19,8 @@ from countermand.model.calls import Call
 _CARD_SECONDS = 15
 _REPLY_SECONDS = 30
 _PAGES = 20
+_BUFFERED_AFTER = 1.0
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class A2AClient(Remote):
@@ -22,7 +28,9 @@ class A2AClient(Remote):
 
     def __init__(self, settings: A2ASettings) -> None:
         super().__init__(settings)
-        self._http = Http(settings)
+        self._http = Http(settings, self.backoff)
+        self.buffered = False
+        """A stream's events have come all at once, after a silence."""
         self._dialect: Dialect | None = None
         self._discovery: asyncio.Task[Dialect | AgentError] | None = None
 
@@ -37,6 +45,10 @@ class A2AClient(Remote):
     def known(self) -> bool:
         """Whether the card has been read."""
         return self._dialect is not None
+
+    @property
+    def session_header(self) -> str | None:
+        return self._http.session_header
 
     async def dialect(self) -> Dialect:
         """Reads the card once, however many callers wait for it."""
@@ -55,54 +67,67 @@ class A2AClient(Remote):
             self._dialect, streams = await within(_CARD_SECONDS, discovery)
         except AgentError as error:
             return error
-        self.streams = streams or self._dialect.held
+        self.streams = (streams and self.settings.stream) or self._dialect.held
         return self._dialect
 
     async def send(self, call: Call) -> AsyncGenerator[Update, None]:
         """What the agent says to a message. It is sent again only if it was plainly declined."""
         dialect = await self.dialect()
-        stream = self.streams
+        stream, is_our_context = self.streams, call.context_id == call.key and call.task_id is None
+        call = call.model_copy(update={"context_id": _as_uuid(call.key)} if is_our_context else {})
         while True:
-            request = dialect.send(call, stream)
+            request = self._addressed(dialect.send(call, stream), call)
             request.streams, request.repeatable = stream, False
             request.headers = {**request.headers, **call.trace}
-            heard = False
+            times = [monotonic()]
             try:
                 async with aclosing(self._http.documents(request)) as documents:
                     async for document in documents:
-                        heard = True
-                        yield dialect.event(document)
+                        times[2:] = [monotonic()]
+                        update = dialect.event(document)
+                        if update.resting and len(times) > 2 and not dialect.held:
+                            waited, took = times[1] - times[0], times[2] - times[1]
+                            self.buffered |= waited > _BUFFERED_AFTER and took < waited / 20
+                        update.context_id = update.context_id or call.context_id or None
+                        call.context_id = update.context_id or ""
+                        yield update
                 return
             except AgentError as error:
                 if not error.declined:
                     raise
-                if heard:
+                if len(times) > 1:
                     raise AgentError("internal error", error.detail) from None
                 if stream and error.kind == "unsupported" and not dialect.held:
                     stream = False
-                elif _objects_to_our_context(error, call):
-                    call = call.model_copy(update={"context_id": ""})
+                elif is_our_context and call.context_id and _is_about_the_context(error):
+                    call.context_id = ""  # A server may insist on choosing it.
                 else:
                     raise
 
     async def get(self, call: Call) -> Update:
         dialect = await self.dialect()
-        task = dialect.task(await within(_REPLY_SECONDS, self._http.fetch(dialect.get(call))))
+        task = dialect.task(await self._fetch(dialect.get(call), call))
         if task.kind != "task" or task.task_id != call.task_id:
             raise AgentError("broken reply", "it is not the task that was asked for")
+        self.streams &= not self.buffered  # It has a store, so polling will do.
         return task
 
     async def cancel(self, call: Call) -> None:
         request = (await self.dialect()).cancel(call)
         request.headers = {**request.headers, **call.trace}
-        await within(_REPLY_SECONDS, self._http.fetch(request))
+        await self._fetch(request, call, urgent=True)
 
     async def find_all(self, call: Call) -> list[Update]:
-        dialect = await self.dialect()
-        context, page, found = call.context_id or call.key, None, []
+        if call.context_id not in ("", call.key):
+            return await self._find_in(call.context_id, call)
+        # Version 0.1.0 sent the key itself as the context.
+        return await self._find_in(_as_uuid(call.key), call) or await self._find_in(call.key, call)
+
+    async def _find_in(self, context: str, call: Call) -> list[Update]:
+        dialect, page, found = await self.dialect(), None, []
+        is_ours_alone = context in (call.key, _as_uuid(call.key))
         for _ in range(_PAGES):
-            request = dialect.listing(context, page)
-            result = dialect.result(await within(_REPLY_SECONDS, self._http.fetch(request)))
+            result = dialect.result(await self._fetch(dialect.listing(context, page), call))
             if not isinstance(result, dict) or not isinstance(result.get("tasks") or [], list):
                 raise AgentError("broken reply", "it is not a list of tasks")
             # An agent may ignore the filter, and the tasks of others are not ours to cancel.
@@ -111,17 +136,25 @@ class A2AClient(Remote):
                 for task in result.get("tasks") or []
                 if isinstance(task, dict) and task.get("contextId") == context
             ]
-            found += [
-                task
-                for task in tasks
-                if call.key in task.asked or (context == call.key and not task.asked)
-            ]
+            found += [t for t in tasks if call.key in t.asked or (is_ours_alone and not t.asked)]
             if (found and not call.resent) or not (page := result.get("nextPageToken")):
                 break
         return found
 
+    async def _fetch(self, request: Request, call: Call, urgent: bool = False) -> Any:
+        await self.backoff.wait(urgent)
+        return await within(_REPLY_SECONDS, self._http.fetch(self._addressed(request, call)))
 
-def _objects_to_our_context(error: AgentError, call: Call) -> bool:
-    """A server may insist on choosing the context. One that the user chose is never dropped."""
-    refused = error.kind in ("rejected", "not found") and "context" in error.detail.lower()
-    return refused and call.context_id == call.key and call.task_id is None
+    def _addressed(self, request: Request, call: Call) -> Request:
+        if name := self.settings.session_header:
+            request.headers = {**request.headers, name: _as_uuid(call.conversation or call.key)}
+        return request
+
+
+def _as_uuid(name: str) -> str:
+    """Some servers take nothing else as the id of a context or a session."""
+    return name if _UUID.fullmatch(name) else str(uuid.uuid5(uuid.NAMESPACE_OID, name))
+
+
+def _is_about_the_context(error: AgentError) -> bool:
+    return error.kind in ("rejected", "not found") and "context" in error.detail.lower()

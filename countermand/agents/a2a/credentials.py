@@ -6,6 +6,7 @@ import os
 import re
 import ssl
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 import httpx
@@ -70,9 +71,12 @@ def origin(url: httpx.URL | str) -> str:
     return f"{url.scheme}://{url.netloc.decode()}"
 
 
-def secrets_in(request: httpx.Request) -> list[str]:
+def secrets_in(request: httpx.Request, public: Collection[str]) -> list[str]:
     """The credentials that a request carried, whichever kind of auth put them there."""
-    values = (value for name, value in request.headers.items() if name not in _PUBLIC_HEADERS)
+    headers = request.headers.items()
+    values = (
+        value for name, value in headers if name not in _PUBLIC_HEADERS and name not in public
+    )
     return [value.split()[-1] for value in values if value.strip()]
 
 

@@ -1,5 +1,6 @@
 """How each dialect spells send, get, cancel and list. Nothing here does I/O."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 from urllib.parse import quote, urlencode
@@ -11,8 +12,11 @@ from countermand.agents.a2a.wire import Json, present
 from countermand.agents.errors import AgentError
 from countermand.agents.remote import Update
 from countermand.model.calls import Call
+from countermand.model.urls import below
 
 _VERSION_1_0 = {"A2A-Version": "1.0"}
+_THE_AGENTS = ("data", "metadata")
+"""Fields whose keys are not the protocol's."""
 
 
 class Dialect(ABC):
@@ -95,7 +99,7 @@ class JsonRpc(Dialect):
 
 
 class HttpJson(Dialect):
-    name = "http+json"
+    name: ClassVar[DialectName] = "http+json"
 
     def send(self, call: Call, stream: bool) -> Request:
         return self._call("message:stream" if stream else "message:send", _send_1_0(call, stream))
@@ -116,8 +120,64 @@ class HttpJson(Dialect):
         return f"tasks/{quote(call.task_id or '', safe='')}"
 
     def _call(self, path: str, body: Json | None = None) -> Request:
-        base = self.url.rstrip("/") + (f"/{quote(self.tenant, safe='')}" if self.tenant else "")
-        return Request("GET" if body is None else "POST", f"{base}/{path}", body, _VERSION_1_0)
+        url = below(self.url, f"{quote(self.tenant, safe='')}/{path}" if self.tenant else path)
+        return Request("GET" if body is None else "POST", url, body, _VERSION_1_0)
+
+
+class HttpJson03(HttpJson):
+    """The JSON of 0.3's protocol buffers, in which several fields have other names."""
+
+    name = "http+json-0.3"
+
+    def send(self, call: Call, stream: bool) -> Request:
+        body = _send_1_0(call, stream) | {"configuration": {"blocking": stream}}
+        del body["message"]["parts"]
+        body["message"]["content"] = [_proto_part(wire.part_0_3(part)) for part in call.parts]
+        return self._call("message:stream" if stream else "message:send", body)
+
+    def cancel(self, call: Call) -> Request:
+        return self._call(f"{self._path(call)}:cancel", {})
+
+    def listing(self, context_id: str, page: str | None) -> Request:
+        return Dialect.listing(self, context_id, page)
+
+    def result(self, document: Any) -> Any:
+        try:
+            return _respelt(document)
+        except RecursionError:
+            raise AgentError("broken reply", "it is nested too deeply") from None
+
+    def _call(self, path: str, body: Json | None = None) -> Request:
+        base = re.sub(r"/v1/?(?=\?|$)", "", self.url)
+        return Request("GET" if body is None else "POST", below(base, f"v1/{path}"), body)
+
+
+_PROTO_NAMES = {
+    "content": "parts",
+    "msg": "message",
+    "update": "message",
+    "fileWithUri": "uri",
+    "fileWithBytes": "bytes",
+}
+
+
+def _proto_part(part: Json) -> Json:
+    theirs = {ours: name for name, ours in _PROTO_NAMES.items()}
+    if "file" in part:
+        return {"file": {theirs.get(name, name): value for name, value in part["file"].items()}}
+    return {"text": part["text"]} if "text" in part else {"data": {"data": part["data"]}}
+
+
+def _respelt(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_respelt(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    own = {_PROTO_NAMES.get(k, k): _respelt(v) for k, v in value.items() if k not in _THE_AGENTS}
+    own |= {name: value[name] for name in _THE_AGENTS if name in value}
+    if isinstance(own.get("data"), dict) and own["data"].keys() == {"data"}:
+        own["data"] = own["data"]["data"]
+    return own
 
 
 class JsonRpc03(Dialect):

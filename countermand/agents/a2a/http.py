@@ -10,12 +10,12 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
-from httpx_sse import EventSource
 
-from countermand.agents.a2a import credentials
+from countermand.agents.a2a import credentials, framing
 from countermand.agents.a2a.errors import refusal
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.a2a.transport import FRESH, WRITTEN, Connections
+from countermand.agents.backoff import Backoff
 from countermand.agents.errors import AgentError
 from countermand.model.errors import ConfigError
 
@@ -56,10 +56,15 @@ class _Limited(httpx.AsyncByteStream):
 
 
 class Http:
-    """The HTTP client of one agent. Its only error is Trouble, whose text holds no secret."""
+    """The HTTP client of one agent. Its only error is AgentError, whose text holds no secret."""
 
-    def __init__(self, settings: A2ASettings) -> None:
+    def __init__(self, settings: A2ASettings, backoff: Backoff) -> None:
         self._settings = settings
+        self._backoff = backoff
+        public = (*settings.public_headers, settings.session_header or "")
+        self._public = {name.lower() for name in public}
+        self.session_header: str | None = None
+        """The name of a header in the agent's replies that looks like a session's id."""
         self._trusted = _trusted_origins(settings)
         self._client: httpx.AsyncClient | None = None
         self._has_cookies = False
@@ -89,7 +94,7 @@ class Http:
     async def documents(self, request: Request) -> AsyncGenerator[Any, None]:
         """Each event of a stream, or else the body. Agents answer with either, asked or not."""
         response = await self._open(request)
-        secrets = credentials.secrets_in(response.request)
+        secrets = credentials.secrets_in(response.request, self._public)
         distinctive = [secret for secret in secrets if len(secret) >= _DISTINCTIVE]
         assert isinstance(response.stream, httpx.AsyncByteStream)
         limit = self._settings.max_bytes if response.is_success else _ERROR_BYTES
@@ -99,20 +104,23 @@ class Http:
                 raise await _failure(response)
             if _is_compressed(response):
                 raise AgentError("broken reply", "it is compressed, which was not asked for")
-            if "text/event-stream" in response.headers.get("content-type", ""):
-                async with aclosing(EventSource(response).aiter_sse()) as events:
-                    async for event in events:
-                        body.count = 0
-                        if event.data.strip() not in ("", "[DONE]"):
-                            yield _parse(credentials.scrub(event.data, distinctive), "an event")
-            else:
-                text = (await response.aread()).decode("utf-8-sig", errors="replace")
-                yield _parse(credentials.scrub(text, distinctive), "the body")
+            is_events = "text/event-stream" in response.headers.get("content-type", "")
+            async with aclosing(framing.texts(aiter(body), request.streams)) as texts:
+                async for text in texts:
+                    body.count = 0
+                    if text.strip() not in ("", "[DONE]"):
+                        what = "an event" if is_events else "the body"
+                        document = _parse(credentials.scrub(text, distinctive), what)
+                        self._backoff.served()
+                        yield document
         except httpx.HTTPError as error:
             raise AgentError("no answer", f"the reply broke off: {type(error).__name__}") from None
-        except AgentError as trouble:
-            detail = credentials.scrub(trouble.detail, secrets)
-            raise AgentError(trouble.kind, detail, trouble.retry_in, trouble.in_doubt) from None
+        except AgentError as error:
+            if error.kind == "rate limited" or response.status_code == 503:
+                self._backoff.refused(error.retry_in)
+            retry_in = self._backoff.remaining() if error.kind == "rate limited" else error.retry_in
+            detail = credentials.scrub(error.detail, secrets)
+            raise AgentError(error.kind, detail, retry_in, error.in_doubt) from None
         finally:
             await response.aclose()
 
@@ -161,6 +169,9 @@ class Http:
                 # Without an auth flow, all that the client would add is time.
                 response = await self._transport.handle_async_request(built)
                 response.request = built
+            if not request.repeatable:
+                named = (name for name in response.headers if name.endswith("session-id"))
+                self.session_header = next(named, None)
             if "set-cookie" in response.headers:
                 # A balancer's cookie sends the cancel to the server that has the task.
                 client.cookies.extract_cookies(response)
@@ -168,7 +179,7 @@ class Http:
             return response
         except httpx.TransportError as error:
             if not written:
-                cause = f"{credentials.origin(url)}: {error}"
+                cause = f"{credentials.origin(url)}: {error}{self._advice_on(url)}"
                 raise AgentError("no connection", cause, retry_in=0) from None
             if fresh:
                 raise AgentError("no answer", f"the connection broke: {error}") from None
@@ -182,11 +193,17 @@ class Http:
         # The server may have closed the idle connection.
         return await self._send(request, url, fresh=True)
 
+    def _advice_on(self, url: str) -> str:
+        given = credentials.origin(self._settings.endpoint or self._settings.a2a)
+        if credentials.origin(url) == given:
+            return ""
+        return f"; its card names that address, so if it is served at {given}, set endpoint"
+
     def _connect(self) -> httpx.AsyncClient:
         try:
             # A compressed body could expand beyond any limit on what is read.
             self._headers = {"Accept-Encoding": "identity", "User-Agent": "countermand"}
-            self._headers |= self._settings.headers()
+            self._headers |= self._settings.public_headers | self._settings.secret_headers()
             auth = credentials.auth(self._settings.auth)
             self._transport = Connections(credentials.tls(*self._settings.tls_files))
             self._client = httpx.AsyncClient(transport=self._transport, auth=auth, timeout=None)
@@ -200,7 +217,7 @@ _parsed = functools.lru_cache(maxsize=64)(httpx.URL)
 
 def _trusted_origins(settings: A2ASettings) -> set[str] | None:
     """Where requests may go. None means anywhere, since they carry no credentials."""
-    if not (settings.token_env or settings.api_key_env or settings.auth or settings.cert_file):
+    if not settings.has_credentials:
         return None
     return {
         credentials.origin(url)
@@ -219,8 +236,8 @@ def _parse(text: str, what: str) -> Any:
     except (ValueError, RecursionError):
         found = "HTML, not JSON" if text.lstrip().startswith("<") else "truncated or not JSON"
         raise AgentError("broken reply", f"{what} is {found}") from None
-    if trouble := refusal(200, document):
-        raise trouble
+    if refused := refusal(200, document):
+        raise refused
     return document
 
 
@@ -229,10 +246,12 @@ async def _failure(response: httpx.Response) -> AgentError:
     if not _is_compressed(response):
         with suppress(ValueError, RecursionError, AgentError, httpx.HTTPError):
             body = json.loads(await response.aread())
-    trouble = refusal(response.status_code, body) or AgentError("broken reply", "no status")
-    if trouble.kind == "rate limited":
-        trouble.retry_in = _retry_after(response.headers.get("retry-after", ""))
-    return trouble
+    refused = refusal(response.status_code, body) or AgentError("broken reply", "no status")
+    retry_in = _retry_after(response.headers.get("retry-after", ""))
+    # A proxy that has lost its upstream gives a bare 503. With a time, it is turning work away.
+    if refused.kind == "rate limited" or (response.status_code == 503 and retry_in is not None):
+        return AgentError("rate limited", refused.detail, retry_in)
+    return refused
 
 
 def _retry_after(header: str) -> float | None:

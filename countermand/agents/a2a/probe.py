@@ -7,10 +7,13 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 from typing import Literal
 
+from pydantic import Field
+
 from countermand.agents.a2a.agent import A2AAgent
 from countermand.agents.base import Reports
 from countermand.agents.concurrency import cancel_all
 from countermand.agents.errors import AgentError
+from countermand.agents.remote import Update
 from countermand.model.calls import ENDED, Call, Report
 from countermand.model.errors import Unavailable
 from countermand.model.transcript import Transcript
@@ -37,6 +40,8 @@ class Findings(Record):
     unclean: str | None
     """What the agent says that it left behind."""
     detail: str | None
+    config: dict[str, str | bool] = Field(default_factory=dict)
+    """Settings that mend what the probe met."""
 
 
 class _ReportSum:
@@ -78,7 +83,14 @@ async def probe(
                     await changed.wait()
 
     key = f"probe-{uuid.uuid4().hex}"
-    call = Call(key=key, agent=agent.name, run=key, context_id=key, parts=[Part(text=message)])
+    call = Call(
+        key=key,
+        agent=agent.name,
+        run=key,
+        context_id=key,
+        conversation=key,
+        parts=[Part(text=message)],
+    )
     watcher = _ReportSum(agent.start(call), changed)
     alarm = asyncio.create_task(interrupted.wait())
     alarm.add_done_callback(lambda _: changed.set())
@@ -113,7 +125,7 @@ async def probe(
 
     try:
         await until(lambda: watcher.output.weight or watcher.task.done() or alarm.done(), wait)
-        asked_at = time.monotonic()
+        asked_at, named_in_time = time.monotonic(), bool(watcher.known.task_id)
         if not watcher.ended_at and watcher.known.state != "unsent":
             stopper = await stop(grace)
             if stopper.ended_at:
@@ -122,11 +134,16 @@ async def probe(
         await cancel_all(tasks)
     if watcher.known.state == "unsent":
         raise Unavailable(f"{agent.name} took no task: {watcher.known.detail}")
-    return await _findings(agent, call, watcher, stopper, asked_at)
+    return await _findings(agent, call, watcher, stopper, asked_at, named_in_time)
 
 
 async def _findings(
-    agent: A2AAgent, call: Call, watcher: _ReportSum, stopper: _ReportSum | None, asked_at: float
+    agent: A2AAgent,
+    call: Call,
+    watcher: _ReportSum,
+    stopper: _ReportSum | None,
+    asked_at: float,
+    named_in_time: bool,
 ) -> Findings:
     ends = [heard for heard in (watcher, stopper) if heard and heard.ended_at]
     state = ends[0].known.state if ends else None
@@ -144,6 +161,12 @@ async def _findings(
         unclean=ends[0].known.unclean if ends else None,
         detail=watcher.known.fault,
     )
+    client = agent.client
+    was_silent = stopper and client.streams and not watcher.output.weight and not named_in_time
+    if client.buffered or (was_silent and not (await client.dialect()).held):
+        findings.config["stream"] = False
+    if client.session_header and not client.settings.session_header:
+        findings.config["session_header"] = client.session_header
     if stopper is None:
         findings.detail = (
             "it completed before it could be cancelled; give a --message that takes longer"
@@ -167,9 +190,13 @@ async def _findings(
 
 async def _keeps_output(agent: A2AAgent, call: Call) -> bool:
     try:
-        return bool(call.task_id) and any(p.parts for p in (await agent.client.get(call)).pieces)
+        return bool(call.task_id) and _has_output(await agent.client.get(call))
     except AgentError:
         return False
+
+
+def _has_output(task: Update) -> bool:
+    return any(piece.parts for piece in task.pieces) or any(task.history)
 
 
 async def _can_look_up(agent: A2AAgent, call: Call) -> bool:

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
+from urllib.parse import parse_qs
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -11,16 +12,23 @@ from countermand.agents.settings import RemoteSettings
 from countermand.model.errors import ConfigError
 from countermand.model.urls import http_url
 
-DialectName = Literal["jsonrpc-1.0", "jsonrpc-0.3", "http+json", "agno"]
+DialectName = Literal["jsonrpc-1.0", "jsonrpc-0.3", "http+json", "http+json-0.3", "agno"]
+
+NAMES_A_VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
+
+_SECRET_NAME = re.compile("key|token|secret|password|^sig|^code$", re.IGNORECASE)
+_AGENTCORE = re.compile(r"//bedrock-agentcore\.|/runtimes/.+/invocations|[?&]qualifier=")
+_AGENTCORE_SESSION = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"
 
 
 def _url(text: str) -> str:
     if (url := http_url(text)) is None:
         raise ValueError("must be an http or https URL, such as http://127.0.0.1:9001")
-    if "@" in url.netloc or url.query or url.fragment:
+    has_secret = any(_SECRET_NAME.search(name) for name in parse_qs(url.query))
+    if "@" in url.netloc or url.fragment or has_secret:
         raise ValueError(
-            "must have no user, password, query or fragment; "
-            "give secrets with token_env, api_key_env or auth"
+            "must have no user, password, key or fragment; "
+            "give secrets with token_env, api_key_env, headers or auth"
         )
     return text
 
@@ -33,6 +41,8 @@ def _variable(name: str) -> str:
 
 Url = Annotated[str, AfterValidator(_url)]
 Variable = Annotated[str, AfterValidator(_variable)]
+HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+HeaderValue = Annotated[str, Field(pattern=r"^[ -~]*$", coerce_numbers_to_str=True)]
 
 
 class A2ASettings(RemoteSettings):
@@ -44,10 +54,16 @@ class A2ASettings(RemoteSettings):
     """Overrides the card's choice, and makes the card optional."""
     endpoint: Url | None = None
     """Overrides the URL that the card names."""
+    stream: bool = True
+    """False sends and polls, for an agent behind a proxy that holds streams back."""
+    headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict)
+    """For every request. `${NAME}` in a value stands for a variable, which is a secret."""
+    session_header: HeaderName | None = None
+    """Gets the same value in all requests about a task, for a host that routes by it."""
 
     token_env: Variable | None = None
     api_key_env: Variable | None = None
-    api_key_header: str = Field(default="X-API-Key", pattern=r"^[A-Za-z0-9_-]+$")
+    api_key_header: HeaderName = "X-API-Key"
     auth: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
     """`module:name` of an `httpx.Auth`, or of a function that returns one."""
     ca_file: Path | None = None
@@ -62,11 +78,13 @@ class A2ASettings(RemoteSettings):
             raise ValueError("key_file needs cert_file")
         if self.token_env and self.auth:
             raise ValueError("give token_env or auth, not both")
+        if self.session_header is None and _AGENTCORE.search(self.endpoint or self.a2a):
+            self.session_header = _AGENTCORE_SESSION
         return self
 
     def check(self) -> None:
         """Raise ConfigError unless every variable, file and module that is named can be used."""
-        self.headers()
+        self.secret_headers()
         for key in ("ca_file", "cert_file", "key_file"):
             if (path := getattr(self, key)) and not path.is_file():
                 raise ConfigError(f"{key}: there is no file {path}; create it or correct the path")
@@ -81,9 +99,26 @@ class A2ASettings(RemoteSettings):
     def tls_files(self) -> tuple[Path | None, Path | None, Path | None]:
         return self.ca_file, self.cert_file, self.key_file
 
-    def headers(self) -> dict[str, str]:
-        """The secret headers, from the environment."""
-        headers = {}
+    @property
+    def public_headers(self) -> dict[str, str]:
+        return {
+            name: value
+            for name, value in self.headers.items()
+            if not NAMES_A_VARIABLE.search(value)
+        }
+
+    @property
+    def has_credentials(self) -> bool:
+        named = self.token_env or self.api_key_env or self.auth or self.cert_file
+        return bool(named) or self.headers != self.public_headers
+
+    def secret_headers(self) -> dict[str, str]:
+        """From the environment."""
+        headers = {
+            name: NAMES_A_VARIABLE.sub(lambda found: _secret("headers", found[1]), value)
+            for name, value in self.headers.items()
+            if name not in self.public_headers
+        }
         if self.token_env:
             headers["Authorization"] = "Bearer " + _secret("token_env", self.token_env)
         if self.api_key_env:

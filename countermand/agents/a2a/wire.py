@@ -11,6 +11,7 @@ from typing import Any
 from countermand.agents.a2a import metadata
 from countermand.agents.errors import AgentError
 from countermand.agents.remote import Piece, Update
+from countermand.model import names
 from countermand.model.calls import TaskState
 from countermand.model.errors import clip
 from countermand.model.values import Part
@@ -29,6 +30,7 @@ _STATES: dict[str, TaskState] = {
     "rejected": "failed",
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_THOUGHT = re.compile("thought|thinking|reasoning", re.IGNORECASE)
 _DEEPEST = 64
 _LONGEST_ID = 1000
 
@@ -41,14 +43,16 @@ def read(result: Any) -> Update:
             body = body[wrapper]
             break
     if body.get("artifact") is not None:
-        update = Update("artifact", _id(body.get("taskId")), pieces=[_piece(body["artifact"], 0)])
-        update.pieces[0].append = body.get("append") is True
-        update.pieces[0].last = body.get("lastChunk") is True
+        update = Update("artifact", _id(body.get("taskId")), pieces=_pieces(body["artifact"], 0))
+        for piece in update.pieces:
+            piece.append, piece.last = body.get("append") is True, body.get("lastChunk") is True
         update.usage = metadata.usage(body.get("metadata"), body["artifact"].get("metadata"))
     elif body.get("status") is not None:
         update = _with_status(body)
     elif "parts" in body or "messageId" in body:
-        update = Update("message", _id(body.get("taskId")), said=_parts(body))
+        said, thoughts = _parts(body)
+        update = Update("message", _id(body.get("taskId")), said=said)
+        update.pieces = _reasoning("", thoughts, append=True)
         update.note = _as_text(update.said)
         update.usage = metadata.usage(body.get("metadata"))
         update.unclean = _line(metadata.unclean(body.get("metadata")))
@@ -65,11 +69,14 @@ def _with_status(body: Json) -> Update:
     if word not in _STATES:
         raise AgentError("broken reply", f"unknown task state {status.get('state')!r:.80}")
     whole = body.get("id") is not None and body.get("kind") != "status-update"
+    # Some agents echo the user's message as their first status.
+    said, thoughts = ([], []) if _is_the_users(message) else _parts(message)
     update = Update(
         "task" if whole else "status",
         _id(body["id"] if whole else body.get("taskId")),
         state=_STATES[word],
-        said=_parts(message),
+        said=said,
+        moves_on=word == "auth-required",
     )
     if update.task_id is None:
         raise AgentError("broken reply", "the task has no id")
@@ -83,33 +90,61 @@ def _with_status(body: Json) -> Update:
     pieces: dict[str, Piece] = {}
     for index, artifact in enumerate(_list(body, "artifacts")):
         # fasta2a stores each chunk as one more artifact with the same id.
-        piece = _piece(artifact, index)
-        if pieces.setdefault(piece.id, piece) is not piece:
-            pieces[piece.id].parts += piece.parts
-    update.pieces = list(pieces.values())
-    latest: Json = {}
+        for piece in _pieces(artifact, index):
+            if pieces.setdefault(piece.id, piece) is not piece:
+                pieces[piece.id].parts += piece.parts
+    earlier_thoughts: list[Part] = []
     for entry in _list(body, "history"):
         past = _object(entry, "a message")
-        if past.get("role") in ("user", "ROLE_USER"):
+        if _is_the_users(past):
             update.asked.append(str(past.get("messageId")))
-            latest = {}
+            update.history = []
         else:
             metadatas.append(past.get("metadata"))
-            latest = past
-    update.said = update.said or _parts(latest)
+            words, reasons = _parts(past)
+            update.history.append(words)
+            earlier_thoughts += reasons
+    update.pieces = [*pieces.values(), *_reasoning("", earlier_thoughts + thoughts, not whole)]
     update.usage = metadata.usage(*metadatas)
     return update
 
 
-def _piece(value: Any, index: int) -> Piece:
+def _is_the_users(message: Json) -> bool:
+    return message.get("role") in ("user", "ROLE_USER")
+
+
+def _pieces(value: Any, index: int) -> list[Piece]:
     artifact = _object(value, "an artifact")
     name = _line(artifact.get("name"), 200)
     id = _id(artifact.get("artifactId")) or name or f"artifact-{index + 1}"
-    return Piece(id, name, _parts(artifact))
+    parts, thoughts = _parts(artifact)
+    return _reasoning(id, thoughts) + ([Piece(id, name, parts)] if parts or not thoughts else [])
 
 
-def _parts(owner: Json) -> list[Part]:
-    return [_part(_object(part, "a part")) for part in _list(owner, "parts")]
+def _reasoning(id: str, parts: list[Part], append: bool = False) -> list[Piece]:
+    return [Piece(names.REASONING + id, "reasoning", parts, append)] if parts else []
+
+
+def _parts(owner: Json) -> tuple[list[Part], list[Part]]:
+    """Those that are not marked as reasoning, and those that are."""
+    found: tuple[list[Part], list[Part]] = [], []
+    for value in _list(owner, "parts"):
+        part = _object(value, "a part")
+        found[_is_reasoning(owner) or _is_reasoning(part)].append(_part(part))
+    return found
+
+
+def _is_reasoning(owner: Json) -> bool:
+    """A2A has no mark for it. Agents write such as `adk_thought: true` or `type: reasoning`."""
+    marks = owner.get("metadata")
+    return isinstance(marks, dict) and any(
+        _THOUGHT.search(key) and not re.search("enable|support|include|has|use", key, re.IGNORECASE)
+        if value is True
+        else isinstance(value, str)
+        and _THOUGHT.fullmatch(value)
+        and key.lower().endswith(("type", "kind", "category", "channel"))
+        for key, value in marks.items()
+    )
 
 
 def _part(part: Json) -> Part:

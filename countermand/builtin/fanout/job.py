@@ -14,12 +14,21 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from temporalio import workflow
 
 from countermand.model import limits
 from countermand.model.durations import Seconds
 from countermand.model.values import portable
+from countermand.saga import legacy
 
 MOST_CALLS = 1000
+_SWITCHES = ("yes", "no", "true", "false", "on", "off")
+_NOTHING = ("none", "null", "nil", "nothing", "n/a", "na", "-", "skip", "never", "no undo", "noop")
+
+
+def _minds_new_rules() -> bool:
+    """A run that 0.1.0 took must still replay."""
+    return not workflow.in_workflow() or workflow.unsafe.is_read_only() or legacy.is_current()
 
 
 def _name(text: str) -> str:
@@ -76,7 +85,8 @@ class Call(_Input):
     @field_validator("undo", mode="before")
     @classmethod
     def _is_meant_as_a_message(cls, undo: Any) -> Any:
-        if str(undo).strip().lower() in ("yes", "no", "true", "false", "on", "off"):
+        word = str(undo).strip().lower()
+        if word in _SWITCHES or (undo is not None and word in _NOTHING and _minds_new_rules()):
             raise ValueError("give the message that undoes the call, or leave undo out")
         return None if undo is None else _message(undo)
 

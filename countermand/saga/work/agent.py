@@ -33,6 +33,8 @@ class TaskWork(Work[Reply]):
             raise UsageError("detached work is left running, so it takes no undo")
         if message is None:
             raise UsageError(f"delegate() needs a message for the agent {agent!r}")
+        if fields.get("context_id") is not None:
+            fields["conversation"] = fields["context_id"]
         self._parts = checked_parts("a message", message)
         self._cwd = None if cwd is None else portable(str(cwd))
 

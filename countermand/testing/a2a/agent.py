@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from countermand.agents.a2a.settings import DialectName
 from countermand.model.errors import UsageError
 from countermand.testing.a2a.behaviour import Behaviour
+from countermand.testing.a2a.deployment import Deployment
 from countermand.testing.a2a.dialects import SPELLINGS
 from countermand.testing.a2a.exchange import Exchange
 from countermand.testing.a2a.log import Entry, Kind
@@ -41,13 +42,21 @@ class SimulatedAgent(AgentState):
         listing: bool = True,
         keeps_context: bool = True,
         token: str | None = None,
+        deployment: Deployment | None = None,
         host: str = "127.0.0.1",
         port: int = 0,
         **server_options: Any,
     ) -> None:
         if dialect not in SPELLINGS:
             raise UsageError(f"dialect cannot be {dialect!r}; use {', '.join(SPELLINGS)}")
-        offers = (SPELLINGS[dialect](), streaming, listing, keeps_context, token)
+        offers = (
+            SPELLINGS[dialect](),
+            streaming,
+            listing,
+            keeps_context,
+            token,
+            deployment or Deployment(),
+        )
         super().__init__(behaviour or Behaviour(), dict(when or {}), *offers)
         self._server = Loopback(self._serve, host=host, port=port, **server_options)
 

@@ -126,13 +126,27 @@ class JsonRpc:
         name = task.behaviour.artifact
         return {"artifactId": f"{name}-1", "name": name, "parts": [self.part(p) for p in parts]}
 
+    def _reasoned(self, task: SimulatedTask, body: Json, is_first: bool = True) -> Json:
+        """An artifact or a message, which has the task's reasoning if it begins the output."""
+        if is_first and (text := task.behaviour.reasoning):
+            thought = self.part(Part(text=text)) | {"metadata": {"adk_thought": True}}
+            body["parts" if "parts" in body else "content"].insert(0, thought)
+        return body
+
+    def _spoken(self, task: SimulatedTask, index: int, part: Part) -> Json:
+        return self._reasoned(task, self.message(f"said-{index}", "agent", [part]), index == 0)
+
     def task(self, task: SimulatedTask, status: Status, chunks: list[Part]) -> Json:
+        output = task.behaviour.output
+        has_artifact = output == "artifact" or (output, status.state) == ("status", "completed")
+        spoken = [self._spoken(task, *each) for each in enumerate(chunks) if output != "artifact"]
+        artifact = self._reasoned(task, self.artifact(task, chunks), output == "artifact")
         return _some(
             id=task.id,
             contextId=task.context_id,
             status=self.status(status),
-            artifacts=[self.artifact(task, chunks)] if chunks else None,
-            history=[self.message(each.id, "user", each.parts) for each in task.messages],
+            artifacts=[artifact] if chunks and has_artifact else None,
+            history=[self.message(each.id, "user", each.parts) for each in task.messages] + spoken,
             metadata=status.metadata or None,
         )
 
@@ -141,6 +155,18 @@ class JsonRpc:
         return self.tag("task", self.task(task, task.status, task.chunks))
 
     def events(self, task: SimulatedTask, event: Status | Written) -> list[Json]:
+        ids, output = {"taskId": task.id, "contextId": task.context_id}, task.behaviour.output
+        if isinstance(event, Written) and output != "artifact":
+            said = self._spoken(task, event.index, event.part)
+            if output == "messages":
+                return [self.tag("message", said | ids)]
+            status = self.status(task.first_status) | {"message": said}
+            return [self.tag("status-update", ids | {"status": status})]
+        if isinstance(event, Status) and (output, event.state) == ("status", "completed"):
+            whole = self.tag(
+                "artifact-update", ids | {"artifact": self.artifact(task, task.chunks)}
+            )
+            return [whole, self._event(task, event)]
         return [self._event(task, event)]
 
     def _event(self, task: SimulatedTask, event: Status | Written) -> Json:
@@ -149,16 +175,17 @@ class JsonRpc:
             fields = _some(status=self.status(event), metadata=event.metadata or None)
             return self.tag("status-update", ids | fields)
         flags = _some(append=event.index > 0 or None, lastChunk=event.last or None)
-        artifact = self.artifact(task, [event.part])
+        artifact = self._reasoned(task, self.artifact(task, [event.part]), event.index == 0)
         return self.tag("artifact-update", {**ids, "artifact": artifact, **flags})
 
 
 class HttpJson(JsonRpc):
     binding = "HTTP+JSON"
+    prefix = ""
 
     def route(self, request: Request, body: Json) -> Operation:
         self._check_version(request)
-        line = f"{request.method} {request.scope['raw_path'].decode()}"
+        line = f"{request.method} {request.scope['raw_path'].decode().removeprefix(self.prefix)}"
         if match := re.fullmatch(r"POST /message:(send|stream)", line):
             return Operation(match[1], body)
         if match := re.fullmatch(r"POST /tasks/([^/]+):cancel", line):
@@ -177,6 +204,46 @@ class HttpJson(JsonRpc):
         return code, {
             "error": {"code": code, "message": refuse.text, "details": [{"reason": reason}]}
         }
+
+
+class HttpJson03(HttpJson):
+    version = None
+    prefix = "/v1"
+
+    def card(self, url: str) -> Json:
+        return {"url": url, "protocolVersion": "0.3.0", "preferredTransport": "HTTP+JSON"}
+
+    def route(self, request: Request, body: Json) -> Operation:
+        asked = super().route(request, body)
+        if not request.url.path.startswith(self.prefix) or asked.operation == "list":
+            raise ErrorReply("no-method")
+        return asked
+
+    def waits(self, params: Json) -> bool:
+        return bool(params.get("configuration", {}).get("blocking"))
+
+    def read_message(self, params: Json) -> Message:
+        message = params["message"] | {"parts": params["message"]["content"]}
+        return super().read_message(params | {"message": message})
+
+    def read_part(self, part: Json) -> Part:
+        if file := part.get("file"):
+            content = {"raw": file.get("fileWithBytes"), "url": file.get("fileWithUri")}
+            return Part(**content, filename=file.get("name"), media_type=file.get("mimeType"))
+        return Part(text=part["text"]) if "text" in part else Part(data=part["data"]["data"])
+
+    def part(self, part: Part) -> Json:
+        if file := _some(fileWithBytes=part.raw, fileWithUri=part.url):
+            return {"file": file | _some(name=part.filename, mimeType=part.media_type)}
+        return _some(text=part.text) or {"data": {"data": part.data}}
+
+    def word(self, prefix: str, word: str) -> str:
+        return super().word(prefix, word).replace("CANCELED", "CANCELLED")
+
+    def message(self, id: str, role: str, parts: list[Part]) -> Json:
+        message = super().message(id, role, parts)
+        message["content"] = message.pop("parts")
+        return message
 
 
 class JsonRpc03(JsonRpc):
@@ -278,5 +345,6 @@ SPELLINGS: dict[str, type[JsonRpc]] = {
     "jsonrpc-1.0": JsonRpc,
     "jsonrpc-0.3": JsonRpc03,
     "http+json": HttpJson,
+    "http+json-0.3": HttpJson03,
     "agno": Agno,
 }

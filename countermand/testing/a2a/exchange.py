@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from countermand.testing.a2a.state import AgentState
 from countermand.testing.a2a.task import Message, SimulatedTask, Status, Written
 
 _JSON, _EVENTS = "application/json", "text/event-stream"
+_UUID, _NIL = re.compile(r"[0-9a-f-]{36}"), "0" * 36
 _CUT_SHORT = ("hangs", "ends-early", "breaks", "lies")
 
 
@@ -37,10 +39,13 @@ class Exchange:
         self._send = send
         self._drop = drop
         self._body: Json = {}
+        self._lines = False
 
     async def serve(self, content: bytes) -> None:
         agent, request = self._agent, self._request
-        if request.url.path.endswith("/.well-known/agent-card.json"):
+        if await self._turned_away():
+            return None
+        if request.url.path.endswith(agent.deployment.card_path):
             self._log.add("card")
             return await self._json(200, agent.card(str(request.base_url).rstrip("/")))
         if agent.token and request.headers.get("authorization") != f"Bearer {agent.token}":
@@ -62,6 +67,27 @@ class Exchange:
         except ErrorReply as refuse:
             await self._json(*self._spelling.error(self._body, refuse))
         return None
+
+    async def _turned_away(self) -> bool:
+        host, request = self._agent.deployment, self._request
+        status, until, says_when = host.refusal
+        if (left := until - time.monotonic()) > 0:
+            self._log.add("throttled")
+            headers = {"retry_after": f"{left + 0.001:.3f}"} if says_when else {}
+            await self._json(status, {"detail": "slow down"}, **headers)
+            return True
+        has_query = host.query.items() <= dict(request.query_params).items()
+        if not has_query or any(request.headers.get(k) != v for k, v in host.headers.items()):
+            self._log.add("denied")
+            await self._json(400, {"detail": "a header or a query parameter is missing"})
+            return True
+        return False
+
+    @property
+    def _session(self) -> str | None:
+        """With no header, a request goes to an instance of its own."""
+        name = self._agent.deployment.session_header
+        return name and self._request.headers.get(name, str(id(self)))
 
     # Operations
 
@@ -106,6 +132,8 @@ class Exchange:
         plan = agent.behaviour_for(message.text)
         if message.context_id and not agent.keeps_context:
             raise ErrorReply("invalid", "contextId is chosen by the server")
+        if agent.deployment.uuid_contexts and not _UUID.fullmatch(message.context_id or _NIL):
+            raise ErrorReply("invalid", "the id of a thread must be a UUID")
         if plan.reply == "rejected":
             raise ErrorReply("invalid", "the simulated agent does not take this message")
         if plan.reply == "rate-limited" and message.id not in agent.limited:
@@ -113,24 +141,28 @@ class Exchange:
             await self._json(429, {"detail": "slow down"}, retry_after="0.1")
             return None
         if plan.then == "message":
-            said = self._spelling.message(
-                "reply", "agent", list(map(plan.chunk, range(plan.count)))
-            )
-            result = self._spelling.tag("message", said | {"contextId": message.context_id})
+            parts = list(map(plan.chunk, range(plan.count)))
             await self._begin(200, _EVENTS if stream else _JSON)
-            await self._write(self._frame(result) if stream else self._text(result), more=False)
+            for some in [[p] for p in parts] if stream and plan.output == "messages" else [parts]:
+                await asyncio.sleep(plan.pace)
+                said = self._spelling.message("reply", "agent", some)
+                result = self._spelling.tag("message", said | {"contextId": message.context_id})
+                await self._write(self._frame(result) if stream else self._text(result))
+            await self._write("", more=False)
             return None
         task = SimulatedTask(message, plan, self._log)
-        agent.by_id[task.id] = task
+        agent.by_id[task.id], task.session = task, self._session
         return task
 
     async def _withhold(self, task: SimulatedTask) -> None:
         reply = task.behaviour.reply
         if reply == "internal-error":
             raise ErrorReply("internal-error")
+        if reply == "http-424":
+            await self._json(424, {"message": "the runtime gave an error"})
         if reply == "dropped":
             self._drop()
-        if reply in ("dropped", "never"):
+        if reply in ("dropped", "never", "http-424"):
             await _never()
         if reply == "late":
             with suppress(TimeoutError):
@@ -141,11 +173,13 @@ class Exchange:
         self, task: SimulatedTask, opening: Json, events: asyncio.Queue[Status | Written]
     ) -> None:
         manner, spell = task.behaviour.stream, self._spelling.events
-        await self._begin(200, _EVENTS)
-        await self._write(self._frame(opening))
+        self._lines = manner == "json-lines"
+        await self._begin(200, "application/x-ndjson" if self._lines else _EVENTS)
+        frames, over = [self._frame(opening)], False
+        if manner != "buffered":
+            await self._write(frames.pop())
         if task.behaviour.broken != "no":
             return await self._spoil(task, "data: ", "\n\n")
-        frames, over = [], False
         while not over:
             event = await events.get()
             over = event.resting if isinstance(event, Status) else manner in _CUT_SHORT
@@ -154,7 +188,7 @@ class Exchange:
                 frames += [self._frame(each) for each in spell(task, event)] * times
             if over and manner == "lies":
                 frames += map(self._frame, spell(task, replace(task.status, state="completed")))
-            if over or events.empty() or len(frames) >= 100:
+            if over or (manner != "buffered" and (events.empty() or len(frames) >= 100)):
                 await self._write("".join(frames))
                 frames = []
         if manner == "breaks":
@@ -166,12 +200,14 @@ class Exchange:
     async def _get(self, params: Json) -> None:
         task = self._find(params.get("id"))
         task.note("get")
-        unstored = self._spelling.held and not task.ended
+        unstored = (self._spelling.held and not task.ended) or task.behaviour.read == "no-store"
         if unstored or (task.cancels and task.behaviour.read == "not-found"):
             raise ErrorReply("not-found")
         if task.cancels and task.behaviour.read == "silence":
             await _never()
-        await self._stored(task)
+        if task.behaviour.read == "stale":
+            return await self._result(self._spelling.task(task, task.first_status, []))
+        return await self._stored(task)
 
     async def _cancel(self, params: Json) -> None:
         task = self._find(params.get("id"))
@@ -208,12 +244,13 @@ class Exchange:
             self._spelling.task(task, task.status, [])
             for task in self._agent.by_id.values()
             if params.get("contextId") in (None, task.context_id)
+            and task.session == self._session
             and time.monotonic() - task.started_at >= task.behaviour.listed_after
         ]
         await self._result({"tasks": tasks, "nextPageToken": "", "totalSize": len(tasks)})
 
     def _find(self, id: object) -> SimulatedTask:
-        if (task := self._agent.by_id.get(str(id))) is None:
+        if (task := self._agent.by_id.get(str(id))) is None or task.session != self._session:
             raise ErrorReply("not-found")
         return task
 
@@ -246,7 +283,7 @@ class Exchange:
         return json.dumps(self._spelling.envelope(self._body, result))
 
     def _frame(self, result: Json) -> str:
-        return f"data: {self._text(result)}\n\n"
+        return f"{self._text(result)}\n" if self._lines else f"data: {self._text(result)}\n\n"
 
     async def _result(self, result: Json) -> None:
         await self._json(200, self._spelling.envelope(self._body, result))
@@ -258,6 +295,8 @@ class Exchange:
 
     async def _begin(self, status: int, content_type: str, **headers: str) -> None:
         headers["content_type"] = content_type
+        if name := self._agent.deployment.session_header:
+            headers[name] = str(self._session)
         raw = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
 

@@ -10,13 +10,14 @@ from typing import Any, Literal, get_args
 from countermand.model.errors import UsageError
 
 Kind = Literal[
-    # Requests, as they arrive. `denied` is one without the right token.
+    # Requests, as they arrive. `denied` is one without the right token, header or query.
     "card",
     "send",
     "get",
     "cancel",
     "list",
     "denied",
+    "throttled",
     # A task's life. `stopped` is the true end of its work, whatever state it shows.
     "started",
     "replied",

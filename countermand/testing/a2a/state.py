@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from countermand.testing.a2a.behaviour import Behaviour
+from countermand.testing.a2a.deployment import Deployment
 from countermand.testing.a2a.dialects import Json, JsonRpc
 from countermand.testing.a2a.log import Log
 from countermand.testing.a2a.task import SimulatedTask
@@ -20,6 +21,7 @@ class AgentState:
     """False refuses a message that names its own context."""
     token: str | None
     """The bearer token that every request but the card's must carry."""
+    deployment: Deployment
     journal: Log = field(default_factory=Log)
     by_id: dict[str, SimulatedTask] = field(default_factory=dict)
     limited: set[str] = field(default_factory=set)
@@ -31,7 +33,7 @@ class AgentState:
         return self.behaviour(text) if callable(self.behaviour) else self.behaviour
 
     def card(self, url: str) -> Json:
-        return self.spelling.card(url) | {
+        return self.spelling.card(self.deployment.card_names or url) | {
             "name": "Simulated agent",
             "description": "Writes chunks, and does with a cancel what it has been told to.",
             "version": "1",

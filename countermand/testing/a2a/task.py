@@ -71,6 +71,8 @@ class SimulatedTask:
         self.cancels: list[Any] = []
         """The metadata of each cancel that came."""
         self.status = Status("working", None, {}, time.time())
+        self.first_status = self.status
+        self.session: str | None = None
         self.started_at = time.monotonic()
         self.streams: set[asyncio.Queue[Status | Written]] = set()
         self.may_reply = asyncio.Event()
@@ -103,6 +105,9 @@ class SimulatedTask:
     def release(self) -> None:
         """Let a task that waits or runs complete."""
         self._released.set()
+        if self.state == "auth-required":
+            self._answers.put_nowait("signed in")
+            self._set("working")
 
     def note(self, kind: Kind, detail: Any = None) -> None:
         self._log.add(kind, self.id, self.message, detail)
@@ -155,7 +160,7 @@ class SimulatedTask:
                 async with asyncio.timeout(plan.pace or _IDLE_PACE):
                     await self._released.wait()
             self._write(plan.chunk(len(self.chunks)), last=False)
-        return self.show("completed")
+        return self.show("completed", "Task completed successfully" * (plan.output == "history"))
 
     def _write(self, part: Part, last: bool) -> None:
         self.note("chunk", part.text)

@@ -75,7 +75,7 @@ async def test_another_worker_answers_a_question_and_the_output_continues(dialec
 
 async def test_a_demand_for_authorization_is_a_question():
     async with pair(Behaviour(then="ask-auth", question="Sign in")) as (_, worker):
-        heard = await worker.start()
+        heard = await worker.start().until(lambda heard: heard.latest("question"))
     assert heard.last.state == "input-required"
     assert heard.last.detail == "authorization required: Sign in"
 
