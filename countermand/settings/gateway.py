@@ -48,7 +48,9 @@ class JwtSettings(_Section):
     secret_env: Variable | None = None
     jwks_url: Url | None = None
     issuer: str | None = None
-    audience: str | None = None
+    audience: str | list[str] | None = None
+    scope_prefix: str = ""
+    """What the issuer puts before each of our scopes, as Cognito does its resource server's id."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

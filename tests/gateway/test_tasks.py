@@ -34,7 +34,20 @@ async def test_a_data_part_or_json_text_is_the_input_and_the_task_is_the_run(sit
     file, text, _ = task["artifacts"]
     assert file["parts"] == [{"raw": "AP8=", "filename": "label.bin"}]
     assert file["artifactId"] != text["artifactId"]
-    assert task["history"][0]["parts"] == [{"data": ORDER}]
+
+
+async def test_history_has_the_first_message_as_it_was_sent(site):
+    await site.open(worker=False)
+    for name, parts in [
+        ("order", [{"data": ORDER}]),
+        ("order", [{"text": '{"item": "tea", "count": 2}'}]),
+        ("order", [{"text": "Please order"}, {"data": ORDER}, {"text": "x" * 200_000}]),
+        ("relay", [{"text": "one"}, {"text": "two"}]),
+        ("interview", [{"text": "This delegation takes no input."}]),
+    ]:
+        caller = site.caller(name)
+        task = await caller.send("", wait=False, parts=parts)
+        assert (await caller.rpc("GetTask", id=task["id"]))["history"][0]["parts"] == parts
 
 
 async def test_json_comes_back_exactly_as_it_went_in(site):

@@ -1,6 +1,5 @@
 """Who a caller is: by a static key, by a JWT, or nobody."""
 
-import asyncio
 import hashlib
 import os
 from typing import Any
@@ -9,10 +8,11 @@ import jwt
 from starlette.datastructures import Headers
 
 from countermand.gateway.a2a.context import Caller, HttpError
+from countermand.gateway.a2a.signing_keys import SigningKeys
 from countermand.model.errors import clip
 from countermand.model.text import plain
 from countermand.settings.config import Config
-from countermand.settings.gateway import principal
+from countermand.settings.gateway import JwtSettings, principal
 
 _SHARED = ["HS256", "HS384", "HS512"]
 _PUBLIC = [f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)]
@@ -43,7 +43,7 @@ class Authenticator:
             if len(self._secret.encode()) < _SECRET_BYTES:
                 raise config.error(where, f"the secret must have at least {_SECRET_BYTES} bytes")
         elif settings.jwt and settings.jwt.jwks_url:
-            self._jwks = jwt.PyJWKClient(settings.jwt.jwks_url, timeout=5)
+            self._jwks = SigningKeys(settings.jwt.jwks_url)
 
     async def identify(self, headers: Headers) -> Caller:
         if not self._settings.has_auth:
@@ -55,11 +55,11 @@ class Authenticator:
             raise HttpError(401, "there is no token; send the header Authorization: Bearer TOKEN")
         if caller := self._keys.get(_digest(token)):
             return caller
+        if (settings := self._settings.jwt) is None:
+            raise HttpError(401, _UNKNOWN)
         try:
-            claims = await self._claims(token)
-            return Caller(principal(claims["sub"]), _scopes(claims))
-        except jwt.PyJWKClientConnectionError:
-            raise HttpError(503, "the keys that sign tokens cannot be fetched; try again") from None
+            claims = await self._claims(token, settings)
+            return Caller(principal(claims["sub"]), _scopes(claims, settings.scope_prefix))
         except jwt.ExpiredSignatureError:
             raise HttpError(401, "the bearer token has expired; get a new one") from None
         except jwt.MissingRequiredClaimError as error:
@@ -67,29 +67,41 @@ class Authenticator:
         except (jwt.PyJWTError, ValueError, TypeError):
             raise HttpError(401, _UNKNOWN) from None
 
-    async def _claims(self, token: str) -> dict[str, Any]:
-        if (settings := self._settings.jwt) is None:
-            raise HttpError(401, _UNKNOWN)
-        key: Any = self._secret
-        if self._jwks is not None:
-            key = (await asyncio.to_thread(self._jwks.get_signing_key_from_jwt, token)).key
-        return jwt.decode(
+    async def _claims(self, token: str, settings: JwtSettings) -> dict[str, Any]:
+        key: Any = self._secret if self._jwks is None else await self._jwks.find(token)
+        claims = jwt.decode(
             token,
             key,
             algorithms=_SHARED if self._jwks is None else [*_PUBLIC, "EdDSA"],
-            audience=settings.audience,
             issuer=settings.issuer,
             leeway=_LEEWAY,
-            options={"require": ["exp", "sub"]},
+            options={"require": ["exp", "sub"], "verify_aud": False},
         )
+        _check_audience(claims, settings.audience)
+        return claims
 
 
-def _scopes(claims: dict[str, Any]) -> frozenset[str]:
+def _check_audience(claims: dict[str, Any], ours: str | list[str] | None) -> None:
+    """Cognito's access tokens have no `aud`, and name their app in `client_id`."""
+    if ours is None and not claims.get("aud"):
+        return
+    if not (named := claims.get("aud") or claims.get("client_id")):
+        raise jwt.MissingRequiredClaimError("aud")
+    if not any(each in _listed(ours) for each in _listed(named)):
+        raise HttpError(401, "the bearer token is meant for another audience")
+
+
+def _scopes(claims: dict[str, Any], prefix: str) -> frozenset[str]:
     """Issuers differ in the name of this claim, and in whether it is a list."""
     scopes = claims.get("scope") or claims.get("scp") or claims.get("scopes")
-    if isinstance(scopes, str):
-        return frozenset(scopes.split())
-    return frozenset(map(str, scopes) if isinstance(scopes, list) else ())
+    granted = scopes.split() if isinstance(scopes, str) else _listed(scopes)
+    granted += _listed(claims.get("roles"))
+    return frozenset(each.removeprefix(prefix) for each in granted if each.startswith(prefix))
+
+
+def _listed(claim: object) -> list[str]:
+    values = claim if isinstance(claim, list) else [claim]
+    return [each for each in values if isinstance(each, str)]
 
 
 def _secret(config: Config, at: tuple[str | int, ...], variable: str) -> str:

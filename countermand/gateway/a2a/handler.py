@@ -27,8 +27,9 @@ from countermand.gateway.a2a.errors import safe_errors
 from countermand.gateway.a2a.sends import Sends
 from countermand.gateway.a2a.streams import Stream
 from countermand.gateway.a2a.tasks import Tasks, check_chosen
+from countermand.model import names
 from countermand.model.messages import CancelRequest
-from countermand.model.values import as_parts
+from countermand.model.values import Part
 from countermand.settings.gateway import Scope
 
 Proto = TypeVar("Proto", bound=Message)
@@ -197,15 +198,19 @@ class Handler(RequestHandler):
     async def _task(self, view: TaskView, exchange: RequestContext, history: bool) -> types.Task:
         task = view.task()
         if history and view.origin.message_id:
-            value = await self._input_of(view.outcome.id)
-            parts = as_parts("" if value is None else value)
+            parts = await self._first_message(view.outcome.id)
             task["history"] = [view.message(view.origin.message_id, "user", parts)]
         return _proto(task, types.Task(), exchange)
 
-    async def _input_of(self, id: str) -> Any:
+    async def _first_message(self, id: str) -> list[Part]:
         events = self._client.temporal.get_workflow_handle(id).fetch_history_events(page_size=1)
-        given = (await anext(events)).workflow_execution_started_event_attributes.input.payloads
-        return await History(self._client.temporal, id).decode(given[0]) if given else None
+        started = (await anext(events)).workflow_execution_started_event_attributes
+        given, memo = started.input.payloads, started.memo.fields
+        decode = History(self._client.temporal, id).decode
+        return inputs.as_sent(
+            await decode(given[0]) if given else None,
+            await decode(memo[names.A2A_PARTS]) if names.A2A_PARTS in memo else None,
+        )
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from countermand.agents.a2a import metadata
 from countermand.gateway.a2a.context import RequestContext
 from countermand.model.errors import UsageError, describe
 from countermand.model.messages import Options
-from countermand.model.values import portable
+from countermand.model.values import Part, as_parts, portable
 from countermand.saga.delegation import Delegation
 
 JSON_MODES = ["application/json", "text/plain"]
@@ -74,6 +74,19 @@ def run_input(message: Message, exchange: RequestContext) -> Any:
     except UsageError as error:
         raise invalid("message.parts", not_json or describe(error)) from None
     return value
+
+
+def beside_input(message: Message, value: Any) -> list[str | None] | None:
+    """The text of each part, with None for the data part. None if the input says all of that."""
+    texts = [part.text if part.HasField("text") else None for part in message.parts]
+    return None if as_sent(value, texts) == as_sent(value, None) else texts
+
+
+def as_sent(value: Any, texts: list[str | None] | None) -> list[Part]:
+    """The parts of a message, from the run's input and what `beside_input` gave."""
+    if texts is None:
+        return as_parts("" if value is None else value)
+    return [Part(data=value) if text is None else Part(text=text) for text in texts]
 
 
 def answer(message: Message, exchange: RequestContext) -> tuple[Any, str | None]:

@@ -103,6 +103,9 @@ class Sends:
         if earlier is not None and not await self._may_repeat(exchange, earlier):
             raise used
         origin = Origin(context_id=context, message_id=message.message_id, digest=_digest(message))
+        memo: dict[str, Any] = {names.A2A_ORIGIN: origin.plain()}
+        if texts := inputs.beside_input(message, value):
+            memo[names.A2A_PARTS] = texts
         try:
             await self._client.start(
                 exchange.delegation,
@@ -112,7 +115,7 @@ class Sends:
                 supersede=supersede,
                 labels=labels,
                 principal=exchange.caller.principal,
-                memo={names.A2A_ORIGIN: origin.plain()},
+                memo=memo,
             )
         except UsageError:
             if earlier or await self._tasks.describe(id):
