@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from countermand.client.client import Client, connect
     from countermand.client.run import Run
+    from countermand.client.sync import SyncClient, SyncRun, connect_sync
     from countermand.model.errors import (
         ChildFailed,
         ConfigError,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "client.client": "Client connect",
     "client.run": "Run",
+    "client.sync": "SyncClient SyncRun connect_sync",
     "model.errors": "ChildFailed ConfigError CountermandError StepFailed TooLate Unavailable "
     "UnknownRun UsageError WorkFailed",
     "model.events": "Event",
@@ -62,7 +64,7 @@ __all__ = [
     "CountermandPlugin", "Delegation", "Event", "NoEffect", "Outcome", "Part", "Reason", "Receipt",
     "Reply", "Run", "RunningStep", "Saga", "StepFailed", "TooLate", "Unavailable", "Undo",
     "UnknownRun", "UsageError", "Work", "WorkFailed", "connect", "current_saga", "current_step",
-    "delegation", "run_command", "serve", "step_key",
+    "delegation", "run_command", "serve", "step_key", "SyncClient", "SyncRun", "connect_sync",
 ]  # fmt: skip
 
 

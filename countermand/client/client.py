@@ -59,6 +59,13 @@ async def connect_temporal(**options: Any) -> temporal.Client:
     options.setdefault("interceptors", traces.interceptors())
     try:
         return await temporal.Client.connect(**options)
+    except AssertionError as error:
+        if "across forks" not in str(error):
+            raise
+        raise UsageError(
+            "Temporal's runtime was made before this process was forked, and cannot be used in "
+            "it; use `connect_sync()` with no `runtime`, or pass one that was made here"
+        ) from None
     except (RuntimeError, ValueError) as error:
         cause = "connection refused" if "refused" in str(error) else clip(describe(error), 200)
         raise Unavailable(
