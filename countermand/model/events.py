@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from countermand.model import entry_status
+from countermand.model.budgets import budget_warning
 from countermand.model.calls import Report
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger, Page
@@ -80,6 +81,7 @@ class EventBuilder:
     def _hear(self, report: Report) -> list[Event]:
         assert self.ledger is not None
         entry = self.ledger.entries[report.key]
+        is_first = entry.protocol is None
         with self.ledger.quietly():
             chunks = apply_report(self.ledger, report)
         if report.read_back and report.chunks and entry.key not in self._shown:
@@ -93,9 +95,12 @@ class EventBuilder:
             Event(type="artifact", source=source_of(self.ledger, entry, chunk), chunk=chunk)
             for chunk in chunks
         ]
-        if report.progress is not None:
-            source = self.ledger.path(entry)
-            events.append(Event(type="progress", source=source, text=report.progress))
+        warning = budget_warning(self.ledger, entry) if is_first else None
+        events += [
+            Event(type="progress", source=self.ledger.path(entry), text=text)
+            for text in (warning, report.progress)
+            if text is not None
+        ]
         return events + self._changes([entry])
 
     def _changes(self, entries: list[Entry]) -> list[Event]:

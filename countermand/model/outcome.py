@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from countermand.model import entry_status, names
+from countermand.model.budgets import budget_warning
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ORPHANED
@@ -87,7 +88,7 @@ class Outcome(Record):
     committed: bool = False
     questions: list[Question] = Field(default_factory=list)
     warnings: list[str] | None = _optional()
-    """What keeps the run from going on, or this Outcome from being whole."""
+    """What keeps the run from going on, its budget from holding, or this from being whole."""
     stranded: list[str] | None = _optional()
     """The ids of the runs in the tree whose workflow task fails."""
     labels: dict[str, str] | None = _optional()
@@ -130,6 +131,7 @@ def outcome_of(ledger: Ledger) -> Outcome:
     root = ledger.root
     steps, children = _scope(ledger, root)
     settled = root.settled_at is not None
+    unbudgeted = filter(None, (budget_warning(ledger, each) for each in ledger.entries.values()))
     return Outcome(
         id=root.owner,
         delegation=root.target,
@@ -150,7 +152,7 @@ def outcome_of(ledger: Ledger) -> Outcome:
         spend=_cost(ledger),
         committed=root.committed is not None,
         questions=[question_of(ledger, entry) for entry in open_questions(ledger)],
-        warnings=root.warnings or None,
+        warnings=[*root.warnings, *unbudgeted] or None,
         stranded=root.stranded or None,
         labels=root.labels or None,
     )

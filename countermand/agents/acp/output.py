@@ -22,6 +22,8 @@ from countermand.model.errors import clip
 from countermand.model.transcript import Chunk, Transcript
 from countermand.model.values import Part, Spend
 
+_USD_DIGITS = 10
+"""Agents add up floats, and what lies beyond these places is their rounding error."""
 _TOOL_FIELDS = (
     "toolCallId",
     "title",
@@ -41,11 +43,13 @@ class _Tool:
 
 
 class Output:
-    """All that one turn has produced. What is new goes to `report` as it comes."""
+    """All that one turn has produced. New output goes to `report` as it comes."""
 
     def __init__(self, report: Callable[[Report], None], scrub: Scrubber) -> None:
         self.transcript = Transcript()
         self.spend = Spend()
+        self.said = 0
+        """How often its messages have changed."""
         self._report = report
         self._scrub = scrub
         self._names: dict[tuple[str, str], str] = {}
@@ -57,6 +61,7 @@ class Output:
         """Take in one update. A kind that holds no output is passed over."""
         message = string(update.get("messageId"))
         terminal = string(update.get("terminalId"))
+        self.said += update.get("sessionUpdate") in ("agent_message_chunk", "agent_message")
         match update.get("sessionUpdate"):
             case "agent_message_chunk" if block := fields(update.get("content")):
                 self._append(self._name("message", message), to_part(block))
@@ -72,12 +77,14 @@ class Output:
                 self._printed(terminal, update.get("data"), replace=False)
             case "terminal_update" if update.get("output"):
                 self._printed(terminal, fields(update["output"]).get("data"), replace=True)
+            case "notice":
+                words = (string(update.get(key)) for key in ("title", "description"))
+                self._report(Report(progress=clip(": ".join(filter(None, words)), 500)))
             case "usage_update":
+                # Its `used` is the size of the context, which is no measure of what was spent.
                 cost = fields(update.get("cost"))
-                # Each token in the context has been paid for at least once.
-                self._spent("tokens", update.get("used"))
                 if cost.get("currency") == "USD" and type(cost.get("amount")) in (int, float):
-                    self._spent("usd", Decimal(str(cost["amount"])))
+                    self._spent("usd", Decimal(str(round(cost["amount"], _USD_DIGITS))))
 
     def take_total(self, ending: Json) -> None:
         """Take the token count that may come with a stop reason."""
@@ -133,7 +140,4 @@ class Output:
 
     def _spent(self, unit: str, amount: object) -> None:
         with suppress(ValueError):
-            total = self.spend.at_least(Spend.model_validate({unit: amount}))
-            if total != self.spend:
-                self.spend = total
-                self._report(Report(usage=total))
+            self.spend = self.spend.at_least(Spend.model_validate({unit: amount}))

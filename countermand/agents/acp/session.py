@@ -7,6 +7,7 @@ itself said that the turn ended.
 from collections.abc import Callable, Mapping
 from importlib.metadata import version as installed_version
 
+from countermand.agents.acp.auth import AuthMethods, wants_auth
 from countermand.agents.acp.content import OPTIONAL_BLOCKS, to_block
 from countermand.agents.acp.output import Output
 from countermand.agents.acp.questions import Form, Permission, Questions
@@ -49,6 +50,8 @@ class Session:
         """The prompt is known to be in the conversation (version 2)."""
         self.durable = False
         """The agent is a Countermand, whose work goes on in Temporal if its process dies."""
+        self.auth = AuthMethods()
+        self.mcp_transports: list[str] = []
         self._policy = policy
         self._accepted: list[str] = []
         self._closable = False
@@ -63,8 +66,10 @@ class Session:
 
     def initialize(self, offer: int) -> PendingRequest:
         capabilities: Json = {"elicitation": {"form": {}}} if self._policy == "ask" else {}
+        # An agent of version 1 otherwise puts its warnings into its answer.
+        notices: Json = {"session": {"notices": {}}}
         # An offer of 2 is also a valid request of version 1, which an older agent answers with 1.
-        params = {"clientInfo": IMPLEMENTATION, "clientCapabilities": capabilities}
+        params = {"clientInfo": IMPLEMENTATION, "clientCapabilities": capabilities | notices}
         if offer == 2:
             params |= {"info": IMPLEMENTATION, "capabilities": capabilities}
         return self.wire.request("initialize", {"protocolVersion": offer, **params})
@@ -79,20 +84,28 @@ class Session:
         self.durable = _ours(result.get("_meta")).get("durable") is True
         # Agents of version 1 are known to repeat whatever number they were offered.
         self.version = 2 if result["protocolVersion"] == 2 and "info" in result else 1
+        self.auth = AuthMethods.read(result)
         if self.version == 2:
-            blocks = fields(fields(result.get("capabilities")).get("session")).get("prompt")
+            offered = fields(fields(result.get("capabilities")).get("session"))
+            blocks, mcp = offered.get("prompt"), offered.get("mcp")
             self._closable = True
         else:
             offered = fields(result.get("agentCapabilities"))
             blocks = offered.get("promptCapabilities")
+            mcp = fields(offered.get("mcpCapabilities")) | {"stdio": True}
             self._closable = fields(offered.get("sessionCapabilities")).get("close") is not None
-        self._accepted = [k for k in OPTIONAL_BLOCKS if fields(blocks).get(k) not in (None, False)]
+        self._accepted = _supported(blocks, OPTIONAL_BLOCKS)
+        self.mcp_transports = _supported(mcp, ("stdio", "http"))
 
-    def open(self, cwd: str) -> PendingRequest:
+    def authenticate(self, method: str) -> PendingRequest:
+        name = "auth/login" if self.version == 2 else "authenticate"
+        return self.wire.request(name, {"methodId": method})
+
+    def open(self, cwd: str, mcp_servers: list[Json]) -> PendingRequest:
         def opened(exchange: PendingRequest) -> None:
             self.id = string(fields(exchange.result).get("sessionId"))
 
-        return self.wire.request("session/new", {"cwd": cwd, "mcpServers": []}, opened)
+        return self.wire.request("session/new", {"cwd": cwd, "mcpServers": mcp_servers}, opened)
 
     def prompt(self, parts: list[Part], trace: Mapping[str, str]) -> None:
         """Raises UsageError, and sends nothing, if the agent cannot take these parts."""
@@ -174,7 +187,8 @@ class Session:
             self._cancelled(reply.complaint)
         else:
             unclean = _left_behind(reply.error.get("data"))
-            detail = f"the prompt failed: {reply.complaint}"
+            advice = f"; {self.auth.advice}" if wants_auth(reply.error) else ""
+            detail = f"the prompt failed: {reply.complaint}{advice}"
             self._end(Report(state="failed", detail=detail, unclean=unclean))
 
     def _on_inserted(self) -> None:
@@ -205,6 +219,10 @@ class Session:
     def _end(self, ending: Report) -> None:
         self.ending = self.ending or ending
         self.questions.close()
+
+
+def _supported(capabilities: object, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if fields(capabilities).get(name) not in (None, False)]
 
 
 def _meta(meta: Mapping[str, object]) -> Json:

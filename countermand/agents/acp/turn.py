@@ -2,6 +2,7 @@
 
 Whatever ends the turn, it leaves by the same ladder, and skips the rungs that it does not need:
 
+    a wait for the last of its message                     only for an end that we did not ask for
     session/cancel, and every pending request answered     only for a stop
     $/cancel_request for a prompt that is still open, and session/close
     end of input                                           only if the agent said that it ended
@@ -12,15 +13,16 @@ Each wait has a limit of its own, and under a stop also a share of the time that
 """
 
 import asyncio
+import logging
 import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-import structlog
-
+from countermand.agents.acp.auth import wants_auth
 from countermand.agents.acp.exit_records import ExitRecord
+from countermand.agents.acp.mcp_servers import mcp_servers
 from countermand.agents.acp.session import Session
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.acp.wire import PendingRequest, Scrubber, fields
@@ -28,25 +30,29 @@ from countermand.agents.processes.tree import ProcessTree
 from countermand.model.calls import Call, Report
 from countermand.model.errors import UsageError, clip, describe
 from countermand.model.limits import MIB, SOURCE_BYTES
-from countermand.model.values import Part, Reason
+from countermand.model.values import Part, Reason, Spend
 
 # The longest wait on each rung, in seconds.
+_LATE_OUTPUT = 30.0
 _CLOSE = 2.0
 _EXIT = 0.5
 _TERMINATE = 1.0
 KILL = 10.0
 _DRAIN = 1.0
 _LAST_WORDS = 0.5
-# How long a stray line, or an end that came before the prompt's insertion, may stay unexplained.
-_STRAY = 10.0
+# How long an end that came before the prompt's insertion may stay unexplained.
 _EARLY_IDLE = 2.0
+# Agents give their cost just before their turn's end. Reported at once, it could have a budget
+# cancel a turn that has finished, so it waits this long to go together with the end.
+_SPEND_DELAY = 2.0
 
-_AUTH_REQUIRED = -32000
 _NEVER_PROMPTED = "the agent was stopped before the prompt was sent"
+_START_ADVICE = "check that the command starts it in ACP mode, or raise start_timeout"
+_LOGIN_ADVICE = "it may be waiting for a person, so log it in as the worker's user"
 
 OUTLIVED = "its work goes on without its process, and it did not say how that ended"
 
-_log = structlog.get_logger(__name__)
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,13 +77,14 @@ class Turn:
         self._command = command
         self._cwd = cwd
         self._env = settings.environment()
-        self._scrub = Scrubber(self._env.get(name, "") for name in settings.pass_env)
+        self._scrub = Scrubber(settings.secrets())
         self._changed = asyncio.Event()
         self._stop: _Stop | None = None
         self.cancel_sent = False
         self._forced = False
         self._said: Report | None = None
         self._garbled: str | None = None
+        self._spend = Spend()
         self._connect()
 
     def _connect(self) -> None:
@@ -109,13 +116,15 @@ class Turn:
             end = Report(fault=f"the agent could not be followed: {describe(error)}")
         finally:
             self._tree.close()
+            end.usage = None if self._spend == Spend() else self._spend
             self.end = end
             self.reports.put_nowait(end)
             self.ended.set()
 
     async def _run(self, go: asyncio.Event) -> Report:
         try:
-            await self._open()
+            await self._initialize()
+            await self._open_session()
             await go.wait()
             if self._stop:
                 raise UsageError(_NEVER_PROMPTED)
@@ -125,7 +134,7 @@ class Turn:
         except (UsageError, OSError) as error:
             trouble = str(error)
         else:
-            trouble = await self._follow()
+            trouble = await self._follow() or await self._take_late_output()
             await self._ask_to_stop()
         if not await self._end_tree():
             return Report(fault=self._why_not_gone())
@@ -135,7 +144,7 @@ class Turn:
             return Report(state="canceled", killed=True, detail=_NEVER_PROMPTED)
         return Report(state="failed", detail=self._explain(trouble))
 
-    async def _open(self) -> None:
+    async def _initialize(self) -> None:
         hello = await self._greet(self._settings.version or 2)
         if hello.error is not None and self._settings.version is None:
             # An agent of version 1 may refuse a newer offer, and may be initialized only once.
@@ -154,13 +163,33 @@ class Turn:
                 f"it speaks version {self.session.version} of the protocol; "
                 "change or remove `version` in its config"
             )
-        opened = await self._reply(self.session.open(self._cwd), "session/new")
+
+    async def _open_session(self) -> None:
+        session, chosen = self.session, self._settings.auth_method
+        servers = mcp_servers(self._settings, session.version, session.mcp_transports)
+        if chosen and (refusal := await self._authenticate(chosen)):
+            raise UsageError(f"{refusal}; {session.auth.advice}")
+        opened = await self._reply(session.open(self._cwd, servers), "session/new")
+        refusals = []
+        for method in () if chosen else session.auth.unattended:
+            if not wants_auth(opened.error):
+                break
+            if refusal := await self._authenticate(method):
+                refusals.append(refusal)
+            else:
+                opened = await self._reply(session.open(self._cwd, servers), "session/new")
         if opened.error is not None:
-            login = opened.error.get("code") == _AUTH_REQUIRED
-            hint = "; log it in as the worker's user, or name its key in pass_env" if login else ""
-            raise UsageError(f"it refused to open a session: {opened.complaint}{hint}")
-        if not self.session.id:
+            advice = [session.auth.advice] if wants_auth(opened.error) else []
+            refused = f"it refused to open a session: {opened.complaint}"
+            raise UsageError("; ".join([refused, *advice, *refusals]))
+        if not session.id:
             raise UsageError("its reply to session/new has no sessionId")
+
+    async def _authenticate(self, method: str) -> str | None:
+        """Gives the agent's refusal, if it refuses."""
+        reply = await self._reply(self.session.authenticate(method), "authenticate")
+        refusal = f"it could not authenticate with {method}: {reply.complaint}"
+        return None if reply.error is None else refusal
 
     async def _greet(self, offer: int) -> PendingRequest:
         await self._tree.start(self._command, self._env, self._cwd, self.record.folder)
@@ -172,12 +201,9 @@ class Turn:
         if self._stop:
             raise UsageError(_NEVER_PROMPTED)
         if not exchange.done:
-            raise UsageError(
-                trouble
-                or self.session.wire.stray
-                or f"it did not answer {method} in {limit:g} s; check that the command starts "
-                "it in ACP mode, or raise start_timeout"
-            )
+            advice = _LOGIN_ADVICE if method == "authenticate" else _START_ADVICE
+            silent = [f"it did not answer {method} in {limit:g} s", advice, self.session.wire.stray]
+            raise UsageError(trouble or "; ".join(filter(None, silent)))
         return exchange
 
     async def _follow(self) -> str:
@@ -195,20 +221,26 @@ class Turn:
                 session.take_early_idle()
         return trouble
 
+    async def _take_late_output(self) -> str:
+        """Some agents send the last of their message after the turn's end. Gives any trouble."""
+        if self.cancel_sent or not self.session.ending:
+            return ""
+        output, give_up_at = self.session.output, time.monotonic() + _LATE_OUTPUT
+        said = output.said
+
+        def has_news() -> bool:
+            return output.said != said or self._tree.mute
+
+        while await self._until(has_news, self._settings.late_output, 0.5) and not self._tree.mute:
+            if time.monotonic() > give_up_at:
+                return f"it was still sending its message {_LATE_OUTPUT:g} s after its turn's end"
+            said = output.said
+        return ""
+
     async def _attend(self, done: Callable[[], bool], limit: float | None = None) -> str:
         """Wait for `done`, a stop or the limit, or else give the trouble that came first."""
-        wire, tree = self.session.wire, self._tree
-
-        def over() -> bool:
-            return done() or bool(self._stop or self._trouble())
-
-        with suppress(TimeoutError):
-            async with asyncio.timeout(limit):
-                while not over():
-                    await self._until(lambda: over() or bool(wire.stray))
-                    # A banner does no harm, as long as messages follow it.
-                    if not await self._until(lambda: over() or not wire.stray, _STRAY):
-                        return wire.stray or ""
+        tree = self._tree
+        await self._until(lambda: done() or bool(self._stop or self._trouble()), limit)
         if not done() and self._trouble() and (tree.mute or tree.exit is not None):
             # Its exit and its last words travel by different pipes.
             await self._until(lambda: tree.mute and tree.exit is not None, _LAST_WORDS, 0.2)
@@ -291,14 +323,25 @@ class Turn:
     def _on_output(self, data: bytes) -> None:
         if self._garbled:
             return
+        wire, about = self.session.wire, {"run": self._call.run, "agent": self._call.agent}
+        logged = len(wire.noise)
         try:
-            self.session.wire.feed(data)
+            wire.feed(data)
         except Exception as error:
-            _log.exception("unreadable ACP message", agent=self._call.agent)
+            _log.exception("unreadable ACP message", extra={"fields": about})
             self._garbled = f"it sent a message that cannot be read: {describe(error)}"
+        for noise in wire.noise[logged:]:
+            _log.info("skipped output that is not JSON-RPC: %r", noise, extra={"fields": about})
         if self.session.output.transcript.weight > SOURCE_BYTES:
             self._garbled = f"its output is over the limit of {SOURCE_BYTES // MIB} MiB"
+        if self.session.output.spend != self._spend:
+            self._spend = self.session.output.spend
+            asyncio.get_running_loop().call_later(_SPEND_DELAY, self._report_spend, self._spend)
         self._changed.set()
+
+    def _report_spend(self, spend: Spend) -> None:
+        if not (self.session.ending or self.end):
+            self.reports.put_nowait(Report(usage=spend))
 
     async def _until(
         self, done: Callable[[], bool], limit: float | None = None, share: float | None = None

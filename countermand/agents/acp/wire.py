@@ -5,11 +5,13 @@ Order is what tells a final update from a late one, and a first stop reason from
 
 import json
 import math
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from countermand.agents.acp.lines import read_line
 from countermand.model.errors import clip
 from countermand.model.limits import MIB
 
@@ -23,6 +25,8 @@ CANCEL_REQUEST = "$/cancel_request"
 _LONGEST_LINE = 64 * MIB
 _DEEPEST = 32
 _SHORTEST_SECRET = 8
+_NOISE_KEPT = 100
+_SENT_KEPT = 16
 
 
 def fields(value: object) -> Json:
@@ -96,12 +100,17 @@ class Wire:
         """The first line since the last message that was no message, such as a banner."""
         self.broken: str | None = None
         """Why a message was lost."""
+        self.noise: list[str] = []
+        """The first pieces of output that were skipped, for they were no messages."""
         self._write = write
         self._on_message = on_message
         self._scrub = scrub
         self._line = bytearray()
         self._ids = count()
         self._open: dict[int, PendingRequest] = {}
+        self._sent: deque[Json] = deque(maxlen=_SENT_KEPT)
+        self._latest: tuple[Json, bool] | None = None
+        """The last message taken, and whether it came amid noise."""
 
     def request(
         self, method: str, params: Json, on_done: Callable[[PendingRequest], None] = lambda _: None
@@ -131,30 +140,43 @@ class Wire:
             self._line.clear()
             self.broken = f"it printed a line of more than {_LONGEST_LINE // MIB} MiB"
 
-    def _read(self, line: str) -> None:
-        if not line:
-            return
-        try:
-            message = fields(self._scrub.value(json.loads(line)))
-        except (ValueError, RecursionError):
-            message = {}
-        id = message.get("id")
-        if isinstance(message.get("method"), str) and isinstance(id, RequestId):
-            self.stray = None
-            self._on_message(message)
-        elif "result" in message or "error" in message:
-            self.stray = None
-            if type(id) is int and (exchange := self._open.pop(id, None)):
-                if message.get("error") is not None:
-                    exchange.error = fields(message["error"])
-                else:
-                    exchange.result = fields(message.get("result"))
-                exchange.on_done(exchange)
-        elif self.broken is None:
-            fault = f"it printed a line that is not JSON-RPC: {clip(self._scrub.text(line), 200)!r}"
-            if '"jsonrpc"' in line:
-                self.broken = fault
-            self.stray = self.stray or fault
+    def _read(self, text: str) -> None:
+        line = read_line(text)
+        if line.noise:
+            self._skip(line.noise, line.damaged)
+        for message in line.messages:
+            if not self._is_quoted(message, amid_noise=bool(line.noise)):
+                self.stray = None
+                self._take(self._scrub.value(message))
 
-    def _send(self, **message: object) -> None:
-        self._write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+    def _skip(self, noise: str, damaged: bool) -> None:
+        noise = clip(self._scrub.text(noise), 200)
+        if len(self.noise) < _NOISE_KEPT:
+            self.noise.append(noise)
+        fault = f"it printed a line that is not JSON-RPC: {noise!r}"
+        self.stray = self.stray or fault
+        if damaged:
+            self.broken = self.broken or fault
+
+    def _is_quoted(self, message: Json, amid_noise: bool) -> bool:
+        """Whether a log line only repeats a message: one of ours, or the one before or after it."""
+        if amid_noise and message in self._sent:
+            return True
+        repeats = self._latest == (message, not amid_noise)
+        self._latest = None if repeats else (message, amid_noise)
+        return repeats
+
+    def _take(self, message: Json) -> None:
+        id = message.get("id")
+        if "method" in message:
+            self._on_message(message)
+        elif type(id) is int and (exchange := self._open.pop(id, None)):
+            if message.get("error") is not None:
+                exchange.error = fields(message["error"])
+            else:
+                exchange.result = fields(message.get("result"))
+            exchange.on_done(exchange)
+
+    def _send(self, **members: object) -> None:
+        self._sent.append(message := {"jsonrpc": "2.0", **members})
+        self._write(json.dumps(message).encode() + b"\n")

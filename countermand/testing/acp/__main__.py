@@ -12,7 +12,8 @@ _SWITCHES = {
     "finish-when-killed": "answer SIGTERM or the end of input with a normal finish",
     "durable": "say that its work goes on without its process, as `countermand acp` does",
     "mute": "never answer initialize",
-    "needs-login": "refuse session/new",
+    "needs-login": "refuse session/new, and offer only a login in a browser, which never ends",
+    "no-http-mcp": "take no MCP server over HTTP",
     "no-close": "do not offer session/close (version 1)",
     "refuse-newer": "refuse an offer of version 2 in place of answering 1",
     "repeat-version": "claim whichever version is offered, and speak 1",
@@ -39,6 +40,18 @@ def main() -> None:
         choices=CANCEL_MANNERS,
         default="confirm",
         help="; ".join(f"{name}: {what}" for name, what in CANCEL_MANNERS.items()),
+    )
+    parser.add_argument(
+        "--needs-key",
+        metavar="VARIABLE",
+        help="refuse session/new until it is told to authenticate with the API key in VARIABLE",
+    )
+    parser.add_argument("--banner", metavar="LINE", help="print this on stdout as it starts")
+    parser.add_argument(
+        "--set-up", type=float, default=0, metavar="SECONDS", help="then be silent for so long"
+    )
+    parser.add_argument(
+        "--noise", default="", metavar="TEXT", help="print this before each message, on its line"
     )
     for name, what in _SWITCHES.items():
         parser.add_argument(f"--{name}", action="store_true", help=what)

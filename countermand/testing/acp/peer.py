@@ -39,11 +39,17 @@ class Peer:
         self.session = f"session-{os.getpid()}"
         self.prompt = ""
         self.numbers = count(1)
+        self.tokens: int | None = None
+        """What it gives as the turn's total, with the stop reason."""
+        self.takes_notices = False
+        self.ended = False
+        """A step has ended the turn, and the rest are performed after its end."""
         self.on_cancel: str = options.on_cancel
         self._options = options
         self._work = work
         self._turn: asyncio.Task[None] | None = None
         self._prompt: Json = {}
+        self._authenticated = not (options.needs_login or options.needs_key)
         self._inserted = False
         self._replied = True
         self._asked: dict[str, asyncio.Future[Json]] = {}
@@ -59,6 +65,9 @@ class Peer:
 
         loop.add_signal_handler(signal.SIGTERM, self._inbox.put_nowait, None)
         self.log("started", cwd=os.getcwd(), env=sorted(os.environ))
+        if self._options.banner:
+            self.print(self._options.banner)
+        await asyncio.sleep(self._options.set_up)
         threading.Thread(target=read, daemon=True).start()
         while True:
             if line := await self._inbox.get():
@@ -86,7 +95,7 @@ class Peer:
     def send(self, **message: object) -> None:
         message = {"jsonrpc": "2.0", **message}
         self.log("sent", message=message)
-        self.print(json.dumps(message))
+        self.print(self._options.noise + json.dumps(message))
 
     def update(self, kind: str, /, **update: object) -> None:
         params = {"sessionId": self.session, "update": {"sessionUpdate": kind, **update}}
@@ -100,14 +109,16 @@ class Peer:
 
     def end(self, reason: str) -> None:
         """Report the end of the turn, whether or not it has been reported before."""
+        counts = {"totalTokens": self.tokens, "inputTokens": self.tokens, "outputTokens": 0}
+        usage = {} if self.tokens is None else {"usage": counts}
         if reason == "-32800":
             self._reply(error=CANCELLED)
         elif self.version == 1 and reason == "error":
             self._reply(error={"code": -32603, "message": "This operation was aborted"})
         elif self.version == 1:
-            self._reply(result={"stopReason": reason})
+            self._reply(result={"stopReason": reason, **usage})
         else:
-            self.update("state_update", state="idle", stopReason=reason or None)
+            self.update("state_update", state="idle", stopReason=reason or None, **usage)
             if not self._replied:
                 self._reply(result={"messageId": "prompt"})
 
@@ -122,8 +133,12 @@ class Peer:
                 if asked := self._asked.pop(str(id), None):
                     asked.set_result(message)
             case "initialize":
+                session = message["params"].get("clientCapabilities", {}).get("session", {})
+                self.takes_notices = "notices" in session
                 self._initialize(id, message["params"]["protocolVersion"])
-            case "session/new" if options.needs_login:
+            case method if method == ("auth/login" if self.version == 2 else "authenticate"):
+                self._authenticate(id, message["params"]["methodId"])
+            case "session/new" if not self._authenticated:
                 self.send(id=id, error={"code": -32000, "message": "Authentication required"})
             case "session/new":
                 self.send(id=id, result={"sessionId": self.session})
@@ -153,22 +168,42 @@ class Peer:
         options = self._options
         older = options.refuse_newer or options.repeat_version
         self.version = options.version or (1 if older else min(offer, 2))
-        meta = {"_meta": {"countermand": {"durable": True}}} if options.durable else {}
+        meta: Json = {"_meta": {"countermand": {"durable": True}}} if options.durable else {}
+        meta |= {"authMethods": self._auth_methods()}
         if options.mute:
             return
         if offer < self.version or (offer > self.version and options.refuse_newer):
             self.send(id=id, error={"code": -32602, "message": "Unsupported protocol version"})
         elif self.version == 2:
-            result = {"protocolVersion": 2, "info": _INFO, "capabilities": {"session": {}}}
+            mcp: Json = {"stdio": {}} if options.no_http_mcp else {"stdio": {}, "http": {}}
+            capabilities = {"session": {"mcp": mcp}}
+            result = {"protocolVersion": 2, "info": _INFO, "capabilities": capabilities}
             self.send(id=id, result=result | meta)
         else:
             offered: Json = {"sessionCapabilities": {} if options.no_close else {"close": {}}}
+            offered["mcpCapabilities"] = {"http": not options.no_http_mcp}
             claimed = offer if options.repeat_version else 1
             result = {"protocolVersion": claimed, "agentCapabilities": offered}
             self.send(id=id, result=result | meta)
 
+    def _auth_methods(self) -> list[Json]:
+        ids = [] if self._authenticated else ["browser"]
+        ids += ["api-key"] if self._options.needs_key else []
+        if self.version == 2:
+            return [{"type": "agent", "methodId": id, "name": id} for id in ids]
+        return [{"id": id, "name": id} for id in ids]
+
+    def _authenticate(self, id: object, method: str) -> None:
+        variable = self._options.needs_key
+        if method == "api-key" and variable and variable in os.environ:
+            self._authenticated = True
+            self.send(id=id, result={})
+        elif method != "browser":
+            why = f"{variable} is not set" if method == "api-key" else "Unknown method"
+            self.send(id=id, error={"code": -32602, "message": why})
+
     def _begin(self) -> None:
-        self._inserted = True
+        self._inserted, self.ended = True, False
         if self.version == 2:
             if self._options.warm_up:
                 self.update("state_update", state="running")
@@ -188,7 +223,8 @@ class Peer:
             print(f"a step failed: {error!r}", file=sys.stderr, flush=True)
             os._exit(70)
         self._turn = None
-        self.end(reason)
+        if not self.ended:
+            self.end(reason)
 
     def _cancel(self) -> None:
         match self.on_cancel:
@@ -214,4 +250,5 @@ class Peer:
         if self._turn:
             self._turn.cancel()
             self._turn = None
-            self.end(reason)
+            if not self.ended:
+                self.end(reason)

@@ -73,6 +73,15 @@ async def _echo(peer: Peer, _: str) -> None:
 
 
 @_step
+async def _warn(peer: Peer, text: str) -> None:
+    """warn:TEXT         send a notice; to a client that takes none, say it"""
+    if peer.version == 2 or peer.takes_notices:
+        peer.update("notice", severity="warning", title=text)
+    else:
+        await _say(peer, text)
+
+
+@_step
 async def _obey(peer: Peer, _: str) -> str:
     """obey              perform the steps in the prompt, one a line"""
     return await perform(peer, parse(peer.prompt.splitlines()))
@@ -103,9 +112,22 @@ async def _write(peer: Peer, value: str) -> None:
 
 @_step
 async def _cost(peer: Peer, usd: str) -> None:
-    """cost:USD          report the running cost, and 1,000 tokens in context"""
+    """cost:USD          report the running cost; the turn's tokens are then 1,000 by default"""
+    peer.tokens = peer.tokens or 1000
     cost = {"amount": float(usd), "currency": "USD"}
     peer.update("usage_update", used=1000, size=100_000, cost=cost)
+
+
+@_step
+async def _context(peer: Peer, tokens: str) -> None:
+    """context:TOKENS    report the size of its context"""
+    peer.update("usage_update", used=int(tokens), size=1_000_000)
+
+
+@_step
+async def _tokens(peer: Peer, total: str) -> None:
+    """tokens:TOTAL      give this many tokens as spent, when the turn ends"""
+    peer.tokens = int(total)
 
 
 @_step
@@ -219,6 +241,13 @@ async def _on_cancel(peer: Peer, manner: str) -> None:
 async def _report(peer: Peer, reason: str) -> None:
     """report:REASON     report a stop reason, and go on"""
     peer.end(reason)
+
+
+@_step
+async def _end(peer: Peer, _: str) -> None:
+    """end               end the turn, and perform the remaining steps late"""
+    peer.end("end_turn")
+    peer.ended = True
 
 
 @_step

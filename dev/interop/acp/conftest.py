@@ -4,6 +4,8 @@ import pytest
 
 from dev.interop.acp.tap import Tap
 from dev.interop.environments import node_environment, python_environment
+from tests.conftest import temporal  # noqa: F401
+from tests.support.fleet import Fleet
 
 HERE = Path(__file__).parent
 
@@ -38,3 +40,9 @@ def peer(request, version, npm_sdk, python_sdk):
 @pytest.fixture
 def tap(tmp_path, npm_sdk):
     return Tap(tmp_path, npm_sdk)
+
+
+@pytest.fixture
+async def fleet(temporal, tmp_path):  # noqa: F811
+    async with Fleet(temporal, tmp_path, {}) as fleet:
+        yield fleet

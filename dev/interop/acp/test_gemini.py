@@ -1,25 +1,15 @@
 """Countermand as the client of Gemini CLI, which runs offline against a mock model."""
 
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
-import psutil
 import pytest
 
-from dev.interop.environments import QUIET, node_environment
+from dev.interop.acp.offline import installed, offline, working_in
+from dev.interop.environments import QUIET
 from tests.agents.acp.harness import Task, adapter, new_call
-
-HERE = Path(__file__).parent
-ISOLATED = ["unshare", "--user", "--map-root-user", "--net"]
 
 
 @pytest.fixture(scope="session")
 def gemini():
-    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
-        pytest.skip("Gemini CLI is run only in a network namespace, which needs `unshare --user`")
-    return node_environment("acp-gemini", HERE / "pins/gemini/package.json")
+    return installed("gemini") / "gemini"
 
 
 @pytest.fixture
@@ -28,8 +18,7 @@ async def begin(gemini, tap, tmp_path):
     tasks = []
 
     def begin(shell_command, permissions):
-        launcher = [sys.executable, str(HERE / "peers/offline_gemini.py"), shell_command]
-        command = [*ISOLATED, *launcher, str(gemini / "node_modules/.bin/gemini")]
+        command = offline("gemini", shell_command, gemini)
         env = QUIET | {"HOME": str(tmp_path / "home")}
         agent = adapter(tap.around(command), env=env, permissions=permissions, start_timeout=150)
         tasks.append(Task(agent, new_call(work, "Run it.")))
@@ -40,11 +29,6 @@ async def begin(gemini, tap, tmp_path):
         await task.agent.aclose()
     assert working_in(work) == []
     tap.validate("client", 1)
-
-
-def working_in(folder):
-    everyone = psutil.process_iter(["cwd", "name"])
-    return [process.info["name"] for process in everyone if process.info["cwd"] == str(folder)]
 
 
 async def test_a_turn_with_a_shell_tool_completes(begin):

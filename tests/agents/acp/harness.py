@@ -25,7 +25,7 @@ async def collect(reports):
 
 
 def adapter(command, **settings):
-    return ACPAgent("coder", ACPSettings(acp=command, **settings))
+    return ACPAgent("coder", ACPSettings(acp=command, **{"late_output": 0, **settings}))
 
 
 def new_call(cwd, prompt="hello", **fields):

@@ -154,14 +154,13 @@ async def test_a_flood_of_stderr_and_a_banner_do_no_harm(begin):
     ("arguments", "expected"),
     [
         (["daemon:out.txt", "flood:999999", "crash:out of cheese"], "status 3.*out of cheese"),
-        (["print:Traceback", "hang"], "not JSON-RPC: 'Traceback'"),
+        (["print:Traceback", "crash:"], "status 3.*not JSON-RPC: 'Traceback'"),
         (['print:{"jsonrpc": "2.0", "meth', "say:rest"], "not JSON-RPC"),
         (["--needs-login"], "Authentication required.*pass_env"),
         (["no-such-step"], "status 2.*no step"),
     ],
 )
-async def test_a_broken_agent_fails_with_its_cause(begin, arguments, expected, monkeypatch):
-    monkeypatch.setattr(turn, "_STRAY", 0.1)
+async def test_a_broken_agent_fails_with_its_cause(begin, arguments, expected):
     agent, task = begin(*arguments)
     end = await task.end()
     assert end.state == "failed" and agent.alive() == []

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from countermand import TooLate
+from countermand.agents.acp import turn
 from countermand.testing import SimulatedACPAgent
 from countermand.worker.serve import running
 from tests.agents.acp.plays import Job, coding, contest
@@ -46,6 +47,37 @@ async def test_a_cancel_reaches_the_worker_that_owns_the_process(fleet, hire, tm
     )
     assert [(each.text, each.complete) for each in outcome.artifacts] == [("half", False)]
     assert str(outcome.spend.usd) == "0.25" and tidied(tmp_path) == ["[]"]
+
+
+async def test_a_turn_whose_cost_comes_at_its_end_is_kept_and_the_budget_warns(
+    fleet, hire, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(turn, "_SPEND_DELAY", 60)
+    coder = hire("wait:go", "say:done", f"cost:{0.6 * 3}", "sleep:0.5")
+    run = await fleet.start(coding, Job(folder=tmp_path), budget="0.30")
+    [warning] = (await shown(run, lambda outcome: outcome.warnings)).warnings
+    assert warning.startswith("the budget may not stop coder")
+    (tmp_path / "go").touch()
+    outcome = await run.outcome()
+    assert (outcome.reason.code, outcome.clean) == ("budget-exceeded", True)
+    assert [(child.state, child.stop) for child in outcome.children] == [("completed", None)]
+    assert [(each.text, each.complete) for each in outcome.artifacts] == [("done", True)]
+    assert str(outcome.spend.usd) == "1.8" and coder.received("session/cancel") == []
+    assert outcome.warnings[0].startswith("the budget did not stop coder")
+    assert [event.text async for event in run.events() if event.type == "progress"] == [warning]
+
+
+@pytest.mark.parametrize(
+    ("step", "warnings"),
+    [
+        ("tokens:50", ["the budget did not cover coder: it reported no spend in usd"]),
+        ("cost:0.1", None),
+    ],
+)
+async def test_a_budget_says_if_it_never_heard_the_cost(fleet, hire, tmp_path, step, warnings):
+    hire(step, late_output=0)
+    outcome = await (await fleet.start(coding, Job(folder=tmp_path), budget="0.30")).outcome()
+    assert (outcome.state, outcome.warnings) == ("completed", warnings)
 
 
 async def test_a_permission_goes_to_a_person(fleet, hire, tmp_path):

@@ -4,18 +4,16 @@ It must be started in a network namespace of its own, where it brings up loopbac
 The model first calls the shell tool with SHELL_COMMAND, and then says that it is done.
 """
 
-import fcntl
 import json
 import os
-import socket
-import struct
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-SIOCGIFFLAGS, SIOCSIFFLAGS, IFF_UP = 0x8913, 0x8914, 1
+from isolation import bring_up_loopback
+
 SETTINGS = {
     "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
     "privacy": {"usageStatisticsEnabled": False},
@@ -49,11 +47,7 @@ class Model(BaseHTTPRequestHandler):
 
 
 def main():
-    with socket.socket() as probe:
-        loopback = fcntl.ioctl(probe, SIOCGIFFLAGS, struct.pack("40s", b"lo"))
-        if struct.unpack_from("16sH", loopback)[1] & IFF_UP:
-            sys.exit("this is not a new network namespace")
-        fcntl.ioctl(probe, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    bring_up_loopback()
     server = ThreadingHTTPServer(("127.0.0.1", 0), Model)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     settings = Path.home() / ".gemini/settings.json"
