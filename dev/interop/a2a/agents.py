@@ -22,6 +22,9 @@ SERVERS = {
     "a2a-js": "sdk_js.cjs",
     "agno": "agent_os.py",
     "fasta2a": "fast.py",
+    "langgraph": "langgraph_server.py",
+    "strands": "strands_server.py",
+    "adk": "adk_server.py",
 }
 # The server, the path, the settings, and the dialect that must be chosen.
 AGENTS = {
@@ -33,6 +36,15 @@ AGENTS = {
     "agno-no-db": ("agno", "/a2a/agents/forgetful", {"token_env": KEY_VARIABLE}, "agno"),
     "agno-team": ("agno", "/a2a/teams/crew", {"token_env": KEY_VARIABLE}, "agno"),
     "fasta2a": ("fasta2a", "", {}, "jsonrpc-1.0"),
+}
+# These have tests of their own. LangGraph wants an assistant's id, made from the graph's name.
+OTHERS = {
+    "agno-workflow": ("agno", "/a2a/workflows/pipeline", {"token_env": KEY_VARIABLE}, "agno"),
+    "langgraph": ("langgraph", "/a2a/13e60b78-9d01-5b9f-a010-a094d74cd036", {}, "jsonrpc-1.0"),
+    "langgraph-def": ("langgraph", "/a2a/e7d9fc4b-726b-5b27-9f4e-08387774d017", {}, "jsonrpc-1.0"),
+    "strands": ("strands", "", {}, "jsonrpc-0.3"),
+    "adk": ("adk", "/plain", {}, "jsonrpc-1.0"),
+    "adk-streaming": ("adk", "/streaming", {}, "jsonrpc-1.0"),
 }
 SDKS = ["sdk-1", "sdk-1-http", "sdk-0_3", "js"]
 LISTING = ["sdk-1", "sdk-1-http", "js"]

@@ -1,10 +1,10 @@
-"""`real` is one of the agents in `AGENTS`, chosen by indirect parametrization."""
+"""`real` is one of the agents in `AGENTS` or `OTHERS`, chosen by indirect parametrization."""
 
 from contextlib import AsyncExitStack
 
 import pytest
 
-from dev.interop.a2a.agents import AGENTS, KEY, KEY_VARIABLE, RealAgent, serving
+from dev.interop.a2a.agents import AGENTS, KEY, KEY_VARIABLE, OTHERS, RealAgent, serving
 from tests.conftest import book, temporal  # noqa: F401
 from tests.support.fleet import Fleet
 
@@ -34,7 +34,7 @@ def connect(server, monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, KEY)
 
     async def connect(agent):
-        name, path, settings, dialect = AGENTS[agent]
+        name, path, settings, dialect = (AGENTS | OTHERS)[agent]
         url, work_log = await server(name)
         return RealAgent(agent, {"a2a": url + path, **settings}, dialect, work_log)
 

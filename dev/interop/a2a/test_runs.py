@@ -93,3 +93,28 @@ async def test_agno_runs_are_lost_with_their_worker_and_reported_so(connect, fle
     for name, run in runs.items():
         units = await agents[name].final_units(messages[name])
         assert units < 2000 and written(units).startswith(text_of(await run.show()))
+
+
+@on("agno-workflow")
+async def test_an_agno_workflow_has_no_cancel_route_and_is_reported_so(real, fleet, book):
+    fleet.config["agents"]["agent"] = real.settings
+    run = await fleet.start(errand, {"agent": (message := job(2000))}, grace=1)
+    await shown(run, text_of)
+    await run.cancel()
+    outcome = await run.outcome()
+    assert (outcome.clean, stops(outcome)) == (False, {"agent": "unconfirmed"})
+    assert "the cancel gave not found (HTTP 404" in outcome.children[0].detail
+    assert text_of(outcome) and written(real.units(message)).startswith(text_of(outcome))
+    assert book.log == ["+hold", "-hold"]
+
+
+@on("agno-workflow")
+async def test_an_agno_workflow_that_ends_within_the_grace_is_undone(real, fleet, book):
+    fleet.config["agents"]["agent"] = real.settings
+    run = await fleet.start(errand, {"agent": (message := job(40))}, grace=60)
+    await real.reaches(message, 1)
+    await run.cancel()
+    outcome = await run.outcome()
+    assert (outcome.clean, stops(outcome)) == (True, {"agent": "finished"})
+    assert (text_of(outcome), real.units(message)) == (written(40), 40)
+    assert book.log == ["+hold", f"-{message}", "-hold"]

@@ -1,4 +1,4 @@
-"""Agno's AgentOS, with an agent and a team that keep runs in a db, and an agent that does not.
+"""Agno's AgentOS, with an agent, a team and a workflow that have a db, and an agent that has none.
 
 A scripted model stands in for an LLM. With the word `crash` it raises after its units, and with
 `tool` it does them all inside one tool call.
@@ -16,6 +16,7 @@ from agno.models.base import Model
 from agno.models.response import ModelResponse
 from agno.os import AgentOS
 from agno.team import Team
+from agno.workflow import Step, Workflow
 from common import job, serve, work
 
 
@@ -74,9 +75,12 @@ def app(url):
         db=db,
         telemetry=False,
     )
+    steps = [Step(name="count", agent=agent("counter"))]
+    workflow = Workflow(id="pipeline", name="pipeline", steps=steps, db=db, telemetry=False)
     return AgentOS(
         agents=[agent("stored", db=db), agent("forgetful")],
         teams=[team],
+        workflows=[workflow],
         a2a_interface=True,
         telemetry=False,
     ).get_app()

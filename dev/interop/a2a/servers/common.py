@@ -25,13 +25,17 @@ async def work(name, unit, context):
     return f"unit {unit}\n"
 
 
-def serve(make_app):
-    """Serve `make_app(url)` on a free port of loopback, and write the URL to `$URL_FILE`."""
+def listen():
+    """A socket on a free port of loopback, and its URL, which is written to `$URL_FILE`."""
     listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.bind(("127.0.0.1", 0))
     listener.listen(128)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    app = make_app(url)
     with open(os.environ["URL_FILE"], "w") as file:
         file.write(url + "\n")
-    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+    return listener, url
+
+
+def serve(make_app):
+    listener, url = listen()
+    uvicorn.Server(uvicorn.Config(make_app(url), log_level="warning")).run([listener])
