@@ -26,30 +26,21 @@ def acp(
         import asyncio
         from importlib.util import find_spec
 
-        from countermand.model.errors import UsageError, describe
+        from countermand.model.errors import UsageError
 
         if find_spec("acp") is None:
             raise UsageError("this command needs the acp extra: install countermand[acp]")
 
         from countermand.client.client import connect
-        from countermand.gateway.acp import stdio
+        from countermand.gateway import stdio
         from countermand.gateway.acp.agent import Agent
         from countermand.gateway.acp.turn import Service
-        from countermand.model.messages import Options
         from countermand.worker import logs
         from countermand.worker.discovery import find_delegation
         from countermand.worker.serve import on_signals
 
         logs.configure(json, level="warning")
-        given = {
-            "deadline": deadline and options.duration("--deadline", deadline),
-            "grace": grace and options.duration("--grace", grace),
-            "budget": options.budget(budget_usd, budget_tokens),
-        }
-        try:
-            limits = Options.model_validate(given)
-        except ValueError as error:
-            raise UsageError(describe(error)) from None
+        limits = options.limits(deadline, grace, budget_usd, budget_tokens)
         stop = asyncio.Event()
         async with stdio.streams() as streams:
             delegation, _ = find_delegation(target)

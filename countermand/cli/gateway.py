@@ -1,10 +1,15 @@
 """`countermand gateway`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from countermand.cli import options, output
+
+if TYPE_CHECKING:
+    from countermand.client.client import Client
+    from countermand.worker.discovery import Found
 
 Host = Annotated[str, typer.Option(metavar="H", help="Any but loopback needs auth in the config.")]
 Port = Annotated[
@@ -12,12 +17,28 @@ Port = Annotated[
 ]
 HOST, PORT = "127.0.0.1", 8080
 NEEDS_EXTRA = "the gateway needs the gateway extra: install countermand[gateway]"
+NOTHING_TO_SERVE = "there is no delegation to serve; name its module, or set gateway.fanout: true"
 
 
 def is_installed() -> bool:
     from importlib.util import find_spec
 
     return all(map(find_spec, ("a2a", "jwt", "sse_starlette", "starlette", "uvicorn")))
+
+
+async def connect_lazily(found: "Found", task_queue: str | None, config: Path | None) -> "Client":
+    """A server starts whether or not Temporal is up, and keeps no caller waiting if it is not."""
+    from temporalio.service import RetryConfig
+
+    from countermand.client.client import connect
+
+    return await connect(
+        task_queue=task_queue,
+        config=config,
+        lazy=True,
+        retry_config=RetryConfig(max_elapsed_time_millis=2000),
+        plugins=found.client_plugins,
+    )
 
 
 def gateway(
@@ -28,7 +49,7 @@ def gateway(
     config: options.ConfigFile = None,
     json: options.Json = False,
 ) -> None:
-    """Serve the delegations in these modules as A2A agents. Workers run them."""
+    """Serve the delegations in these modules as A2A agents and MCP tools. Workers run them."""
 
     async def main() -> int:
         import asyncio
@@ -38,9 +59,6 @@ def gateway(
         if not is_installed():
             raise UsageError(NEEDS_EXTRA)
 
-        from temporalio.service import RetryConfig
-
-        from countermand.client.client import connect
         from countermand.gateway.a2a.app import BASE, Gateway
         from countermand.gateway.a2a.server import serving
         from countermand.worker import logs
@@ -49,20 +67,10 @@ def gateway(
 
         logs.configure(json)
         found = discover(options.modules_or_default(modules))
-        # It starts whether or not Temporal is up, and does not keep callers waiting if it is not.
-        patience = RetryConfig(max_elapsed_time_millis=2000)
-        client = await connect(
-            task_queue=task_queue,
-            config=config,
-            lazy=True,
-            retry_config=patience,
-            plugins=found.client_plugins,
-        )
+        client = await connect_lazily(found, task_queue, config)
         app, stop = Gateway(client, found.delegations.values()), asyncio.Event()
         if not (names := sorted(app.delegations)):
-            raise UsageError(
-                "there is no delegation to serve; name its module, or set gateway.fanout: true"
-            )
+            raise UsageError(NOTHING_TO_SERVE)
         with on_signals(stop.set):
             async with serving(app, host, port) as url:
                 if json:

@@ -15,6 +15,7 @@ from countermand.cli import output
 
 if TYPE_CHECKING:
     from countermand.client.client import Client
+    from countermand.model.messages import Options
     from countermand.settings.documents import Document
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON on stdout, and all else on stderr.")]
@@ -125,6 +126,24 @@ def labels(pairs: list[str] | None) -> dict[str, str]:
 
 def budget(usd: str | None, tokens: int | None) -> Any:
     return None if usd is None and tokens is None else {"usd": usd, "tokens": tokens}
+
+
+def limits(
+    deadline: str | None, grace: str | None, usd: str | None, tokens: int | None
+) -> "Options":
+    """For every run that a server on stdio starts."""
+    from countermand.model.errors import UsageError, describe
+    from countermand.model.messages import Options
+
+    given = {
+        "deadline": deadline and duration("--deadline", deadline),
+        "grace": grace and duration("--grace", grace),
+        "budget": budget(usd, tokens),
+    }
+    try:
+        return Options.model_validate(given)
+    except ValueError as error:
+        raise UsageError(describe(error)) from None
 
 
 def duration(option: str, text: str) -> float:

@@ -65,6 +65,12 @@ def is_encoded(error: KeyError) -> bool:
     return "Unknown payload encoding" in str(error)
 
 
+def is_outage(error: BaseException) -> bool:
+    # A client that connects on first use fails with a bare RuntimeError.
+    unconnected = isinstance(error, RuntimeError) and "Failed client connect" in str(error)
+    return unconnected or isinstance(error, Unavailable | RPCError)
+
+
 def is_gone(error: RPCError) -> bool:
     """The workflow has closed, or there never was one."""
     return error.status == RPCStatusCode.NOT_FOUND

@@ -1,1 +1,1 @@
-"""Countermand as an A2A server and as an ACP agent. Both are only clients of Temporal."""
+"""Countermand as a server of A2A, ACP and MCP. Each is only a client of Temporal."""

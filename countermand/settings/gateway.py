@@ -1,4 +1,4 @@
-"""The config of the A2A gateway. It holds the names of secrets, never their values."""
+"""The config of the gateway. It holds the names of secrets, never their values."""
 
 from typing import Annotated, Literal, Self
 
@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 
 from countermand.agents.a2a.settings import Variable
 from countermand.model import limits
+from countermand.model.durations import Seconds
 from countermand.model.urls import http_url
 
 Scope = Literal["agents:read", "agents:run", "agents:admin"]
@@ -73,6 +74,8 @@ class GatewaySettings(_Section):
     max_body_bytes: int = Field(default=limits.MIB, ge=1024, le=64 * limits.MIB)
     max_streams: int = Field(default=500, ge=1)
     """Streams and blocking sends that are open at once."""
+    mcp_wait: Seconds = 30
+    """How long an MCP call waits for its run. Many hosts give up on a call after a minute."""
 
     @property
     def has_auth(self) -> bool:

@@ -1,12 +1,13 @@
 """The ASGI application: its paths, who may pass, and how many may wait."""
 
 import asyncio
+import contextlib
 import hashlib
 import ipaddress
 import logging
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
 from starlette.requests import ClientDisconnect, Request
@@ -14,18 +15,25 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
-from countermand.builtin.fanout.delegation import fanout
 from countermand.client.client import Client
+from countermand.client.rpc import is_outage
+from countermand.gateway import mcp
 from countermand.gateway.a2a import bodies, bulk, errors, wire
 from countermand.gateway.a2a.auth import Authenticator
 from countermand.gateway.a2a.cards import EXTENSION, Card
 from countermand.gateway.a2a.context import HttpError, RequestContext
+from countermand.gateway.callers import offered
 from countermand.model.errors import UsageError, clip
+from countermand.model.messages import Options
 from countermand.saga.delegation import Delegation
+
+if TYPE_CHECKING:
+    from countermand.gateway.mcp.http import Endpoint
 
 logger = logging.getLogger(__name__)
 
 BASE = "/a2a/agents/"
+MCP = "/mcp"
 _CARDS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _READY_WITHIN = timedelta(seconds=5)
 
@@ -35,26 +43,33 @@ class Gateway:
 
     def __init__(self, client: Client, delegations: Iterable[Delegation[Any, Any]]) -> None:
         self.settings = settings = client.config.gateway
-        # Importing `fanout` into a module, to use it as a child, does not expose it.
-        own = {each.name: each for each in delegations if each is not fanout}
-        self.delegations = ({fanout.name: fanout} if settings.fanout else {}) | own
+        self.delegations = offered(delegations, settings)
         self._client = client
         self._authenticator = Authenticator(client.config)
         self._cards = {name: Card(each, settings) for name, each in self.delegations.items()}
         self._wire = wire.Wire(client)
         self._waiting: set[asyncio.Task[None]] = set()
         self._closing = False
+        self._mcp = self._mcp_endpoint() if mcp.is_installed() else None
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Requests may be served only inside this."""
+        async with self._mcp.running() if self._mcp else contextlib.nullcontext():
+            yield
 
     def close(self) -> None:
         """End the streams and the blocking sends. Their runs go on."""
         self._closing = True
         for task in self._waiting:
             task.cancel()
+        if self._mcp:
+            self._mcp.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, begun, ended = Request(scope, receive), False, False
         name, slash, rest = scope["path"].removeprefix(BASE).partition("/")
-        rpc = scope["path"].startswith(BASE) and wire.is_rpc(slash + rest)
+        rpc = scope["path"] == MCP or (scope["path"].startswith(BASE) and wire.is_rpc(slash + rest))
 
         async def noting(message: Message) -> None:
             nonlocal begun, ended
@@ -65,7 +80,8 @@ class Gateway:
         serving.add_done_callback(self._waiting.discard)
         try:
             await serving
-            return
+            # As a rule it has replied. But the MCP SDK leaves a stream that it gives up unended.
+            refusal = HttpError(500, errors.UNEXPECTED)
         except ClientDisconnect:
             return
         except HttpError as error:
@@ -82,6 +98,9 @@ class Gateway:
             await send({"type": "http.response.body", "body": b""})
 
     async def _serve(self, request: Request, name: str, path: str, send: Send) -> None:
+        if request.scope["path"] == MCP:
+            await self._serve_mcp(request, send)
+            return
         if request.scope["path"] == "/healthz":
             response = wire.json_response({"status": "ok"})
         elif request.scope["path"] == "/readyz":
@@ -99,6 +118,21 @@ class Gateway:
             self._check_sender(request)
             response = await self._operation(request, name, path)
         await response(request.scope, request.receive, send)
+
+    def _mcp_endpoint(self) -> "Endpoint":
+        from countermand.gateway.mcp.http import Endpoint
+        from countermand.gateway.mcp.server import ToolServer
+
+        server = ToolServer(self._client, self.delegations, self.settings.mcp_wait, Options())
+        return Endpoint(server, self.settings.max_body_bytes)
+
+    async def _serve_mcp(self, request: Request, send: Send) -> None:
+        if self._mcp is None:
+            raise HttpError(404, mcp.NEEDS_EXTRA)
+        self._check_sender(request)
+        caller = await self._authenticator.identify(request.headers)
+        body = await bodies.read(request, self.settings.max_body_bytes)
+        await self._mcp.serve(caller, body, request.scope, request.receive, send)
 
     async def _bulk(self, request: Request) -> Response:
         caller = await self._authenticator.identify(request.headers)
@@ -154,7 +188,7 @@ class Gateway:
                 asking = DescribeNamespaceRequest(namespace=temporal.namespace)
                 await temporal.workflow_service.describe_namespace(asking, timeout=_READY_WITHIN)
         except Exception as error:
-            if isinstance(error, TimeoutError) or errors.is_outage(error):
+            if isinstance(error, TimeoutError) or is_outage(error):
                 raise HttpError(
                     503, "Temporal, or the namespace in it, cannot be reached"
                 ) from None

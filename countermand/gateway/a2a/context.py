@@ -10,36 +10,9 @@ from pydantic_core import to_json
 
 from countermand.agents.a2a import metadata
 from countermand.agents.a2a.wire import Json
+from countermand.gateway.callers import Caller as Caller
+from countermand.gateway.callers import HttpError as HttpError
 from countermand.saga.delegation import Delegation
-from countermand.settings.gateway import Scope
-
-
-class HttpError(Exception):
-    """An error that needs an HTTP status of its own, which the SDK's errors cannot have."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-@dataclass(frozen=True)
-class Caller:
-    """With no `principal` it is anonymous, and `alias` is who it says that it is."""
-
-    principal: str | None
-    scopes: frozenset[str]
-    alias: str | None = None
-
-    @property
-    def is_admin(self) -> bool:
-        return "agents:admin" in self.scopes
-
-    def need(self, scope: Scope) -> None:
-        if scope not in self.scopes and not self.is_admin:
-            raise HttpError(403, f"this needs the scope {scope}; use a token that has it")
-
-    def may_see(self, owner: str | None) -> bool:
-        return self.is_admin or owner == self.principal
 
 
 @dataclass

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Iterator
 
 from a2a.utils.errors import A2AError, InternalError, TaskNotFoundError
-from temporalio.service import RPCError
 
+from countermand.client.rpc import is_outage
 from countermand.gateway.a2a.context import HttpError, RequestContext
-from countermand.model.errors import Unavailable, UnknownRun, describe
+from countermand.model.errors import UnknownRun, describe
 
 logger = logging.getLogger(__name__)
 
@@ -17,12 +17,6 @@ _DOWN = (
     "Temporal or the store cannot be reached, so the request may or may not have taken effect; "
     "repeat it with the same contextId and messageId"
 )
-
-
-def is_outage(error: BaseException) -> bool:
-    # A client that connects on first use fails with a bare RuntimeError.
-    unconnected = isinstance(error, RuntimeError) and "Failed client connect" in str(error)
-    return unconnected or isinstance(error, Unavailable | RPCError)
 
 
 @contextlib.contextmanager

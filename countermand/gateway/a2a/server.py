@@ -40,14 +40,15 @@ async def serving(gateway: Gateway, host: str, port: int) -> AsyncIterator[str]:
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)
     with _bind(host, port) as listener:
-        await server.startup([listener])
-        ticking = asyncio.create_task(server.main_loop())
-        try:
-            yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        finally:
-            ticking.cancel()
-            gateway.close()
-            await server.shutdown()
+        async with gateway.running():
+            await server.startup([listener])
+            ticking = asyncio.create_task(server.main_loop())
+            try:
+                yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+            finally:
+                ticking.cancel()
+                gateway.close()
+                await server.shutdown()
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -12,7 +12,9 @@ _FLUSH = 5.0
 
 
 @asynccontextmanager
-async def streams() -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
+async def streams(
+    longest_line: int = _BLOCK,
+) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
     """From here on, whatever else is printed, by a library or a subprocess, goes to stderr.
 
     Threads do the copying, because the event loop cannot wait on a file or on /dev/null.
@@ -38,7 +40,7 @@ async def streams() -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamW
 
     threading.Thread(target=take_in, daemon=True).start()
     (output := threading.Thread(target=give_out, daemon=True)).start()
-    reader, writer = await asyncio.open_connection(sock=ours)
+    reader, writer = await asyncio.open_connection(sock=ours, limit=longest_line)
     try:
         yield reader, writer
     finally:

@@ -1,0 +1,61 @@
+"""A run's questions as elicitations, and what the user did with one as an answer."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+
+from mcp import types
+
+from countermand.client.run import Run
+from countermand.gateway.mcp.runs import DOOR
+from countermand.model.errors import TooLate, UsageError, clip
+from countermand.model.messages import DECLINED
+from countermand.model.outcome import Outcome, Question
+
+_AT_ONCE = 10
+_REFUSALS = ("no", "deny", "decline")
+
+
+def form(question: Question) -> types.ElicitRequestFormParams:
+    """Even an approval has a field, because some hosts accept an empty form without asking."""
+    field = {"type": "string", "title": "Answer"}
+    choices = {"enum": question.choices} if question.choices else {}
+    schema = {"type": "object", "properties": {"answer": field | choices}, "required": ["answer"]}
+    return types.ElicitRequestFormParams(message=question.text, requested_schema=schema)
+
+
+def requests(outcome: Outcome) -> types.InputRequests:
+    return {
+        _key(each): types.ElicitRequest(params=form(each)) for each in outcome.questions[:_AT_ONCE]
+    }
+
+
+async def take_all(run: Run, responses: Mapping[str, object], by: str) -> bool:
+    """Take the responses to `requests` that are still wanted. False if any decided nothing."""
+    taken = [
+        await take(run, question, response, by)
+        for question in (await run.show()).questions
+        if isinstance(response := responses.get(_key(question)), types.ElicitResult)
+    ]
+    return all(taken)
+
+
+async def take(run: Run, question: Question, response: types.ElicitResult, by: str) -> bool:
+    """False if the response decided nothing, so that the question is still open."""
+    if response.action == "cancel":
+        return False
+    if response.action == "accept":
+        value = (response.content or {}).get("answer")
+        if value is None:
+            raise UsageError(f"the form for {question.name} came back without its field 'answer'")
+    elif (value := next((each for each in question.choices if each in _REFUSALS), None)) is None:
+        receipt = await run.cancel(DECLINED, by=by, note=clip(question.text, 500), door=DOOR)
+        return receipt.answer != "too-late"
+    with suppress(TooLate):  # The Outcome says what came first.
+        await run.answer(value, to=question.name, by=by, question=question.text)
+    return True
+
+
+def _key(question: Question) -> str:
+    """An agent's questions all have its name, and an answer must not be taken for the next one."""
+    return f"{question.name}:{hashlib.sha256(ascii(question.text).encode()).hexdigest()[:12]}"

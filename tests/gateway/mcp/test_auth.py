@@ -1,0 +1,62 @@
+"""The gateway's auth and ownership, at /mcp."""
+
+import pytest
+from mcp import MCPError
+
+from tests.gateway import harness
+from tests.gateway.mcp.hosts import NEW, User, on_task, open_session, said
+
+PING = {"jsonrpc": "2.0", "id": 2, "method": "ping"}
+
+
+@pytest.fixture
+def keys(hosts, monkeypatch):
+    """Each principal's token is its name."""
+    both = ["agents:run", "agents:read"]
+    scopes = {"ann": both, "bob": both, "reader": ["agents:read"], "root": ["agents:admin"]}
+    hosts.config["keys"] = [
+        {"principal": name, "token_env": f"{name.upper()}_TOKEN", "scopes": allowed}
+        for name, allowed in scopes.items()
+    ]
+    for name in scopes:
+        monkeypatch.setenv(f"{name.upper()}_TOKEN", name)
+
+
+async def test_a_run_is_its_principals_and_an_admins(hosts, keys, era):
+    async with hosts.over_http(era, token="ann") as ann:
+        id = (await ann.call_tool("interview")).structured_content["id"]
+    unknown = f"there is no run '{id}' of yours"
+    async with hosts.over_http(era, token="bob") as bob:
+        for name, more in [("status", {}), ("answer", {"value": "red"}), ("cancel", {})]:
+            assert unknown in said(await bob.call_tool(name, {"id": id, **more}))
+        with pytest.raises(MCPError, match=unknown):
+            await bob.read_resource(f"countermand://runs/{id}")
+    async with hosts.over_http(NEW, User(), token="bob") as bob:
+        with pytest.raises(MCPError, match=unknown):
+            await bob.call_tool("interview", request_state=id)
+    async with hosts.with_tasks(token="bob") as bob:
+        for verb in ("get", "cancel"):
+            with pytest.raises(MCPError, match=unknown):
+                await on_task(bob, verb, id)
+    async with hosts.over_http(era, token="reader") as reader:
+        for name, arguments in [("interview", {}), ("cancel", {"id": id})]:
+            assert "needs the scope agents:run" in said(await reader.call_tool(name, arguments))
+    async with hosts.over_http(era, token="root") as root:
+        result = await root.call_tool("cancel", {"id": id})
+    assert not result.is_error and result.structured_content["reason"]["by"] == "root"
+
+
+async def test_a_session_needs_a_token_and_is_its_principals(hosts, keys):
+    await hosts.open(worker=False)
+    async with harness.client() as http:
+        session = await open_session(http, hosts.url, Authorization="Bearer ann")
+        for token, status in [("ann", 200), ("bob", 404), ("stranger", 401)]:
+            headers = session | {"Authorization": f"Bearer {token}"}
+            assert (await http.post(hosts.url, json=PING, headers=headers)).status_code == status
+
+
+async def test_with_no_auth_a_web_page_is_refused(hosts):
+    await hosts.open(worker=False)
+    async with harness.client() as http:
+        reply = await http.post(hosts.url, json=PING, headers={"Origin": "https://example.com"})
+    assert reply.status_code == 403 and "Origin" in reply.json()["error"]["message"]

@@ -1,0 +1,87 @@
+"""Approvals and questions, as elicitations and through the tool `answer`."""
+
+import asyncio
+
+from mcp import types
+
+from countermand.testing import Behaviour
+from tests.gateway.mcp.hosts import NEW, OLD, Progress, User, accept, said
+from tests.support.fleet import eventually
+
+DECLINE, DISMISS = types.ElicitResult(action="decline"), types.ElicitResult(action="cancel")
+
+
+async def test_an_approval_and_an_agents_question_are_put_to_the_user(hosts, era, agent, book):
+    agent.behaviour, user = Behaviour(chunks=0, then="ask"), User(accept("yes"), accept("blue"))
+    async with hosts.over_http(era, user) as host:
+        outcome = (await host.call_tool("approval", {"text": "paint"})).structured_content
+    assert [form.message for form in user.forms] == ["Go on?", "Which one?"]
+    assert user.forms[0].requested_schema["properties"]["answer"]["enum"] == ["yes", "no"]
+    assert outcome["state"] == "completed" and "blue" in outcome["artifacts"][0]["parts"][0]["text"]
+    assert book.log == ["+hold"] and len(agent.tasks) == 1
+
+
+async def test_questions_that_are_open_together_are_each_put_once(hosts, era):
+    async def user(context, form):
+        asked.append(form.message)
+        return accept(form.message.upper())
+
+    asked = []
+    async with hosts.over_http(era, user) as host:
+        result = await host.call_tool("panel")
+    assert result.structured_content["result"] == ["TEA?", "JAM?"] and len(asked) == 2
+
+
+async def test_to_decline_winds_the_run_down(hosts, era, agent, book):
+    async with hosts.over_http(era, User(DECLINE, DECLINE)) as host:
+        for name, arguments in [("approval", {"text": "paint"}), ("interview", {})]:
+            result = await host.call_tool(name, arguments)
+            assert result.is_error and result.structured_content["reason"]["code"] == "declined"
+    assert book.log == ["+hold", "-hold"] and not agent.tasks
+
+
+async def test_a_dismissed_or_empty_form_approves_nothing(hosts, era, agent, book):
+    user = User(DISMISS, types.ElicitResult(action="accept"), accept("perhaps"), accept("yes"))
+    async with hosts.over_http(era, user) as host:
+        pending = await host.call_tool("approval", {"text": "paint"})
+        assert "Question 'approval': Go on? (yes / no)" in said(pending)
+        run = {"id": pending.structured_content["id"]}
+        assert "without its field 'answer'" in said(await host.call_tool("status", run))
+        assert "give one of: yes, no" in said(await host.call_tool("status", run))
+        assert not agent.tasks
+        assert (await host.call_tool("status", run)).structured_content["state"] == "completed"
+
+
+async def test_a_host_with_no_forms_answers_with_a_tool(hosts, era):
+    async with hosts.over_http(era) as host:
+        asking = (await host.call_tool("interview")).structured_content
+        run = {"id": asking["id"]}
+        assert [each["text"] for each in asking["questions"]] == ["Colour?"]
+        assert "Sure?" in said(await host.call_tool("answer", run | {"value": "blue"}))
+        done = await host.call_tool("answer", run | {"value": True})
+        late = await host.call_tool("answer", run | {"value": "no"})
+    assert done.structured_content["result"] == ["blue", "yes"]
+    assert late.is_error and "too late" in said(late)
+
+
+async def test_a_form_is_withdrawn_once_it_is_answered_elsewhere(hosts, book):
+    user, progress = User(), Progress()
+    async with hosts.over_http(OLD, user) as host:
+        calling = asyncio.create_task(host.call_tool("approval", {"text": "hi"}, None, progress))
+        await eventually(lambda: user.forms)
+        await (await hosts.run(await progress.run_id())).answer("yes")
+        assert (await calling).structured_content["state"] == "completed"
+        await eventually(lambda: user.withdrawn)
+
+
+async def test_a_repeated_answer_is_not_taken_for_the_next_question(hosts):
+    async with hosts.over_http(NEW, User()) as host:
+
+        async def call(**more):
+            return await host.session.call_tool("interview", allow_input_required=True, **more)
+
+        first = await call()
+        answers = dict.fromkeys(first.input_requests, accept("yes"))
+        for _ in range(2):
+            second = await call(input_responses=answers, request_state=first.request_state)
+            assert [each.params.message for each in second.input_requests.values()] == ["Sure?"]
