@@ -9,6 +9,7 @@ from countermand.cli import (
     bulk,
     dev,
     gateway,
+    init,
     mcp,
     operations,
     probe,
@@ -16,6 +17,7 @@ from countermand.cli import (
     replay,
     run,
     runs,
+    store,
     worker,
 )
 
@@ -50,6 +52,7 @@ def countermand(
 
 
 for command in (
+    init.init,
     run.run,
     dev.dev,
     worker.worker,
@@ -69,6 +72,7 @@ for command in (
     repairs.resolve,
     repairs.wind_down,
     repairs.sweep,
+    store.clean_store,
     operations.doctor,
     probe.probe,
     replay.replay,

@@ -27,7 +27,7 @@ class Connection:
         self.temporal = with_converter(client, extend(client.data_converter, self.config))
         self.task_queue = task_queue or os.environ.get(TASK_QUEUE_VARIABLE) or names.TASK_QUEUE
         self._checked: set[str] = set()
-        self._searchable: bool | None = None
+        self._searchable = False
         self._has_labels = False
 
     async def check(self, name: str, *input: Any) -> bool:
@@ -42,6 +42,7 @@ class Connection:
         return fault is not None
 
     async def searchable(self) -> bool:
-        if self._searchable is None:
+        """A refusal is not remembered: a server repeats it for a while after they are added."""
+        if not self._searchable:
             self._searchable = await namespace.is_searchable(self.temporal)
         return self._searchable

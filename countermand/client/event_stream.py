@@ -2,15 +2,17 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import zlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass, field
 
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 
 from countermand.client.history import History, kind
+from countermand.client.long_polls import LongPolls
 from countermand.model.errors import UsageError, clip
 from countermand.model.events import Event
 
@@ -38,10 +40,12 @@ class EventStream:
         self._counts = _read_offset(offset)
         self._skip = dict(self._counts)
         self._queue: asyncio.Queue[_Item] = asyncio.Queue(100)
+        self._polls = LongPolls(client)
 
     async def events(self, run: str, execution: str) -> AsyncGenerator[Event, None]:
         """Ends when the root has closed."""
-        root = asyncio.create_task(self._follow(History(self._client, run, execution), ""))
+        history = History(self._client, run, execution)
+        root = asyncio.create_task(self._follow(history, history.events(wait=True), ""))
         item: asyncio.Future[_Item] | None = None
         try:
             while not (root.done() and self._queue.empty()):
@@ -65,18 +69,26 @@ class EventStream:
         item.event.offset = str(item.count) if alone else base64.urlsafe_b64encode(packed).decode()
         return item.event
 
-    async def _follow(self, history: History, path: str) -> None:
+    async def _follow_child(self, history: History, path: str, closed: asyncio.Event) -> None:
+        async with contextlib.aclosing(self._polls.follow(history, closed)) as records:
+            await self._follow(history, records, path)
+
+    async def _follow(
+        self, history: History, records: AsyncIterator[tuple[HistoryEvent, list[Event]]], path: str
+    ) -> None:
         count, skip, ended = 0, self._skip.get(path, 0), []
         waiting: dict[str, History] = {}
         children: dict[str, asyncio.Task[None]] = {}
+        closed: dict[str, asyncio.Event] = {}
         try:
-            async for record, events in history.events(wait=True):
+            async for record, events in records:
                 if (child := _child_in(record, history, self._client)) is not None:
                     name = _join(path, history.path_of_child(child.run) or "")
                     if "started" in kind(record):
                         waiting[name] = child
                     else:
                         if waiting.pop(name, None) is None and name in children:
+                            closed.pop(name).set()
                             await children.pop(name)
                         ended.append(name)
                 for event in events:
@@ -88,7 +100,9 @@ class EventStream:
                     ended = []
                 if count >= skip:
                     for name, child in waiting.items():
-                        children[name] = asyncio.create_task(self._follow(child, name))
+                        closed[name] = asyncio.Event()
+                        following = self._follow_child(child, name, closed[name])
+                        children[name] = asyncio.create_task(following)
                     waiting = {}
         finally:
             for task in children.values():

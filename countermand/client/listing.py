@@ -113,17 +113,18 @@ async def _query(client: Client, wanted: Filter) -> str:
         conditions.append("ExecutionStatus = 'Running'")
     if await namespace.is_searchable(client):
         # An orphan's attributes are those that it had when it was cut off.
-        orphan = orphans.query(searchable=True)
+        # A run that began before they were registered has none.
+        unsure = f"{orphans.query(searchable=True)} OR {names.STATE} IS NULL"
         state = "canceling" if wanted.canceling_over is not None else wanted.state
         if state not in (None, "working"):
-            conditions.append(f"({names.STATE} = '{state}' OR {orphan})")
+            conditions.append(f"({names.STATE} = '{state}' OR {unsure})")
         if wanted.reason is not None and can_match(wanted.reason):
             withdrawn = f"WorkflowType = '{names.WITHDRAWN}'"
             conditions.append(
-                f"({names.REASON} = {quoted(wanted.reason)} OR {withdrawn} OR {orphan})"
+                f"({names.REASON} = {quoted(wanted.reason)} OR {withdrawn} OR {unsure})"
             )
         if wanted.needs_attention:
-            conditions.append(f"({names.CLEAN} = false OR {orphan})")
+            conditions.append(f"({names.CLEAN} = false OR {unsure})")
     return " AND ".join(conditions)
 
 

@@ -5,8 +5,9 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.namespace.v1 import NamespaceInfo
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowQueryFailedError
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
@@ -18,6 +19,11 @@ from countermand.saga.visibility import KEYS
 # A poll lasts a minute, and Temporal goes on listing a poller for minutes after its last.
 _POLL_SECONDS = 75
 _QUERY_WAIT = timedelta(seconds=3)
+
+
+async def info(client: Client) -> NamespaceInfo:
+    request = DescribeNamespaceRequest(namespace=client.namespace)
+    return (await client.workflow_service.describe_namespace(request, retry=True)).namespace_info
 
 
 async def pollers(client: Client, task_queue: str, workflows: bool = True) -> list[str]:

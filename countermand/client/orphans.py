@@ -30,6 +30,7 @@ def query(searchable: bool) -> str:
         unsettled = f"{names.STATE} IN ('working', 'input-required', 'canceling')"
         return (
             f"(ExecutionStatus IN ('Terminated', 'TimedOut') "
+            f"OR (ExecutionStatus = 'Failed' AND {names.STATE} IS NULL) "
             f"OR (ExecutionStatus != 'Running' AND {unsettled}))"
         )
     return "ExecutionStatus IN ('Terminated', 'TimedOut', 'Failed')"

@@ -85,7 +85,8 @@ class SyncClient(_Wrapper[Client]):
         loop = background_loop.current()
         async with self._connecting[loop]:
             if loop not in self._clients:
-                self._clients[loop] = await connect(**{"runtime": loop.runtime} | self._options)
+                options: dict[str, Any] = {"runtime": loop.runtime, **self._options}
+                self._clients[loop] = await connect(**options)
         return self._clients[loop]
 
 

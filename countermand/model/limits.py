@@ -26,6 +26,8 @@ FACTS_BYTES = 3 * MIB // 2
 HISTORY_EVENTS = 45_000
 HISTORY_BYTES = 20 * MIB
 SIGNALS = 9_000
+UPDATES = 1_900
+"""Answers to one workflow. Temporal refuses the 2,001st, and the question would wait for ever."""
 TASK_BYTES = 3 * MIB // 2
 """Arguments sent from one workflow task. Its whole reply must fit gRPC's 4 MiB."""
 ATTEMPT_SLACK = 2.0

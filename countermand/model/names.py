@@ -70,6 +70,9 @@ POST_NEWS = "countermand.post-news"
 FANOUT_CHECK = "countermand.fanout-check"
 FANOUT_UNDO = "countermand.fanout-undo"
 
+# A key in the data of a namespace that ends with its local server.
+TEMPORARY = "countermand.temporary"
+
 # Headers.
 STEP = "countermand.step"
 

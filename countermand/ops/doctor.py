@@ -1,11 +1,13 @@
 """Checks all that a fleet depends on, and says how to mend what is wrong."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from shlex import quote
+from typing import Any
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
-from temporalio.service import RPCError
+from temporalio.common import SearchAttributeKey
+from temporalio.service import RPCError, TLSConfig
 
 from countermand.adapters import Adapter
 from countermand.client import listing, namespace
@@ -20,6 +22,7 @@ from countermand.settings.config import Config
 from countermand.settings.converter import fetch, store_part
 
 _PATIENCE = 15
+_CLOUD = (".tmprl.cloud", ".api.temporal.io")
 
 
 class Check(Record):
@@ -44,11 +47,12 @@ async def _fleet(connect: Callable[[], Awaitable[Client]]) -> list[Check]:
     if not first.ok:
         return [first]
     queue = client.task_queue
+    answer = asyncio.ensure_future(namespace.ask_workers(client.temporal, queue, ""))
     return [first] + await asyncio.gather(
         _check("search attributes", _search_attributes(client)),
-        _check(f"workflows on {queue}", _pollers(client, queue, workflows=True)),
+        _check(f"workflows on {queue}", _pollers(client, queue, answer, workflows=True)),
         *(
-            _check(f"activities on {name}", _pollers(client, name, workflows=False))
+            _check(f"activities on {name}", _pollers(client, name, answer, workflows=False))
             for name in (queue, names.control_queue(queue), names.watch_queue(queue))
         ),
         _check("sweep", _schedule(client)),
@@ -85,19 +89,36 @@ async def _search_attributes(client: Client) -> str:
     missing += [] if await namespace.has_labels(client.temporal) else [LABELS]
     if not missing:
         return "registered"
-    pairs = (f"--name {key.name} --type {type_name(key)}" for key in missing)
+    config = client.temporal.service_client.config
+    server = config.tls.domain if isinstance(config.tls, TLSConfig) else None
+    command = _add_command(server or config.target_host, client.temporal.namespace, missing)
     raise Unavailable(
-        "not registered: runs work, but the UI cannot search them. Run: temporal operator "
-        f"search-attribute create --namespace {quote(client.temporal.namespace)} {' '.join(pairs)}"
+        "not registered, or only in the last minute: runs work, but the UI cannot search them. "
+        f"Run: {command}"
     )
 
 
-async def _pollers(client: Client, queue: str, workflows: bool) -> str:
-    found = await namespace.pollers(client.temporal, queue, workflows)
-    # Temporal goes on listing a worker that has died, so one must also answer.
-    if not found or (workflows and await namespace.ask_workers(client.temporal, queue, "") is None):
+def _add_command(server: str, name: str, keys: Sequence[SearchAttributeKey[Any]]) -> str:
+    """Temporal Cloud does not offer the operator's API."""
+    if server.partition(":")[0].lower().endswith(_CLOUD):
+        pairs = (f"--search-attribute {key.name}={type_name(key)}" for key in keys)
+        return f"tcld namespace search-attributes add --namespace {quote(name)} {' '.join(pairs)}"
+    pairs = (f"--name {key.name} --type {type_name(key)}" for key in keys)
+    return f"temporal operator search-attribute create --namespace {quote(name)} {' '.join(pairs)}"
+
+
+async def _pollers(
+    client: Client, queue: str, answer: Awaitable[str | None], workflows: bool
+) -> str:
+    if not (found := await namespace.pollers(client.temporal, queue, workflows)):
         raise Unavailable("no worker is polling; start one with `countermand worker`")
-    return ", ".join(sorted(found))
+    # Temporal goes on listing a worker that has stopped, so one must also answer.
+    who = ", ".join(sorted(found))
+    if await asyncio.shield(answer) is None:
+        raise Unavailable(
+            f"no worker answers, though {who} polled of late; start one with `countermand worker`"
+        )
+    return f"a worker answers; polled of late by {who}"
 
 
 async def _schedule(client: Client) -> str:

@@ -15,9 +15,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from temporalio.api.namespace.v1 import UpdateNamespaceInfo
+from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
 from temporalio.client import Client, Plugin
 from temporalio.service import RPCError
 
+from countermand.model import names
 from countermand.model.errors import Unavailable, clip
 from countermand.saga.visibility import KEYS, LABELS, type_name
 from countermand.settings import traces
@@ -142,6 +145,8 @@ async def local_temporal(
                 output.seek(0)
                 said = " ".join(output.read().decode(errors="replace").split())
                 raise Unavailable(f"the local Temporal did not start: {clip(said[-500:])}")
+            if database is None:
+                await _mark_temporary(f"127.0.0.1:{port}")
             ui = None if ui_port is None else f"http://127.0.0.1:{ui_port}"
             yield LocalTemporal(f"127.0.0.1:{port}", ui, server.pid)
         finally:
@@ -161,6 +166,15 @@ async def _comes_up(server: "subprocess.Popen[bytes]", address: str) -> bool:
             return True
         await asyncio.sleep(0.05)
     return False
+
+
+async def _mark_temporary(address: str) -> None:
+    """So that the store does not go on keeping values for a namespace that is gone."""
+    client = await Client.connect(address)
+    mark = UpdateNamespaceInfo(data={names.TEMPORARY: "true"})
+    await client.workflow_service.update_namespace(
+        UpdateNamespaceRequest(namespace=client.namespace, update_info=mark), retry=True
+    )
 
 
 def _die_with_parent() -> Callable[[], object] | None:

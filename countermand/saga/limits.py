@@ -5,12 +5,14 @@ from temporalio import workflow
 from countermand.model import limits
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
+from countermand.saga import legacy
 
 
 class Limits:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.signals = 0
+        self.updates = 0
         self._live: list[Entry] = []
         self._undos = 0
 
@@ -39,8 +41,13 @@ class Limits:
             return f"its history passed {limits.HISTORY_BYTES // limits.MIB} MiB{split}"
         if self.signals + 2 * len(self._live) > limits.SIGNALS:
             return f"it has been sent nearly {limits.SIGNALS:,} signals{split}"
+        if self.updates >= limits.UPDATES and self._is_asking() and legacy.is_current():
+            return f"it asks again after {limits.UPDATES:,} answers{split}"
         if self._ledger.weight > limits.OUTPUT_BYTES:
             return f"its output passed {limits.OUTPUT_BYTES // limits.MIB} MiB{split}"
         if self._ledger.heaviest > limits.SOURCE_BYTES:
             return f"the output of one source passed {limits.SOURCE_BYTES // limits.MIB} MiB"
         return None
+
+    def _is_asking(self) -> bool:
+        return any(entry.phase == "waiting" for entry in self._live)

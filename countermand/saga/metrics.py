@@ -1,5 +1,6 @@
 """Metrics, and the objective for cancel latency. Temporal's meter records nothing in a replay."""
 
+from collections import deque
 from datetime import timedelta
 
 from temporalio import workflow
@@ -27,6 +28,10 @@ _REASONS = {
 }
 
 
+_settled: deque[str] = deque(maxlen=1000)
+"""The latest to settle. A run's last workflow task is done again if a signal came during it."""
+
+
 def count(name: str, amount: int = 1, **labels: str) -> None:
     workflow.metric_meter().create_counter(f"countermand_{name}").add(amount, labels)
 
@@ -49,14 +54,18 @@ def missed(timing: Timing) -> list[str]:
     for part, (took, target) in pairs.items():
         if took is not None and target is not None and took > target * 1000:
             fields = {"objective": part, "took_ms": took, "target_ms": round(target * 1000)}
-            workflow.logger.warning("the wind-down was too slow", extra={"fields": fields})
-            count("objective_missed", objective=part)
+            if workflow.info().run_id not in _settled:
+                workflow.logger.warning("the wind-down was too slow", extra={"fields": fields})
+                count("objective_missed", objective=part)
             parts.append(part)
     return parts
 
 
 def settled(ledger: Ledger, clean: bool, is_root: bool, spent_before: dict[str, Spend]) -> None:
     """Each workflow counts its own children, and only a root counts as a run."""
+    if workflow.unsafe.is_replaying() or workflow.info().run_id in _settled:
+        return
+    _settled.append(workflow.info().run_id)
     root = ledger.root
     if is_root:
         count("runs_settled", state=str(root.verdict), clean=str(clean).lower())

@@ -93,6 +93,7 @@ class DelegationWorkflow:
     @workflow.update(name=names.ANSWER)
     def answer(self, raw: RawValue) -> str:
         entry, answer = self._read_answer(raw)
+        self._run.limits.updates += 1
         question.deliver(self._run, entry, answer)
         self._run.flush()  # So that whoever answered never reads the question as still open.
         return self._run.ledger.path(entry)

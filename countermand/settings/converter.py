@@ -17,7 +17,7 @@ from temporalio.converter import (
 )
 
 from countermand.model import limits
-from countermand.model.errors import Unavailable, describe
+from countermand.model.errors import Unavailable, UsageError, describe
 from countermand.model.values import Part
 from countermand.settings.config import Config
 from countermand.settings.store import storage
@@ -39,20 +39,27 @@ def extend(converter: DataConverter, config: Config) -> DataConverter:
     if converter.external_storage is None:
         converter = replace(converter, external_storage=storage(config.store))
     if converter.payload_codec is None and config.codec is not None:
-        converter = replace(converter, payload_codec=_codec(config, config.codec))
+        converter = replace(converter, payload_codec=_configured_codec(config, config.codec))
     return converter
 
 
-def _codec(config: Config, name: str) -> PayloadCodec:
+def _configured_codec(config: Config, name: str) -> PayloadCodec:
+    try:
+        return load_codec(name)
+    except UsageError as error:
+        raise config.error(("codec",), str(error)) from None
+
+
+def load_codec(name: str) -> PayloadCodec:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
         found = pkgutil.resolve_name(name)
         codec = found if isinstance(found, PayloadCodec) else found()
     except Exception as error:
-        raise config.error(("codec",), f"cannot load {name}: {describe(error)}") from None
+        raise UsageError(f"cannot load {name}: {describe(error)}") from None
     if not isinstance(codec, PayloadCodec):
-        raise config.error(("codec",), f"{name} is not a PayloadCodec")
+        raise UsageError(f"{name} is not a PayloadCodec")
     return codec
 
 

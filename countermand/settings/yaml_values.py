@@ -14,6 +14,10 @@ from countermand.model.inputs import Path
 MOST_NODES = 1_000_000
 _TAG = "tag:yaml.org,2002:"
 _TIGHT_COMMENT = re.compile(r"[ \t]+(#[^\s#]\S*)")
+_ONLY_A_COMMENT = re.compile(r"[ \t]*:[ \t]+#[^\s#]")
+_DROPPED = (
+    "YAML would drop all from the # on; put the text in quotes, or a space after the # of a comment"
+)
 
 
 class OddNumber(str):
@@ -64,8 +68,9 @@ def load(text: str) -> Any:
     for node in nodes:
         if isinstance(node, MappingNode):
             nodes += [part for pair in node.value for part in pair]
-            for _, value in node.value if node is not root else ():
-                _refuse_lost_text(text, value, even_if_empty=True)
+            for key, value in node.value if node is not root else ():
+                if value.value == "" and _ONLY_A_COMMENT.match(text, key.end_mark.index):
+                    raise _error(_DROPPED, key)
         elif isinstance(node, SequenceNode):
             nodes += node.value
         elif node is not None:
@@ -75,14 +80,12 @@ def load(text: str) -> Any:
     return _parser().load(text)
 
 
-def _refuse_lost_text(text: str, node: Node, even_if_empty: bool = False) -> None:
+def _refuse_lost_text(text: str, node: Node) -> None:
     """In `Fix issue #12`, YAML takes `#12` for a comment."""
     if isinstance(node, ScalarNode) and node.style is None:
         found = _TIGHT_COMMENT.match(text, node.end_mark.index)
-        is_prose = " " in node.value or (even_if_empty and not node.value)
-        if found and (is_prose or found[1][1].isdigit()):
-            advice = "put the text in quotes, or a space after the # of a comment"
-            raise _error(f"YAML would drop all from the # on; {advice}", node)
+        if found and (" " in node.value or found[1][1].isdigit()):
+            raise _error(_DROPPED, node)
 
 
 def _error(problem: str, node: Any) -> MarkedYAMLError:

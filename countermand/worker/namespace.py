@@ -1,7 +1,9 @@
-"""What a worker sets up in Temporal as it starts. Runs work without any of it."""
+"""What a worker sets up for its namespace as it starts. Runs work without any of it."""
 
+import asyncio
 import contextlib
 import logging
+from collections.abc import AsyncIterator
 from datetime import timedelta
 
 from temporalio.api.enums.v1 import IndexedValueType
@@ -17,22 +19,58 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError
 
-from countermand.client import namespace
+from countermand.client import namespace, store_users
 from countermand.client.rpc import translated
 from countermand.model import names
+from countermand.model.errors import describe
 from countermand.saga import visibility
 from countermand.settings.config import Config
+
+_LONGEST_PAUSE = 60
 
 logger = logging.getLogger(__name__)
 
 
-async def prepare(client: Client, task_queue: str, config: Config) -> None:
+@contextlib.asynccontextmanager
+async def prepared(client: Client, task_queue: str, config: Config) -> AsyncIterator[None]:
+    """What cannot be done at once is tried again for as long as the block lasts."""
+    await _prepare(client, task_queue, config)
+    tasks = [*map(asyncio.create_task, (_await_attributes(client), _record_store_use(client)))]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _await_attributes(client: Client) -> None:
+    """A server may refuse them for a minute after they were added, and anyone may add them."""
+    pause = 1
+    while client.namespace not in visibility.registered:
+        await asyncio.sleep(pause := min(pause + 1, _LONGEST_PAUSE))
+        with contextlib.suppress(RPCError):
+            if await namespace.is_searchable(client):
+                visibility.registered.add(client.namespace)
+                logger.info("search attributes are registered now")
+
+
+async def _record_store_use(client: Client) -> None:
+    """A worker must be able to stop runs while the store is down, so it does not wait for this."""
+    while True:
+        try:
+            return await store_users.record(client)
+        except Exception as error:
+            logger.warning(f"cannot record this namespace in the store yet: {describe(error)}")
+            await asyncio.sleep(_LONGEST_PAUSE)
+
+
+async def _prepare(client: Client, task_queue: str, config: Config) -> None:
     with translated(client):
         if await register_search_attributes(client):
             visibility.registered.add(client.namespace)
         else:
             visibility.registered.discard(client.namespace)
-            logger.warning("search attributes are not registered; see `countermand doctor`")
+            logger.warning("search attributes are not registered yet; see `countermand doctor`")
     if config.sweep_every:
         try:
             await install_sweep(client, task_queue, config.sweep_every)

@@ -157,7 +157,9 @@ class CountermandPlugin(SimplePlugin):
                 agents = AgentActivities(self._config, state)
                 stack.push_async_callback(agents.aclose)
                 stack.callback(FailedTasks(worker, config["client"]).close)
-                await namespace.prepare(config["client"], config["task_queue"], self._config)
+                await stack.enter_async_context(
+                    namespace.prepared(config["client"], config["task_queue"], self._config)
+                )
                 await stack.enter_async_context(state.kept_current())
                 stages = _side_workers(config, agents.all(), state)
                 tasks = [asyncio.ensure_future(w.run()) for stage in stages for w in stage]

@@ -49,7 +49,8 @@ async def test_the_manuals_adapter_works_from_an_installed_package(fleet, servic
 
 async def test_only_a_read_can_confirm_a_stop(fleet, service, book):
     await fleet.serve(submit, manual["Jobs"])
-    runs = [await fleet.start(submit, {"batch": text}, grace=1) for text in ("long", "deaf")]
+    graces = {"long": 30, "deaf": 1}
+    runs = [await fleet.start(submit, {"batch": text}, grace=graces[text]) for text in graces]
     for run in runs:
         await shown(run, lambda outcome: outcome.artifacts)
         await run.cancel()

@@ -1,4 +1,4 @@
-"""Nothing that a person types in a job, an input or the config is silently read as something else."""
+"""Nothing that a person types in a job, an input or the config is silently misread."""
 
 from decimal import Decimal
 

@@ -43,8 +43,9 @@ async def middle(saga: Saga) -> None:
 async def sluggish(saga: Saga) -> None:
     try:
         await saga.delegate(middle)
-    finally:
+    except asyncio.CancelledError:  # A `finally` would also block whoever collects it as garbage.
         PASSED_ON.wait(60)  # Holds the workflow task that would pass the cancel on.
+        raise
 
 
 @delegation

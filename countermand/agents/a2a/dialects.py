@@ -130,7 +130,8 @@ class HttpJson03(HttpJson):
     name = "http+json-0.3"
 
     def send(self, call: Call, stream: bool) -> Request:
-        body = _send_1_0(call, stream) | {"configuration": {"blocking": stream}}
+        body = _send_1_0(call, stream)
+        body["configuration"] = {"blocking": stream}
         del body["message"]["parts"]
         body["message"]["content"] = [_proto_part(wire.part_0_3(part)) for part in call.parts]
         return self._call("message:stream" if stream else "message:send", body)

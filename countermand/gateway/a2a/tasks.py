@@ -11,7 +11,7 @@ from a2a.utils.errors import TaskNotFoundError
 from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.client import a2a_task, namespace
+from countermand.client import a2a_task
 from countermand.client.client import Client
 from countermand.client.rpc import check_id, is_gone
 from countermand.gateway.a2a.context import RequestContext
@@ -62,7 +62,6 @@ def check_chosen(id: str, field: str) -> str:
 class Tasks:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._searchable = False
 
     def new_id(self, exchange: RequestContext, context: str, message: str | None) -> str:
         """The same for the same caller, context and message. It begins with the context's mark."""
@@ -102,8 +101,7 @@ class Tasks:
         if request.status and request.status not in _STATUSES:
             return Page([], size)
         temporal = self._client.temporal
-        self._searchable = self._searchable or await namespace.is_searchable(temporal)
-        query, exact = self._query(exchange, request)
+        query, exact = await self._query(exchange, request)
         bad_token = invalid("pageToken", "give the nextPageToken of an earlier page")
         try:
             token = base64.b64decode(request.page_token, b"-_", validate=True)
@@ -126,8 +124,9 @@ class Tasks:
         more = b"" if whole else listing.next_page_token or b""
         return Page(ids, size, total, base64.urlsafe_b64encode(more).decode())
 
-    def _query(self, exchange: RequestContext, request: ListTasksRequest) -> tuple[str, bool]:
+    async def _query(self, exchange: RequestContext, request: ListTasksRequest) -> tuple[str, bool]:
         """The search, and whether all that it finds is the caller's to see."""
+        searchable = await self._client.searchable()
         terms = [
             _matching("WorkflowType =", exchange.delegation.name),
             _matching("TaskQueue =", self._client.task_queue),
@@ -141,20 +140,36 @@ class Tasks:
         if request.HasField("status_timestamp_after"):
             since = f">= '{request.status_timestamp_after.ToJsonString()}'"
             times = [f"StartTime {since}", f"(ExecutionStatus != 'Running' AND CloseTime {since})"]
-            times += [f"{names.CANCELING_SINCE} {since}"] if self._searchable else []
+            times += [f"{names.CANCELING_SINCE} {since}"] if searchable else []
             terms.append(f"({' OR '.join(times)})")
-        if self._searchable and _STATUSES.get(request.status) == _RUNNING:
-            asking = request.status == TaskState.TASK_STATE_INPUT_REQUIRED
-            terms.append(f"{names.STATE} {'=' if asking else '!='} 'input-required'")
-        if not exchange.caller.is_admin:
-            who = exchange.caller.principal
-            mine = _matching(f"{names.PRINCIPAL} =", who) if who else f"{names.PRINCIPAL} IS NULL"
-            terms.append(mine if self._searchable else None)
-        return " AND ".join(filter(None, terms)), None not in terms
+        query, exact = " AND ".join(filter(None, terms)), None not in terms
+        wanted = _by_attributes(exchange, request)
+        if not searchable or not any(wanted):
+            return query, exact and exchange.caller.is_admin
+        narrowing = " AND ".join(filter(None, wanted))
+        # A run that began before the attributes were registered has none of them.
+        without = f"{names.STATE} IS NULL"
+        if (await self._client.temporal.count_workflows(f"{query} AND {without}")).count:
+            return f"{query} AND (({narrowing}) OR {without})", False
+        return f"{query} AND {narrowing}", exact and None not in wanted
 
     def _prefix(self, exchange: RequestContext, context: str) -> str:
         name = exchange.delegation.name
         return f"{name}-{digest(self._client.task_queue, name, context)[:16]}-"
+
+
+def _by_attributes(exchange: RequestContext, request: ListTasksRequest) -> list[str | None]:
+    """The terms of a search that need our search attributes."""
+    terms: list[str | None] = []
+    if _STATUSES.get(request.status) == _RUNNING:
+        asking = request.status == TaskState.TASK_STATE_INPUT_REQUIRED
+        terms.append(f"{names.STATE} {'=' if asking else '!='} 'input-required'")
+    if not exchange.caller.is_admin:
+        who = exchange.caller.principal
+        terms.append(
+            _matching(f"{names.PRINCIPAL} =", who) if who else f"{names.PRINCIPAL} IS NULL"
+        )
+    return terms
 
 
 def _matching(comparison: str, text: str) -> str | None:

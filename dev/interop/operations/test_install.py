@@ -84,5 +84,9 @@ def test_run_works_from_an_installed_package(source, tmp_path, origin):
     assert (outcome["state"], outcome["clean"]) == ("canceled", True)
     assert (tmp_path / "undone").exists() and not (tmp_path / "made").exists()
 
+    run(command[0], "init", tmp_path / "new", env=os.environ | {"PYTHONPATH": ""})
+    written = [path for path in (tmp_path / "new").rglob("*") if path.is_file()]
+    assert len(written) == len([*(ROOT / "countermand/ops/project_template").rglob("*.in")])
+
     lacking = subprocess.run([command[0], "gateway", "mymodule"], capture_output=True, cwd=tmp_path)
     assert b"countermand[gateway]" in lacking.stderr and b"Traceback" not in lacking.stderr

@@ -189,6 +189,7 @@ async def test_after_a_buffered_stream_tasks_are_sent_and_polled():
 @pytest.mark.parametrize("then", ["complete", "wait"])
 async def test_what_the_stream_showed_stands_where_the_store_does_not(read, then, monkeypatch):
     monkeypatch.setattr(following, "LAG_SECONDS", 0.2)
+    monkeypatch.setattr(following, "_NO_STORE_SECONDS", 0.1)
     async with pair(Behaviour(read=read, then=then)) as (agent, worker):
         heard = await worker.begin()
         if then == "wait":
@@ -210,7 +211,7 @@ async def test_a_card_that_names_another_address_is_named_as_the_cause():
         assert f"served at {agent.url}, set endpoint" in (await worker.start()).last.detail
         async with Worker(agent.url, endpoint=agent.url) as mended:
             assert (await mended.start()).last.state == "completed"
-    with pytest.raises(AgentError, match="names localhost, but it is served from agent.example"):
+    with pytest.raises(AgentError, match=r"names localhost, but it is served from agent\.example"):
         cards._resolve("http://localhost:9999", "https://agent.example")
 
 

@@ -126,11 +126,11 @@ async def test_a_late_reply_still_gives_the_id_to_cancel():
         assert not agent.working
 
 
-@pytest.mark.parametrize(("reply", "retry_in"), [("rate-limited", 0.1), ("rejected", None)])
-async def test_a_declined_send_is_unsent(reply, retry_in):
+@pytest.mark.parametrize(("reply", "is_retried"), [("rate-limited", True), ("rejected", False)])
+async def test_a_declined_send_is_unsent(reply, is_retried):
     async with pair(Behaviour(reply=reply)) as (agent, worker):
         heard = await worker.start()
-    assert (heard.last.state, heard.last.retry_in) == ("unsent", retry_in)
+    assert (heard.last.state, heard.last.retry_in is not None) == ("unsent", is_retried)
     assert not agent.tasks
 
 

@@ -7,6 +7,7 @@ from jsonschema import validate
 from mcp import MCPError
 
 import countermand
+from countermand.ops.local_server import free_port
 from tests.gateway.mcp.hosts import Progress, said
 
 

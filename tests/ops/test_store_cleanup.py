@@ -1,0 +1,225 @@
+"""`clean-store`, judged by the store's files and by whether runs can still be read."""
+
+import asyncio
+import os
+import time
+import uuid
+from datetime import timedelta
+
+import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+from temporalio.client import Schedule, ScheduleActionStartWorkflow, ScheduleSpec
+
+from countermand import Part, Saga, Unavailable, delegation
+from countermand.client.rpc import describe
+from countermand.ops.store_cleanup import clean
+from countermand.settings.converter import fetch, store_part
+from countermand.settings.store import Folder
+from countermand.testing import Behaviour, local_temporal
+from tests.support.fleet import Fleet, eventually
+from tests.support.steps import ask, do
+
+pytestmark = pytest.mark.heavy
+
+BIG = 200_000
+CODEC = "tests.support.codecs:Bound"
+
+
+@delegation
+async def write(saga: Saga, letter: str) -> str:
+    await do(saga, letter)
+    await ask(saga, "task")
+    saga.emit("tome", letter.upper() * BIG)
+    return letter * BIG
+
+
+@delegation
+async def publish(saga: Saga, letter: str) -> str:
+    return await saga.delegate(write, letter, name="writer")
+
+
+@delegation
+async def hold(saga: Saga, given: dict) -> None:
+    await saga.ask("Done?")
+
+
+@pytest.fixture
+async def temporal(tmp_path):
+    """A server of the test's own, and one that lasts, so that its workers record it."""
+    async with local_temporal(ui_port=None, database=tmp_path / "temporal.db") as server:
+        yield server
+
+
+def files(fleet):
+    return {path.name: path for path in (fleet.folder / "store").rglob("?" * 64)}
+
+
+def pass_a_week(fleet):
+    for path in files(fleet).values():
+        os.utime(path, (time.time() - 7 * 86400,) * 2)
+
+
+async def serve(fleet, namespaces=1):
+    await fleet.serve(write)
+    await eventually(lambda: len([*fleet.folder.glob("store/namespaces/*-*")]) == namespaces)
+    return (await fleet.client()).temporal
+
+
+async def listed(temporal, id, count=1):
+    async def check():
+        return (await temporal.count_workflows(f"WorkflowId = '{id}'")).count == count
+
+    await eventually(check)
+
+
+async def expire(temporal, id):
+    """What Temporal does at the end of a run's retention."""
+    await listed(temporal, id)
+    await temporal.workflow_service.delete_workflow_execution(
+        DeleteWorkflowExecutionRequest(
+            namespace=temporal.namespace, workflow_execution=WorkflowExecution(workflow_id=id)
+        )
+    )
+
+    async def is_gone():
+        return await describe(temporal, id) is None
+
+    await eventually(is_gone)
+
+
+async def clean_twice(fleet, *arguments, **options):
+    for _ in range(2):
+        pass_a_week(fleet)
+        done = await fleet.cli("clean-store", "--json", *arguments, **options)
+        assert done.code == 0, done.err
+    return done.json
+
+
+async def unused(temporal):
+    return await store_part(temporal.data_converter, Part(text=uuid.uuid4().hex))
+
+
+@pytest.mark.parametrize("codec", [None, CODEC])
+async def test_it_removes_what_only_expired_runs_refer_to(fleet, agent, book, codec):
+    fleet.config["codec"] = codec
+    agent.behaviour = Behaviour(chunks=2, chunk_size=BIG)
+    temporal = await serve(fleet)
+    kept = await fleet.start(publish, "k")
+    before = await kept.outcome(), await kept.artifacts(), [each async for each in kept.events()]
+    # Each is held only by a reference: in a small value, a stored one, and a schedule's input.
+    parts = [await unused(temporal) for _ in range(3)]
+    holders = [
+        await fleet.start(hold, {"ref": parts[0].ref}),
+        await fleet.start(hold, {"part": parts[1], "padding": "x" * BIG}),
+    ]
+    given = {"part": parts[2], "padding": "y" * BIG}
+    later = ScheduleActionStartWorkflow("hold", given, id="later", task_queue=fleet.queue)
+    await temporal.create_schedule("later", Schedule(later, ScheduleSpec()))
+
+    async def all_is_listed():
+        asking = [(await each.show()).questions for each in holders]
+        return all(asking) and [each async for each in await temporal.list_schedules()]
+
+    await eventually(all_is_listed)
+    needed = files(fleet).keys()
+    old = await fleet.start(write, "o")
+    await old.outcome()
+    await expire(temporal, old.id)
+    everything = files(fleet)
+    assert len(everything) > len(needed)
+
+    assert (await clean(temporal, older_than=3600)).set_aside.values == 0
+    pass_a_week(fleet)
+    dry = await fleet.cli("clean-store", "--dry-run")
+    assert f"set aside  {len(everything) - len(needed)} " in dry.out and files(fleet) == everything
+    report = await clean_twice(fleet)
+    assert files(fleet).keys() == needed
+    assert report["removed"]["values"] == len(everything) - len(needed)
+    after = await kept.outcome(), await kept.artifacts(), [each async for each in kept.events()]
+    assert after[:2] == before[:2] and len(after[2]) == len(before[2])
+
+
+async def test_a_value_that_comes_into_use_during_a_clean_up_survives(fleet, monkeypatch):
+    temporal, move, runs = await serve(fleet), Folder.move, []
+    part = await store_part(temporal.data_converter, Part(text="again"))
+
+    async def move_after_a_new_use(*arguments):
+        assert await store_part(temporal.data_converter, Part(text="again")) == part
+        runs.append(await fleet.start(hold, {"part": part}))
+        await move(*arguments)
+
+    pass_a_week(fleet)
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "move", move_after_a_new_use)
+        assert (await clean(temporal, older_than=3600)).set_aside.values == 1
+    assert (await clean(temporal, older_than=3600)).removed.values == 0
+    await listed(temporal, runs[0].id)
+    pass_a_week(fleet)
+    assert (await clean(temporal, older_than=3600)).removed.values == 0
+    assert (await fetch(temporal.data_converter, part)).text == "again"
+    assert [path.parent.name for path in files(fleet).values()] != ["set-aside"]
+
+
+async def test_runs_go_on_while_all_is_set_aside_again_and_again(fleet, book):
+    temporal, store = await serve(fleet), Folder(fleet.folder / "store")
+
+    async def set_aside_and_put_back():
+        while True:
+            for each in await store.contents(""):
+                await store.move(each.name, "", "set-aside")
+            await asyncio.sleep(0.2)
+            await clean(temporal, older_than=timedelta(hours=1).total_seconds())
+
+    cleaning = asyncio.create_task(set_aside_and_put_back())
+    for _ in range(3):
+        run = await fleet.start(publish, "s")
+        assert (await run.outcome()).result == "s" * BIG
+        assert (await run.artifacts())[-1].parts[0].text in (
+            "S" * BIG,
+            "chunk 1\nchunk 2\nchunk 3\n",
+        )
+    assert cleaning.cancel()
+
+
+async def test_it_changes_nothing_until_it_can_read_all_who_use_the_store(fleet, book, tmp_path):
+    stranger = await fleet.cli("clean-store")
+    assert stranger.code == 2 and "no worker of the namespace 'default'" in stranger.err
+    assert (await fleet.cli("clean-store", "--older-than", "5s")).code == 2
+    await unused(await serve(fleet))
+    garbage = files(fleet).keys()
+    (folder := tmp_path / "other").mkdir()
+    async with (
+        local_temporal(ui_port=None, database=folder / "temporal.db") as server,
+        Fleet(server, folder, fleet.config["agents"]) as other,
+    ):
+        other.config |= {"store": {"folder": "../store"}, "codec": CODEC}
+        await other.serve(write)
+        await eventually(lambda: len([*tmp_path.glob("store/namespaces/*-*")]) == 2)
+        await (run := await other.start(write, "t")).outcome()
+        await listed(await server.connect(), run.id)
+        pass_a_week(fleet)
+        everything = files(fleet)
+        (profiles := tmp_path / "temporal.toml").write_text(
+            f'[profile.other]\naddress = "{server.address}"'
+        )
+        env = {"TEMPORAL_CONFIG_FILE": str(profiles)}
+        unreached = await fleet.cli("clean-store")
+        assert unreached.code == 1 and f"default at {server.address}" in unreached.err
+        unread = await fleet.cli("clean-store", "--profile", "other", env=env)
+        assert unread.code == 1 and "--codec" in unread.err and files(fleet) == everything
+        await clean_twice(fleet, "--profile", "other", "--codec", CODEC, env=env)
+        assert files(fleet).keys() == everything.keys() - garbage
+        assert (await run.artifacts()) and (await run.outcome()).result == "t" * BIG
+    id = unreached.err.partition("(id ")[2].partition(")")[0]
+    await clean_twice(fleet, "--forget", id)
+    assert not files(fleet) and (await fleet.cli("clean-store")).code == 0
+
+
+async def test_a_damaged_value_stops_it(fleet):
+    temporal = await serve(fleet)
+    await listed(temporal, (await fleet.start(hold, {"part": await unused(temporal)})).id)
+    [path] = files(fleet).values()
+    path.write_bytes(b"")
+    with pytest.raises(Unavailable, match=r"is damaged.*nothing was changed"):
+        await clean(temporal, older_than=0)
