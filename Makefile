@@ -1,5 +1,6 @@
 # Each target does its own set-up: a venv, the pinned dependencies and the Temporal CLI.
 DEMO ?= research
+ONLY ?= not rare
 BIN := .venv/bin
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 # The tests start hundreds of processes, each of which would compile the package again.
@@ -19,7 +20,7 @@ heavy: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal -m heavy tests
 
 interop: setup
-	$(BIN)/pytest -q -n 3 --dist loadfile dev/interop
+	$(BIN)/pytest -q -n 3 --dist loadfile -m "$(ONLY)" dev/interop
 
 soak: setup
 	$(BIN)/pytest -q -n 3 --dist worksteal dev/chaos

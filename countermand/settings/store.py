@@ -174,7 +174,8 @@ class Folder(ContentStore):
 
     def _write(self, path: Path, content: bytes) -> None:
         with contextlib.suppress(FileNotFoundError):
-            return os.utime(path)  # Not `touch`, which after a clean-up would leave an empty file.
+            os.utime(path)  # Not `touch`, which after a clean-up would leave an empty file.
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             with (draft := Path(scratch, "draft")).open("wb") as file:

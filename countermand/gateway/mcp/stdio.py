@@ -43,8 +43,8 @@ async def serve(
     file: Any = _TextFile(reader, writer)
 
     async def listen() -> None:
-        async with stdio_server(file, file) as streams:
-            await server.sdk.run(*streams, server.sdk.create_initialization_options())
+        async with stdio_server(file, file) as (incoming, outgoing):
+            await server.sdk.run(incoming, outgoing, server.sdk.create_initialization_options())
 
     listening, stopping = asyncio.create_task(listen()), asyncio.create_task(stop.wait())
     await asyncio.wait([listening, stopping], return_when=asyncio.FIRST_COMPLETED)

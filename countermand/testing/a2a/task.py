@@ -77,6 +77,7 @@ class SimulatedTask:
         self.streams: set[asyncio.Queue[Status | Written]] = set()
         self.may_reply = asyncio.Event()
         self._log = log
+        self._abandoned = False
         self._released = asyncio.Event()
         self._answers: asyncio.Queue[str] = asyncio.Queue()
         self._timer: asyncio.TimerHandle | None = None
@@ -96,7 +97,7 @@ class SimulatedTask:
     @property
     def working(self) -> bool:
         """Whether work is really going on."""
-        return not (self.work.done() or self.work.cancelling())
+        return not (self.work.done() or self._abandoned)
 
     @property
     def output(self) -> str:
@@ -128,6 +129,7 @@ class SimulatedTask:
 
     def abandon(self) -> None:
         """End the work and tell nobody."""
+        self._abandoned = True
         self.work.cancel()
         if self._timer:
             self._timer.cancel()

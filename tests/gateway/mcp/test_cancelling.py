@@ -77,10 +77,10 @@ async def test_a_long_run_is_followed_and_cancelled_by_plain_tools(hosts, era, a
         assert first.structured_content["state"] in ("canceling", "canceled")
         outcome = await (await hosts.run(run["id"])).outcome()
         result = await host.call_tool("cancel", run)
-    assert (effects(outcome), stops(outcome)) == ({"hold": "failed"}, {"helper": "confirmed"})
+    assert (effects(outcome), stops(outcome)) == ({"hold": "undo-failed"}, {"helper": "confirmed"})
     assert outcome.reason.note == "changed my mind" and book.standing == {"hold"}
     assert result.is_error and result.structured_content["clean"] is False
-    assert "NOT CLEAN" in said(result) and "Left: hold is failed (" in said(result)
+    assert "NOT CLEAN" in said(result) and "Left: hold is undo-failed (" in said(result)
 
 
 async def test_a_cancel_after_the_commit_is_too_late(hosts):

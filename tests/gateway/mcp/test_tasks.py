@@ -41,7 +41,7 @@ async def test_a_task_reads_cancelled_only_once_it_has_settled_clean(hosts, agen
         await eventually(lambda: len(agent.tasks) == 2)
         await on_task(host, "cancel", id)
         result = (await task_reads(host, id, "completed"))["result"]
-    assert result["isError"] and "Left: hold is failed" in result["content"][0]["text"]
+    assert result["isError"] and "Left: hold is undo-failed" in result["content"][0]["text"]
 
 
 async def test_an_unknown_task_and_an_undeclared_extension_are_refused(hosts):
