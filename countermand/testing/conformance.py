@@ -78,7 +78,10 @@ async def _read_until_ended(calls: AdapterCalls, call: Call, timeout: float) -> 
             while not (task := await calls.get(call)).ended:
                 await asyncio.sleep(_POLL)
             return task
-    raise AssertionError(f"the task had not ended {timeout:g} s after the cancel")
+    raise AssertionError(
+        f"the task had not ended {timeout:g} s after the cancel; "
+        "either cancel does not stop it, or read does not show that it has stopped"
+    )
 
 
 async def _cancel_quietly(calls: AdapterCalls, call: Call) -> None:
