@@ -182,6 +182,10 @@ class _Contexts:
             about = json.loads(details.details["data"].payloads[0].data)
             id, name = about["activity_id"], about["activity_type"]
             return [self._activity(id, name, self._run.task_queue, is_local=True), self._own]
+        elif parent := getattr(details, "parent_workflow_execution", None):
+            # The SDK encodes a child's summary for its parent.
+            context = WorkflowSerializationContext(self._run.namespace, parent.workflow_id)
+            return [self._own, context]
         elif other := getattr(getattr(details, "workflow_execution", details), "workflow_id", ""):
             return [WorkflowSerializationContext(self._run.namespace, other), self._own]
         return self.of_activity(getattr(details, "scheduled_event_id", event.event_id))
