@@ -1,6 +1,6 @@
 """Where a task's answer is. The same rule reads a stream and a stored task.
 
-1. Its artifacts, if it has any.
+1. Its artifacts, if any has content.
 2. Otherwise its last status message, unless that only says that the task is over.
 3. Otherwise the text that its last messages make up.
 
@@ -17,10 +17,24 @@ _ONLY_A_NOTICE = re.compile(
     r"|processed|succeeded|success|successful|successfully|ok)\b[ .!,]*){1,8}",
     re.IGNORECASE,
 )
+_A_CANCEL_NOTICE = re.compile(
+    r"(the )?(task|run|request) (was |has been )?cancell?ed\b.{0,80}", re.I
+)
 
 
 def text_of(parts: Iterable[Part]) -> str:
     return "".join(part.text or "" for part in parts if part.filename is None)
+
+
+def is_blank(parts: Iterable[Part]) -> bool:
+    return all(part.text == "" and part.filename is None for part in parts)
+
+
+def before_the_cancel(messages: Sequence[list[Part]]) -> Sequence[list[Part]]:
+    """A server that says twice that a task was cancelled leaves the first notice in its history."""
+    while messages and _A_CANCEL_NOTICE.fullmatch(text_of(messages[-1])):
+        messages = messages[:-1]
+    return messages
 
 
 class Speech:

@@ -7,7 +7,7 @@ chunk twice when a cancel overlaps it, drop artifacts from a later read, and rep
 from collections import Counter
 from collections.abc import Iterable
 
-from countermand.agents.answer import Speech, in_messages, text_of
+from countermand.agents.answer import Speech, before_the_cancel, in_messages, is_blank, text_of
 from countermand.agents.errors import AgentError
 from countermand.agents.remote import Piece, Update
 from countermand.model import names
@@ -33,7 +33,7 @@ class Output:
     def streamed(self, piece: Piece) -> list[Chunk]:
         """Take an artifact event."""
         if not piece.append:
-            return self._put(piece, piece.parts)
+            return [] if piece.last and self._is_empty(piece) else self._put(piece, piece.parts)
         self._parts.setdefault(piece.id, []).extend(piece.parts)
         self._count += len(piece.parts)
         at = self._transcript.end(piece.id)
@@ -45,6 +45,8 @@ class Output:
         """Take a stored task. `witnessed` says that the stream should have missed nothing."""
         news = []
         for piece in task.pieces:
+            if self._is_empty(piece):
+                continue
             known = self._parts.get(piece.id)
             if known and piece.extends_only and not starts_with(piece.parts, known):
                 continue
@@ -69,7 +71,8 @@ class Output:
         """The output of a task that has come to rest, if it has made no artifact."""
         if self._has_artifact or task.state == "input-required":
             return []
-        heard, stored = self.speech, Speech(each for each in task.history if each != task.said)
+        history = before_the_cancel(task.history) if task.state == "canceled" else task.history
+        heard, stored = self.speech, Speech(each for each in history if each != task.said)
         if task.state not in (None, "completed"):
             return self._speech_so_far(max(heard, stored, key=lambda each: len(each.text)))
         status = [] if task.kind == "message" else task.said
@@ -79,6 +82,10 @@ class Output:
             others = [part for each in self._messages for part in each if not text_of([part])]
             parts = [Part(text=heard.text), *others] if len(self._messages) > 1 else task.said
         return self._put(Piece("reply", "reply", parts), parts) if parts else []
+
+    def _is_empty(self, piece: Piece) -> bool:
+        """LangGraph ends a cancelled stream with such an artifact, which would hide the text."""
+        return piece.id not in self._parts and is_blank(piece.parts)
 
     @property
     def _has_artifact(self) -> bool:

@@ -15,7 +15,7 @@ SLACK = {"sockets": AT_ONCE, "files": AT_ONCE, "tasks": 10, "objects": 900, "meg
 @pytest.mark.timeout(1200)
 async def test_sockets_tasks_and_memory_return_to_where_they_were(fleet, agent):
     agent.behaviour = Behaviour(chunks=1, then="wait")
-    await fleet.spawn("chaos.leaks", env={"COUNTERMAND_LOG_LEVEL": "error"})
+    await fleet.spawn("dev.chaos.leaks", env={"COUNTERMAND_LOG_LEVEL": "error"})
     room = asyncio.Semaphore(AT_ONCE)
 
     async def cancel_one(name):

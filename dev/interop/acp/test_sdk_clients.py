@@ -44,7 +44,7 @@ async def fleet(temporal, tmp_path, monkeypatch):
 
 
 async def test_a_client_finishes_one_turn_and_cancels_three(peer, version, tap, fleet, book):  # noqa: F811
-    agent = [sys.executable, "-m", "countermand", "acp", "interop.acp.test_sdk_clients:visit"]
+    agent = [sys.executable, "-m", "countermand", "acp", "dev.interop.acp.test_sdk_clients:visit"]
     client = await asyncio.create_subprocess_exec(
         *peer("client"),
         *tap.around(agent),

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from dev.interop.environments import ROOT
-from tests.conftest import agent, bank, book, fleet, temporal  # noqa: F401
+from tests.conftest import agent, bank, book, feed, feed_fault, fleet, temporal  # noqa: F401
 
 
 @pytest.fixture(scope="session")

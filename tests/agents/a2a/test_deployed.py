@@ -16,6 +16,8 @@ from countermand.agents.a2a import card as cards
 from countermand.agents.a2a.probe import probe
 from countermand.agents.answer import in_messages
 from countermand.agents.errors import AgentError
+from countermand.agents.output import Output
+from countermand.agents.remote import Piece, Update
 from countermand.testing import Behaviour, Deployment
 from tests.agents.a2a.driver import Worker, pair
 from tests.agents.a2a.stubs import card, greeting, stub
@@ -295,3 +297,11 @@ async def test_the_probe_gives_the_settings_that_mend_an_agent(stream, host, con
         assert (await probe(worker.adapter, "go", 0.5, 0.5, asyncio.Event())).config == config
         async with Worker(agent.url, **config) as mended:
             assert (await probe(mended.adapter, "go", 9, 9, asyncio.Event())).stop == "confirmed"
+
+
+def test_a_cancel_keeps_the_text_without_an_empty_artifact_or_the_servers_notices():
+    output, said = Output(1_000_000), [[Part(text="one ")], [Part(text="two ")]]
+    assert output.streamed(Piece("a", "reply", [Part(text="")], last=True)) == []
+    history = [*said, [Part(text="Task cancelled by client request")]]
+    [kept] = output.last_words(Update("task", state="canceled", history=history))
+    assert (kept.parts, kept.complete) == ([Part(text="one two ")], False)
