@@ -17,7 +17,7 @@ _SHOWN = 30
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="python -m dev.chaos", description=sys.modules["chaos"].__doc__
+        prog="python -m dev.chaos", description=sys.modules["dev.chaos"].__doc__
     )
     parser.add_argument("--quick", action="store_true", help="60 runs and 10 faults")
     parser.add_argument("--seed", type=int, default=1, help="fixes the plans and the faults")
