@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from countermand.builtin.fanout.undo import send_undo
     from countermand.client.client import Client, connect
     from countermand.client.run import Run
     from countermand.client.sync import SyncClient, SyncRun, connect_sync
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from countermand.worker.serve import serve
 
 _HOMES = {
+    "builtin.fanout.undo": "send_undo",
     "client.client": "Client connect",
     "client.run": "Run",
     "client.sync": "SyncClient SyncRun connect_sync",
@@ -94,6 +96,7 @@ __all__ = [
     "current_step",
     "delegation",
     "run_command",
+    "send_undo",
     "serve",
     "step_key",
 ]  # fmt: skip

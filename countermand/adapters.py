@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from countermand.model.values import Money, Part, portable
 
-__all__ = ["Adapter", "NotStarted", "Part", "Request", "Task"]
+__all__ = ["Adapter", "NoEvidence", "NotStarted", "Part", "Request", "Task"]
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,13 @@ class NotStarted(Exception):
         self.retry_after = retry_after
 
 
+class NoEvidence(Exception):
+    """Raise it from `read` if the service has no way to show whether the task has ended.
+
+    The child is then `unconfirmed` at once, with this message, and the follow-up asks again.
+    """
+
+
 class Adapter(ABC):
     """A worker makes one for each agent of this `kind`, and runs it on an event loop of its own."""
 
@@ -97,6 +104,10 @@ class Adapter(ABC):
     @abstractmethod
     async def cancel(self, task_id: str) -> None:
         """Ask the service to stop the task. This may be called many times, and after its end."""
+
+    async def kill(self, task_id: str) -> None:
+        """Optional: end the task by force. Called if it has not stopped in half the grace."""
+        raise NotImplementedError
 
     async def find(self, key: str) -> str | None:
         """Optional: the id of the task that the request with this key started, if there is one."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from pydantic import SecretStr
 
-from countermand.adapters import Adapter, NotStarted, Request, Task
+from countermand.adapters import Adapter, NoEvidence, NotStarted, Request, Task
 from countermand.agents.base import Reports
 from countermand.agents.concurrency import Emit, relay
 from countermand.agents.errors import AgentError
@@ -87,7 +87,7 @@ class AdapterCalls(Remote):
         super().__init__(settings)
         self._adapter = adapter
         self._loop: asyncio.AbstractEventLoop | None = None
-        self.streams = self.has("stream")
+        self.streams, self.can_kill = self.has("stream"), self.has("kill")
         self._secrets = [*filter(None, (_secret(*field) for field in adapter.settings))]
 
     def has(self, method: str) -> bool:
@@ -122,6 +122,9 @@ class AdapterCalls(Remote):
 
     async def cancel(self, call: Call) -> None:
         await self._call("cancel", self._adapter.cancel, call.task_id)
+
+    async def kill(self, call: Call) -> None:
+        await self._call("kill", self._adapter.kill, call.task_id)
 
     async def find_all(self, call: Call) -> list[Update]:
         if call.resent and call.task_id:
@@ -158,11 +161,13 @@ class AdapterCalls(Remote):
         return await (within(self.settings.timeout, result, what) if timed else result)
 
     def _error(self, name: str, error: BaseException) -> AgentError:
-        said = str(error) if isinstance(error, NotStarted) else describe(error)
+        said = str(error) if isinstance(error, NotStarted | NoEvidence) else describe(error)
         for secret in self._secrets:
             said = said.replace(secret, "[secret]")
         if isinstance(error, NotStarted) and name in ("start", "answer"):
             return AgentError("rejected", said, retry_in=error.retry_after)
+        if isinstance(error, NoEvidence):
+            return AgentError("no evidence", said)
         is_bug = isinstance(error, _BUGS) and name == "read"
         detail = f"{self._adapter.kind}.{name} raised {said}"
         return AgentError("broken reply" if is_bug else "internal error", detail)

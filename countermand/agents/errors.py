@@ -7,6 +7,7 @@ from countermand.model.errors import clip
 Kind = Literal[
     "no connection",
     "no answer",
+    "no evidence",
     "broken reply",
     "internal error",
     "not found",
@@ -17,6 +18,7 @@ Kind = Literal[
     "rate limited",
     "misconfigured",
 ]
+_IN_DOUBT = ("no answer", "no evidence", "broken reply", "internal error")
 
 
 class AgentError(Exception):
@@ -29,7 +31,7 @@ class AgentError(Exception):
         self.kind = kind
         self.detail = detail
         self.retry_in = retry_in
-        self.in_doubt = in_doubt or kind in ("no answer", "broken reply", "internal error")
+        self.in_doubt = in_doubt or kind in _IN_DOUBT
 
     def __str__(self) -> str:
         return f"{self.kind} ({clip(' '.join(self.detail.split()), 400)})"

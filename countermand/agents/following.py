@@ -310,6 +310,8 @@ class Follower:
         return task
 
     def _give_up(self, error: AgentError) -> Report | None:
+        if error.kind == "no evidence":
+            return Report(fault=error.detail)
         missing = error.kind in ("not found", "unsupported")
         waited, claim = monotonic() - self._alive_at, self._claim
         if missing and claim and (claim.kind == "message" or waited > _NO_STORE_SECONDS):

@@ -11,10 +11,11 @@ from countermand.adapters import Adapter
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.base import Agent
+from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.settings import AdapterSettings
 from countermand.model.errors import ConfigError, describe
 
-AgentSettings = A2ASettings | ACPSettings | AdapterSettings
+AgentSettings = A2ASettings | ACPSettings | MCPSettings | AdapterSettings
 
 ENTRY_POINT = "countermand.adapters"
 
@@ -31,6 +32,11 @@ def make_agent(name: str, settings: AgentSettings, adapters: Iterable[type[Adapt
         return ACPAgent(name, settings)
     from countermand.agents.adapter import AdapterAgent
 
+    if isinstance(settings, MCPSettings):
+        settings.check_extra()
+        from countermand.agents.mcp.adapter import MCPAdapter
+
+        return AdapterAgent(MCPAdapter(settings), settings.for_adapter())
     return AdapterAgent(make_adapter(_find(settings.kind, adapters), settings), settings)
 
 
@@ -62,7 +68,7 @@ def _find(kind: str, adapters: Iterable[type[Adapter]]) -> type[Adapter]:
         except Exception as error:
             raise ConfigError(f"cannot load {installed[kind].value}: {describe(error)}") from None
     if kind not in given:
-        near = difflib.get_close_matches(kind, ["a2a", "acp", *given, *installed], 1)
+        near = difflib.get_close_matches(kind, ["a2a", "acp", "mcp", *given, *installed], 1)
         advice = "import it in a module that is served, or install its package"
         advice = f"did you mean {near[0]}?" if near else advice
         raise ConfigError(f"this worker has no adapter of the kind {kind!r}; {advice}")

@@ -74,6 +74,7 @@ class Remote(ABC):
 
     answers_in_place = False
     """It is known never to take an answer as a new task."""
+    can_kill = False
     broken_for = 0.0
     """For how many seconds its read-backs may make no sense, before the task is given up."""
 
@@ -98,6 +99,10 @@ class Remote(ABC):
     @abstractmethod
     async def cancel(self, call: Call) -> None:
         """Ask for a stop. Only a read-back shows that there has been one."""
+
+    async def kill(self, call: Call) -> None:
+        """End the task by force, if it `can_kill`."""
+        raise NotImplementedError
 
     @abstractmethod
     async def find_all(self, call: Call) -> list[Update]:

@@ -5,7 +5,8 @@ Nothing that the cancel says counts as a stop. It only explains why there has be
 """
 
 import asyncio
-from time import monotonic
+from contextlib import suppress
+from time import monotonic, time
 
 from countermand.agents import other_tasks
 from countermand.agents.concurrency import Emit, cancel_all, pause
@@ -43,6 +44,8 @@ class Stopper:
         try:
             async with self._remote.turn():
                 self._requests.add(asyncio.create_task(self._keep_asking()))
+                if self._remote.can_kill and (stop_by := self._call.stop_by):
+                    self._requests.add(asyncio.create_task(self._kill_in((stop_by - time()) / 2)))
                 if not await pause(_READ_UNANSWERED, self._answered):
                     self._explain()
             task = await self._read_until_ended()
@@ -57,6 +60,10 @@ class Stopper:
                 or other_tasks.of_lost_answer(self._remote, self._call, task, unplaced)
             )
             self._emit(last)
+        except AgentError as error:
+            if error.kind != "no evidence":
+                raise
+            self._blocked(f"no evidence: {error.detail}")
         finally:
             self._read_once.set()
             self._remote.first_reads.pop(self._call.key, None)
@@ -110,7 +117,13 @@ class Stopper:
         if self._answer or self._reading:
             self._explain()
 
+    async def _kill_in(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+        with suppress(AgentError):
+            await self._remote.kill(self._call)
+
     async def _read_until_ended(self) -> Update:
+        """Raises if the task has been told, and no read will show whether it has stopped."""
         delay = _FIRST_READ
         while True:
             began = monotonic()
@@ -120,6 +133,8 @@ class Stopper:
                     return task
                 self._keep(task)
             except AgentError as error:
+                if error.kind == "no evidence" and self._answer is None:
+                    raise
                 self._reading = error
             self._read_once.set()
             self._explain()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from countermand.builtin.fanout.delegation import AgentCheck, fanout
-from countermand.builtin.fanout.undo import send_undo
+from countermand.builtin.fanout.undo import send_reverse
 from countermand.saga.delegation import Delegation
 from countermand.settings.config import Config
 
@@ -14,4 +14,4 @@ DELEGATIONS: list[Delegation[Any, Any]] = [fanout]
 
 def activities(config: Config) -> list[Callable[..., Any]]:
     """They run on the worker's own task queue, as steps and undos do."""
-    return [AgentCheck(config).check, send_undo]
+    return [AgentCheck(config).check, send_reverse]

@@ -1,5 +1,6 @@
 """`countermand probe`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,8 @@ from countermand.model.text import plain
 if TYPE_CHECKING:
     from countermand.agents.a2a.probe import Findings
     from countermand.agents.a2a.settings import A2ASettings
+    from countermand.agents.mcp.probe import Findings as ServerFindings
+    from countermand.agents.mcp.settings import MCPSettings
 
 _MESSAGE = "Count from 1 to 500, one number on each line. Use no tools, and change nothing."
 _OUTPUT = {
@@ -21,10 +24,12 @@ _OUTPUT = {
 
 
 def probe(
-    agent: Annotated[str, typer.Argument(help="An A2A agent's name in the config, or its URL.")],
+    agent: Annotated[
+        str, typer.Argument(help="An A2A agent or an MCP server in the config, or an A2A URL.")
+    ],
     message: Annotated[
-        str, typer.Option(metavar="TEXT", help="Something harmless that takes it a while.")
-    ] = _MESSAGE,
+        str | None, typer.Option(metavar="TEXT", help="Something harmless that takes it a while.")
+    ] = None,
     wait: Annotated[
         str, typer.Option(metavar="D", help="Cancel at the first output, or after this long.")
     ] = "10s",
@@ -32,7 +37,10 @@ def probe(
     config: options.ConfigFile = None,
     json: options.Json = False,
 ) -> None:
-    """Send an A2A agent a task, cancel it, and report what it did. This starts real work."""
+    """Send an A2A agent a task, cancel it, and report what it did. This starts real work.
+
+    Of an MCP server it lists the tools, and calls one only if --message is a tool call.
+    """
 
     async def main() -> int:
         import asyncio
@@ -41,12 +49,13 @@ def probe(
 
         from countermand.agents.a2a.agent import A2AAgent
         from countermand.agents.a2a.probe import probe
+        from countermand.agents.mcp.settings import MCPSettings
         from countermand.model.errors import UsageError
 
         limits = options.duration("--wait", wait), options.duration("--grace", grace)
         if not limits[1]:
             raise UsageError("--grace leaves no time to send the cancel; give one such as 30s")
-        if not message.strip():
+        if message is not None and not message.strip():
             raise UsageError("--message is empty; give the agent something to do")
         settings = _settings(agent, config)
         loop, interrupted = asyncio.get_running_loop(), asyncio.Event()
@@ -60,22 +69,34 @@ def probe(
 
         for each in signals:
             loop.add_signal_handler(each, interrupt)
-        output.note(f"warning: this starts real work on {agent}, which may cost money")
-        async with aclosing(A2AAgent(agent, settings)) as adapter:
-            found = await probe(adapter, message, *limits, interrupted)
-        output.document(found) if json else output.say(_as_text(found))
+        if message or not isinstance(settings, MCPSettings):
+            output.note(f"warning: this starts real work on {agent}, which may cost money")
+        found: Findings | ServerFindings
+        if isinstance(settings, MCPSettings):
+            from countermand.agents.mcp.probe import survey, try_cancel
+
+            found = await survey(agent, settings)
+            if message:
+                await try_cancel(found, settings, message, *limits, interrupted)
+            text = _server_as_text(found)
+        else:
+            async with aclosing(A2AAgent(agent, settings)) as adapter:
+                found = await probe(adapter, message or _MESSAGE, *limits, interrupted)
+            text = _as_text(found)
+        output.document(found) if json else output.say(text)
         if found.stop == "unconfirmed":
             output.note(f"warning: the task may still be running; stop it at {agent}")
-        return _exit_code(found)
+        return _exit_code(found) if message or not isinstance(settings, MCPSettings) else output.OK
 
     output.execute(main())
 
 
-def _settings(agent: str, file: Path | None) -> "A2ASettings":
+def _settings(agent: str, file: Path | None) -> "A2ASettings | MCPSettings":
     from pydantic import ValidationError
 
     from countermand.agents.a2a.settings import A2ASettings
     from countermand.agents.acp.settings import ACPSettings
+    from countermand.agents.mcp.settings import MCPSettings
     from countermand.model.errors import UsageError
     from countermand.settings.config import load
 
@@ -88,33 +109,52 @@ def _settings(agent: str, file: Path | None) -> "A2ASettings":
     config = load(file)
     if (settings := config.agents.get(agent)) is None:
         raise UsageError(f"{config.unknown_agent(agent)}, or give its URL")
-    if not isinstance(settings, A2ASettings):
+    if not isinstance(settings, A2ASettings | MCPSettings):
         what = "an ACP agent" if isinstance(settings, ACPSettings) else "not an A2A agent"
-        raise UsageError(f"{agent} is {what}; give probe an agent that has `a2a: URL`")
+        raise UsageError(f"{agent} is {what}; give probe an agent that has `a2a: URL` or `mcp:`")
     config.model_copy(update={"agents": {agent: settings}}).check_agents()
     return settings
 
 
 def _as_text(found: "Findings") -> str:
-    stop: str = found.stop or "not tried"
-    if found.stop_ms is not None:
-        stop += f": it read {found.state} {found.stop_ms:,} ms after the cancel"
     look_up = {True: "can be looked up", False: "cannot be looked up", None: None}
     rows = {
         "agent": found.agent,
         "dialect": f"{found.dialect}, {'streamed' if found.streams else 'polled'}",
         "task": found.task_id,
-        "stop": stop,
+        "stop": _stop(found),
         "output": _OUTPUT.get(found.partial_output or ""),
         "lost send": look_up[found.look_up],
         "left behind": found.unclean,
         "detail": found.detail,
         "set": ", ".join(f"{key}: {str(value).lower()}" for key, value in found.config.items()),
     }
+    return _table(rows)
+
+
+def _server_as_text(found: "ServerFindings") -> str:
+    rows = {
+        "agent": found.agent,
+        "protocol": f"MCP {found.version} over {found.transport}",
+        "stop": _stop(found),
+        "left behind": found.unclean,
+        "detail": found.detail,
+    }
+    tools = [f"  {plain(tool):<24} {what}" for tool, what in found.evidence.items()]
+    return "\n".join([_table(rows), "tools, and the evidence that a call has stopped:", *tools])
+
+
+def _stop(found: "Findings | ServerFindings") -> str:
+    if found.stop_ms is None:
+        return found.stop or "not tried"
+    return f"{found.stop}: it read {found.state} {found.stop_ms:,} ms after the cancel"
+
+
+def _table(rows: Mapping[str, str | None]) -> str:
     return "\n".join(f"{name:<12} {plain(value)}" for name, value in rows.items() if value)
 
 
-def _exit_code(found: "Findings") -> int:
+def _exit_code(found: "Findings | ServerFindings") -> int:
     if found.stop == "unconfirmed" or found.unclean:
         return output.UNCLEAN
     if found.stop is None:

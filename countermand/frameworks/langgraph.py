@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from temporalio import langgraph
 from temporalio.common import RetryPolicy
 
 from countermand import Delegation, UsageError, current_saga
+from countermand.frameworks.mcp import Listing, Undos, server_tools
 from countermand.frameworks.tools import ChildTool, Effect, Effects, child_tool, saga_if_any
 from countermand.frameworks.turns import ModelTurn, keeping_conversation
 
@@ -243,6 +244,18 @@ def delegate_tool(
 ) -> BaseTool:
     """An agent from the config, or a delegation, as a tool. `options` go to `Saga.delegate`."""
     return _as_tool(child_tool(target, description, name, **options))
+
+
+def mcp_tools(
+    agent: str,
+    listing: Listing,
+    *,
+    undos: Undos | None = None,
+    approve: Collection[str] = (),
+    only: Collection[str] | None = None,
+) -> list[BaseTool]:
+    """The tools of an MCP server in the config. `listing` is what `probe --json` printed."""
+    return [_as_tool(each) for each in server_tools(agent, listing, undos, approve, only)]
 
 
 def _as_tool(child: ChildTool) -> BaseTool:

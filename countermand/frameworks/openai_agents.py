@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import json
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
@@ -36,6 +36,7 @@ from temporalio.exceptions import ActivityError
 from temporalio.openai_agents import OpenAIAgentsPlugin, OpenAIPayloadConverter
 
 from countermand import Delegation, NoEffect, UsageError
+from countermand.frameworks.mcp import Listing, Undos, server_tools
 from countermand.frameworks.tools import ChildTool, Effect, Effects, child_tool, saga_if_any
 from countermand.frameworks.turns import ModelTurn, keeping_conversation
 
@@ -266,6 +267,18 @@ def delegate_tool(
 ) -> FunctionTool:
     """An agent from the config, or a delegation, as a tool. `options` go to `Saga.delegate`."""
     return _as_tool(child_tool(target, description, name, **options))
+
+
+def mcp_tools(
+    agent: str,
+    listing: Listing,
+    *,
+    undos: Undos | None = None,
+    approve: Collection[str] = (),
+    only: Collection[str] | None = None,
+) -> list[FunctionTool]:
+    """The tools of an MCP server in the config. `listing` is what `probe --json` printed."""
+    return [_as_tool(each) for each in server_tools(agent, listing, undos, approve, only)]
 
 
 def _as_tool(child: ChildTool) -> FunctionTool:

@@ -1,6 +1,6 @@
 """Pydantic AI: give an agent `SagaCapability()` beside its `TemporalDurability()`."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -19,6 +19,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from temporalio import activity
 
 from countermand import Delegation
+from countermand.frameworks.mcp import Listing, Undos, server_tools
 from countermand.frameworks.tools import ChildTool, Effect, Effects, child_tool, saga_if_any
 from countermand.frameworks.turns import ModelTurn, keeping_conversation
 
@@ -138,6 +139,18 @@ def delegate_tool(
 ) -> Tool[Any]:
     """An agent from the config, or a delegation, as a tool. `options` go to `Saga.delegate`."""
     return _as_tool(child_tool(target, description, name, **options))
+
+
+def mcp_tools(
+    agent: str,
+    listing: Listing,
+    *,
+    undos: Undos | None = None,
+    approve: Collection[str] = (),
+    only: Collection[str] | None = None,
+) -> list[Tool[Any]]:
+    """The tools of an MCP server in the config. `listing` is what `probe --json` printed."""
+    return [_as_tool(each) for each in server_tools(agent, listing, undos, approve, only)]
 
 
 def _as_tool(child: ChildTool) -> Tool[Any]:

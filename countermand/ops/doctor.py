@@ -10,6 +10,7 @@ from temporalio.common import SearchAttributeKey
 from temporalio.service import RPCError, TLSConfig
 
 from countermand.adapters import Adapter
+from countermand.agents.mcp.settings import MCPSettings
 from countermand.client import listing, namespace
 from countermand.client.blocks import BlockReader
 from countermand.client.client import Client
@@ -158,7 +159,9 @@ async def _store(client: Client) -> str:
 
 
 async def _agent(config: Config, name: str, adapters: list[type[Adapter]]) -> str:
-    config.agents[name].check()
+    (settings := config.agents[name]).check()
+    if isinstance(settings, MCPSettings):
+        return await _mcp_server(name, settings)
     agent = config.make_agent(name, adapters)
     try:
         if refusal := await agent.prepare():
@@ -167,3 +170,14 @@ async def _agent(config: Config, name: str, adapters: list[type[Adapter]]) -> st
         await agent.aclose()
     said = {"a2a": "its card was read", "acp": "its command was found"}
     return said.get(agent.protocol, "its adapter takes its settings")
+
+
+async def _mcp_server(name: str, settings: MCPSettings) -> str:
+    from countermand.agents.mcp.probe import survey
+
+    found = await survey(name, settings)
+    if unknown := set(settings.read_only) - found.evidence.keys():
+        raise Unavailable(f"read_only names {min(unknown)!r}, which is not one of its tools")
+    unchecked = [tool for tool, evidence in found.evidence.items() if evidence == "none"]
+    warning = f"; a cancel of {len(unchecked)} of them will be unconfirmed" if unchecked else ""
+    return f"it lists {len(found.tools)} tools, in MCP {found.version}{warning}"

@@ -65,6 +65,7 @@ class _DeclaredOptions(TypedDict, total=False):
 
 
 class _TaskOptions(_UndoOptions, total=False):
+    default_name: str | None
     on_cancel: OnCancel
     context_id: str | None
     cwd: str | None
@@ -155,7 +156,7 @@ class Saga:
         message: A,
         /,
         *,
-        undo: Callable[[Undo[A, Reply]], object] | None = None,
+        undo: Callable[[Undo[A, Reply]], object] | dict[str, Any] | None = None,
         **options: Unpack[_TaskOptions],
     ) -> Work[Reply]: ...
     @overload

@@ -9,9 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 from pydantic_core import to_json
 
 from countermand.adapters import Adapter
-from countermand.agents.a2a.settings import NAMES_A_VARIABLE, A2ASettings
+from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.base import Agent
+from countermand.agents.http_settings import NAMES_A_VARIABLE
+from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.registry import AgentSettings, make_agent
 from countermand.agents.settings import AdapterSettings
 from countermand.model import limits
@@ -24,6 +26,8 @@ from countermand.settings.gateway import GatewaySettings
 
 VARIABLE = "COUNTERMAND_CONFIG"
 FILE = "countermand.yaml"
+
+_PROTOCOLS: dict[str, Any] = {"a2a": A2ASettings, "acp": ACPSettings, "mcp": MCPSettings}
 
 
 class Section(BaseModel):
@@ -139,14 +143,15 @@ def _agent(document: Document, name: Any) -> AgentSettings:
     if not sound or not 0 < len(name) <= limits.NAME_LENGTH:
         raise document.error(at, "an agent's name must be short text with no '/'; quote a number")
     keys = entry.keys() if isinstance(entry, dict) else set()
-    if ("a2a" in keys) != ("acp" in keys):
-        if "a2a" in keys:
-            return document.validate(A2ASettings, *at)
-        return document.validate(ACPSettings, *at)
+    if len(protocols := keys & _PROTOCOLS.keys()) == 1:
+        settings: AgentSettings = document.validate(_PROTOCOLS[protocols.pop()], *at)
+        return settings
     kinds = keys - (AdapterSettings.model_fields.keys() - {"kind", "options"})
     if len(kinds) != 1 or not isinstance(entry[kind := min(kinds)], dict | None):
         raise document.error(
-            at, "give either `a2a: URL` or `acp: [command]`, or an adapter's `KIND: {settings}`"
+            at,
+            "give one of `a2a: URL`, `acp: [command]`, `mcp: URL` or `mcp: [command]`, "
+            "or an adapter's `KIND: {settings}`",
         )
     options = entry.pop(kind) or {}
     entry |= {"kind": kind, "options": options}

@@ -14,10 +14,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2] / ".interop"
 
+_CONDAS = ("micromamba", "mamba", "conda")
+
 QUIET = {
     "DO_NOT_TRACK": "1",
     "AGNO_TELEMETRY": "false",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "FASTMCP_CHECK_FOR_UPDATES": "off",
     "LANGSMITH_TRACING": "false",
     "LANGGRAPH_NO_VERSION_CHECK": "true",
     "OTEL_SDK_DISABLED": "true",
@@ -51,6 +54,18 @@ def node_environment(name: str, package_json: Path) -> Path:
         _run("npm", "install", *flags, cwd=folder)
 
     return _built(name, package_json.read_bytes(), build)
+
+
+def conda_program(package: str, name: str) -> Path:
+    """The path of a program from a pinned conda-forge package."""
+
+    def build(folder: Path) -> None:
+        if not (conda := next(filter(None, map(shutil.which, _CONDAS)), None)):
+            raise RuntimeError(f"{package} comes from conda-forge; install micromamba or conda")
+        channel = ["--override-channels", "-c", "conda-forge"]
+        _run(conda, "create", "-q", "-y", "-p", str(folder / "env"), *channel, package)
+
+    return _built(package.replace("=", "-"), package.encode(), build) / "env/bin" / name
 
 
 def _built(name: str, pins: bytes, build: Callable[[Path], None]) -> Path:

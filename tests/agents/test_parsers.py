@@ -12,9 +12,10 @@ from countermand.agents.a2a import dialects
 from countermand.agents.a2a.agno_dialect import Agno
 from countermand.agents.a2a.errors import refusal
 from countermand.agents.acp import output as acp_output
-from countermand.agents.acp.wire import Scrubber, Wire, fields
+from countermand.agents.acp.wire import Wire
 from countermand.agents.errors import AgentError
 from countermand.agents.following import ending
+from countermand.agents.json_values import Scrubber, fields
 from countermand.agents.output import Output
 from countermand.model.calls import Report
 from countermand.model.durations import seconds

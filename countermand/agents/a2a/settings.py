@@ -1,48 +1,28 @@
 """The config entry of one A2A agent."""
 
-import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
-from urllib.parse import parse_qs
+from typing import Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from countermand.agents.http_settings import (
+    NAMES_A_VARIABLE,
+    HeaderName,
+    HeaderValue,
+    Url,
+    Variable,
+    headers_from,
+    secret,
+)
 from countermand.agents.settings import RemoteSettings
 from countermand.model.errors import ConfigError
-from countermand.model.urls import http_url
 
 DialectName = Literal["jsonrpc-1.0", "jsonrpc-0.3", "http+json", "http+json-0.3", "agno"]
 
-NAMES_A_VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 
-_SECRET_NAME = re.compile("key|token|secret|password|^sig|^code$", re.IGNORECASE)
 _AGENTCORE = re.compile(r"//bedrock-agentcore\.|/runtimes/.+/invocations|[?&]qualifier=")
 _AGENTCORE_SESSION = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"
-
-
-def _url(text: str) -> str:
-    if (url := http_url(text)) is None:
-        raise ValueError("must be an http or https URL, such as http://127.0.0.1:9001")
-    has_secret = any(_SECRET_NAME.search(name) for name in parse_qs(url.query))
-    if "@" in url.netloc or url.fragment or has_secret:
-        raise ValueError(
-            "must have no user, password, key or fragment; "
-            "give secrets with token_env, api_key_env, headers or auth"
-        )
-    return text
-
-
-def _variable(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise ValueError("must be the name of an environment variable, not the secret itself")
-    return name
-
-
-Url = Annotated[str, AfterValidator(_url)]
-Variable = Annotated[str, AfterValidator(_variable)]
-HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
-HeaderValue = Annotated[str, Field(pattern=r"^[ -~]*$", coerce_numbers_to_str=True)]
 
 
 class A2ASettings(RemoteSettings):
@@ -114,22 +94,8 @@ class A2ASettings(RemoteSettings):
 
     def secret_headers(self) -> dict[str, str]:
         """From the environment."""
-        headers = {
-            name: NAMES_A_VARIABLE.sub(lambda found: _secret("headers", found[1]), value)
-            for name, value in self.headers.items()
-            if name not in self.public_headers
-        }
-        if self.token_env:
-            headers["Authorization"] = "Bearer " + _secret("token_env", self.token_env)
+        named = {name: self.headers[name] for name in self.headers.keys() - self.public_headers}
+        headers = headers_from(named, self.token_env)
         if self.api_key_env:
-            headers[self.api_key_header] = _secret("api_key_env", self.api_key_env)
+            headers[self.api_key_header] = secret("api_key_env", self.api_key_env)
         return headers
-
-
-def _secret(key: str, variable: str) -> str:
-    value = os.environ.get(variable, "").strip()
-    if not value:
-        raise ConfigError(f"{key}: the variable {variable} is not set; export it or remove {key}")
-    if not (value.isascii() and value.isprintable()):
-        raise ConfigError(f"{key}: {variable} cannot go in a header; make it one line of ASCII")
-    return value

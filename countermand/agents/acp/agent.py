@@ -6,11 +6,11 @@ import shutil
 import time
 from contextlib import suppress
 
-from countermand.agents.acp import exit_records
-from countermand.agents.acp.exit_records import ExitRecord
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.acp.turn import KILL, OUTLIVED, Turn
 from countermand.agents.base import Reports
+from countermand.agents.processes import exit_records
+from countermand.agents.processes.exit_records import ExitRecord
 from countermand.model.calls import Call, Report, TaskState
 from countermand.model.errors import ConfigError, UsageError, clip
 from countermand.model.values import Reason, Spend

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from countermand.agents.acp.content import to_part
-from countermand.agents.acp.wire import Json, Scrubber, fields, items, string
+from countermand.agents.json_values import Json, Scrubber, fields, items, string
 from countermand.model.calls import Report
 from countermand.model.errors import clip
 from countermand.model.transcript import Chunk, Transcript

@@ -10,18 +10,16 @@ from importlib.metadata import version as installed_version
 from countermand.agents.acp.auth import AuthMethods, wants_auth
 from countermand.agents.acp.content import OPTIONAL_BLOCKS, to_block
 from countermand.agents.acp.output import Output
-from countermand.agents.acp.questions import Form, Permission, Questions
+from countermand.agents.acp.questions import Permission, Questions
 from countermand.agents.acp.wire import (
     CANCEL_REQUEST,
     CANCELLED,
     METHOD_NOT_FOUND,
-    Json,
     PendingRequest,
-    Scrubber,
     Wire,
-    fields,
-    string,
 )
+from countermand.agents.forms import Form
+from countermand.agents.json_values import Json, Scrubber, fields, string
 from countermand.model.calls import Report
 from countermand.model.errors import UsageError, clip
 from countermand.model.values import Part, Reason

@@ -21,11 +21,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from countermand.agents.acp.auth import wants_auth
-from countermand.agents.acp.exit_records import ExitRecord
 from countermand.agents.acp.mcp_servers import mcp_servers
 from countermand.agents.acp.session import Session
 from countermand.agents.acp.settings import ACPSettings
-from countermand.agents.acp.wire import PendingRequest, Scrubber, fields
+from countermand.agents.acp.wire import PendingRequest
+from countermand.agents.json_values import Scrubber, fields
+from countermand.agents.processes.exit_records import ExitRecord
 from countermand.agents.processes.tree import ProcessTree
 from countermand.model.calls import Call, Report
 from countermand.model.errors import UsageError, clip, describe

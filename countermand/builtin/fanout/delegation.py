@@ -8,7 +8,7 @@ from temporalio import activity
 
 from countermand.builtin.fanout import undo
 from countermand.builtin.fanout.job import Call, Job
-from countermand.model import names
+from countermand.model import names, undo_messages
 from countermand.model.values import Reply
 from countermand.saga.api import Saga
 from countermand.saga.definition import delegation
@@ -72,9 +72,9 @@ def _work(saga: Saga, call: Call) -> Work[Reply]:
     return saga.delegate(
         call.agent,
         undo.Order.of(call),
-        undo=undo.send_undo,
-        undo_timeout=undo.ATTEMPT_SECONDS,
-        undo_attempts=undo.attempts(call),
+        undo=undo.send_reverse,
+        undo_timeout=undo_messages.ATTEMPT_SECONDS,
+        undo_attempts=undo_messages.attempts(call.undo_timeout),
         **common,
     )
 

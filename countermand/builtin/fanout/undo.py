@@ -6,27 +6,23 @@ waits for it. That run sends once, looks a lost send up, and stops a task that o
 """
 
 import asyncio
+import hashlib
 import itertools
-import math
 from datetime import timedelta
+from typing import Any
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from countermand.builtin.fanout.job import Call, Job
 from countermand.client.client import Client
-from countermand.model import names
+from countermand.model import names, undo_messages
 from countermand.model.errors import UnknownRun
-from countermand.model.messages import GRACE
 from countermand.model.outcome import Outcome
 from countermand.model.values import Part, Reply, Undo, as_parts
 from countermand.settings.config import Config
 
 NAME = "fanout"
-ATTEMPT_SECONDS = 30
-"""Attempts are short, since only an attempt's time-out shows that its worker has died."""
-_WAIT_SECONDS = 20
-_SPARE_ATTEMPTS = 5
 
 
 class Order(Part):
@@ -42,20 +38,29 @@ class Order(Part):
         return cls(**as_parts(call.message)[0].plain(), reverse=reverse)
 
 
-def attempts(call: Call) -> int:
-    """Enough to outlast the run that sends the undo."""
-    return math.ceil((call.undo_timeout + GRACE) / _WAIT_SECONDS) + _SPARE_ATTEMPTS
-
-
 @activity.defn(name=names.FANOUT_UNDO)
-async def send_undo(undo: Undo[Order, Reply]) -> None:
-    client = Client(activity.client(), task_queue=activity.info().task_queue, config=Config())
+async def send_reverse(undo: Undo[Order, Reply]) -> None:
     call = undo.input.reverse
     call.context_id = undo.result.context_id if undo.result else None
-    id = await _current_try(client, undo.step_key)
+    await _send_once(call, undo.step_key)
+
+
+async def send_undo(undo: Undo[Any, Any], agent: str, message: object) -> None:
+    """In an undo activity: send an agent a message, once, however often the activity is tried.
+
+    It returns when the agent has completed the task, and otherwise raises.
+    """
+    call = Call(agent=agent, message=message, timeout=undo_messages.TIMEOUT)
+    digest = hashlib.sha256(call.model_dump_json().encode()).hexdigest()[:8]
+    await _send_once(call, f"{undo.step_key}-{digest}")
+
+
+async def _send_once(call: Call, key: str) -> None:
+    client = Client(activity.client(), task_queue=activity.info().task_queue, config=Config())
+    id = await _current_try(client, key)
     run = await client.start(NAME, Job(calls=[call]), id=id)
     try:
-        async with asyncio.timeout(_WAIT_SECONDS):
+        async with asyncio.timeout(undo_messages.WAIT_SECONDS):
             outcome = await run.outcome()
     except TimeoutError:
         raise ApplicationError(

@@ -5,13 +5,14 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from countermand.model import names, undo_messages
 from countermand.model.durations import Duration
 from countermand.model.errors import UsageError
 from countermand.model.names import check_name
 from countermand.model.outcome import reply_of
 from countermand.model.values import Reply, checked_parts, portable
 from countermand.saga.state import RunState
-from countermand.saga.work.base import Work
+from countermand.saga.work.base import Work, time_limit
 from countermand.saga.work.step import undo_fields
 
 
@@ -23,7 +24,8 @@ class TaskWork(Work[Reply]):
         message: object,
         *,
         name: str | None = None,
-        undo: Callable[..., Any] | None = None,
+        default_name: str | None = None,
+        undo: Callable[..., Any] | dict[str, Any] | None = None,
         undo_timeout: Duration | None = None,
         undo_attempts: int | None = None,
         cwd: str | None = None,
@@ -41,13 +43,16 @@ class TaskWork(Work[Reply]):
         def as_json() -> Any:
             return portable(to_jsonable_python(message))
 
+        if isinstance(undo, dict):
+            fields |= _undo_by_message(agent, undo, undo_timeout)
+        else:
+            fields |= undo_fields(undo, as_json, undo_timeout, undo_attempts)
         super().__init__(
             run,
             name,
-            check_name(agent),
+            check_name(default_name or agent),
             kind="agent",
-            target=agent,
-            **undo_fields(undo, as_json, undo_timeout, undo_attempts),
+            target=check_name(agent),
             **fields,
         )
 
@@ -56,3 +61,16 @@ class TaskWork(Work[Reply]):
 
     def _value(self) -> Reply:
         return reply_of(self._ledger, self._entry)
+
+
+def _undo_by_message(agent: str, message: object, timeout: Duration | None) -> dict[str, Any]:
+    """The built-in `fanout` sends it, as it does its own undo messages."""
+    checked_parts("an undo message", message)
+    seconds = time_limit("undo_timeout", timeout) or undo_messages.TIMEOUT
+    reverse = {"agent": agent, "message": portable(to_jsonable_python(message)), "timeout": seconds}
+    return {
+        "undo": names.FANOUT_UNDO,
+        "input": {"reverse": reverse},
+        "undo_timeout": undo_messages.ATTEMPT_SECONDS,
+        "undo_attempts": undo_messages.attempts(seconds),
+    }

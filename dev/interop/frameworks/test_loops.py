@@ -13,6 +13,7 @@ from countermand import CountermandPlugin
 from countermand.ops.replay import ReplayCheck
 from countermand.testing import Behaviour, Turn, explore
 from dev.demos.bank import Fault
+from tests.agents.mcp.servers import COMMAND, Served
 from tests.support.fleet import effects, eventually, shown, stops
 
 PLANNERS = "dev.interop.frameworks.planners"
@@ -184,3 +185,17 @@ def test_an_effect_for_a_tool_that_does_not_exist_is_refused(model):
 
     with pytest.raises(countermand.UsageError, match="'boook', which is no tool"):
         openai_agents.SagaPlugin(Agent(name="a"), effects={"boook": Effect(irreversible=True)})
+
+
+async def test_a_tool_of_an_mcp_server_is_a_child_with_its_undo(fleet, planner, model, tmp_path):
+    hotel = Served(tmp_path / "log", {"mcp": [*COMMAND, str(tmp_path / "log")]})
+    fleet.config["agents"]["hotel"] = hotel.settings
+    model.turns = [Turn(calls=[("reserve", {"name": "a"}), ("reserve", {"nmae": "b"})]), ENDLESS]
+    run = await fleet.start(planner.plan, "go")
+    await model.wait_for("send", 2)
+    await run.cancel()
+    outcome = await run.outcome()
+    told = json.dumps(model.entries("send")[-1].detail)
+    assert "id-a" in told and "Error: " in told
+    assert (outcome.clean, set(stops(outcome))) == (True, {"reserve"})
+    assert hotel.names("book") == hotel.names("release") == ["a"]

@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from countermand.agents.acp import turn
 from countermand.agents.acp.settings import ACPSettings
-from countermand.agents.acp.wire import Scrubber, Wire
+from countermand.agents.acp.wire import Wire
+from countermand.agents.json_values import Scrubber
 from countermand.model.errors import ConfigError
 from tests.agents.acp.harness import until
 

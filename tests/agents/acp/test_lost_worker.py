@@ -10,8 +10,7 @@ import time
 import psutil
 import pytest
 
-from countermand.agents.acp import exit_records
-from countermand.agents.processes import reaper
+from countermand.agents.processes import exit_records, reaper
 from countermand.testing.acp import SimulatedACPAgent
 from tests.agents.acp.harness import adapter, collect, new_call, stop_call, until
 

@@ -54,3 +54,7 @@ EFFECTS = {
     "mail": Effect(irreversible=True, approve=True),
     "whoami": Effect(in_workflow=True),
 }
+
+
+_A_NAME = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+HOTEL = {"tools": [{"name": name, "inputSchema": _A_NAME} for name in ("reserve", "release")]}

@@ -4,7 +4,7 @@ from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 
 from countermand import Saga, delegation
-from countermand.frameworks.langgraph import SagaPlugin, delegate_tool, invoke
+from countermand.frameworks.langgraph import SagaPlugin, delegate_tool, invoke, mcp_tools
 from dev.interop.frameworks.planners import tools
 
 agent = create_agent(
@@ -12,6 +12,7 @@ agent = create_agent(
     [
         *(tools.book, tools.mail, tools.whoami),
         *(delegate_tool("airline"), delegate_tool(tools.excursion)),
+        *mcp_tools("hotel", tools.HOTEL, undos={"reserve": "release"}, only=["reserve"]),
     ],
 )
 PLUGINS = [SagaPlugin({"planner": agent}, effects=tools.EFFECTS)]

@@ -3,7 +3,7 @@ import asyncio
 from agents import Agent, Runner, function_tool
 
 from countermand import Saga, delegation
-from countermand.frameworks.openai_agents import SagaPlugin, delegate_tool
+from countermand.frameworks.openai_agents import SagaPlugin, delegate_tool, mcp_tools
 from dev.interop.frameworks.planners import tools
 
 agent = Agent(
@@ -12,6 +12,7 @@ agent = Agent(
     tools=[
         *map(function_tool, (tools.book, tools.mail, tools.whoami)),
         *(delegate_tool("airline"), delegate_tool(tools.excursion)),
+        *mcp_tools("hotel", tools.HOTEL, undos={"reserve": "release"}, only=["reserve"]),
     ],
 )
 PLUGINS = [SagaPlugin(agent, effects=tools.EFFECTS)]

@@ -6,7 +6,7 @@ from pydantic_ai.durable_exec.temporal import AgentPlugin, PydanticAIPlugin, Tem
 from temporalio.common import RetryPolicy
 
 from countermand import Saga, delegation
-from countermand.frameworks.pydantic_ai import SagaCapability, delegate_tool
+from countermand.frameworks.pydantic_ai import SagaCapability, delegate_tool, mcp_tools
 from dev.interop.frameworks.planners import tools
 
 ONCE = {
@@ -19,6 +19,7 @@ agent = Agent(
     tools=[
         *(tools.book, tools.mail, Tool(tools.whoami, metadata={"temporal": False})),
         *(delegate_tool("airline"), delegate_tool(tools.excursion)),
+        *mcp_tools("hotel", tools.HOTEL, undos={"reserve": "release"}, only=["reserve"]),
     ],
     capabilities=[
         TemporalDurability(activity_config=ONCE, model_activity_config={"heartbeat_timeout": None}),

@@ -49,6 +49,14 @@ class ExitRecord:
             return False
         return True
 
+    def share(self, other: "ExitRecord") -> None:
+        """Stand for a process that serves several tasks in turn, until `unshare`."""
+        self.unshare()
+        self.folder.symlink_to(other.folder)
+
+    def unshare(self) -> None:
+        self.folder.unlink(missing_ok=True)
+
     @property
     def claimed(self) -> bool:
         return self.folder.is_dir()
@@ -92,5 +100,7 @@ def prune() -> None:
     """Remove the receipts of trees that have been gone for a week."""
     for folder in _root().iterdir():
         with suppress(OSError):
-            if (folder / GONE).stat().st_mtime < time.time() - _KEEP:
+            if folder.is_symlink() and not folder.exists():
+                folder.unlink()
+            elif (folder / GONE).stat().st_mtime < time.time() - _KEEP:
                 shutil.rmtree(folder)

@@ -1,0 +1,1 @@
+"""Calls the tools of MCP servers. Each call is a task of an adapter."""

@@ -1,0 +1,137 @@
+"""The adapter for MCP servers.
+
+A call lives on the worker that made it. Its id tells another worker all that it can do about it.
+"""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from countermand.adapters import Adapter, NoEvidence, NotStarted, Request, Task
+from countermand.agents.concurrency import cancel_all
+from countermand.agents.json_values import Json
+from countermand.agents.mcp.call import OUTLIVES, ToolCall
+from countermand.agents.mcp.pool import Pool
+from countermand.agents.mcp.settings import MCPSettings
+from countermand.agents.processes import exit_records
+from countermand.agents.processes.exit_records import ExitRecord
+
+_TASK, _READ_ONLY = "task:", "read-only:"
+_REMEMBERED = 60.0
+"""How long an ended call can still be read."""
+_PARTING = 1.5
+"""The time that calls get to stop when their worker does."""
+_LOST = "the worker that made the call was lost"
+
+
+class MCPAdapter(Adapter):
+    kind = "mcp"
+    local = True
+    settings: MCPSettings
+
+    def __init__(self, settings: MCPSettings) -> None:
+        super().__init__(settings)
+        self._pool = Pool(settings)
+        self._calls: dict[str, ToolCall] = {}
+        self._ids: dict[str, str] = {}
+        """By key. The first id that is given out for a call stands."""
+        self._has_pruned = not isinstance(settings.mcp, list)
+
+    async def start(self, request: Request) -> str:
+        tool, arguments = _tool_call(request)
+        key, call = request.key, ToolCall(self.settings, self._pool, request.key)
+        call.start(tool, arguments)
+        self._keep(key, call)
+        if not self._has_pruned:
+            self._has_pruned = True
+            await asyncio.to_thread(exit_records.prune)
+        await call.accepted()
+        id = _READ_ONLY + key if tool in self.settings.read_only else key
+        if call.task and call.outlives_worker:
+            id = _TASK + call.task.id
+        id = self._ids.setdefault(key, id)
+        self._calls[id] = call
+        return id
+
+    async def find(self, key: str) -> str | None:
+        if key in self._calls:
+            return self._ids.setdefault(key, key)
+        return key if self._record(key) else None
+
+    async def read(self, task_id: str) -> Task:
+        if call := self._call(task_id):
+            if task_id.startswith(_TASK) and call.status.is_in_doubt:
+                del self._calls[task_id]  # The next read asks the server again.
+            return call.status.read()
+        if task_id.startswith(_READ_ONLY):
+            return Task(state="failed", detail=f"{_LOST}; the call is not repeated")
+        if (record := self._record(task_id)) is None:
+            raise NoEvidence("no worker holds the call any more, and MCP cannot look one up")
+        if not record.gone:
+            raise ConnectionError(f"{_LOST}, and the server's process is not known to be gone")
+        detail = f"{_LOST}, and the server's processes were killed; the call is not repeated"
+        unclean = OUTLIVES if record.durable else None
+        return Task(state="failed", detail=detail, killed=True, unclean=unclean)
+
+    def stream(self, task_id: str) -> AsyncIterator[Task]:
+        return self._calls[task_id].status.changes()
+
+    async def answer(self, task_id: str, request: Request) -> None:
+        if (call := self._call(task_id)) is None:
+            raise NoEvidence(f"the answer cannot be delivered: {_LOST}")
+        await call.status.answer(request.text if request.data is None else request.data)
+
+    async def cancel(self, task_id: str) -> None:
+        if call := self._call(task_id):
+            call.cancel()
+
+    async def kill(self, task_id: str) -> None:
+        if call := self._calls.get(task_id):
+            call.kill()
+
+    async def aclose(self) -> None:
+        ours = {call for id, call in self._calls.items() if not id.startswith(_TASK)}
+        ours -= {call for id, call in self._calls.items() if id.startswith(_TASK)}
+        for call in ours:
+            call.cancel()
+        if ours:
+            await asyncio.wait([call.running for call in ours], timeout=_PARTING)
+        await cancel_all([call.running for call in self._calls.values()])
+        await self._pool.aclose()
+
+    def _call(self, id: str) -> ToolCall | None:
+        if id.startswith(_TASK) and id not in self._calls:
+            call = ToolCall(self.settings, self._pool, id)
+            call.resume(id.removeprefix(_TASK))
+            self._keep(id, call)
+        return self._calls.get(id)
+
+    def _keep(self, key: str, call: ToolCall) -> None:
+        def forget() -> None:
+            for id in (key, self._ids.pop(key, key)):
+                if self._calls.get(id) is call:
+                    del self._calls[id]
+            if record := self._record(key):
+                record.unshare()
+
+        self._calls[key], loop = call, asyncio.get_running_loop()
+        call.running.add_done_callback(lambda _: loop.call_later(_REMEMBERED, forget))
+
+    def _record(self, key: str) -> ExitRecord | None:
+        """That of the call's process, if it was started on this host."""
+        with suppress(OSError):
+            if isinstance(self.settings.mcp, list) and (record := ExitRecord(key)).claimed:
+                return record
+        return None
+
+
+def _tool_call(request: Request) -> tuple[str, Json]:
+    message = request.data
+    with suppress(ValueError):
+        message = json.loads(request.text) if message is None else message
+    match message:
+        case {"tool": str(tool), **rest} if rest.keys() <= {"arguments"}:
+            if isinstance(arguments := rest.get("arguments") or {}, dict):
+                return tool, arguments
+    raise NotStarted('a message for an MCP server is {"tool": NAME, "arguments": {...}}')

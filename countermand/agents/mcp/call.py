@@ -1,0 +1,242 @@
+"""One tool call, from its start to the evidence that it has ended.
+
+Only these are evidence: a result; an error from the server before any cancel; error -32800; a
+task's status; and the exit of a process that is ours.
+"""
+
+import asyncio
+import difflib
+from collections.abc import Awaitable, Coroutine
+from typing import Any
+
+from mcp import types
+
+from countermand.adapters import NotStarted, Task
+from countermand.agents.concurrency import cancel_all
+from countermand.agents.json_values import Json, fields
+from countermand.agents.mcp.connection import CANCELLED, Connection, ErrorReply, NoAnswer
+from countermand.agents.mcp.pool import Pool
+from countermand.agents.mcp.results import progress_text, task_of
+from countermand.agents.mcp.settings import MCPSettings
+from countermand.agents.mcp.status import Status
+from countermand.agents.mcp.stdio import ServerProcess
+from countermand.agents.mcp.tasks import ServerTask, responses_to, task_id_in
+from countermand.agents.processes.exit_records import ExitRecord
+from countermand.model.errors import clip, describe
+
+OUTLIVES = "the server's process is gone, but it said that its work goes on without it"
+_TASK_SECONDS = 1.0
+"""How long a server that has tasks gets to make one of a call."""
+_LISTEN_SECONDS = 600
+"""How long a late answer to a cancelled call is waited for."""
+_ROUND_SECONDS = 0.1
+
+
+class ToolCall:
+    def __init__(self, settings: MCPSettings, pool: Pool, key: str) -> None:
+        self.status = Status()
+        self.task: ServerTask | None = None
+        self._settings = settings
+        self._pool = pool
+        self._key = key
+        self._connection: Connection | None = None
+        self._is_read_only = self._is_durable = self._may_be_a_task = False
+        self._is_at_work = False
+        """False before the call is sent, and while a stateless one waits for its answers."""
+        self._sent, self._replied = asyncio.Event(), asyncio.Event()
+        self._cancelled, self._killed = asyncio.Event(), asyncio.Event()
+
+    def start(self, tool: str, arguments: Json) -> None:
+        self._is_read_only = tool in self._settings.read_only
+        self._begin(self._call(tool, arguments))
+
+    def resume(self, task_id: str) -> None:
+        """Follow a task that another worker's call made."""
+        self._is_at_work = self._may_be_a_task = True
+        self._sent.set()
+        self._begin(self._resume(task_id))
+
+    async def accepted(self) -> None:
+        """Wait until it is sent, and is a task if it is to be one. Raises NotStarted."""
+        await _first(self.running, self._sent.wait())
+        if not self._sent.is_set():
+            raise NotStarted(self.status.read().detail or "it was cancelled before it was sent")
+        await self._becomes_a_task()
+
+    @property
+    def outlives_worker(self) -> bool:
+        connection = self._connection
+        return bool(self.task and connection and connection.is_stateless and not connection.process)
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if self.task:
+            self.task.cancel()
+
+    def kill(self) -> None:
+        self._killed.set()
+
+    def _begin(self, work: Coroutine[Any, Any, Task]) -> None:
+        self._work = asyncio.create_task(work)
+        self.running = asyncio.create_task(self._run())
+
+    # The call
+
+    async def _call(self, name: str, arguments: Json) -> Task:
+        connection = await self._connect()
+        params: Json = {"name": name, "arguments": arguments}
+        if (tool := connection.tools.get(name)) is None:
+            return Task(state="failed", detail=_unknown(name, connection.tools))
+        self._prepare(connection, tool)
+        if self._may_be_a_task and not connection.is_stateless:
+            params["task"] = {}
+        again: Json = {}
+        while not self._cancelled.is_set():
+            self._is_at_work = True
+            self._sent.set()
+            self._replied.clear()
+            reply = await connection.request("tools/call", params | again, self._on_progress)
+            if task_id := task_id_in(reply):
+                return await self._follow(connection, task_id)
+            self._replied.set()
+            if reply.get("resultType") != "input_required":
+                return task_of(reply)
+            self._is_at_work = self._is_durable
+            if self._cancelled.is_set():
+                break
+            again = {"requestState": reply["requestState"]} if "requestState" in reply else {}
+            again["inputResponses"] = await responses_to(reply.get("inputRequests"), self.status)
+            await asyncio.sleep(0 if again["inputResponses"] else _ROUND_SECONDS)
+        raise NoAnswer("it was cancelled")
+
+    async def _resume(self, task_id: str) -> Task:
+        return await self._follow(await self._connect(), task_id)
+
+    async def _connect(self) -> Connection:
+        self._connection = await self._pool.take()
+        self._connection.on_form = self.status.ask
+        return self._connection
+
+    def _prepare(self, connection: Connection, tool: types.Tool) -> None:
+        self._may_be_a_task = connection.may_run_as_task(tool)
+        self._is_durable = fields(fields(tool.meta).get("countermand")).get("durable") is True
+        if process := connection.process:
+            ExitRecord(self._key).share(process.record)
+            if self._is_durable:
+                process.record.mark_durable()
+
+    async def _follow(self, connection: Connection, task_id: str) -> Task:
+        self.task = ServerTask(connection, task_id, self.status, self._settings.patience)
+        self._replied.set()
+        if self._cancelled.is_set():
+            self.task.cancel()
+        return await self.task.follow()
+
+    async def _on_progress(self, progress: float, total: float | None, message: str | None) -> None:
+        if self._connection:
+            self.status.progress(self._connection.scrubbed(progress_text(progress, total, message)))
+
+    async def _becomes_a_task(self) -> None:
+        if self._may_be_a_task:
+            await _first(self._work, self._replied.wait(), seconds=_TASK_SECONDS)
+
+    # Its end
+
+    async def _run(self) -> None:
+        is_reusable = False
+        try:
+            await _first(self._work, self._cancelled.wait())
+            if is_stopped := self._cancelled.is_set():
+                await self._stop()
+            await cancel_all([self._work])
+            end, why = self._answer(is_stopped)
+            is_reusable = end is not None and not is_stopped
+            if self._connection and (process := self._connection.process) and not is_reusable:
+                end = await self._end_process(process, end, why, is_stopped)
+            elif end is None and not is_stopped and not self.task and self._connection:
+                await self._connection.cancel_call()
+            self._conclude(end, why, is_stopped)
+        finally:
+            await cancel_all([self._work])
+            if self._connection:
+                (self._pool.give_back if is_reusable else self._pool.discard)(self._connection)
+
+    async def _stop(self) -> None:
+        """Tell the server, and wait for as long as evidence may come."""
+        self.status.stopping()
+        if self._work.done() or not self._is_at_work:
+            return
+        await self._becomes_a_task()  # Or else the task's id would be lost with the call.
+        if (connection := self._connection) is None or self._work.done():
+            await _first(self._work)
+            return
+        process, limit = connection.process, self._settings.cancel_timeout
+        if not self.task:
+            await connection.cancel_call()
+        if process:
+            if self.task:
+                await _first(self._work, self._killed.wait(), seconds=limit)
+            process.ask_to_exit()
+            limit = min(limit, _TASK_SECONDS) if self.task else limit
+            await _first(process.exited(), self._killed.wait(), seconds=limit)
+            await _first(self._work, seconds=_ROUND_SECONDS)
+        elif self.task:
+            await _first(self._work)
+        elif connection.is_stateless or self._is_read_only:
+            await _first(self._work, seconds=_ROUND_SECONDS)
+        else:
+            await _first(self._work, self._killed.wait(), seconds=limit)
+            if not self._work.done():
+                self.status.doubt("the cancel was sent, and the server has not answered the call")
+                await _first(self._work, seconds=_LISTEN_SECONDS)
+
+    def _answer(self, is_stopped: bool) -> tuple[Task | None, str]:
+        """The end that the server has shown, or else why there is none."""
+        error = None if self._work.cancelled() else self._work.exception()
+        if not self._work.cancelled() and error is None:
+            return self._work.result(), ""
+        why = "the call was cancelled, and MCP does not say whether a cancelled tool has stopped"
+        if error is not None and not is_stopped:
+            why = str(error) if isinstance(error, NoAnswer | ErrorReply) else describe(error)
+        is_shown = isinstance(error, ErrorReply) and (error.code == CANCELLED or not is_stopped)
+        return (_ended(why, is_stopped) if is_shown or not self._is_at_work else None), why
+
+    async def _end_process(
+        self, process: ServerProcess, end: Task | None, why: str, is_stopped: bool
+    ) -> Task | None:
+        killed = await process.end()
+        if end is None and process.gone:
+            end = _ended(why, is_stopped)
+            end.unclean = OUTLIVES if self._is_durable else None
+        if end and end.state == "canceled":
+            end.killed = killed
+        return end
+
+    def _conclude(self, end: Task | None, why: str, is_stopped: bool) -> None:
+        if end is None and self._is_read_only:
+            end = _ended(why, is_stopped)
+        if end is None:
+            self.status.doubt(why if is_stopped else f"{why}; the tool may be running still")
+        else:
+            self.status.end(end)
+
+
+def _ended(why: str, is_stopped: bool) -> Task:
+    return Task(state="canceled") if is_stopped else Task(state="failed", detail=why)
+
+
+def _unknown(name: str, tools: dict[str, types.Tool]) -> str:
+    near = difflib.get_close_matches(name, tools, 1)
+    advice = f"did you mean {near[0]}?" if near else f"it has: {clip(', '.join(tools), 500)}"
+    return f"the server has no tool {clip(name, 100)!r}; {advice}"
+
+
+async def _first(*waits: Awaitable[object], seconds: float | None = None) -> None:
+    """Wait for any of these. One that is a task already is left running."""
+    futures = [asyncio.ensure_future(each) for each in waits]
+    try:
+        await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for future, given in zip(futures, waits, strict=True):
+            if future is not given:
+                future.cancel()
