@@ -8,7 +8,7 @@ from mcp import types
 
 from countermand.client.run import Run
 from countermand.gateway.mcp.runs import DOOR
-from countermand.model.errors import TooLate, UsageError, clip
+from countermand.model.errors import TooLate, UsageError, clip, describe
 from countermand.model.messages import DECLINED
 from countermand.model.outcome import Outcome, Question
 
@@ -33,9 +33,9 @@ def requests(outcome: Outcome) -> types.InputRequests:
 async def take_all(run: Run, responses: Mapping[str, object], by: str) -> bool:
     """Take the responses to `requests` that are still wanted. False if any decided nothing."""
     taken = [
-        await take(run, question, response, by)
+        await take(run, question, _filled_form(question, responses[_key(question)]), by)
         for question in (await run.show()).questions
-        if isinstance(response := responses.get(_key(question)), types.ElicitResult)
+        if _key(question) in responses
     ]
     return all(taken)
 
@@ -54,6 +54,13 @@ async def take(run: Run, question: Question, response: types.ElicitResult, by: s
     with suppress(TooLate):  # The Outcome says what came first.
         await run.answer(value, to=question.name, by=by, question=question.text)
     return True
+
+
+def _filled_form(question: Question, response: object) -> types.ElicitResult:
+    try:
+        return types.ElicitResult.model_validate(response)
+    except ValueError as error:
+        raise UsageError(f"invalid response to {question.name}: {describe(error)}") from None
 
 
 def _key(question: Question) -> str:

@@ -20,7 +20,8 @@ _POLL_MS = 1000
 
 
 class Update(types.GetTaskRequestParams):
-    input_responses: types.InputResponses
+    input_responses: Json
+    """Read only under the keys that were asked for, since the others are to be ignored."""
 
 
 class Tasks:

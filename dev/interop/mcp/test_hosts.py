@@ -1,4 +1,4 @@
-"""Our MCP server under other people's hosts, under our own client, and under the official suite."""
+"""Our MCP server under other people's hosts, and under our own client."""
 
 import asyncio
 import json
