@@ -53,7 +53,8 @@ class Registry:
         self._feed = FeedReader(client, task_queue)
         self._live: defaultdict[str, dict[LiveWork, None]] = defaultdict(dict)
         """By the execution of each run whose cancel would reach it, and a step by its own name."""
-        self._entries: dict[str, tuple[FeedEntry, float]] = {}
+        self._entries: dict[str, tuple[str, float]] = {}
+        """The latest ones and their times, as JSON, which takes far less memory than a model."""
         self._bulk: list[BulkCancel] = []
 
     @contextlib.contextmanager
@@ -121,10 +122,10 @@ class Registry:
             self._bulk = [each for each in (*self._bulk, entry.bulk) if each.time > since]
             named = [work for works in self._live.values() for work in works]
         elif entry.execution is not None:
-            for name in [step_name(entry.execution, key) for key in entry.steps] or [
-                entry.execution
-            ]:
-                self._entries.setdefault(name, (entry, written))
+            kept = entry.model_dump_json(include={"reason", "stop_by"}), written
+            steps = [step_name(entry.execution, key) for key in entry.steps]
+            for name in steps or [entry.execution]:
+                self._entries.setdefault(name, kept)
                 named += self._live.get(name, ())
             while len(self._entries) > _REMEMBERED:
                 del self._entries[next(iter(self._entries))]
@@ -136,16 +137,20 @@ class Registry:
     def _heard(self, work: LiveWork) -> KnownCancel | None:
         lineage = work.lineage
         if work.step is not None and work.step in self._entries:
-            entry, written = self._entries[work.step]
+            entry, written = self._entry(work.step)
             cancel = AncestorCancel(reason=entry.reason, stop_by=written, time=written)
             return KnownCancel(cancel, is_bulk=False, is_own=True)
         for run in reversed(lineage.runs):
             if run.execution in self._entries:
-                return _heard(lineage, run, *self._entries[run.execution])
+                return _heard(lineage, run, *self._entry(run.execution))
         if lineage.reaches_root and (bulk := self.bulk_cancel_of(lineage.root)):
             entry = FeedEntry(reason=bulk.reason, bulk=bulk)
             return _heard(lineage, lineage.runs[0], entry, bulk.time)
         return None
+
+    def _entry(self, name: str) -> tuple[FeedEntry, float]:
+        text, written = self._entries[name]
+        return FeedEntry.model_validate_json(text), written
 
 
 def step_name(execution: str, key: str) -> str:
