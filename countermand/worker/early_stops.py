@@ -6,7 +6,8 @@ in place of asking the agent again.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
 
 from countermand.agents.base import Agent
 from countermand.model.calls import ENDED, Call, Report
@@ -14,11 +15,14 @@ from countermand.model.messages import Job
 from countermand.worker.tracing import traced
 
 _KEPT = 60.0
-"""For how long a stop that is over waits to be claimed."""
+"""For how long a stop waits to be claimed, once its own time is up."""
 
 
 class _Stop:
-    def __init__(self, agent: Agent, call: Call, seconds: float) -> None:
+    def __init__(
+        self, agent: Agent, call: Call, seconds: float, forget: Callable[[], object]
+    ) -> None:
+        self.expiry = asyncio.get_running_loop().call_later(seconds + _KEPT, forget)
         self.reports: list[Report] = []
         self.changed = asyncio.Event()
         self.task = asyncio.create_task(self._run(agent, call, seconds))
@@ -40,15 +44,14 @@ class EarlyStops:
     def begin(self, agent: Agent, call: Call, seconds: float) -> None:
         if (name := (call.key, call.task_id)) in self._stops or name in self._claimed:
             return
-        stop = self._stops[name] = _Stop(agent, call, seconds)
-        later = asyncio.get_running_loop().call_later
-        stop.task.add_done_callback(lambda _: later(_KEPT, self._stops.pop, name, None))
+        self._stops[name] = _Stop(agent, call, seconds, forget=partial(self._stops.pop, name))
 
     async def stop(self, agent: Agent, call: Call) -> AsyncGenerator[Report, None]:
         """What `agent.stop(call)` gives."""
         name = (call.key, call.task_id)
         self._claimed[name] = self._claimed.get(name, 0) + 1
-        early = self._stops.pop(name, None)
+        if early := self._stops.pop(name, None):
+            early.expiry.cancel()
         try:
             while early is not None and (early.reports or not early.task.done()):
                 if not early.reports:
