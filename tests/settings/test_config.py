@@ -32,7 +32,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
     [
         (b"agents:\n  a:\n    a2a: http://h\n    tokn_env: X\n", ":4: agents.a.tokn_env: there"),
         (b"agents:\n  a: {a2a: ftp://h}\n", ":2: agents.a.a2a: must be an http"),
-        (b"agents:\n  a: http://h\n", ":2: agents.a: give either"),
+        (b"agents:\n  a: http://h\n", ":2: agents.a: give one of"),
         (b"agents:\n  a: {a2a: 'http://h'}\n  a: {acp: [x]}\n", ":3: the key 'a' is given twice"),
         (b"agents:\n\ta: {}\n", ":2: "),
         (b"agents: [a]\n", ":1: agents: "),
