@@ -123,6 +123,7 @@ async def test_it_misses_no_run_and_outlives_its_caller_with_no_worker_up(fleet,
 
 
 @pytest.mark.parametrize("feed_fault", ["dead"])
+@pytest.mark.heavy
 async def test_a_blocked_run_does_no_work_until_the_block_is_lifted(fleet, agent, book):
     await fleet.serve(errand)
     client = await fleet.client()

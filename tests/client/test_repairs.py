@@ -150,6 +150,7 @@ async def test_an_unconfirmed_child_that_finishes_later_is_recorded_and_undone(f
     assert outcome.artifacts[0].text == book.undos["far"].result.text == whole
 
 
+@pytest.mark.heavy
 async def test_the_record_of_an_unclean_run_outlasts_the_run(fleet, book):
     from temporalio.api.common.v1 import WorkflowExecution
     from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest

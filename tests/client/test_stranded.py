@@ -54,6 +54,7 @@ async def run(fleet, agent, book):
 
 
 @pytest.mark.parametrize("door", ["client", "temporal"])
+@pytest.mark.heavy
 async def test_its_agents_and_steps_stop_and_one_command_runs_its_undos(
     fleet, agent, book, run, door
 ):

@@ -2,9 +2,12 @@ import asyncio
 import json
 import sys
 
+import pytest
+
 from tests.gateway.harness import message, result
 
 
+@pytest.mark.heavy
 async def test_dev_serves_fanout_over_a2a_once_the_config_says_so(site, fleet, agent, tmp_path):
     site.config["fanout"] = "yes"
     ports = ("--port", 0, "--temporal-port", 0, "--ui-port", 0)

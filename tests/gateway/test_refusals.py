@@ -3,6 +3,7 @@ import json
 import re
 import socket
 
+import pytest
 from temporalio.service import RetryConfig
 
 from countermand import connect
@@ -128,6 +129,7 @@ async def test_a_gateway_that_stops_ends_its_streams_and_no_run(site, fleet):
     assert state(await site.caller("interview").send("red", taskId=id)) == "input_required"
 
 
+@pytest.mark.heavy
 async def test_it_starts_with_temporal_down_and_answers_503(site):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))

@@ -1,6 +1,8 @@
 import asyncio
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from countermand.testing import Behaviour
 from tests.gateway import delegations
 from tests.gateway.harness import message, ours, result, said, state
@@ -185,6 +187,7 @@ async def test_with_several_questions_open_an_answer_must_name_its_own(site):
     assert result(await panel.send("green", taskId=task["id"])) == ["green", "plum"]
 
 
+@pytest.mark.heavy
 async def test_a_list_has_pages_and_filters(site):
     interview = await site.agent("interview")
     tasks = await asyncio.gather(*(interview.send("hi", contextId=c) for c in "aaab'"))

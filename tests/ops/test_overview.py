@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from countermand import Saga, delegation
 from countermand.testing import Behaviour
 from tests.support.fleet import eventually, shown
@@ -83,6 +85,7 @@ async def test_the_audit_has_every_door_each_answer_each_undo_and_each_repair(fl
     assert "by shop through client" in text and "█" in text
 
 
+@pytest.mark.heavy
 async def test_ls_filters_with_the_workers_down(fleet, agent, book):
     async def listed(**filters):
         runs = await (await fleet.client()).runs(**filters, limit=10_000)
@@ -128,6 +131,7 @@ async def test_ls_filters_with_the_workers_down(fleet, agent, book):
     assert dirty.id in done.out and mended.id not in done.out and open_.id not in done.out
 
 
+@pytest.mark.heavy
 async def test_doctor_names_what_is_wrong_and_passes_once_it_is_right(fleet, agent):
     async def failures():
         done = await fleet.cli("doctor", "--json")

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 import httpx
+import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from ruamel.yaml import YAML
 from starlette.applications import Starlette
@@ -29,6 +30,7 @@ async def scrape(address):
     return totals, text
 
 
+@pytest.mark.heavy
 async def test_metrics_count_each_thing_once_and_the_alerts_name_real_ones(fleet, agent, bank):
     agent.behaviour = Behaviour(chunks=1, then="wait")
     agent.when = {"deaf": Behaviour(pace=0.2, usd="0.5", tokens=2, then="run", on_cancel="silence")}

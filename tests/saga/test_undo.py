@@ -94,6 +94,7 @@ async def test_a_cancel_does_not_interrupt_the_undos_of_a_failure(fleet, book):
     assert (outcome.state, outcome.clean) == ("failed", True) and outcome.late_cancel
 
 
+@pytest.mark.heavy
 async def test_a_step_that_outlasts_the_grace_is_unknown_then_undone(fleet, book):
     book.hold("+slow")
     run = await fleet.start(slow, grace=1)

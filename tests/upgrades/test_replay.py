@@ -95,6 +95,7 @@ async def test_a_follow_up_needs_the_undo_that_it_still_owes(fleet, agent, monke
     assert problem == "pay may need its undo 'refund', which these modules lack"
 
 
+@pytest.mark.heavy
 async def test_the_command_fails_on_a_breaking_change_and_calls_nothing(
     fleet, booking, agent, tmp_path
 ):

@@ -33,6 +33,7 @@ async def nest(saga: Saga, name: str) -> None:
     await saga.delegate(order, name, adopt=True)
 
 
+@pytest.mark.heavy
 async def test_a_cancel_that_races_a_commit_a_completion_or_a_fallback(fleet, agent, book):
     agent.behaviour, agent.when = Behaviour(then="wait"), {"after": Behaviour(pace=0.1)}
     await fleet.serve(nest)

@@ -58,6 +58,7 @@ async def secret(saga: Saga, word: str) -> bool:
 
 
 @pytest.mark.parametrize("where", ["client", "worker"])
+@pytest.mark.heavy
 async def test_the_plugin_keeps_a_codec_interceptors_and_workflows(fleet, agent, book, where):
     plugins = {where: [CountermandPlugin(config=fleet.config_file)]}
     converter = dataclasses.replace(DataConverter.default, payload_codec=Scrambler())
@@ -95,6 +96,7 @@ async def test_the_plugin_keeps_a_codec_interceptors_and_workflows(fleet, agent,
     assert (await fleet.cli("show", run.id, "--config", coded, "--json")).json["clean"]
 
 
+@pytest.mark.heavy
 async def test_commands_use_the_plugins_in_the_modules_that_they_serve(fleet):
     module, id = "tests.worker.with_plugin", f"{fleet.queue}-1"
     done = await fleet.cli("run", f"{module}:inflating", "--input", '"hush"', "--id", id, "--json")

@@ -14,6 +14,7 @@ SERVED = "tests.support.served"
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.heavy
 async def test_ending_a_worker_cancels_no_task_and_another_picks_up_the_watch(
     fleet, agent, bank, how
 ):
@@ -35,6 +36,7 @@ async def test_ending_a_worker_cancels_no_task_and_another_picks_up_the_watch(
     ]
 
 
+@pytest.mark.heavy
 async def test_a_cancel_reaches_agents_whose_worker_was_killed(fleet, agent, bank):
     agent.behaviour = Behaviour(then="wait")
     first = await fleet.spawn(SERVED)

@@ -13,6 +13,7 @@ def agno(**plan):
     return pair(Behaviour(**plan), dialect="agno")
 
 
+@pytest.mark.heavy
 async def test_an_agno_run_is_lost_with_its_worker_and_its_text_is_kept(fleet, book):
     waiting = Behaviour(then="wait")
     async with (

@@ -10,6 +10,7 @@ from tests.agents.a2a.driver import Worker, new_call, pair
 from tests.support.fleet import shown, stops
 
 
+@pytest.mark.heavy
 async def test_a_killed_workers_send_is_found_or_reported_and_never_silently_repeated(fleet, book):
     unlisted = Behaviour(reply="never", then="wait", listed_after=3600)
     async with AsyncExitStack() as stack:

@@ -90,6 +90,7 @@ async def test_a_permission_goes_to_a_person(fleet, hire, tmp_path):
     assert (await run.outcome()).result == "[no][yes]"
 
 
+@pytest.mark.heavy
 async def test_a_killed_worker_leaves_no_process_and_the_undo_runs(fleet, hire, tmp_path):
     coder = hire("--stubborn", "daemon:scribbles", "hang")
     owner = await fleet.spawn(PLAYS)
@@ -107,6 +108,7 @@ async def test_a_killed_worker_leaves_no_process_and_the_undo_runs(fleet, hire, 
     assert len(coder.received("session/prompt")) == 1
 
 
+@pytest.mark.heavy
 async def test_a_worker_lost_with_its_host_is_unconfirmed(fleet, hire, tmp_path):
     coder = hire("say:half", "hang")
     (elsewhere := tmp_path / "elsewhere").mkdir()

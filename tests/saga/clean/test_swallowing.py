@@ -20,6 +20,7 @@ async def stubborn(saga: Saga, call: str) -> None:
 
 
 @pytest.mark.parametrize("call", ["delegate", "sleep"])
+@pytest.mark.heavy
 async def test_the_worker_goes_on_and_ends_on_sigterm(fleet, agent, call):
     agent.when = {"again": Behaviour(then="wait")}
     worker = await fleet.spawn(__name__)

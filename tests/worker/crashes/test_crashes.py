@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from temporalio import workflow
 from temporalio.worker import Interceptor, WorkflowInboundInterceptor, WorkflowOutboundInterceptor
 
@@ -15,6 +16,7 @@ from tests.support.steps import ask, do
 ORDER = Order(email="a@example.com", flight="out", stay="two nights", price=120)
 
 
+@pytest.mark.heavy
 async def test_workers_killed_after_the_charge_and_after_the_refund_make_one_of_each(fleet, bank):
     async def die_once_the_bank_has_done(kind, worker):
         await eventually(lambda: kind in [done for done, _ in bank.log])

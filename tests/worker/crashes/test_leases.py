@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from countermand import Saga, delegation
 from countermand.testing import Behaviour
 from countermand.worker import leases
@@ -29,6 +31,7 @@ async def leased(fleet, name):
     return run
 
 
+@pytest.mark.heavy
 async def test_a_dead_workers_waiting_runs_are_taken_over(fleet, agent):
     agent.behaviour = Behaviour(then="wait")
     worker = await fleet.spawn(__name__)
