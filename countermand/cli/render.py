@@ -56,10 +56,14 @@ def print_outcome(outcome: Outcome) -> None:
 
 def _grow(tree: Tree, scope: Outcome | Child) -> None:
     for step in scope.steps:
-        tree.add(line(step.name, "step", step.effect, detail=step.detail))
+        tree.add(line(step.name, "step", step.effect, detail=_located(step.detail, step.error_at)))
     for child in scope.children:
         words = (child.kind, child.state, child.stop, child.effect)
-        _grow(tree.add(line(child.name, *words, detail=child.detail)), child)
+        _grow(tree.add(line(child.name, *words, detail=_located(child.detail, child.error_at))), child)
+
+
+def _located(text: str | None, place: str | None) -> str | None:
+    return f"{place}: {text}" if text and place else text
 
 
 def _facts(outcome: Outcome) -> list[tuple[str, str | None]]:
@@ -78,7 +82,7 @@ def _facts(outcome: Outcome) -> list[tuple[str, str | None]]:
     return [
         ("reason", why(reason) if reason else None),
         ("labels", ", ".join(f"{key}={value}" for key, value in (outcome.labels or {}).items())),
-        ("error", outcome.error),
+        ("error", _located(outcome.error, outcome.error_at)),
         *(("warning", warning) for warning in outcome.warnings or ()),
         ("too late", why(outcome.late_cancel) if outcome.late_cancel else None),
         ("result", result and clip(result)),

@@ -29,6 +29,7 @@ from countermand.model.messages import (
     Handover,
     Notice,
 )
+from countermand.model.tracebacks import place_in
 from countermand.model.values import portable
 from countermand.settings.converter import store_failure
 
@@ -228,6 +229,8 @@ class History:
         elif failed.cause != causes.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND:
             why = failed.failure.cause.message or failed.failure.message
             self.failure = clip(" ".join(why.split()), 400) or "no reason was given"
+            if place := place_in(failed.failure.stack_trace):
+                self.failure += f" (at {place})"
 
     async def _signaled(self, event: HistoryEvent) -> list[Event]:
         signal = event.workflow_execution_signaled_event_attributes

@@ -34,6 +34,8 @@ class Entry(Record):
     """The id of the one run that may stop and undo it."""
     phase: Phase = "queued"
     error: str | None = None
+    error_at: str | None = None
+    """The file and line of the user's code that raised it."""
     spend: Spend | None = None
     attempts: dict[int, AttemptSpend] = Field(default_factory=dict)
     """For a step, by number: the attempts that have reported. `spend` is their sum."""
@@ -44,6 +46,8 @@ class Entry(Record):
     undo_attempts: int = UNDO_ATTEMPTS
     irreversible: bool = False
     wait_for_clean: bool = False
+    independent: bool = False
+    """Its undo may run beside that of another entry which says so too."""
     on_cancel: OnCancel = "cancel"
     interrupt: bool = False
     """A cancel ends this step's attempt at once."""
@@ -52,6 +56,8 @@ class Entry(Record):
     """A child delegation in a race or a quorum that it has not won. It counts as adopted."""
     contest: bool = False
     """A race or a quorum."""
+    limit: int | None = None
+    """How many members of a group may run at once."""
     timeout: float | None = None
     host: Label | None = None
     input: Any = None
@@ -128,6 +134,7 @@ class Entry(Record):
     warnings: list[str] = Field(default_factory=list)
     stranded: list[str] = Field(default_factory=list)
     """The runs in its tree whose workflow task fails. Only a reader of history can know."""
+    principal: str | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     verdict: Verdict | None = None
     cause: Reason | None = None

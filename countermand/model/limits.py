@@ -6,6 +6,8 @@ LIVE = 1500
 """Steps and children under way at once in one workflow. Temporal wedges at 2,000."""
 MEMBERS = 10_000
 """Members of one gather, race or quorum."""
+UNDOS = 20
+"""Undos that one wind-down runs at once."""
 DEPTH = 32
 """Levels of child delegations below the root."""
 NAME_LENGTH = 100

@@ -25,6 +25,7 @@ class Step(Record):
     name: str
     effect: str
     detail: str | None = _optional()
+    error_at: str | None = _optional()
 
 
 class Child(Record):
@@ -41,6 +42,7 @@ class Child(Record):
     """What became of an agent's work, if it was given an undo."""
     reason: Reason | None = _optional()
     spend: Spend | None = _optional()
+    error_at: str | None = _optional()
 
 
 class Timing(Record):
@@ -79,6 +81,8 @@ class Outcome(Record):
     reason: Reason | None = None
     result: Any = None
     error: str | None = None
+    error_at: str | None = _optional()
+    """The file and line, if the delegation's own code raised the error."""
     late_cancel: Reason | None = None
     artifacts: list[Artifact] = Field(default_factory=list)
     steps: list[Step] = Field(default_factory=list)
@@ -140,6 +144,7 @@ def outcome_of(ledger: Ledger) -> Outcome:
         reason=root.reason,
         result=root.result,
         error=root.error,
+        error_at=root.error_at,
         late_cancel=root.late_cancel,
         artifacts=[
             artifact
@@ -233,6 +238,7 @@ def _scope(ledger: Ledger, scope: Entry) -> tuple[list[Step], list[Child]]:
                     name=entry.name,
                     effect=entry_status.effect(entry),
                     detail=entry_status.detail(entry),
+                    error_at=entry.error_at,
                 )
             )
         elif entry.kind != "question":
@@ -259,6 +265,7 @@ def _child(ledger: Ledger, entry: Entry) -> Child:
         effect=entry_status.effect(entry) if entry.undo or entry.resolved is not None else None,
         reason=entry.cause or (entry.reason if stop or entry.live else None),
         spend=spent if spent != Spend() else None,
+        error_at=entry.error_at,
     )
 
 

@@ -5,12 +5,14 @@ about every such subtree. The subtree may be a whole run, a race's loser or one 
 the caller may be the run itself or whoever takes over after it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from countermand.model.entry import Entry
 from countermand.model.entry_status import effect, is_unclean
 from countermand.model.ledger import Ledger
 from countermand.model.states import HAPPENED
+from countermand.model.undo_order import UndosAhead
 from countermand.model.values import Reason
 
 LEAST_GRACE = 1.0
@@ -54,26 +56,51 @@ def can_be_adopted(child: Entry) -> bool:
     return child.verdict == "completed" and child.settled_at is not None and child.committed is None
 
 
-def plan(ledger: Ledger, now: float) -> Plan:
-    """Decide what comes next, and note in the ledger that it has been decided."""
+def plan(ledger: Ledger, now: float, may_overlap: Callable[[], bool] = lambda: True) -> Plan:
+    """Decide what comes next, and note in the ledger that it has been decided.
+
+    `may_overlap` is asked whenever an undo could go ahead of another.
+    """
     result = Plan()
     for top in list(ledger.unwinding.values()):
-        if ledger.top(top) is not top or not _advance(ledger, top, now, result):
+        goes_on = ledger.top(top) is top and (
+            _stop_all(ledger, top, now, result) or _undo_next(ledger, top, may_overlap, result)
+        )
+        if not goes_on:
             ledger.unwinding.pop(top.key, None)
             ledger.revision += 1  # A gather or a race may be waiting for this.
     return result
 
 
-def _advance(ledger: Ledger, top: Entry, now: float, result: Plan) -> bool:
-    """Take one subtree a move further. False once it has settled."""
-    entries = [entry for entry in ledger.subtree(top) if ledger.owns(entry)]
-    awaited = [entry for entry in entries if _stopping(ledger, entry, now, result)]
+def _owned(ledger: Ledger, top: Entry) -> list[Entry]:
+    return [entry for entry in ledger.subtree(top) if ledger.owns(entry)]
+
+
+def _stop_all(ledger: Ledger, top: Entry, now: float, result: Plan) -> bool:
+    """See to the stopping of one subtree. True while its undos must wait for that."""
+    awaited = [entry for entry in _owned(ledger, top) if _stopping(ledger, entry, now, result)]
     if top is ledger.root and top.stopped_at is None and not any(e.live for e in awaited):
         ledger.change(top, stopped_at=now)
-    if awaited or any(entry.undo_state == "running" for entry in entries):
-        return True
-    barrier = commit_barrier(ledger) if top is ledger.root else None
+    return bool(awaited)
+
+
+def _undo_next(ledger: Ledger, top: Entry, may_overlap: Callable[[], bool], result: Plan) -> bool:
+    """Begin the undos whose turn has come. False once none is running."""
+    entries, ahead = _owned(ledger, top), UndosAhead(ledger)
+    for entry in entries:
+        if entry.undo_state == "running":
+            ahead.add(entry)
+    # After a commit, whether an undo may run at all depends on how the later ones have ended.
+    committed = top is ledger.root and top.committed is not None
+    barrier = commit_barrier(ledger) if committed else None
     for entry in sorted(filter(owes_undo, entries), key=lambda each: each.order, reverse=True):
+        if ahead.is_full or (ahead and committed):
+            break
+        if ahead.hold_up(entry):
+            ahead.add(entry)
+            continue
+        if ahead and not may_overlap():
+            break
         held = (
             entry.behind_commit
             or (barrier is not None and entry.order <= barrier)
@@ -84,8 +111,8 @@ def _advance(ledger: Ledger, top: Entry, now: float, result: Plan) -> bool:
         else:
             ledger.change(entry, undo_state="running")
             result.undo.append(entry)
-            return True
-    return False
+            ahead.add(entry)
+    return bool(ahead)
 
 
 def _stopping(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:

@@ -39,6 +39,7 @@ R4 = TypeVar("R4")
 class _UndoOptions(TypedDict, total=False):
     name: str | None
     wait_for_clean: bool
+    independent: bool
     timeout: Duration | None
     undo_timeout: Duration | None
     undo_attempts: int | None
@@ -58,6 +59,7 @@ class _DeclaredOptions(TypedDict, total=False):
     result_key: str | None
     irreversible: bool
     wait_for_clean: bool
+    independent: bool
     on_cancel: OnStepCancel
     timeout: Duration | None
     undo_timeout: Duration | None

@@ -25,6 +25,7 @@ from countermand.model import limits, names
 from countermand.model.calls import OnStepCancel
 from countermand.model.entry import Entry
 from countermand.model.messages import StepHeader
+from countermand.model.tracebacks import place_in
 from countermand.saga import legacy
 from countermand.saga.scheduler import explain
 from countermand.saga.state import RunState
@@ -117,6 +118,8 @@ class Attempts:
             ledger.move(entry, "unsent", error=cause.message)
         else:
             ledger.move(entry, "failed", error=explain(error), unseen=entry.unseen or unseen)
+            if isinstance(cause, ApplicationError) and cause.failure is not None:
+                ledger.change(entry, error_at=place_in(cause.failure.stack_trace))
         return cause
 
 

@@ -123,7 +123,7 @@ class Loop(Scheduler):
         self._seen = revision if not self._inbox else -1
         if self.paused or self.frozen:
             return None
-        plan = winddown.plan(self.ledger, now)
+        plan = winddown.plan(self.ledger, now, may_overlap=legacy.is_current)
         for entry in plan.tell:
             if entry.kind == "agent":
                 self.agents.stop(entry)

@@ -1,14 +1,16 @@
 """Runs the user's code in a scope: the whole delegation, or a branch of it."""
 
 import asyncio
+import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from temporalio import workflow
 
 from countermand.model.entry import Entry
-from countermand.model.errors import CountermandError, describe
+from countermand.model.errors import CountermandError, WorkFailed, describe
 from countermand.model.messages import SUPERSEDED
+from countermand.model.tracebacks import place_in
 from countermand.model.values import Reason
 from countermand.saga.scopes import current, in_library
 from countermand.saga.state import RunState
@@ -47,6 +49,8 @@ def run_code(
         error = None if task.cancelled() else task.exception()
         if error is not None and not isinstance(error, CountermandError):
             workflow.logger.warning("delegation code raised an exception", exc_info=error)
+        if error is not None and not isinstance(error, WorkFailed):
+            ledger.change(scope, error_at=_place_of(error))
         if scope.reason is not None:
             ledger.move(scope, "canceled", error=scope.error or (error and describe(error)))
         elif task.cancelled():
@@ -60,6 +64,12 @@ def run_code(
     ledger.move(scope, "running")
     task = run.scopes.tasks[scope.key] = run.follow(main(), done)
     run.stoppers[scope.key] = task.cancel
+
+
+def _place_of(error: BaseException) -> str | None:
+    """No source file is read, which workflow code may not do."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return place_in("\n".join(f'File "{f.f_code.co_filename}", line {n}' for f, n in frames))
 
 
 class BranchWork(Work[T]):

@@ -42,6 +42,8 @@ class GroupWork(Work[T]):
         if contest and not (isinstance(need, int) and 1 <= need <= len(members)):
             raise UsageError(f"{call}() cannot get {need!r} results from {len(members)} members")
         super().__init__(run, None, call, kind="group", target=call, contest=contest)
+        if limit is not None:
+            self._fields["limit"] = limit
         self._members = members
         self._need = need
         self._limit = limit or len(members)

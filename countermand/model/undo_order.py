@@ -1,0 +1,53 @@
+"""Which undos must wait for which.
+
+Undos run latest first, one at a time. Two may run side by side only if their work did: it is in
+different members of one gather, race or quorum. Or the code has declared both `independent`.
+"""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+from countermand.model import limits
+from countermand.model.entry import Entry
+from countermand.model.ledger import Ledger
+
+
+class UndosAhead:
+    """The undos that are running, or that are due before the one that is asked about."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._count = 0
+        self._all: defaultdict[str, set[str]] = defaultdict(set)
+        """By the key of an entry: its children that have such an undo at or below them."""
+        self._dependent: defaultdict[str, set[str]] = defaultdict(set)
+        """The same, less the undos that are declared independent."""
+        self._running: Counter[str] = Counter()
+        """By the key of an entry: how many run below it."""
+
+    def __bool__(self) -> bool:
+        return self._count > 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._running[self._ledger.root.key] >= limits.UNDOS
+
+    def add(self, entry: Entry) -> None:
+        self._count += 1
+        for below, above in pairwise((entry, *self._ledger.ancestors(entry))):
+            self._all[above.key].add(below.key)
+            self._running[above.key] += entry.undo_state == "running"
+            if not entry.independent:
+                self._dependent[above.key].add(below.key)
+
+    def hold_up(self, entry: Entry) -> bool:
+        """Whether the undo of `entry` must wait for any of them."""
+        if entry.wait_for_clean:
+            return bool(self)
+        ahead = self._dependent if entry.independent else self._all
+        for below, above in pairwise((entry, *self._ledger.ancestors(entry))):
+            if above.kind != "group" and not ahead[above.key] <= {below.key}:
+                return True
+            if above.limit is not None and self._running[above.key] >= above.limit:
+                return True
+        return False
