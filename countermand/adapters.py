@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from countermand.agents.user_credentials import UserCredentials
 from countermand.model.values import Money, Part, portable
 
 __all__ = ["Adapter", "NoEvidence", "NotStarted", "Part", "Request", "Task"]
@@ -87,11 +88,20 @@ class Adapter(ABC):
     local: ClassVar[bool] = False
     """Its tasks live in this object, so only this worker can read, answer and cancel them."""
 
+    _user: UserCredentials | None = None
+
     class Settings(BaseModel):
         """What the config gives under `kind`."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
+
+    async def credentials(self) -> dict[str, str]:
+        """What the agent's `credentials` function gives now, for the user that this object serves.
+
+        It is empty if the config names none. Otherwise each user has an object of their own.
+        """
+        return await self._user.get() if self._user else {}
 
     @abstractmethod
     async def start(self, request: Request) -> str:

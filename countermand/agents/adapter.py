@@ -17,6 +17,7 @@ from countermand.agents.following import LAG_SECONDS, Follower
 from countermand.agents.remote import Piece, Remote, Update, within
 from countermand.agents.settings import AdapterSettings
 from countermand.agents.stopping import Stopper
+from countermand.agents.user_credentials import NoCredentials
 from countermand.model.calls import ENDED, Call, Report
 from countermand.model.errors import clip, describe
 from countermand.model.values import Part, Spend
@@ -85,7 +86,7 @@ class AdapterCalls(Remote):
 
     def __init__(self, adapter: Adapter, settings: AdapterSettings) -> None:
         super().__init__(settings)
-        self._adapter = adapter
+        self._adapter, adapter._user = adapter, settings.user
         self._loop: asyncio.AbstractEventLoop | None = None
         self.streams, self.can_kill = self.has("stream"), self.has("kill")
         self._secrets = [*filter(None, (_secret(*field) for field in adapter.settings))]
@@ -161,8 +162,10 @@ class AdapterCalls(Remote):
         return await (within(self.settings.timeout, result, what) if timed else result)
 
     def _error(self, name: str, error: BaseException) -> AgentError:
+        if isinstance(error, NoCredentials):
+            return AgentError("not authorized", str(error), retry_in=0)
         said = str(error) if isinstance(error, NotStarted | NoEvidence) else describe(error)
-        for secret in self._secrets:
+        for secret in (*self._secrets, *self.settings.user.secrets):
             said = said.replace(secret, "[secret]")
         if isinstance(error, NotStarted) and name in ("start", "answer"):
             return AgentError("rejected", said, retry_in=error.retry_after)

@@ -2,13 +2,14 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
+from countermand.agents.user_credentials import CredentialSettings
 from countermand.model.durations import Seconds
 from countermand.model.limits import SOURCE_BYTES
 
 
-class RemoteSettings(BaseModel):
+class RemoteSettings(CredentialSettings):
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
     lost_send: Literal["look-up", "resend"] = "look-up"

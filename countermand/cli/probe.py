@@ -34,6 +34,9 @@ def probe(
         str, typer.Option(metavar="D", help="Cancel at the first output, or after this long.")
     ] = "10s",
     grace: Annotated[str, typer.Option(metavar="D", help="How long it gets to stop.")] = "30s",
+    principal: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose credentials to use, if users differ.")
+    ] = None,
     config: options.ConfigFile = None,
     json: options.Json = False,
 ) -> None:
@@ -51,13 +54,14 @@ def probe(
         from countermand.agents.a2a.probe import probe
         from countermand.agents.mcp.settings import MCPSettings
         from countermand.model.errors import UsageError
+        from countermand.model.values import Identity
 
         limits = options.duration("--wait", wait), options.duration("--grace", grace)
         if not limits[1]:
             raise UsageError("--grace leaves no time to send the cancel; give one such as 30s")
         if message is not None and not message.strip():
             raise UsageError("--message is empty; give the agent something to do")
-        settings = _settings(agent, config)
+        settings = _settings(agent, config).acting_for(Identity(principal=principal), agent)
         loop, interrupted = asyncio.get_running_loop(), asyncio.Event()
         signals = signal.SIGINT, signal.SIGTERM
 

@@ -59,7 +59,9 @@ def _grow(tree: Tree, scope: Outcome | Child) -> None:
         tree.add(line(step.name, "step", step.effect, detail=_located(step.detail, step.error_at)))
     for child in scope.children:
         words = (child.kind, child.state, child.stop, child.effect)
-        _grow(tree.add(line(child.name, *words, detail=_located(child.detail, child.error_at))), child)
+        _grow(
+            tree.add(line(child.name, *words, detail=_located(child.detail, child.error_at))), child
+        )
 
 
 def _located(text: str | None, place: str | None) -> str | None:

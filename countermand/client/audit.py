@@ -8,6 +8,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from countermand.client import continued
 from countermand.client.history import History, kind, time_of
 from countermand.client.rpc import follow_up_id, is_gone
 from countermand.model import names
@@ -45,7 +46,8 @@ class Audit(Record):
 
 async def audit(client: Client, run: str) -> Audit:
     lines: list[Line] = []
-    await _Reader(client, History(client, run), "", lines).read()
+    first = await continued.earliest(client, await client.get_workflow_handle(run).describe())
+    await _Reader(client, History(client, run, first), "", lines).read()
     lines.sort(key=lambda line: line.time)
     return Audit(id=run, lines=lines, waterfall=_waterfall(lines))
 
@@ -98,6 +100,8 @@ class _Reader:
         history, time, details = self._history, time_of(record), getattr(record, kind(record))
         following = history.run.startswith(names.FOLLOW_UP)
         match kind(record).removesuffix("_event_attributes"):
+            case "workflow_execution_started" if history.number:
+                self._add(time, "continued")
             case "workflow_execution_started" if following:
                 self._add(time, "follow-up", text="took over")
             case "workflow_execution_completed" if following:

@@ -11,7 +11,7 @@ from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from countermand.client import bulk, listing, namespace, orphans
+from countermand.client import bulk, continued, listing, namespace, orphans
 from countermand.client.connection import Connection
 from countermand.client.history import History
 from countermand.client.rpc import check_id, translated
@@ -20,6 +20,7 @@ from countermand.model import names
 from countermand.model.bulk import BulkCancel
 from countermand.model.durations import Duration, seconds
 from countermand.model.errors import ConfigError, Unavailable, UsageError, clip, describe
+from countermand.model.markdown import start_summary
 from countermand.model.messages import CLIENT_REQUESTED, CancelRequest, Claim, Options
 from countermand.model.values import Budget
 from countermand.saga import visibility
@@ -218,16 +219,24 @@ class Client(Connection):
             id_conflict_policy=WorkflowIDConflictPolicy.FAIL,
             memo={**memo, names.OPTIONS: options.plain()},
             search_attributes=attributes if await self.searchable() else None,
+            static_summary=start_summary(name, options),
         )
 
     async def _check_same(self, id: str, name: str, value: Any) -> None:
-        events = self.temporal.get_workflow_handle(id).fetch_history_events(page_size=1)
+        latest = await self.temporal.get_workflow_handle(id).describe()
+        handle = self.temporal.get_workflow_handle(
+            id, run_id=await continued.earliest(self.temporal, latest)
+        )
+        events = handle.fetch_history_events(page_size=1)
         started = (await anext(events)).workflow_execution_started_event_attributes
         if started.workflow_type.name == names.WITHDRAWN:
             return
         history = History(self.temporal, id)
         first = [await history.decode(payload) for payload in started.input.payloads] or [None]
-        if started.workflow_type.name != name or to_jsonable_python(first) != [value]:
+        is_gone = names.CONTINUED in started.memo.fields  # The first input is past retention.
+        if started.workflow_type.name != name or not (
+            is_gone or to_jsonable_python(first) == [value]
+        ):
             differs = "other input" if started.workflow_type.name == name else "another delegation"
             raise UsageError(f"the id {id!r} was already used for {differs}; choose a new id")
 
@@ -238,7 +247,7 @@ class Client(Connection):
         if run.close_time is None and recorded == options.plain() and options.supersede:
             claim = Claim(
                 run=id,
-                started=run.start_time.timestamp(),
+                started=(await continued.first_start(run)).timestamp(),
                 delegation=name,
                 principal=options.principal,
                 key=options.supersede,

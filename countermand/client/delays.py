@@ -14,6 +14,8 @@ from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.converter import ActivitySerializationContext
 
+from countermand.client import rpc
+from countermand.client.read_tree import RunTree
 from countermand.model import names
 from countermand.model.errors import clip, describe
 from countermand.model.ledger import Ledger
@@ -40,16 +42,28 @@ def may_need_attention(run: WorkflowExecutionDescription) -> bool:
     )
 
 
+async def in_tree(client: Client, tree: RunTree) -> list[str]:
+    """What holds up any workflow of an open tree."""
+
+    async def of(run: str) -> list[Delay]:
+        now = await rpc.describe(client, run, tree.executions[run])
+        return await delays(client, now, tree.ledger) if now and not now.close_time else []
+
+    found = [each.text for some in await rpc.in_parallel(of, tree.executions) for each in some]
+    return found[:_MOST]
+
+
 async def delays(client: Client, run: WorkflowExecutionDescription, ledger: Ledger) -> list[Delay]:
     """Those that need attention come first. `ledger` is that of any tree which the run is in."""
     pending = sorted(run.raw_description.pending_activities, key=lambda each: -each.attempt)
     found = list(_of_workflow_task(run, ledger))
     for queue, waiting in _untaken_by_queue(run).items():
         more = f" and {len(waiting) - 1} more" if len(waiting) > 1 else ""
-        what = _name(waiting[0], ledger) + more
+        what = _name(waiting[0], run.id, ledger) + more
         found.append(Delay(_no_worker(what, waiting[0].scheduled_time, queue)))
     for each in [each for each in pending if each.HasField("last_failure")][:_MOST]:
-        text = f"{_name(each, ledger)} {_attempt(each)}: {await _last_error(client, run, each)}"
+        error = await _last_error(client, run, each)
+        text = f"{_name(each, run.id, ledger)} {_attempt(each)}: {error}"
         found.append(Delay(text, each.attempt > _FAILURES_OF_NOTE))
     return found
 
@@ -59,7 +73,9 @@ def _of_workflow_task(run: WorkflowExecutionDescription, ledger: Ledger) -> Iter
         return
     task = run.raw_description.pending_workflow_task
     if not task.HasField("started_time") and _is_long_ago(task.scheduled_time):
-        yield Delay(_no_worker(f"the workflow task of {run.id}", task.scheduled_time, run.task_queue))
+        yield Delay(
+            _no_worker(f"the workflow task of {run.id}", task.scheduled_time, run.task_queue)
+        )
     elif run.id in ledger.root.stranded:
         yield Delay(
             f"the workflow task of {run.id} is on attempt {task.attempt}, since "
@@ -91,12 +107,13 @@ def _no_worker(what: str, since: Timestamp, queue: str) -> str:
     )
 
 
-def _name(pending: PendingActivityInfo, ledger: Ledger) -> str:
+def _name(pending: PendingActivityInfo, run: str, ledger: Ledger) -> str:
     id = pending.activity_id
     for entry in ledger.entries.values():
         if id == names.undo_id(entry.key):
             return f"the undo of {ledger.path(entry)}"
-        if entry.kind == "step" and entry.live and id in (entry.key, entry.activity):
+        is_step = entry.kind == "step" and entry.live and entry.owner == run
+        if is_step and id.endswith(f".{entry.order[-1]}"):
             return ledger.path(entry)
     return f"the activity {pending.activity_type.name}"
 

@@ -18,6 +18,8 @@ from countermand.model.events import Event
 
 END = "end"
 """The offset of the last event."""
+_PER_EXECUTION = 10**9
+"""A count starts from a multiple of this in each execution, for earlier ones may be gone."""
 
 
 @dataclass
@@ -91,6 +93,7 @@ class EventStream:
                             closed.pop(name).set()
                             await children.pop(name)
                         ended.append(name)
+                count = max(count, history.number * _PER_EXECUTION)
                 for event in events:
                     if path and event.type == "state":
                         continue  # Its parent's `status` event says the same.

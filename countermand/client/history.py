@@ -20,17 +20,18 @@ from countermand.model.calls import Report
 from countermand.model.entry import Entry
 from countermand.model.errors import Lost, Unavailable, clip
 from countermand.model.events import Event, EventBuilder
-from countermand.model.ledger import Ledger
+from countermand.model.ledger import Ledger, Snapshot
 from countermand.model.messages import (
     GRACE,
     CancelRequest,
     ChildSnapshot,
+    Continued,
     Execution,
     Handover,
     Notice,
 )
 from countermand.model.tracebacks import place_in
-from countermand.model.values import portable
+from countermand.model.values import Identity, portable
 from countermand.settings.converter import store_failure
 
 _CLOSINGS = {
@@ -39,7 +40,6 @@ _CLOSINGS = {
     "workflow_execution_canceled_event_attributes": "closed",
     "workflow_execution_terminated_event_attributes": "was terminated",
     "workflow_execution_timed_out_event_attributes": "timed out",
-    "workflow_execution_continued_as_new_event_attributes": "continued as new",
 }
 
 
@@ -54,6 +54,7 @@ def time_of(event: HistoryEvent) -> float:
 class History:
     """The history of a run or of a follow-up. Read it once, with `events` or `read`.
 
+    It goes on into each execution that the workflow has continued as.
     What the store cannot give is left out, and the ledger says so.
     """
 
@@ -63,6 +64,8 @@ class History:
         self.parent: Execution | None = None
         self.closed_at: float | None = None
         self.builder = EventBuilder()
+        self.number = 0
+        """How many executions came before the one that is being read."""
         self.heard: list[Report] = []
         """What agents reported in the latest event."""
         self.failure: str | None = None
@@ -78,6 +81,7 @@ class History:
         self._client = client
         self._type = self._queue = ""
         self._memo: dict[str, Any] = {}
+        self._identity: Identity | None = None
         self._activities: dict[int, ActivityTaskScheduledEventAttributes] = {}
         self._early: list[HistoryEvent] = []
         self._unjournaled: list[HistoryEvent] = []
@@ -125,19 +129,20 @@ class History:
 
     async def events(self, wait: bool) -> AsyncIterator[tuple[HistoryEvent, list[Event]]]:
         """Each of Temporal's events, with ours that it stands for. To `wait` is to follow it."""
-        handle = self._client.get_workflow_handle(self.run, run_id=self.execution)
         if self.execution is None:
-            self.execution = (await handle.describe()).run_id
-            handle = self._client.get_workflow_handle(self.run, run_id=self.execution)
-        async for event in handle.fetch_history_events(wait_new_event=wait, page_size=1000):
-            self.heard = []
-            try:
-                told = await self._take(event)
-            except Exception as error:
-                told = self._leave_out(event, error)
-            for each in told:
-                each.time = time_of(event)
-            yield event, told
+            self.execution = (await self._client.get_workflow_handle(self.run).describe()).run_id
+        read = None
+        while read != self.execution:
+            handle = self._client.get_workflow_handle(self.run, run_id=(read := self.execution))
+            async for event in handle.fetch_history_events(wait_new_event=wait, page_size=1000):
+                self.heard = []
+                try:
+                    told = await self._take(event)
+                except Exception as error:
+                    told = self._leave_out(event, error)
+                for each in told:
+                    each.time = time_of(event)
+                yield event, told
 
     async def decode(self, payload: Payload, context: SerializationContext | None = None) -> Any:
         context = context or WorkflowSerializationContext(self._client.namespace, self.run)
@@ -163,7 +168,8 @@ class History:
     def _leave_out(self, event: HistoryEvent, error: Exception) -> list[Event]:
         """Large reports of agents hold only output. Anything else may hold entries."""
         failure = self._store_failure(error)
-        if self.builder.ledger is None and self._type == names.FOLLOW_UP:
+        is_carried = event.HasField("workflow_execution_started_event_attributes")
+        if (self.builder.ledger is None or is_carried) and self._type == names.FOLLOW_UP:
             raise failure
         name = event.workflow_execution_signaled_event_attributes.signal_name
         if event.HasField("activity_task_completed_event_attributes"):
@@ -200,6 +206,8 @@ class History:
             self._activity_failed(event)
         elif what == "marker_recorded_event_attributes":
             return await self._marked(event)
+        elif what == "workflow_execution_continued_as_new_event_attributes":
+            self.execution = getattr(event, what).new_execution_run_id
         elif what in _CLOSINGS:
             self.closed_at = time_of(event)
             if self._type != names.FOLLOW_UP and self.ledger.root.settled_at is None:
@@ -214,13 +222,28 @@ class History:
             self._memo[names.LINK] = await self.decode(started.memo.fields[names.LINK])
             parent = started.parent_workflow_execution
             self.parent = Execution(run=parent.workflow_id, execution=parent.run_id)
+        if names.OPTIONS in started.memo.fields:
+            with contextlib.suppress(ValueError):  # Such a run fails as it starts.
+                options = await self.decode(started.memo.fields[names.OPTIONS])
+                self._identity = Identity.model_validate(options)
+        if names.CONTINUED in started.memo.fields and started.continued_execution_run_id:
+            before = Continued.model_validate(
+                await self.decode(started.memo.fields[names.CONTINUED])
+            )
+            self.number, self.builder = before.number, EventBuilder(Ledger(before.root))
+            self._activities, self._unjournaled, self._stopped = {}, [], set()
+            self._children = {}
+            self.ledger.fill(Snapshot.model_validate(await self.decode(started.input.payloads[-1])))
 
     async def _page(self, memo: Mapping[str, Payload]) -> list[Event]:
         page = journal.read(await self.decode(memo[names.JOURNAL]))
         if names.VALUES in memo:
             values = await self._decode_if_there(memo[names.VALUES], "some values are missing")
             journal.put_back(page, values and journal.read(values))
-        return self.builder.page(page)
+        told = self.builder.page(page)
+        if self.ledger.root.identity is None and self._identity and self._identity.principal:
+            self.ledger.root.identity = self._identity  # 0.1.0 did not write it in the journal.
+        return told
 
     def _task_failed(self, event: HistoryEvent) -> None:
         failed, causes = event.workflow_task_failed_event_attributes, WorkflowTaskFailedCause

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pydantic import Field
 from temporalio.client import Client, WorkflowExecution
 
-from countermand.client import namespace, orphans, resets, selectors
+from countermand.client import continued, delays, namespace, orphans, resets, selectors
 from countermand.client.cancels import status_of
 from countermand.client.read_tree import read_follow_up, read_tree
 from countermand.client.repairs import can_match, quoted
@@ -68,7 +68,7 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
             yield listed
     seen = set()
     async for run in client.list_workflows(await _query(client, wanted), page_size=200):
-        if not orphans.is_ours(run):
+        if not orphans.is_ours(run) or continued.has_continued(run):
             continue
         seen.add(run.run_id)
         # A child that is stuck or orphaned may be so while its root looks well.
@@ -85,18 +85,20 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
 
 
 async def stuck(client: Client, task_queue: str | None = None) -> list[Listed]:
-    """The open runs whose workflow task fails. Temporal can say so only of one run at a time."""
+    """The open runs that are not getting on. Temporal can say so only of one run at a time."""
 
     async def check(run: WorkflowExecution) -> Listed | None:
         now = await describe(client, run.id, run.run_id)
-        if now is None or not now.raw_description.HasField("pending_workflow_task"):
+        if now is None or not delays.may_need_attention(now):
             return None
         ledger = (await read_tree(client, run.id, run.run_id)).ledger
-        if run.id not in ledger.root.stranded:
+        found = await delays.delays(client, now, ledger)
+        troubles = ledger.root.warnings if run.id in ledger.root.stranded else []
+        if not (troubles := troubles + [each.text for each in found if each.needs_attention]):
             return None
         listed, reason = await _listed(client, run), ledger.root.reason
         listed.state, listed.reason = state_of(ledger), reason.code if reason else None
-        listed.trouble = "; ".join(ledger.root.warnings)
+        listed.trouble = "; ".join(troubles)
         return listed
 
     query = f"{_RUNS} AND ExecutionStatus = 'Running'"
@@ -147,7 +149,7 @@ async def _listed(client: Client, run: WorkflowExecution) -> Listed:
         state=status.state,
         clean=status.clean,
         reason=status.reason,
-        started=run.start_time,
+        started=await continued.first_start(run),
         labels=labels,
     )
     if orphans.is_orphan(run):

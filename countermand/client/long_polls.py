@@ -46,6 +46,8 @@ class LongPolls:
             async with self._reading:  # The event is there, so this poll is answered at once.
                 item = await anext(events)
             seen = item[0].event_id
+            if item[0].HasField("workflow_execution_continued_as_new_event_attributes"):
+                seen = length = 0
             yield item
             if history.closed_at is not None:
                 return

@@ -6,6 +6,7 @@ from datetime import timedelta
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
 from countermand.client import namespace, resets
+from countermand.client.continued import has_continued
 from countermand.client.repairs import quoted
 from countermand.client.rpc import describe, follow_up_id
 from countermand.model import names
@@ -21,7 +22,7 @@ def is_ours(run: WorkflowExecution) -> bool:
 
 def is_orphan(run: WorkflowExecution) -> bool:
     settled = names.OUTCOME in run.raw_info.memo.fields
-    return run.close_time is not None and is_ours(run) and not settled
+    return run.close_time is not None and is_ours(run) and not (settled or has_continued(run))
 
 
 def query(searchable: bool) -> str:

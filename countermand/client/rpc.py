@@ -126,8 +126,12 @@ async def in_parallel(
 
 
 async def until_closed(run: WorkflowHandle[Any, Any]) -> None:
+    """A handle that names no execution is followed wherever it continues as new."""
     closing = WorkflowHistoryEventFilterType.CLOSE_EVENT
-    await anext(run.fetch_history_events(wait_new_event=True, event_filter_type=closing))
+    while True:
+        end = await anext(run.fetch_history_events(wait_new_event=True, event_filter_type=closing))
+        if run.run_id or not end.HasField("workflow_execution_continued_as_new_event_attributes"):
+            return
 
 
 def check_id(run: object) -> str:

@@ -13,7 +13,15 @@ from temporalio.client import (
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from countermand.client import artifacts, cancels, event_stream, repairs, stranded
+from countermand.client import (
+    artifacts,
+    cancels,
+    continued,
+    delays,
+    event_stream,
+    repairs,
+    stranded,
+)
 from countermand.client.artifacts import Saved
 from countermand.client.audit import Audit, audit
 from countermand.client.connection import Connection
@@ -112,9 +120,8 @@ class Run:
         with translated(self._temporal, self.id):
             run = await self._describe()
             if run.workflow_type != names.WITHDRAWN:
-                events = event_stream.EventStream(self._temporal, offset).events(
-                    self.id, run.run_id
-                )
+                first = await continued.earliest(self._temporal, run)
+                events = event_stream.EventStream(self._temporal, offset).events(self.id, first)
                 async with contextlib.aclosing(events):
                     async for event in events:
                         yield event
@@ -215,12 +222,14 @@ class Run:
             raise UnknownRun(f"{self.id} is a {run.workflow_type} workflow, and not a delegation")
         if _has_outcome(run) and (settled := await _stored_outcome(run)) and settled.clean:
             return settled
-        ledger = (await read_tree(self._temporal, self.id, run.run_id)).ledger
+        ledger = (tree := await read_tree(self._temporal, self.id, run.run_id)).ledger
         if not _has_outcome(run) and ledger.root.settled_at is not None:
             run = await self._describe()
             if _has_outcome(run):
                 return await self._so_far(run)
         outcome = outcome_of(ledger)
+        if not outcome.settled and (held_up := await delays.in_tree(self._temporal, tree)):
+            outcome.warnings = [*(outcome.warnings or ()), *held_up]
         if settled is not None:
             outcome.result, outcome.timing = settled.result, settled.timing
             outcome.artifacts = artifacts.keep_references(outcome.artifacts, settled.artifacts)

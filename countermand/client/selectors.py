@@ -2,30 +2,33 @@
 
 import asyncio
 import difflib
+import time
 from collections.abc import AsyncIterator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from temporalio import client as temporal
 from temporalio.client import WorkflowExecution
 
-from countermand.client import namespace, orphans
+from countermand.client import continued, namespace, orphans
 from countermand.client.connection import Connection
 from countermand.client.read_tree import read_tree
 from countermand.client.repairs import can_match, quoted
-from countermand.client.rpc import in_parallel
+from countermand.client.rpc import describe, in_parallel
 from countermand.model import labels, names
 from countermand.model.bulk import BulkCancel, RootRun
 from countermand.model.errors import UsageError
 
 LISTING_LAG = 1.0
 """How long Temporal usually takes, at most, to list a new run."""
+_CONTINUING = timedelta(minutes=1)
 _SAMPLE = 200
 
 
 async def root_of(run: WorkflowExecution) -> RootRun:
     """Options that make no sense say nothing. Such a run fails as it starts."""
     options = await run.memo_value(names.OPTIONS, {})
-    known = {"id": run.id, "delegation": run.workflow_type, "started": run.start_time.timestamp()}
+    started = (await continued.first_start(run)).timestamp()
+    known = {"id": run.id, "delegation": run.workflow_type, "started": started}
     if names.LINK in run.raw_info.memo.fields:
         options = (await run.memo_value(names.LINK)).get("lineage", {}).get("root", options)
     try:
@@ -70,17 +73,26 @@ async def _listed(
     conditions = [_roots(order.task_queue), *await label_conditions(client, selector.labels)]
     if selector.delegation is not None and can_match(selector.delegation):
         conditions.append(f"WorkflowType = {quoted(selector.delegation)}")
-    # One query for each, so that a run which closes between two pages is in the second.
+    # One query for each, so that a run which closes between two pages is in a later one.
+    # A run that has just continued as new may be listed only by its previous execution.
+    lately = (datetime.fromtimestamp(min(order.time, time.time()), UTC) - _CONTINUING).isoformat()
     states = ["ExecutionStatus = 'Running'"]
+    states.append(f"ExecutionStatus = 'ContinuedAsNew' AND CloseTime >= '{lately}'")
     if closed_too:
         since = datetime.fromtimestamp(order.time, UTC).isoformat()
-        states.append(f"ExecutionStatus != 'Running' AND CloseTime >= '{since}'")
+        states.append(
+            f"ExecutionStatus NOT IN ('Running', 'ContinuedAsNew') AND CloseTime >= '{since}'"
+        )
     for state in states:
         query = " AND ".join([*conditions, state])
         async for run in client.list_workflows(query, page_size=page_size):
             is_root = orphans.is_ours(run) and names.LINK not in run.raw_info.memo.fields
-            if is_root and order.covers(await root_of(run)):
+            if not (is_root and order.covers(await root_of(run))):
+                continue
+            if not continued.has_continued(run):
                 yield run
+            elif (latest := await describe(client, run.id)) and latest.close_time is None:
+                yield latest
 
 
 def _roots(task_queue: str) -> str:

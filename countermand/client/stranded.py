@@ -66,6 +66,7 @@ async def stop_children(client: Client, known: RunTree) -> None:
     if tasks := [_only_ids(entry) for entry in unwanted if entry.kind == "agent"]:
         grace = known.history.handover().grace
         stops = Stops(owner=known.execution, task_queue=task_queue, grace=grace, tasks=tasks)
+        stops.identity = ledger.root.identity
         with contextlib.suppress(WorkflowAlreadyStartedError):
             await bypassing_store(client).start_workflow(
                 names.STOP_STRANDED,

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from countermand.model.calls import Call, OnCancel
 from countermand.model.states import ENDED, LIVE, Phase
-from countermand.model.values import AttemptSpend, Budget, Reason, Record, Spend
+from countermand.model.values import AttemptSpend, Budget, Identity, Reason, Record, Spend
 
 Kind = Literal["delegation", "branch", "group", "step", "agent", "question"]
 RawCall = Literal["activity", "workflow", "nexus"]
@@ -134,7 +134,8 @@ class Entry(Record):
     warnings: list[str] = Field(default_factory=list)
     stranded: list[str] = Field(default_factory=list)
     """The runs in its tree whose workflow task fails. Only a reader of history can know."""
-    principal: str | None = None
+    identity: Identity | None = None
+    """Whose credentials its agents are called with."""
     labels: dict[str, str] = Field(default_factory=dict)
     verdict: Verdict | None = None
     cause: Reason | None = None

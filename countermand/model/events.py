@@ -44,12 +44,12 @@ class Event(Record):
 class EventBuilder:
     """Rebuilds one workflow's ledger. The same history always gives the same events."""
 
-    def __init__(self) -> None:
-        self.ledger: Ledger | None = None
+    def __init__(self, carried: Ledger | None = None) -> None:
+        self.ledger = carried
         self._told: dict[str, Event] = {}
         self._asked: dict[str, str | None] = {}
         self._shown: dict[str, Transcript] = {}
-        self._state: str | None = None
+        self._state = state_of(carried) if carried else None
 
     def page(self, page: Page) -> list[Event]:
         if self.ledger is None:

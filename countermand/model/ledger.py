@@ -73,12 +73,16 @@ class Ledger:
     @classmethod
     def restore(cls, snapshot: Snapshot) -> Self:
         ledger = cls(snapshot.entries[0])
-        with ledger.quietly():
-            for entry in snapshot.entries[1:]:
-                ledger.add(entry)
-        for key, chunks in snapshot.output.items():
-            ledger.write(ledger.entries[key], chunks)
+        ledger.fill(snapshot)
         return ledger
+
+    def fill(self, snapshot: Snapshot) -> None:
+        """Take in all of a snapshot but its root, which this ledger has already."""
+        with self.quietly():
+            for entry in snapshot.entries[1:]:
+                self.add(entry)
+        for key, chunks in snapshot.output.items():
+            self.write(self.entries[key], chunks)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(

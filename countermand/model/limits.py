@@ -27,6 +27,11 @@ FACTS_BYTES = 3 * MIB // 2
 """Ids never go to the store, so a message of ids may take this much."""
 HISTORY_EVENTS = 45_000
 HISTORY_BYTES = 20 * MIB
+LAST_EVENTS = 48_000
+LAST_BYTES = 40 * MIB
+"""Past either of these, a wind-down goes on in a new history. Temporal ends one at 51,200 or 50."""
+CARRIED = 25_000
+"""Steps and children that a run may carry into a new history."""
 SIGNALS = 9_000
 UPDATES = 1_900
 """Answers to one workflow. Temporal refuses the 2,001st, and the question would wait for ever."""

@@ -3,6 +3,7 @@
 import re
 
 from countermand.model.errors import clip
+from countermand.model.messages import Options
 from countermand.model.outcome import Child, Outcome, waiting_on
 from countermand.model.text import plain
 
@@ -15,6 +16,13 @@ def code(text: str, limit: int = 300) -> str:
     text = plain(clip(text, limit)).strip() or " "
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
+
+
+def start_summary(delegation: str, options: Options) -> str:
+    """One line, which Temporal limits to 200 bytes."""
+    whose = [f"for {options.principal}"] if options.principal else []
+    words = [delegation, *whose, *(f"{key}={value}" for key, value in options.labels.items())]
+    return code(" ".join(words).encode()[:150].decode(errors="ignore").replace("`", "'"))
 
 
 def summary(outcome: Outcome) -> str:

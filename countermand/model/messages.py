@@ -13,7 +13,7 @@ from countermand.model.feed import Lineage
 from countermand.model.labels import Labels
 from countermand.model.ledger import Snapshot
 from countermand.model.states import Phase
-from countermand.model.values import Budget, Reason, Record, Spend
+from countermand.model.values import Budget, Identity, Reason, Record, Spend
 
 CLIENT_REQUESTED = "client-requested"
 BUDGET_EXCEEDED = "budget-exceeded"
@@ -196,6 +196,7 @@ class Batch(Record):
     unwinding: bool = False
     """The whole run has been cancelled, or has failed."""
     lineage: Lineage | None = None
+    identity: Identity | None = None
     execution: str | None = None
     """The one that scheduled it. After a reset, Temporal hands the same batch out for another."""
     owner: Execution | None = None
@@ -209,6 +210,7 @@ class Stops(Record):
     task_queue: str
     grace: float
     tasks: list[Entry]
+    identity: Identity | None = None
 
 
 class StepHeader(Record):
@@ -249,6 +251,19 @@ class Handover(Record):
     closed_at: float | None = None
     grace: float = GRACE
     parent: Execution | None = None
+
+
+class Continued(Record):
+    """The memo of a workflow that has continued as new. Its last argument is its whole ledger."""
+
+    root: Entry
+    """Here as well, because the ledger may be in the store, and the store may lose it."""
+    started: float
+    """When its first execution began."""
+    number: int = 1
+    """How many executions came before this one."""
+    count: int = 0
+    """How many entries the run's code has made."""
 
 
 class ChildSnapshot(Record):

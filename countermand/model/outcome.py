@@ -202,7 +202,8 @@ def undo_argument(ledger: Ledger, entry: Entry) -> dict[str, Any]:
     """An `Undo`, as JSON."""
     assert entry.reason is not None
     reason = entry.reason.model_dump(mode="json")
-    return {**undo_values(ledger, entry), "step_key": entry.key, "reason": reason}
+    whose = ledger.root.identity.plain() if ledger.root.identity else {}
+    return {**undo_values(ledger, entry), "step_key": entry.key, "reason": reason, **whose}
 
 
 def source_of(ledger: Ledger, entry: Entry, chunk: Chunk) -> str:

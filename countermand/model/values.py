@@ -1,7 +1,7 @@
 """The small values that cross every boundary: reasons, money, parts, replies and undos."""
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Annotated, Any, Generic, Self, TypeVar
 
@@ -57,6 +57,13 @@ class Record(BaseModel):
     def plain(self) -> dict[str, Any]:
         """As JSON values, less the defaults: the form that any payload converter can carry."""
         return self.model_dump(mode="json", exclude_defaults=True)
+
+
+class Identity(Record):
+    """Whom a run acts for."""
+
+    principal: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
 
 
 class Reason(Record):
@@ -222,3 +229,6 @@ class Undo(Generic[Input, Result]):
     result: Result | None
     step_key: str
     reason: Reason
+    principal: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    """Like `principal`, those of the run."""

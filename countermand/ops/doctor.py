@@ -140,9 +140,9 @@ async def _schedule(client: Client) -> str:
 async def _open_runs(client: Client) -> str:
     if stuck := await listing.stuck(client.temporal, client.task_queue):
         raise Unavailable(
-            f"{len(stuck)} stranded; see `countermand ls --needs-attention`. {stuck[0].trouble}"
+            f"{len(stuck)} stuck; see `countermand ls --needs-attention`. {stuck[0].trouble}"
         )
-    return "none is stranded"
+    return "none is stuck"
 
 
 async def _blocks(client: Client) -> str:
@@ -160,6 +160,10 @@ async def _store(client: Client) -> str:
 
 async def _agent(config: Config, name: str, adapters: list[type[Adapter]]) -> str:
     (settings := config.agents[name]).check()
+    settings.check_credentials()
+    if settings.credentials is not None:
+        config.make_agent(name, adapters)
+        return "its credentials function was loaded; with no user to act for, it was not called"
     if isinstance(settings, MCPSettings):
         return await _mcp_server(name, settings)
     agent = config.make_agent(name, adapters)

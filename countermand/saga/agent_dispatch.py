@@ -207,7 +207,7 @@ class AgentDispatch:
     def _batch(self, jobs: list[Job]) -> RawValue:
         size = workflow.info().get_current_history_size()
         batch = Batch(jobs=jobs, flushes=self.flushes, history_bytes=size)
-        batch.lineage = self._loop.lineage()
+        batch.lineage, batch.identity = self._loop.lineage(), self._ledger.root.identity
         batch.unwinding = self._ledger.root.reason is not None
         batch.execution = workflow.info().run_id
         return payloads.pack(batch.plain())

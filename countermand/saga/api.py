@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from decimal import Decimal
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, overload
 
 from temporalio.common import RetryPolicy
 
@@ -25,6 +25,7 @@ from countermand.saga.work.awaiting import must_be_awaited
 from countermand.saga.work.base import Work, time_limit
 from countermand.saga.work.branch import BranchWork
 from countermand.saga.work.child import ChildWork
+from countermand.saga.work.continuing import ask_to_continue
 from countermand.saga.work.group import GroupWork
 from countermand.saga.work.question import QuestionWork
 from countermand.saga.work.step import NO_ARGUMENT, StepWork
@@ -340,6 +341,14 @@ class Saga:
             raise UsageError(f"commit() needs all work to have ended, but {live[0]} has not")
         if scope.committed is None:
             run.ledger.change(scope, committed=run.scopes.count + 1)
+
+    @must_be_awaited
+    async def continue_as_new(self, input: Any = None) -> NoReturn:
+        """Start the delegation's function again with this input, in a new history.
+
+        It is the same run: it keeps its id, its ledger with all that it owes, and its deadline.
+        """
+        await ask_to_continue(self._run, input)
 
     @must_be_awaited
     async def host(self) -> str:

@@ -7,7 +7,7 @@ from countermand.model.bulk import RootRun
 from countermand.model.entry import Entry
 from countermand.model.feed import Ancestor, FeedEntry, Lineage
 from countermand.model.messages import Link, Options
-from countermand.saga import legacy
+from countermand.saga import continuation, legacy
 from countermand.saga.scheduler import Scheduler
 
 
@@ -19,7 +19,7 @@ class FeedLink:
             root=RootRun(
                 id="" if link else info.workflow_id,  # A parent under 0.1.0 did not name the root.
                 delegation=info.workflow_type,
-                started=info.workflow_start_time.timestamp(),
+                started=continuation.first_start(),
                 principal=options.principal,
                 labels=options.labels,
             )

@@ -16,7 +16,7 @@ from countermand.model import names, recovery
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover, Repair
 from countermand.model.outcome import Outcome, outcome_of, unclean
-from countermand.saga import legacy, metrics, payloads
+from countermand.saga import continuation, legacy, metrics, payloads
 from countermand.saga.loop import Loop
 from countermand.saga.recovery import READING, Recovery
 
@@ -70,31 +70,44 @@ class FollowUp:
         Repair.model_validate(order)
 
     @workflow.run
-    async def run(self, run: dict[str, Any]) -> dict[str, Any]:
-        inherited = await workflow.execute_activity(
-            names.INHERIT,
-            run,
-            result_type=RawValue,
-            task_queue=names.control_queue(workflow.info().task_queue),
-            start_to_close_timeout=READING,
-            heartbeat_timeout=timedelta(seconds=10),
-            retry_policy=RetryPolicy(maximum_interval=timedelta(minutes=1)),
+    async def run(self, given: dict[str, Any], carried: Any = None) -> dict[str, Any]:
+        """`given` names the run. After continuing as new, it is a Handover less its ledger."""
+        handover = Handover.model_validate(
+            await _inherit(given) if carried is None else {**given, "ledger": carried}
         )
-        handover = Handover.model_validate(payloads.unpack(inherited))
         state = self._state = FollowUpState(handover)
         for reports in self._early:
             state.agents.take(reports)
         ledger = state.ledger
         await state.drive(
-            lambda: not unclean(ledger, ledger.root) and workflow.all_handlers_finished()
+            lambda: (
+                (state.needs_new_history() or not unclean(ledger, ledger.root))
+                and workflow.all_handlers_finished()
+            )
         )
         state.flush()
+        if unclean(ledger, ledger.root):
+            rest = handover.model_dump(mode="json", exclude={"ledger"})
+            continuation.go_on(ledger, payloads.pack(rest))
         workflow.logger.info("run is clean now", extra={"fields": {"run": ledger.root.owner}})
         if handover.parent is not None:
             parent = legacy.follow_up_id(handover.parent.run, handover.parent.execution)
             with contextlib.suppress(FailureError):  # The parent may have no follow-up.
                 await workflow.get_external_workflow_handle(parent).signal(names.LOOK)
         return outcome_of(ledger).model_dump(mode="json", exclude={"artifacts"})
+
+
+async def _inherit(run: dict[str, Any]) -> Any:
+    inherited = await workflow.execute_activity(
+        names.INHERIT,
+        run,
+        result_type=RawValue,
+        task_queue=names.control_queue(workflow.info().task_queue),
+        start_to_close_timeout=READING,
+        heartbeat_timeout=timedelta(seconds=10),
+        retry_policy=RetryPolicy(maximum_interval=timedelta(minutes=1)),
+    )
+    return payloads.unpack(inherited)
 
 
 @workflow.defn(name=names.SWEEP)

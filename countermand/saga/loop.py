@@ -27,7 +27,7 @@ from countermand.model.errors import clip
 from countermand.model.ledger import Ledger, Page
 from countermand.model.outcome import undo_argument
 from countermand.model.transcript import Chunk
-from countermand.saga import legacy, metrics, payloads
+from countermand.saga import continuation, legacy, metrics, payloads
 from countermand.saga.agent_dispatch import AgentDispatch
 from countermand.saga.scheduler import Scheduler, explain, failure_of
 
@@ -48,6 +48,7 @@ class Loop(Scheduler):
         """The wind-down waits to learn its reason."""
         self.frozen = False
         """The ledger is known to lack entries, so nothing is decided, woken or started."""
+        self._out_of_room = False
         self._timers: set[float] = set()
         self._task, self._sent = 0, 0
 
@@ -89,6 +90,11 @@ class Loop(Scheduler):
                 self._set_timer(wake_at)
                 self.flush()
 
+    def needs_new_history(self) -> bool:
+        """The wind-down has no room for more undos, and those that it began have ended."""
+        owned = filter(self.ledger.owns, self.ledger.entries.values())
+        return self._out_of_room and not any(entry.undo_state == "running" for entry in owned)
+
     def flush(self, memo: dict[str, Any] | None = None) -> None:
         memo = dict(memo or {})
         if page := self.ledger.turn_page():
@@ -121,7 +127,7 @@ class Loop(Scheduler):
             deciders, self.deciders = self.deciders, []
             self.deciders[:0] = [decide for decide in deciders if not decide()]
         self._seen = revision if not self._inbox else -1
-        if self.paused or self.frozen:
+        if self.paused or self.frozen or self._out_of_room:
             return None
         plan = winddown.plan(self.ledger, now, may_overlap=legacy.is_current)
         for entry in plan.tell:
@@ -130,6 +136,7 @@ class Loop(Scheduler):
             elif stopper := self.stoppers.get(entry.key):
                 stopper()
         self.urgent.extend(partial(self._undo, entry) for entry in plan.undo)
+        self._out_of_room = bool(plan.undo) and continuation.is_out_of_room(self.ledger)
         return plan.wake_at
 
     def _resume_waiters(self) -> bool:

@@ -126,6 +126,7 @@ class Scheduler:
             args=arguments,
             task_queue=names.control_queue(self.task_queue),
             retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=10)),
+            summary=name.removeprefix(names.PREFIX).replace("-", " "),
             **{"start_to_close_timeout": timedelta(seconds=5), **options},
         )
 

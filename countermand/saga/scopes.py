@@ -48,6 +48,11 @@ class Scopes:
         self._names: dict[str, dict[str, int]] = {}
         self._refusals: dict[str, int] = {}
 
+    def go_on_from(self, count: int) -> None:
+        """After continuing as new. The root's names are still taken."""
+        root, self.count = self._ledger.root, count
+        self._names[root.key] = dict.fromkeys((e.name for e in self._ledger.members(root)), 1)
+
     def current(self) -> Entry:
         return current.get(self._ledger.root)
 

@@ -4,13 +4,14 @@ import asyncio
 from typing import Any
 
 from temporalio import workflow
+from temporalio.common import RawValue
 
-from countermand.model import limits, names
+from countermand.model import limits, names, recovery
 from countermand.model.calls import AncestorCancel
 from countermand.model.entry import Entry, Verdict
 from countermand.model.errors import clip, describe
 from countermand.model.feed import Lineage
-from countermand.model.ledger import Ledger
+from countermand.model.ledger import Ledger, Snapshot
 from countermand.model.messages import (
     BUDGET_EXCEEDED,
     DEADLINE_EXCEEDED,
@@ -24,20 +25,22 @@ from countermand.model.messages import (
     Options,
 )
 from countermand.model.reports import take_notice
-from countermand.model.values import Reason
-from countermand.saga import legacy
+from countermand.model.values import Identity, Reason
+from countermand.saga import continuation, legacy
+from countermand.saga.delegation import Delegation
 from countermand.saga.feed_link import FeedLink
 from countermand.saga.limits import Limits
 from countermand.saga.loop import Loop
 from countermand.saga.parent_link import ChildLedgers, ParentLink
+from countermand.saga.recovery import Recovery
 from countermand.saga.resets import Resets
 from countermand.saga.scopes import Scopes
 from countermand.saga.visibility import Visibility
 
 
 class RunState(Loop):
-    def __init__(self, defaults: Options) -> None:
-        info = workflow.info()
+    def __init__(self, delegation: Delegation[Any, Any] | None) -> None:
+        info, self.delegation = workflow.info(), delegation
         link = workflow.memo_value(names.LINK, None) if info.parent else None
         self.link = Link.model_validate(link) if link else None
         self.bad_options: str | None = None
@@ -46,7 +49,7 @@ class RunState(Loop):
         except Exception as error:
             self.options = Options()
             self.bad_options = f"the memo {names.OPTIONS!r} is invalid: {describe(error)}"
-        self.options = self.options.over(defaults)
+        self.options = self.options.over(delegation.defaults if delegation else Options())
         if self.link and self.link.lineage:
             self.options.labels = self.link.lineage.root.labels
         grace = self.link.grace if self.link else GRACE
@@ -64,8 +67,15 @@ class RunState(Loop):
         )
         if self.options.labels:
             root.labels = self.options.labels
+        whose = Identity(principal=self.options.principal, labels=self.options.labels).plain()
+        if whose := workflow.memo_value(names.IDENTITY, None) or whose:
+            root.identity = Identity.model_validate(whose)
+        self.before = continuation.continued()
+        """Set if it has continued as new. The rest of its ledger comes with its arguments."""
+        self.root = root = self.before.root if self.before else root
         super().__init__(Ledger(root), grace)
-        self.root = root
+        self.next_input: RawValue | None = None
+        """Set once its code has asked to continue as new."""
         self.scopes = Scopes(self)
         self.limits = Limits(self.ledger)
         self.feed = FeedLink(self, self.link, self.options)
@@ -82,6 +92,25 @@ class RunState(Loop):
         self._native_cancel_seen = False
         if self.options.deadline is not None:
             self._set_deadline(self.options.deadline)
+
+    def take_ledger(self, carried: Snapshot) -> None:
+        """Take in what the previous execution has carried on."""
+        assert self.before is not None
+        self.ledger.fill(carried)
+        self.scopes.go_on_from(self.before.count)
+        if self.root.reason is not None:  # A cancel's signal is handled ahead of the arguments.
+            self.abandon(self.root, self.root.reason, self.root.stop_by)
+        left = [entry for entry in self.ledger.subtree(self.root)[1:] if entry.live]
+        if left:
+            recovery.take_over(self.ledger, workflow.time() + self.grace)
+            Recovery(self, left, workflow.time())
+        if self.parent_link and self.root.reason is not None:
+            self.parent_link.awaited_until(workflow.time())
+
+    def is_to_continue(self) -> bool:
+        return (
+            self.next_input is not None and self.root.reason is None
+        ) or self.needs_new_history()
 
     # The token.
 
@@ -168,7 +197,7 @@ class RunState(Loop):
                     self.ledger.change(entry, reason=reason)
 
     def _set_deadline(self, seconds: float) -> None:
-        due = workflow.info().workflow_start_time.timestamp() + seconds
+        due = continuation.first_start() + seconds
         self.deadline = min(due, self.deadline or due)
         reason = Reason(code=DEADLINE_EXCEEDED, note=f"its deadline of {seconds:g}s passed")
         self.at(due, lambda: self.cancel(reason))

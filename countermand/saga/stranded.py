@@ -45,7 +45,9 @@ async def _stop(stops: Stops, tasks: list[Entry]) -> None:
         with contextlib.suppress(ActivityError):
             await workflow.execute_activity(
                 names.STOP,
-                Batch(jobs=jobs, owner=stops.owner, unwinding=True).plain(),
+                Batch(
+                    jobs=jobs, owner=stops.owner, identity=stops.identity, unwinding=True
+                ).plain(),
                 task_queue=queue,
                 schedule_to_start_timeout=wait,
                 start_to_close_timeout=timedelta(seconds=stops.grace + 30),

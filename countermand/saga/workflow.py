@@ -20,12 +20,11 @@ from countermand.model.messages import (
     Claim,
     Execution,
     Notice,
-    Options,
 )
 from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.model.questions import addressee, choose
 from countermand.model.values import Part, portable
-from countermand.saga import blocks, legacy, metrics, payloads
+from countermand.saga import blocks, continuation, legacy, metrics, payloads
 from countermand.saga.api import Saga
 from countermand.saga.delegation import Delegation
 from countermand.saga.scheduler import has_closed
@@ -43,7 +42,7 @@ class DelegationWorkflow:
     delegation: ClassVar[Delegation[Any, Any] | None] = None
 
     def __init__(self) -> None:
-        self._run = RunState(self.delegation.defaults if self.delegation else Options())
+        self._run = RunState(self.delegation)
         self._goes = 0
         self._result = payloads.NOTHING
         self._json: Any = None
@@ -123,8 +122,15 @@ class DelegationWorkflow:
         in_library.set(True)
         run.visibility.begin()
         run.resets.begin()
-        run_code(run, root, lambda: self._body(arguments), self._ended)
-        await run.drive(run.is_over)
+        if run.before is not None:
+            run.take_ledger(Snapshot.model_validate(payloads.unpack(arguments[-1])))
+            arguments = arguments[:-1]
+        if root.live:
+            run_code(run, root, lambda: self._body(arguments), self._ended)
+        await run.drive(lambda: run.is_over() or run.is_to_continue())
+        if not run.is_over():
+            run.flush()
+            continuation.go_on(run.ledger, run.next_input or payloads.NOTHING, run.scopes.count)
         await self._settle()
         if root.verdict == "canceled":
             raise asyncio.CancelledError
@@ -144,9 +150,10 @@ class DelegationWorkflow:
         if run.bad_options is not None:
             raise UsageError(run.bad_options)
         values = delegation.read_input(arguments)
-        if run.link is None:
-            await blocks.check(run)
-        await self._await_turn()
+        if run.before is None:
+            if run.link is None:
+                await blocks.check(run)
+            await self._await_turn()
         result = await delegation.function(Saga(run), *values)
         try:
             self._result = payloads.pack(result)

@@ -20,6 +20,7 @@ from countermand.model import limits
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
 from countermand.model.messages import Objective
+from countermand.model.values import Identity
 from countermand.settings import yaml_values
 from countermand.settings.documents import Document
 from countermand.settings.gateway import GatewaySettings
@@ -75,15 +76,20 @@ class Config(Section):
         for name, settings in self.agents.items():
             try:
                 settings.check()
+                settings.check_credentials()
             except ConfigError as error:
                 key, _, rest = str(error).partition(": ")
                 if key in type(settings).model_fields:
                     raise self.error(("agents", name, key), rest) from None
                 raise self.error(("agents", name), str(error)) from None
 
-    def make_agent(self, name: str, adapters: Iterable[type[Adapter]] = ()) -> Agent:
+    def make_agent(
+        self, name: str, adapters: Iterable[type[Adapter]] = (), identity: Identity | None = None
+    ) -> Agent:
+        settings = self.agents[name]
         try:
-            return make_agent(name, self.agents[name], adapters)
+            bound = settings if identity is None else settings.acting_for(identity, name)
+            return make_agent(name, bound, adapters)
         except ConfigError as error:
             raise self.error(("agents", name), str(error)) from None
 

@@ -1,4 +1,4 @@
-"""The activities that deal with agents, and the adapters that they share."""
+"""The activities that deal with agents."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,24 +6,19 @@ from typing import Any
 
 from temporalio import activity
 
-from countermand.agents.base import Agent
 from countermand.model import names
-from countermand.model.errors import ConfigError
 from countermand.model.messages import Batch
-from countermand.settings.config import Config
+from countermand.model.values import Identity
 from countermand.step.context import heartbeats
 from countermand.worker.agent_batch import AgentBatch, Shared
 from countermand.worker.state import WorkerState
 
 
 class AgentActivities:
-    def __init__(self, config: Config, state: WorkerState) -> None:
-        self._config = config
+    def __init__(self, state: WorkerState) -> None:
         self._leases = state.leases
         self._agents = state.agents
-        self._shared = Shared(
-            self._agent, state.own_queue, state.registry, state.blocks, state.early_stops
-        )
+        self._shared = Shared(state.own_queue, state.registry, state.blocks, state.early_stops)
         self._buffers = state.buffers
 
     def all(self) -> list[Callable[..., Any]]:
@@ -52,13 +47,7 @@ class AgentActivities:
 
     async def aclose(self) -> None:
         await self._shared.early_stops.aclose()
-        for agent in self._agents.values():
-            await agent.aclose()
-
-    def _agent(self, name: str) -> Agent:
-        if name not in self._agents:
-            raise ConfigError(self._config.unknown_agent(name))
-        return self._agents[name]
+        await self._agents.aclose()
 
     @contextmanager
     def _batch_work(self, batch: Batch) -> Iterator[AgentBatch]:
@@ -66,8 +55,9 @@ class AgentActivities:
         run, execution = info.workflow_id or "", info.workflow_run_id or ""
         if batch.owner is not None:
             run, execution = batch.owner.run, batch.owner.execution
-        with self._buffers.of(run, execution) as buffer:
+        agents = self._agents.acting_for(batch.identity or Identity())
+        with self._buffers.of(run, execution) as buffer, agents as agent:
             buffer.learn(batch.flushes, batch.history_bytes)
             if batch.unwinding:
                 buffer.stopping.set()
-            yield AgentBatch(batch, self._shared, buffer)
+            yield AgentBatch(batch, agent, self._shared, buffer)

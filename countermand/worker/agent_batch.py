@@ -51,7 +51,6 @@ class _Progress:
 class Shared:
     """What all the batches of one worker share."""
 
-    agent: Callable[[str], Agent]
     holder: str
     registry: Registry
     blocks: KnownBlocks
@@ -59,10 +58,12 @@ class Shared:
 
 
 class AgentBatch:
-    def __init__(self, batch: Batch, shared: Shared, buffer: ReportBuffer) -> None:
+    def __init__(
+        self, batch: Batch, agent: Callable[[str], Agent], shared: Shared, buffer: ReportBuffer
+    ) -> None:
         self._jobs = [_Progress(job, task_id=job.call.task_id) for job in batch.jobs]
         self._shared = shared
-        self._agent = shared.agent
+        self._agent = agent
         self._buffer = buffer
         self._lineage = batch.lineage
         self._live: LiveWork | None = None

@@ -24,6 +24,7 @@ from countermand.adapters import Adapter
 from countermand.agents.base import Agent
 from countermand.builtin import served
 from countermand.model import names
+from countermand.model.values import Identity
 from countermand.saga import metrics
 from countermand.saga.blocks import Blocks
 from countermand.saga.bulk_cancel import BulkCancelWorkflow
@@ -40,6 +41,7 @@ from countermand.settings import config as settings
 from countermand.settings.converter import extend, with_converter
 from countermand.worker import namespace, sandbox, webhooks
 from countermand.worker.agent_activities import AgentActivities
+from countermand.worker.agent_pool import AgentPool
 from countermand.worker.attempts import AttemptInterceptor
 from countermand.worker.control_activities import ControlActivities, collect
 from countermand.worker.discovery import Found, Source, discover
@@ -98,8 +100,8 @@ class CountermandPlugin(SimplePlugin):
         config["client"] = with_converter(client, extend(client.data_converter, self._config))
         found = self._add_workflows(config)
         host = self._config.host or socket.gethostname()
-        state = WorkerState(config["client"], config["task_queue"], host)
-        state.agents = {name: self._make_agent(name) for name in self._config.agents}
+        agents = AgentPool(self._config, self._make_agent)
+        state = WorkerState(config["client"], config["task_queue"], host, agents)
         config["interceptors"] = [
             *config["interceptors"],
             UiSummary(),
@@ -128,9 +130,9 @@ class CountermandPlugin(SimplePlugin):
         self._add_workflows(config)
         return config
 
-    def _make_agent(self, name: str) -> Agent:
+    def _make_agent(self, name: str, identity: Identity | None) -> Agent:
         """The cancel explorer wraps what this gives."""
-        return self._config.make_agent(name, discover(self._sources).adapters.values())
+        return self._config.make_agent(name, discover(self._sources).adapters.values(), identity)
 
     def _add_workflows(self, config: WorkerConfig | ReplayerConfig) -> Found:
         given: Sequence[Any] = config.get("workflows") or ()
@@ -154,7 +156,7 @@ class CountermandPlugin(SimplePlugin):
         tasks: list[asyncio.Future[None]] = []
         async with contextlib.AsyncExitStack() as stack:
             try:
-                agents = AgentActivities(self._config, state)
+                agents = AgentActivities(state)
                 stack.push_async_callback(agents.aclose)
                 stack.callback(FailedTasks(worker, config["client"]).close)
                 await stack.enter_async_context(

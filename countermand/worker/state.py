@@ -9,12 +9,12 @@ from typing import Any
 from temporalio import activity
 from temporalio.client import Client
 
-from countermand.agents.base import Agent
 from countermand.client import bulk
 from countermand.model import names
 from countermand.model.bulk import BulkCancel
 from countermand.saga import blocks
 from countermand.step.context import heartbeats
+from countermand.worker.agent_pool import AgentPool
 from countermand.worker.blocks import KnownBlocks
 from countermand.worker.early_stops import EarlyStops
 from countermand.worker.leases import Leases
@@ -27,10 +27,10 @@ _TELLS_FIRST = 5.0
 
 
 class WorkerState:
-    def __init__(self, client: Client, task_queue: str, host: str) -> None:
+    def __init__(self, client: Client, task_queue: str, host: str, agents: AgentPool) -> None:
         self._where = (client.namespace, task_queue)
         self.host = host
-        self.agents: dict[str, Agent] = {}
+        self.agents = agents
         self.own_queue = names.holder_queue(task_queue, f"{host}-{uuid.uuid4().hex[:8]}")
         self.registry = Registry(client, task_queue)
         self.blocks = KnownBlocks(client, task_queue, self.registry)

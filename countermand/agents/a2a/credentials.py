@@ -1,16 +1,14 @@
 """Turns an agent's settings into what httpx needs, and keeps secrets out of what comes back."""
 
 import functools
-import importlib
-import os
 import re
 import ssl
-import sys
 from collections.abc import Collection
 from pathlib import Path
 
 import httpx
 
+from countermand.agents.named_code import import_named
 from countermand.model.errors import ConfigError
 
 _PUBLIC_HEADERS = frozenset(
@@ -23,17 +21,11 @@ def auth(target: str | None) -> httpx.Auth | None:
     """The user's own `httpx.Auth`. Its errors are named but not quoted: they may hold secrets."""
     if target is None:
         return None
-    module, _, name = target.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    found = import_named("auth", target)
     try:
-        found = getattr(importlib.import_module(module), name)
         made = found if isinstance(found, httpx.Auth) or not callable(found) else found()
     except Exception as error:
-        raise ConfigError(
-            f"auth: loading {target} raised {type(error).__name__}; "
-            "check that it can be imported from the worker's folder"
-        ) from None
+        raise ConfigError(f"auth: calling {target} raised {type(error).__name__}") from None
     if not isinstance(made, httpx.Auth):
         raise ConfigError(f"auth: {target} must be an httpx.Auth, or a function giving one")
     return made

@@ -17,6 +17,7 @@ from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.a2a.transport import FRESH, WRITTEN, Connections
 from countermand.agents.backoff import Backoff
 from countermand.agents.errors import AgentError
+from countermand.agents.user_credentials import NoCredentials
 from countermand.model.errors import ConfigError
 
 _REDIRECTS = 5
@@ -150,6 +151,10 @@ class Http:
         headers = {"Accept": "application/json", **request.headers}
         if request.streams:
             headers["Accept"] = "text/event-stream, application/json"
+        try:
+            headers |= await self._settings.user.get()
+        except NoCredentials as error:
+            raise AgentError("not authorized", str(error), retry_in=0) from None
         content = None
         if request.body is not None:
             headers["Content-Type"] = "application/json"
@@ -159,7 +164,7 @@ class Http:
                 request.method,
                 _parsed(url),
                 content=content,
-                headers=self._headers | headers,
+                headers=_merged(self._headers, headers),
                 cookies=client.cookies if self._has_cookies else None,
                 extensions={FRESH: fresh, WRITTEN: written},
             )
@@ -213,6 +218,11 @@ class Http:
 
 
 _parsed = functools.lru_cache(maxsize=64)(httpx.URL)
+
+
+def _merged(fixed: dict[str, str], more: dict[str, str]) -> dict[str, str]:
+    """A header in `more` replaces one of the same name, in whatever case."""
+    return {name.lower(): value for name, value in (*fixed.items(), *more.items())}
 
 
 def _trusted_origins(settings: A2ASettings) -> set[str] | None:

@@ -90,7 +90,7 @@ class A2ASettings(RemoteSettings):
     @property
     def has_credentials(self) -> bool:
         named = self.token_env or self.api_key_env or self.auth or self.cert_file
-        return bool(named) or self.headers != self.public_headers
+        return bool(named or self.credentials) or self.headers != self.public_headers
 
     def secret_headers(self) -> dict[str, str]:
         """From the environment."""

@@ -11,6 +11,7 @@ from countermand.agents.acp.turn import KILL, OUTLIVED, Turn
 from countermand.agents.base import Reports
 from countermand.agents.processes import exit_records
 from countermand.agents.processes.exit_records import ExitRecord
+from countermand.agents.user_credentials import NoCredentials
 from countermand.model.calls import Call, Report, TaskState
 from countermand.model.errors import ConfigError, UsageError, clip
 from countermand.model.values import Reason, Spend
@@ -52,9 +53,9 @@ class ACPAgent:
 
     async def start(self, call: Call) -> Reports:
         try:
-            turn = self._turn(call)
+            turn = self._turn(call, await self._settings.user.get())
             first_time = turn.record.claim()
-        except (UsageError, OSError) as error:
+        except (UsageError, NoCredentials, OSError) as error:
             yield self._unsent(error)
             return
         if not first_time:
@@ -133,7 +134,7 @@ class ACPAgent:
         await asyncio.gather(*map(self._release, list(self._runs)))
         self._turns.clear()
 
-    def _turn(self, call: Call) -> Turn:
+    def _turn(self, call: Call, credentials: dict[str, str]) -> Turn:
         if call.on_cancel == "detach":
             raise UsageError(
                 'it ends with its worker and so cannot be detached; use on_cancel="finish"'
@@ -144,7 +145,7 @@ class ACPAgent:
                 f"its cwd {cwd} is not a folder on this worker's host; create it in an earlier "
                 "step, and pin both to one host"
             )
-        return Turn(call, self._settings, command, cwd, ExitRecord(call.key))
+        return Turn(call, self._settings, command, cwd, ExitRecord(call.key), credentials)
 
     def _command(self) -> list[str]:
         """The command, with its program looked up from the worker's folder and not the agent's."""

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from countermand.agents.user_credentials import CredentialSettings
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
 from countermand.model.urls import http_url
@@ -50,7 +51,7 @@ class MCPServer(BaseModel):
         return [*self.pass_env, *self.headers_env.values(), *filter(None, [self.token_env])]
 
 
-class ACPSettings(BaseModel):
+class ACPSettings(CredentialSettings):
     """How to run an agent, and what it may have and do."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, hide_input_in_errors=True)
@@ -96,7 +97,8 @@ class ACPSettings(BaseModel):
     def secrets(self) -> list[str]:
         """The values that must not be stored or logged, if the agent repeats them."""
         self.check()
-        return [os.environ[name] for names in self._secret_variables().values() for name in names]
+        named = [name for names in self._secret_variables().values() for name in names]
+        return [os.environ[name] for name in named] + self.user.secrets
 
     def _secret_variables(self) -> dict[str, list[str]]:
         servers = self.mcp_servers.items()

@@ -67,7 +67,13 @@ class Turn:
     """News goes to `reports`. The last is `end`, which is a `fault` unless the tree is gone."""
 
     def __init__(
-        self, call: Call, settings: ACPSettings, command: list[str], cwd: str, record: ExitRecord
+        self,
+        call: Call,
+        settings: ACPSettings,
+        command: list[str],
+        cwd: str,
+        record: ExitRecord,
+        credentials: dict[str, str],
     ) -> None:
         self.reports: asyncio.Queue[Report] = asyncio.Queue()
         self.end: Report | None = None
@@ -77,7 +83,7 @@ class Turn:
         self._settings = settings
         self._command = command
         self._cwd = cwd
-        self._env = settings.environment()
+        self._env = settings.environment() | credentials
         self._scrub = Scrubber(settings.secrets())
         self._changed = asyncio.Event()
         self._stop: _Stop | None = None

@@ -79,7 +79,6 @@ class Connection:
         self.process = ServerProcess(settings) if isinstance(settings.mcp, list) else None
         self._transport = self.process or Endpoint(settings)
         self._settings = settings
-        self._scrubber = Scrubber(settings.secrets())
         self._closing = asyncio.Event()
         self._keeping: asyncio.Task[None] | None = None
         # The SDK logs what a server sent, and the id of each session.
@@ -104,6 +103,10 @@ class Connection:
             raise NoAnswer(f"the server listed no tools in start_timeout, {limit:g} s") from None
         except Exception as error:
             raise await self._no_answer(error) from None
+
+    @property
+    def _scrubber(self) -> Scrubber:
+        return Scrubber(self._settings.secrets())
 
     @property
     def version(self) -> str:

@@ -8,6 +8,7 @@ import httpx2
 from mcp.client.streamable_http import streamable_http_client
 
 from countermand.agents.mcp.settings import MCPSettings
+from countermand.agents.user_credentials import NoCredentials
 
 
 class Endpoint:
@@ -16,6 +17,7 @@ class Endpoint:
         """Of the reply to the latest request. The SDK's errors do not tell it."""
         self._settings = settings
         self._too_large = False
+        self._refusal: str | None = None
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
@@ -23,7 +25,7 @@ class Endpoint:
         client = httpx2.AsyncClient(
             headers=settings.all_headers(),
             timeout=httpx2.Timeout(settings.start_timeout, read=None),
-            event_hooks={"response": [self._inspect]},
+            event_hooks={"request": [self._authorize], "response": [self._inspect]},
             trust_env=httpx2.URL(url).host not in ("localhost", "127.0.0.1", "::1"),
         )
         transport = streamable_http_client(
@@ -37,9 +39,19 @@ class Endpoint:
 
     @property
     def fault(self) -> str | None:
+        if self._refusal is not None:
+            return self._refusal
         if self._too_large:
             return f"a reply takes more than max_bytes, {self._settings.max_bytes:,}"
         return f"the server answered HTTP {self.status}" if self.status >= 300 else None
+
+    async def _authorize(self, request: httpx2.Request) -> None:
+        self._refusal = None
+        try:
+            request.headers.update(await self._settings.user.get())
+        except NoCredentials as error:
+            self._refusal = str(error)
+            raise httpx2.ConnectError(self._refusal, request=request) from None
 
     async def _inspect(self, response: httpx2.Response) -> None:
         if response.request.method == "POST" and response.status_code != 202:

@@ -29,6 +29,9 @@ class Pool:
 
     def give_back(self, connection: Connection) -> None:
         connection.on_form = None
+        if connection.process and self._settings.credentials:
+            self.discard(connection)  # Those in its environment may expire.
+            return
         self._idle.append(connection)
         if len(self._idle) > _MOST_IDLE:
             self.discard(self._idle.pop(0))

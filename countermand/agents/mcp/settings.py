@@ -4,7 +4,7 @@ import os
 from importlib.util import find_spec
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from countermand.agents.http_settings import (
     NAMES_A_VARIABLE,
@@ -15,6 +15,7 @@ from countermand.agents.http_settings import (
     headers_from,
 )
 from countermand.agents.settings import AdapterSettings
+from countermand.agents.user_credentials import CredentialSettings
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
 from countermand.model.limits import SOURCE_BYTES
@@ -22,7 +23,7 @@ from countermand.model.limits import SOURCE_BYTES
 _Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
-class MCPSettings(BaseModel):
+class MCPSettings(CredentialSettings):
     """Where a server is. It holds the names of secrets, never their values."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, hide_input_in_errors=True)
@@ -80,7 +81,7 @@ class MCPSettings(BaseModel):
             name for value in self.headers.values() for name in NAMES_A_VARIABLE.findall(value)
         ]
         names = [*self.pass_env, *named, *filter(None, [self.token_env])]
-        return [os.environ[name].strip() for name in names]
+        return [os.environ[name].strip() for name in names] + self.user.secrets
 
     def all_headers(self) -> dict[str, str]:
         return headers_from(self.headers, self.token_env)

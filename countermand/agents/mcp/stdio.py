@@ -40,7 +40,7 @@ class ServerProcess:
     async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
         """What the SDK reads and writes. Leaving kills whatever is left of the process."""
         program, *arguments = list(self._settings.mcp)
-        environment = self._settings.environment()
+        environment = self._settings.environment() | await self._settings.user.get()
         if (found := shutil.which(program, path=environment.get("PATH"))) is None:
             raise ConfigError(f"its command {program!r} was not found; install it on the PATH")
         write_stream, outgoing = anyio.create_memory_object_stream[SessionMessage]()

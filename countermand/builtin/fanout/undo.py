@@ -19,7 +19,7 @@ from countermand.client.client import Client
 from countermand.model import names, undo_messages
 from countermand.model.errors import UnknownRun
 from countermand.model.outcome import Outcome
-from countermand.model.values import Part, Reply, Undo, as_parts
+from countermand.model.values import Identity, Part, Reply, Undo, as_parts
 from countermand.settings.config import Config
 
 NAME = "fanout"
@@ -42,7 +42,7 @@ class Order(Part):
 async def send_reverse(undo: Undo[Order, Reply]) -> None:
     call = undo.input.reverse
     call.context_id = undo.result.context_id if undo.result else None
-    await _send_once(call, undo.step_key)
+    await _send_once(call, undo.step_key, undo)
 
 
 async def send_undo(undo: Undo[Any, Any], agent: str, message: object) -> None:
@@ -52,13 +52,14 @@ async def send_undo(undo: Undo[Any, Any], agent: str, message: object) -> None:
     """
     call = Call(agent=agent, message=message, timeout=undo_messages.TIMEOUT)
     digest = hashlib.sha256(call.model_dump_json().encode()).hexdigest()[:8]
-    await _send_once(call, f"{undo.step_key}-{digest}")
+    await _send_once(call, f"{undo.step_key}-{digest}", undo)
 
 
-async def _send_once(call: Call, key: str) -> None:
+async def _send_once(call: Call, key: str, undo: Undo[Any, Any]) -> None:
     client = Client(activity.client(), task_queue=activity.info().task_queue, config=Config())
     id = await _current_try(client, key)
-    run = await client.start(NAME, Job(calls=[call]), id=id)
+    identity = Identity(principal=undo.principal, labels=undo.labels).plain()
+    run = await client.start(NAME, Job(calls=[call]), id=id, memo={names.IDENTITY: identity})
     try:
         async with asyncio.timeout(undo_messages.WAIT_SECONDS):
             outcome = await run.outcome()

@@ -13,6 +13,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from countermand.client import a2a_task
 from countermand.client.client import Client
+from countermand.client.continued import NOT_CONTINUED
 from countermand.client.rpc import check_id, is_gone
 from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.inputs import invalid
@@ -131,6 +132,7 @@ class Tasks:
             _matching("WorkflowType =", exchange.delegation.name),
             _matching("TaskQueue =", self._client.task_queue),
             "ParentWorkflowId IS NULL",
+            NOT_CONTINUED,
         ]
         if request.context_id:
             prefix = self._prefix(exchange, request.context_id)

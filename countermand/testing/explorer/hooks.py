@@ -25,6 +25,7 @@ from temporalio.worker import (
 from countermand.agents.base import Agent, Reports
 from countermand.model import names
 from countermand.model.calls import Call, Report
+from countermand.model.values import Identity
 from countermand.settings.config import Config
 from countermand.testing.explorer.explored_run import ExploredRun
 from countermand.worker.discovery import Source
@@ -56,8 +57,8 @@ class HookedPlugin(CountermandPlugin):
         super().__init__(source, config=config)
         self._hooks = hooks
 
-    def _make_agent(self, name: str) -> Agent:
-        return _Sends(super()._make_agent(name), lambda: self._hooks.trial)
+    def _make_agent(self, name: str, identity: Identity | None) -> Agent:
+        return _Sends(super()._make_agent(name, identity), lambda: self._hooks.trial)
 
 
 class _Activity(ActivityInboundInterceptor):

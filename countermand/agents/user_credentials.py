@@ -1,0 +1,107 @@
+"""Each user's own credentials, from the function that an agent's `credentials` setting names."""
+
+import asyncio
+import copy
+import inspect
+import re
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, PrivateAttr
+
+from countermand.agents.named_code import import_named
+from countermand.model.errors import ConfigError, CountermandError
+from countermand.model.values import Identity
+
+_SECONDS = 10
+_REMEMBERED = 32
+_NAME = re.compile(r"[A-Za-z0-9_-]+")
+
+
+class NoCredentials(CountermandError):
+    """The provider gave none. Its own error is named but not quoted, for that may hold a secret."""
+
+
+class UserCredentials:
+    """Those of one identity, at one agent. With no provider, there are none."""
+
+    def __init__(self, provider: str | None, identity: Identity, agent: str) -> None:
+        self._provider = provider
+        self._identity = identity
+        self._agent = agent
+        self._secrets: deque[str] = deque(maxlen=_REMEMBERED)
+        self._loop = asyncio.get_running_loop() if provider else None
+
+    @property
+    def secrets(self) -> list[str]:
+        """Those given of late, which an agent may echo. `Bearer` and the like are not secret."""
+        return list(self._secrets)
+
+    async def get(self) -> dict[str, str]:
+        """By header or by variable. From any thread, it asks the provider on the worker's loop."""
+        if self._loop is None:
+            return {}
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._ask(), self._loop))
+
+    async def _ask(self) -> dict[str, str]:
+        assert self._provider is not None
+        provider, identity = _load(self._provider), self._identity
+        arguments = (identity.principal, dict(identity.labels), self._agent)
+        try:
+            async with asyncio.timeout(_SECONDS):
+                if inspect.iscoroutinefunction(provider):
+                    given = await provider(*arguments)
+                else:
+                    given = await asyncio.to_thread(provider, *arguments)
+        except Exception as error:
+            raise self._refusal(f"raised {type(error).__name__}") from None
+        if not (isinstance(given, Mapping) and given and all(map(_is_sendable, given.items()))):
+            raise self._refusal("did not give a dict of names, each with one line of ASCII")
+        values = (value.split()[-1] for value in given.values())
+        self._secrets.extend([value for value in values if value not in self._secrets])
+        return {name: value.strip() for name, value in given.items()}
+
+    def _refusal(self, what: str) -> NoCredentials:
+        who = repr(self._identity.principal) if self._identity.principal else "no principal"
+        return NoCredentials(f"credentials: {self._provider} {what}, for {who}")
+
+
+class CredentialSettings(BaseModel):
+    """The part of its config entry that every kind of agent has."""
+
+    credentials: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
+    """`module:name` of a function of the principal, the labels and the agent's name."""
+
+    _user: UserCredentials = PrivateAttr(default=UserCredentials(None, Identity(), ""))
+
+    @property
+    def user(self) -> UserCredentials:
+        return self._user
+
+    def acting_for(self, identity: Identity, agent: str) -> Self:
+        """A copy whose `user` is this identity. It needs a running loop."""
+        bound = copy.copy(self)
+        bound._user = UserCredentials(self.credentials, identity, agent)
+        return bound
+
+    def check_credentials(self) -> None:
+        if self.credentials is not None:
+            _load(self.credentials)
+
+
+def _load(target: str) -> Callable[..., Any]:
+    provider: Callable[..., Any] = import_named("credentials", target)
+    try:
+        inspect.signature(provider).bind(None, {}, "")
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f"credentials: {target} must be a function of (principal, labels, agent)"
+        ) from None
+    return provider
+
+
+def _is_sendable(pair: tuple[object, object]) -> bool:
+    name, value = pair
+    is_line = isinstance(value, str) and value.isascii() and value.strip().isprintable()
+    return isinstance(name, str) and bool(_NAME.fullmatch(name) and is_line and str(value).strip())
