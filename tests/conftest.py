@@ -18,6 +18,9 @@ os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
 os.environ.setdefault("GOGC", "400")
 gc.set_threshold(50_000)
 
+# Where a server on SQL is stricter than the dev server. Its cache of search attributes is on too.
+PRODUCTION = ("limit.maxIDLength=255", "frontend.namespaceCount=1200")
+
 
 def pytest_collection_finish():
     gc.freeze()
@@ -25,7 +28,8 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 async def temporal():
-    async with local_temporal(ui_port=None) as server:
+    settings = [word for each in PRODUCTION for word in ("--dynamic-config-value", each)]
+    async with local_temporal(ui_port=None, arguments=settings) as server:
         yield server
 
 
