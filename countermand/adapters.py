@@ -5,13 +5,12 @@ judges from `read` alone whether a task has stopped.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from countermand.agents.user_credentials import UserCredentials
 from countermand.model.values import Money, Part, portable
 
 __all__ = ["Adapter", "NoEvidence", "NotStarted", "Part", "Request", "Task"]
@@ -88,7 +87,7 @@ class Adapter(ABC):
     local: ClassVar[bool] = False
     """Its tasks live in this object, so only this worker can read, answer and cancel them."""
 
-    _user: UserCredentials | None = None
+    _get_credentials: Callable[[], Awaitable[dict[str, str]]] | None = None
 
     class Settings(BaseModel):
         """What the config gives under `kind`."""
@@ -101,7 +100,7 @@ class Adapter(ABC):
 
         It is empty if the config names none. Otherwise each user has an object of their own.
         """
-        return await self._user.get() if self._user else {}
+        return await self._get_credentials() if self._get_credentials else {}
 
     @abstractmethod
     async def start(self, request: Request) -> str:

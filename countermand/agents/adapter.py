@@ -86,7 +86,7 @@ class AdapterCalls(Remote):
 
     def __init__(self, adapter: Adapter, settings: AdapterSettings) -> None:
         super().__init__(settings)
-        self._adapter, adapter._user = adapter, settings.user
+        self._adapter, adapter._get_credentials = adapter, settings.user.get
         self._loop: asyncio.AbstractEventLoop | None = None
         self.streams, self.can_kill = self.has("stream"), self.has("kill")
         self._secrets = [*filter(None, (_secret(*field) for field in adapter.settings))]

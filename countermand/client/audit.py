@@ -10,7 +10,7 @@ from temporalio.service import RPCError
 
 from countermand.client import continued
 from countermand.client.history import History, kind, time_of
-from countermand.client.rpc import follow_up_id, is_gone
+from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names
 from countermand.model.events import Event
 from countermand.model.messages import CancelRequest
@@ -75,8 +75,10 @@ class _Reader:
                 await _Reader(self._client, below, self._at(path), self._lines)._read_if_there()
         if history.closed_at is not None and not history.run.startswith(names.FOLLOW_UP):
             follow_up = await follow_up_id(self._client, history.run, history.execution or "")
-            self._history = History(self._client, follow_up)
-            await self._read_if_there()
+            if (latest := await describe(self._client, follow_up)) is not None:
+                first = await continued.earliest(self._client, latest)
+                self._history = History(self._client, follow_up, first)
+                await self._read_if_there()
 
     async def _read_if_there(self) -> None:
         try:

@@ -233,7 +233,8 @@ class History:
             self.number, self.builder = before.number, EventBuilder(Ledger(before.root))
             self._activities, self._unjournaled, self._stopped = {}, [], set()
             self._children = {}
-            self.ledger.fill(Snapshot.model_validate(await self.decode(started.input.payloads[-1])))
+            carried = await self.decode(started.input.payloads[0])
+            self.ledger.fill(Snapshot.model_validate(carried["ledger"]))
 
     async def _page(self, memo: Mapping[str, Payload]) -> list[Event]:
         page = journal.read(await self.decode(memo[names.JOURNAL]))

@@ -254,7 +254,7 @@ class Handover(Record):
 
 
 class Continued(Record):
-    """The memo of a workflow that has continued as new. Its last argument is its whole ledger."""
+    """The memo of a workflow that has continued as new. Its argument has its whole ledger."""
 
     root: Entry
     """Here as well, because the ledger may be in the store, and the store may lose it."""

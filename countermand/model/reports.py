@@ -169,7 +169,7 @@ def merge_child(ledger: Ledger, below: Snapshot) -> None:
     ledger.change(child, **{name: getattr(theirs, name) for name in _FROM_A_CHILD})
     ledger.change(child, cause=theirs.reason, spend_below=None, asking=False)
     if theirs.verdict == "failed":
-        ledger.change(child, error=theirs.error)
+        ledger.change(child, error=theirs.error, error_at=theirs.error_at)
     adopted = child.adopt and winddown.can_be_adopted(child)
     for entry in below.entries[1:]:
         known = ledger.entries.get(entry.key)

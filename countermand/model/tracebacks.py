@@ -2,14 +2,13 @@
 
 import re
 import sysconfig
-from pathlib import PurePath
 
 from countermand.model.errors import clip
 
 _FRAME = re.compile(r'^\s*File "([^"<]+)", line (\d+)', re.MULTILINE)
-_OURS = str(PurePath(__file__).parents[1])
-_PYTHONS = sysconfig.get_path("stdlib")
-_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\](\w+)")
+_OURS = __file__.replace("\\", "/").rsplit("/", 2)[0] + "/"
+_PYTHONS = sysconfig.get_path("stdlib").replace("\\", "/") + "/"
+_INSTALLED = re.compile(r"/(?:site|dist)-packages/(\w+)")
 
 
 def place_in(traceback: str) -> str | None:
@@ -17,12 +16,13 @@ def place_in(traceback: str) -> str | None:
 
     If the user's code is itself installed, it is the package that Temporal or Countermand called.
     """
-    frames = [(path, line) for path, line in _FRAME.findall(traceback) if _is_called_code(path)]
+    found = _FRAME.findall(traceback.replace("\\", "/"))
+    frames = [(path, line) for path, line in found if _is_called_code(path)]
     own = [frame for frame in frames if _package(frame[0]) == _package(frames[0][0])]
     if not own:
         return None
     path, line = own[-1]
-    return clip(f"{PurePath(*PurePath(path).parts[-2:]).as_posix()}:{line}", 200)
+    return clip(f"{'/'.join(path.split('/')[-2:])}:{line}", 200)
 
 
 def _package(path: str) -> str | None:
@@ -32,4 +32,4 @@ def _package(path: str) -> str | None:
 def _is_called_code(path: str) -> bool:
     if (package := _package(path)) is not None:
         return package not in ("countermand", "temporalio")
-    return not any(PurePath(path).is_relative_to(folder) for folder in (_OURS, _PYTHONS))
+    return not path.startswith((_OURS, _PYTHONS))

@@ -4,10 +4,9 @@ A run does so when its code asks. A run or a follow-up also does so by itself, i
 more events than one history holds. Temporal refuses the command if a cancel has arrived unseen.
 """
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from temporalio import workflow
-from temporalio.common import RawValue
 
 from countermand.model import limits, names
 from countermand.model.ledger import Ledger
@@ -41,7 +40,8 @@ def is_out_of_room(ledger: Ledger) -> bool:
     return is_the_runs and any(map(owes_undo, owned)) and legacy.is_current()
 
 
-def go_on(ledger: Ledger, argument: RawValue, count: int = 0) -> NoReturn:
+def go_on(ledger: Ledger, rest: dict[str, Any], count: int = 0) -> NoReturn:
+    """The next execution's one argument is `rest`, with the ledger under the key `ledger`."""
     before = continued()
     root = ledger.root.model_copy(update={"result": None})
     about = Continued(
@@ -49,6 +49,6 @@ def go_on(ledger: Ledger, argument: RawValue, count: int = 0) -> NoReturn:
     )
     memo = {key: workflow.memo_value(key) for key in workflow.memo() if key not in _NOT_CARRIED}
     workflow.continue_as_new(
-        args=[argument, payloads.pack(ledger.snapshot().plain())],
+        payloads.pack({**rest, "ledger": ledger.snapshot().plain()}),
         memo={**memo, names.CONTINUED: about.plain()},
     )

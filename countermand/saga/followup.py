@@ -70,11 +70,9 @@ class FollowUp:
         Repair.model_validate(order)
 
     @workflow.run
-    async def run(self, given: dict[str, Any], carried: Any = None) -> dict[str, Any]:
-        """`given` names the run. After continuing as new, it is a Handover less its ledger."""
-        handover = Handover.model_validate(
-            await _inherit(given) if carried is None else {**given, "ledger": carried}
-        )
+    async def run(self, given: dict[str, Any]) -> dict[str, Any]:
+        """`given` names the run. After continuing as new, it is a Handover."""
+        handover = Handover.model_validate(given if "ledger" in given else await _inherit(given))
         state = self._state = FollowUpState(handover)
         for reports in self._early:
             state.agents.take(reports)
@@ -88,7 +86,7 @@ class FollowUp:
         state.flush()
         if unclean(ledger, ledger.root):
             rest = handover.model_dump(mode="json", exclude={"ledger"})
-            continuation.go_on(ledger, payloads.pack(rest))
+            continuation.go_on(ledger, rest)
         workflow.logger.info("run is clean now", extra={"fields": {"run": ledger.root.owner}})
         if handover.parent is not None:
             parent = legacy.follow_up_id(handover.parent.run, handover.parent.execution)

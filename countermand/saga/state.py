@@ -4,7 +4,6 @@ import asyncio
 from typing import Any
 
 from temporalio import workflow
-from temporalio.common import RawValue
 
 from countermand.model import limits, names, recovery
 from countermand.model.calls import AncestorCancel
@@ -74,8 +73,8 @@ class RunState(Loop):
         """Set if it has continued as new. The rest of its ledger comes with its arguments."""
         self.root = root = self.before.root if self.before else root
         super().__init__(Ledger(root), grace)
-        self.next_input: RawValue | None = None
-        """Set once its code has asked to continue as new."""
+        self.next_start: dict[str, Any] | None = None
+        """Once its code has asked to continue as new, this has the `input`."""
         self.scopes = Scopes(self)
         self.limits = Limits(self.ledger)
         self.feed = FeedLink(self, self.link, self.options)
@@ -109,7 +108,7 @@ class RunState(Loop):
 
     def is_to_continue(self) -> bool:
         return (
-            self.next_input is not None and self.root.reason is None
+            self.next_start is not None and self.root.reason is None
         ) or self.needs_new_history()
 
     # The token.

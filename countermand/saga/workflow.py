@@ -123,14 +123,15 @@ class DelegationWorkflow:
         run.visibility.begin()
         run.resets.begin()
         if run.before is not None:
-            run.take_ledger(Snapshot.model_validate(payloads.unpack(arguments[-1])))
-            arguments = arguments[:-1]
+            carried = payloads.unpack(arguments[0])
+            run.take_ledger(Snapshot.model_validate(carried["ledger"]))
+            arguments = (payloads.pack(carried.get("input")),)
         if root.live:
             run_code(run, root, lambda: self._body(arguments), self._ended)
         await run.drive(lambda: run.is_over() or run.is_to_continue())
         if not run.is_over():
             run.flush()
-            continuation.go_on(run.ledger, run.next_input or payloads.NOTHING, run.scopes.count)
+            continuation.go_on(run.ledger, run.next_start or {}, run.scopes.count)
         await self._settle()
         if root.verdict == "canceled":
             raise asyncio.CancelledError

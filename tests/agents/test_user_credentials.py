@@ -161,7 +161,7 @@ async def test_an_mcp_server_has_a_session_for_each_user(fleet, tmp_path):
 async def test_a_command_gets_them_in_its_environment(fleet, tmp_path, protocol):
     log, seen = tmp_path / "log", tmp_path / "seen"
     commands = {
-        "acp": SimulatedACPAgent(log, "say:s3cret-ann").command,
+        "acp": SimulatedACPAgent(log, "reveal:USERS_KEY").command,
         "mcp": [*COMMAND, str(log)],
     }
     command = ["sh", "-c", f'echo "$USERS_KEY" >> {seen}; exec "$@"', "sh", *commands[protocol]]

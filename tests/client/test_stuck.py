@@ -87,7 +87,7 @@ async def test_so_does_an_undo(fleet, book):
 
 @delegation
 async def far_away(saga: Saga) -> None:
-    await do(saga, "card", host="gone")
+    await do(saga, "card", host="gone", undo=None)
 
 
 async def test_work_that_no_worker_takes_names_its_task_queue(fleet, book, monkeypatch):

@@ -91,13 +91,14 @@ async def test_wait_for_clean_still_waits_for_the_other_members(fleet, book):
 
 @delegation
 async def committed(saga: Saga) -> None:
+    await saga.gather(do(saga, "card"), do(saga, "room"))
     await saga.commit()
-    await saga.gather(do(saga, "card"), do(saga, "ticket"))
     raise RuntimeError("no printer")
 
 
-async def test_after_a_commit_an_undo_waits_to_see_the_later_one_succeed(fleet, book):
-    book.failing.add("-ticket")
-    outcome = await (await fleet.start(committed)).outcome()
-    assert effects(outcome) == {"card": "undo-held", "ticket": "undo-failed"}
-    assert "-card" not in book.begun
+async def test_after_a_commit_undos_run_one_at_a_time(fleet, book):
+    book.hold("-card", "-room")
+    run = await fleet.start(committed)
+    assert await undoing(run, 1) == {"room"}
+    book.release()
+    assert (await run.outcome()).clean

@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from countermand.model import limits
 from countermand.model.errors import UsageError
+from countermand.saga import payloads
 from countermand.saga.state import RunState
 from countermand.saga.work.step import pack_argument
 
@@ -30,6 +31,6 @@ async def ask_to_continue(run: RunState, input: object) -> NoReturn:
         run.overflow(f"it has had over {limits.CARRIED:,} steps and children; start another run")
     run.scopes.list_unused()
     run.scopes.closed.add(run.root.key)
-    run.next_input = argument
+    run.next_start = {"input": payloads.as_json(argument)}
     await run.until(lambda: run.root.reason)
     raise asyncio.CancelledError
