@@ -78,7 +78,7 @@ def _of_workflow_task(run: WorkflowExecutionDescription, ledger: Ledger) -> Iter
         )
     elif run.id in ledger.root.stranded:
         yield Delay(
-            f"the workflow task of {run.id} is on attempt {task.attempt}, since "
+            f"the workflow task of the stranded {run.id} is on attempt {task.attempt}, since "
             f"{_clock(task.scheduled_time)}; Temporal tries it again until it succeeds"
         )
 

@@ -1,7 +1,7 @@
 """Which undos must wait for which.
 
-Undos run latest first, one at a time. Two may run side by side only if their work did: it is in
-different members of one gather, race or quorum. Or the code has declared both `independent`.
+Undos run latest first, one at a time. Two may run side by side if they are in different branches
+of one gather, race or quorum, or if the code has declared both `independent`.
 """
 
 from collections import Counter, defaultdict
@@ -19,7 +19,7 @@ class UndosAhead:
         self._ledger = ledger
         self._count = 0
         self._all: defaultdict[str, set[str]] = defaultdict(set)
-        """By the key of an entry: its children that have such an undo at or below them."""
+        """By the key of an entry: the places of its children that have such an undo."""
         self._dependent: defaultdict[str, set[str]] = defaultdict(set)
         """The same, less the undos that are declared independent."""
         self._running: Counter[str] = Counter()
@@ -35,10 +35,10 @@ class UndosAhead:
     def add(self, entry: Entry) -> None:
         self._count += 1
         for below, above in pairwise((entry, *self._ledger.ancestors(entry))):
-            self._all[above.key].add(below.key)
+            self._all[above.key].add(_place(below, above))
             self._running[above.key] += entry.undo_state == "running"
             if not entry.independent:
-                self._dependent[above.key].add(below.key)
+                self._dependent[above.key].add(_place(below, above))
 
     def hold_up(self, entry: Entry) -> bool:
         """Whether the undo of `entry` must wait for any of them."""
@@ -46,8 +46,14 @@ class UndosAhead:
             return bool(self)
         ahead = self._dependent if entry.independent else self._all
         for below, above in pairwise((entry, *self._ledger.ancestors(entry))):
-            if above.kind != "group" and not ahead[above.key] <= {below.key}:
+            if not ahead[above.key] <= {_place(below, above)}:
                 return True
             if above.limit is not None and self._running[above.key] >= above.limit:
                 return True
         return False
+
+
+def _place(below: Entry, above: Entry) -> str:
+    """Undos wait for those in another place. A group's branches and delegations share one."""
+    is_branch = above.kind == "group" and below.kind in ("branch", "delegation")
+    return above.key if is_branch else below.key

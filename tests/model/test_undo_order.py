@@ -25,8 +25,12 @@ def cancelled_tree(chance):
 
 
 def are_independent(ledger, one, other):
-    nearest = next(e for e in ledger.ancestors(one) if e in list(ledger.ancestors(other)))
-    return nearest.kind == "group" or (one.independent and other.independent)
+    lines = [[*reversed([*ledger.ancestors(entry)]), entry] for entry in (one, other)]
+    fork = next(
+        n for n, (ours, theirs) in enumerate(zip(*lines, strict=False)) if ours is not theirs
+    )
+    kinds = [lines[0][fork - 1].kind, lines[0][fork].kind, lines[1][fork].kind]
+    return kinds == ["group", "branch", "branch"] or (one.independent and other.independent)
 
 
 def test_an_undo_waits_for_just_the_later_ones_that_it_depends_on():

@@ -64,7 +64,7 @@ async def test_independent_steps_are_undone_together_up_to_the_limit(fleet, book
 
 @delegation
 async def limited(saga: Saga) -> None:
-    await saga.gather(*(do(saga, name) for name in "abcd"), limit=2)
+    await saga.gather(*(do(saga, name, independent=True) for name in "abcd"), limit=2)
     await saga.ask("Go on?")
 
 
@@ -78,11 +78,12 @@ async def test_a_gathers_limit_holds_for_its_undos(fleet, book):
 
 @delegation
 async def careful(saga: Saga) -> None:
-    await saga.gather(do(saga, "card", wait_for_clean=True), do(saga, "room"))
+    await do(saga, "card", wait_for_clean=True, independent=True)
+    await do(saga, "room", independent=True)
     await saga.ask("Go on?")
 
 
-async def test_wait_for_clean_still_waits_for_the_other_members(fleet, book):
+async def test_wait_for_clean_still_waits_for_an_independent_step(fleet, book):
     book.failing.add("-room")
     outcome = await (await cancelled(fleet, careful)).outcome()
     assert effects(outcome) == {"card": "undo-held", "room": "undo-failed"}
@@ -91,7 +92,7 @@ async def test_wait_for_clean_still_waits_for_the_other_members(fleet, book):
 
 @delegation
 async def committed(saga: Saga) -> None:
-    await saga.gather(do(saga, "card"), do(saga, "room"))
+    await saga.gather(*(do(saga, name, independent=True) for name in ("card", "room")))
     await saga.commit()
     raise RuntimeError("no printer")
 
