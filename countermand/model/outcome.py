@@ -116,6 +116,7 @@ def is_asking(ledger: Ledger) -> bool:
     return any(
         entry_status.is_asking(entry) or (entry.asking and entry.live and entry.reason is None)
         for entry in ledger.entries.values()
+        if entry.kind != "step"
     )
 
 

@@ -15,8 +15,11 @@ from countermand.model.ledger import Ledger
 class UndosAhead:
     """The undos that are running, or that are due before the one that is asked about."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, top: Entry) -> None:
         self._ledger = ledger
+        self._top = top
+        self.hold_up_all = False
+        """No further undo below `top` can begin. Asking this first spares a long ledger a scan."""
         self._count = 0
         self._all: defaultdict[str, set[str]] = defaultdict(set)
         """By the key of an entry: the places of its children that have such an undo."""
@@ -28,10 +31,6 @@ class UndosAhead:
     def __bool__(self) -> bool:
         return self._count > 0
 
-    @property
-    def is_full(self) -> bool:
-        return self._running[self._ledger.root.key] >= limits.UNDOS
-
     def add(self, entry: Entry) -> None:
         self._count += 1
         for below, above in pairwise((entry, *self._ledger.ancestors(entry))):
@@ -39,6 +38,9 @@ class UndosAhead:
             self._running[above.key] += entry.undo_state == "running"
             if not entry.independent:
                 self._dependent[above.key].add(_place(below, above))
+        is_full = self._running[self._top.key] >= limits.UNDOS
+        is_in_line = entry.parent == self._top.key and not entry.independent
+        self.hold_up_all |= is_full or is_in_line
 
     def hold_up(self, entry: Entry) -> bool:
         """Whether the undo of `entry` must wait for any of them."""

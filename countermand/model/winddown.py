@@ -7,11 +7,12 @@ the caller may be the run itself or whoever takes over after it.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from countermand.model.entry import Entry
 from countermand.model.entry_status import effect, is_unclean
 from countermand.model.ledger import Ledger
-from countermand.model.states import HAPPENED
+from countermand.model.states import HAPPENED, LIVE
 from countermand.model.undo_order import UndosAhead
 from countermand.model.values import Reason
 
@@ -63,8 +64,10 @@ def plan(ledger: Ledger, now: float, may_overlap: Callable[[], bool] = lambda: T
     """
     result = Plan()
     for top in list(ledger.unwinding.values()):
-        goes_on = ledger.top(top) is top and (
-            _stop_all(ledger, top, now, result) or _undo_next(ledger, top, may_overlap, result)
+        entries = _owned(ledger, top) if ledger.top(top) is top else []
+        goes_on = bool(entries) and (
+            _stop_all(ledger, top, entries, now, result)
+            or _undo_next(ledger, top, entries, may_overlap, result)
         )
         if not goes_on:
             ledger.unwinding.pop(top.key, None)
@@ -73,28 +76,34 @@ def plan(ledger: Ledger, now: float, may_overlap: Callable[[], bool] = lambda: T
 
 
 def _owned(ledger: Ledger, top: Entry) -> list[Entry]:
-    return [entry for entry in ledger.subtree(top) if ledger.owns(entry)]
+    owner = ledger.root.owner
+    return [entry for entry in ledger.subtree(top) if entry.owner == owner]
 
 
-def _stop_all(ledger: Ledger, top: Entry, now: float, result: Plan) -> bool:
+def _stop_all(ledger: Ledger, top: Entry, entries: list[Entry], now: float, result: Plan) -> bool:
     """See to the stopping of one subtree. True while its undos must wait for that."""
-    awaited = [entry for entry in _owned(ledger, top) if _stopping(ledger, entry, now, result)]
+    awaited = [
+        e for e in entries if (e.watched or e.phase in LIVE) and _stopping(ledger, e, now, result)
+    ]
     if top is ledger.root and top.stopped_at is None and not any(e.live for e in awaited):
         ledger.change(top, stopped_at=now)
     return bool(awaited)
 
 
-def _undo_next(ledger: Ledger, top: Entry, may_overlap: Callable[[], bool], result: Plan) -> bool:
+def _undo_next(
+    ledger: Ledger, top: Entry, entries: list[Entry], may_overlap: Callable[[], bool], result: Plan
+) -> bool:
     """Begin the undos whose turn has come. False once none is running."""
-    entries, ahead = _owned(ledger, top), UndosAhead(ledger)
+    ahead = UndosAhead(ledger, top)
     for entry in entries:
         if entry.undo_state == "running":
             ahead.add(entry)
     # After a commit, whether an undo may run at all depends on how the later ones have ended.
     committed = top is ledger.root and top.committed is not None
     barrier = commit_barrier(ledger) if committed else None
-    for entry in sorted(filter(owes_undo, entries), key=lambda each: each.order, reverse=True):
-        if ahead.is_full or (ahead and committed):
+    owed = () if ahead.hold_up_all else filter(owes_undo, entries)
+    for entry in sorted(owed, key=attrgetter("order"), reverse=True):
+        if ahead.hold_up_all or (ahead and committed):
             break
         if ahead.hold_up(entry):
             ahead.add(entry)

@@ -27,6 +27,7 @@ def heard(agent):
 async def test_a_confirmed_cancel_carries_the_reason_and_keeps_the_output(begin, version):
     agent, task = begin("say:half", "daemon:out.txt", "hang", speaks=version)
     await agent.reached("hang")
+    await until(lambda: task.text)
     end = await task.stop()
     assert agent.alive() == []
     assert (end.state, end.killed, end.detail) == ("canceled", False, None)
@@ -123,8 +124,8 @@ async def test_a_stop_during_the_handshake_sends_no_prompt(begin):
 
 
 async def test_repeated_stops_send_one_cancel(begin):
-    agent, task = begin("hang")
-    await agent.reached("hang")
+    agent, task = begin("say:half", "hang")
+    await until(lambda: task.text)  # Until we know that it has the prompt, a cancel is repeated.
     ends = [*await asyncio.gather(task.stop(), task.stop()), await task.stop()]
     assert [(end.state, end.killed) for end in ends] == [("canceled", False)] * 3
     assert len(agent.received("session/cancel")) == 1
