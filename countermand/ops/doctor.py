@@ -92,14 +92,14 @@ async def _search_attributes(client: Client) -> str:
         return "registered"
     config = client.temporal.service_client.config
     server = config.tls.domain if isinstance(config.tls, TLSConfig) else None
-    command = _add_command(server or config.target_host, client.temporal.namespace, missing)
+    command = add_command(server or config.target_host, client.temporal.namespace, missing)
     raise Unavailable(
         "not registered, or only in the last minute: runs work, but the UI cannot search them. "
         f"Run: {command}"
     )
 
 
-def _add_command(server: str, name: str, keys: Sequence[SearchAttributeKey[Any]]) -> str:
+def add_command(server: str, name: str, keys: Sequence[SearchAttributeKey[Any]]) -> str:
     """Temporal Cloud does not offer the operator's API."""
     if server.partition(":")[0].lower().endswith(_CLOUD):
         pairs = (f"--search-attribute {key.name}={type_name(key)}" for key in keys)

@@ -33,6 +33,7 @@ async def submit(saga: Saga, messages: dict[str, str]) -> list[str]:
     return [reply.text for reply in await saga.gather(*work)]
 
 
+@pytest.mark.heavy
 async def test_the_manuals_adapter_works_from_an_installed_package(fleet, service, tmp_path):
     assert len(SOURCE.splitlines()) < 40
     (tmp_path / "acme_jobs.py").write_text(SOURCE)

@@ -141,6 +141,7 @@ async def once(saga: Saga, message: dict) -> str:
     return (await saga.delegate("agent", message)).text
 
 
+@pytest.mark.heavy
 async def test_an_mcp_server_has_a_session_for_each_user(fleet, tmp_path):
     async with (
         over_http(COMMAND, tmp_path / "log") as served,
@@ -158,6 +159,7 @@ async def test_an_mcp_server_has_a_session_for_each_user(fleet, tmp_path):
 
 
 @pytest.mark.parametrize("protocol", ["acp", "mcp"])
+@pytest.mark.heavy
 async def test_a_command_gets_them_in_its_environment(fleet, tmp_path, protocol):
     log, seen = tmp_path / "log", tmp_path / "seen"
     commands = {

@@ -61,6 +61,7 @@ async def test_run_draws_a_tree_on_a_terminal_and_takes_typed_answers(fleet, age
     assert [entry.detail for entry in agent.entries("answered")] == ["red"]
 
 
+@pytest.mark.heavy
 async def test_start_show_and_cancel_work_on_a_served_run(fleet, agent, bank):
     agent.behaviour = Behaviour(then="wait")
     await fleet.serve(SERVED)

@@ -44,6 +44,7 @@ def by_name(runs, field):
     return {run["id"].split("-", 2)[2]: run[field] for run in runs}
 
 
+@pytest.mark.heavy
 async def test_a_tenants_runs_are_listed_foreseen_and_cancelled_and_no_other(fleet, agent, book):
     await fleet.serve(outer)
     labels = ("--label", "tenant=acme", "--label", "user=u7")

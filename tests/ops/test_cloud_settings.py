@@ -16,6 +16,7 @@ def certificate(folder, name):
     return files
 
 
+@pytest.mark.heavy
 async def test_commands_reach_temporal_with_a_client_certificate_and_a_key(fleet, tmp_path):
     server, client = certificate(tmp_path, "server"), certificate(tmp_path, "client")
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=client[0])

@@ -34,6 +34,7 @@ async def under_way(fleet, **options):
     return run
 
 
+@pytest.mark.heavy
 async def test_a_dry_run_foretells_the_cancel_and_sends_nothing(fleet, agent, book):
     agent.behaviour = WAIT
     book.hold("+b")

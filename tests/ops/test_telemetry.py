@@ -71,6 +71,7 @@ async def test_metrics_count_each_thing_once_and_the_alerts_name_real_ones(fleet
     assert named and named <= totals.keys()
 
 
+@pytest.mark.heavy
 async def test_a_trace_goes_from_the_caller_into_the_agent(fleet, agent, bank):
     spans, headers = [], []
 

@@ -78,6 +78,7 @@ async def for_ever(saga: Saga, number: int) -> None:
 
 
 @pytest.mark.parametrize("door", ["client", "temporal", "signal", "label"])
+@pytest.mark.heavy
 async def test_no_cancel_is_lost_between_two_histories(fleet, book, door):
     await fleet.serve(for_ever)
     client, labels = await fleet.client(), {"loop": fleet.queue}

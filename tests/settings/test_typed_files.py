@@ -108,6 +108,7 @@ def test_a_duration_may_be_in_words(text, length):
     assert seconds(text) == length
 
 
+@pytest.mark.heavy
 async def test_the_command_line_names_an_unknown_key_and_a_program_may_send_one(fleet):
     await fleet.serve(ordering)
     for command in (("start", "ordering"), ("run", f"{__name__}:ordering")):

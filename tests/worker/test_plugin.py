@@ -111,6 +111,7 @@ async def simple(saga: Saga) -> None:
     await ask(saga, "task")
 
 
+@pytest.mark.heavy
 async def test_runs_work_where_search_attributes_cannot_be_registered(agent, tmp_path):
     async with (
         local_temporal(ui_port=None, searchable=False) as temporal,

@@ -124,6 +124,7 @@ async def test_an_answer_that_starts_a_new_task_is_stopped_there_or_reported(fle
 
 
 @pytest.mark.parametrize("cut", ["the grace ends", "the worker leaves"])
+@pytest.mark.heavy
 async def test_an_answer_whose_fate_is_never_learned_stays_unclean(fleet, cut):
     async with stub(agent := Forking()) as server:
         fleet.config["agents"]["agent"] = {"a2a": server.url}
@@ -141,6 +142,7 @@ async def test_an_answer_whose_fate_is_never_learned_stays_unclean(fleet, cut):
     assert (outcome.clean, agent.states) == (False, {"t1": "CANCELED", "t2": "WORKING"})
 
 
+@pytest.mark.heavy
 async def test_a_task_that_took_its_answer_is_confirmed_without_its_watcher(fleet):
     async with stub(agent := Forking()) as server:
         agent.may_reply.set()

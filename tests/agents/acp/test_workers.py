@@ -124,6 +124,7 @@ async def test_a_worker_lost_with_its_host_is_unconfirmed(fleet, hire, tmp_path)
     assert effects(outcome) == {"prepare": "undo-held"} and not (tmp_path / "tidied").exists()
 
 
+@pytest.mark.heavy
 async def test_a_draining_worker_sees_its_agent_through_a_question(fleet, hire, tmp_path):
     coder = hire("wait:go", "ask:Go on", "say:done")
     owner = await fleet.spawn(PLAYS, "--drain", "150s", stderr=asyncio.subprocess.PIPE)

@@ -122,6 +122,7 @@ async def test_a_tool_that_the_config_calls_read_only_needs_no_evidence(fleet, u
     ("era", "settings", "grace"),
     [(OLD, {"cancel_timeout": 0.2}, 600), (NEW, {"cancel_timeout": 600}, 6)],
 )
+@pytest.mark.heavy
 async def test_a_process_that_will_not_stop_is_killed_and_no_other_call_is(
     fleet, use, era, settings, grace
 ):

@@ -17,6 +17,7 @@ PIPE = asyncio.subprocess.PIPE
 
 
 @pytest.mark.parametrize("era", [pytest.param(OLD, marks=pytest.mark.heavy), NEW])
+@pytest.mark.heavy
 async def test_a_host_on_stdio_calls_approves_and_cancels(hosts, fleet, era, agent, book):
     await fleet.serve(delegations)
     progress, text = Progress(), "x" * 70_000
