@@ -24,9 +24,10 @@ class Resets:
         self._taken: list[Entry] = []
 
     def begin(self) -> None:
-        info = workflow.info()
         self._seed = workflow.random_seed()
-        if info.run_id != self._scopes.key_prefix and workflow.patched(
+        # A Replayer gives the original run id, so there only the patch's marker shows the reset.
+        is_another = workflow.info().run_id != self._scopes.key_prefix
+        if (is_another or workflow.unsafe.is_replaying()) and workflow.patched(
             names.FIRST_TASK_RESET_PATCH
         ):
             self._read_cut_off()

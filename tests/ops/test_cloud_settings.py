@@ -5,6 +5,8 @@ import contextlib
 import ssl
 import subprocess
 
+import pytest
+
 
 def certificate(folder, name):
     files = folder / f"{name}.pem", folder / f"{name}.key"

@@ -134,3 +134,11 @@ async def stubborn_relay(saga: Saga, depth: int) -> None:
     else:
         await saga.step(reserve, "slow", name="card", undo=release)
         await saga.delegate("agent", "waits", name="guide")
+
+
+@delegation
+async def rounds(saga: Saga, left: int) -> None:
+    await saga.step(reserve, "seat", undo=release, independent=True)
+    if left:
+        await saga.continue_as_new(left - 1)
+    await saga.delegate("agent", "waits", name="guide")

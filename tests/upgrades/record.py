@@ -162,6 +162,10 @@ async def record_features(recorder):
         await shown(run, is_guided)
         await recorder.cancel(run, name)
 
+    run = await client.start(delegations.rounds, 2, id="continued", principal="ann")
+    await shown(run, is_guided)
+    await recorder.cancel(run, "continued")
+
     await client.check("journey")
     await recorder.save("catalog", names.catalog_id(client.task_queue))
 
