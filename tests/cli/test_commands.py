@@ -95,6 +95,7 @@ async def test_start_show_and_cancel_work_on_a_served_run(fleet, agent, bank):
         (["show", "x"], {"COUNTERMAND_CONFIG": "gone.yaml"}, 2, "gone.yaml: No such file"),
     ],
 )
+@pytest.mark.heavy
 async def test_bad_input_gets_one_line_that_names_the_cause(fleet, arguments, env, code, cause):
     fleet.config["agents"]["agent"]["token_env"] = "TOKEN"
     done = await fleet.cli(*arguments, "--json", env={"TOKEN": "x"} | env)

@@ -82,6 +82,7 @@ async def test_a_tenants_runs_are_listed_foreseen_and_cancelled_and_no_other(fle
 
 
 @pytest.mark.parametrize("feed_fault", ["sound", "dead"])
+@pytest.mark.heavy
 async def test_a_wait_gives_each_end_and_the_worst_exit_code(fleet, agent, book):
     book.failing.add("-stuck")
     await working(fleet, "plain", principal="ann")

@@ -102,6 +102,7 @@ async def three(saga: Saga, careful: bool = False) -> None:
     raise ValueError("on purpose")
 
 
+@pytest.mark.heavy
 async def test_one_command_retries_just_the_undo_that_failed(fleet, book):
     book.failing.add("-b")
     run = await fleet.start(three)

@@ -25,6 +25,7 @@ async def idle(saga: Saga) -> None:
     ],
     ids=["dev", "run"],
 )
+@pytest.mark.heavy
 async def test_a_file_given_for_a_folder_is_refused_before_any_work(fleet, agent, bank, command):
     done = await fleet.cli(*command, fleet.config_file)
     assert done.code == 2 and not agent.tasks

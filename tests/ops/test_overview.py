@@ -59,6 +59,7 @@ async def test_a_dry_run_foretells_the_cancel_and_sends_nothing(fleet, agent, bo
     assert [entry.message for entry in agent.entries("canceled")] == forecast["stop"]
 
 
+@pytest.mark.heavy
 async def test_the_audit_has_every_door_each_answer_each_undo_and_each_repair(fleet, agent, book):
     agent.behaviour = Behaviour(chunks=1, then="wait", on_cancel="unsupported")
     book.failing.add("-a")

@@ -72,6 +72,7 @@ async def test_a_draining_worker_finishes_its_step_and_logs_with_the_run_id(flee
     assert [line["run"] for line in lines if line.get("event") == "run is canceling"] == [run.id]
 
 
+@pytest.mark.heavy
 async def test_a_run_that_no_worker_knows_fails_with_the_cause(fleet):
     started = await fleet.cli("start", "purchse", "--input", "[]")
     assert started.code == 0 and "no worker is polling" in started.err

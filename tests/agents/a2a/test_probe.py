@@ -117,6 +117,7 @@ async def test_an_interrupt_cancels_the_task_before_the_command_ends(tmp_path, a
         ("http://me:s3cret@127.0.0.1:1", "give secrets with token_env"),
     ],
 )
+@pytest.mark.heavy
 async def test_a_bad_agent_is_one_line(tmp_path, name, words):
     (tmp_path / "countermand.yaml").write_text("agents: {coder: {acp: [cat]}}")
     done = await finish(await launch(tmp_path, name))

@@ -57,6 +57,7 @@ async def cancelled(fleet, served, message, **options):
 
 
 @pytest.mark.parametrize(("transport", "era"), EVERY_WAY)
+@pytest.mark.heavy
 async def test_results_errors_and_questions(fleet, use, name, transport, era):
     served = use(transport, era)
     outcome = await outcome_of(fleet, tool("reserve", name=name))
@@ -92,6 +93,7 @@ async def test_results_errors_and_questions(fleet, use, name, transport, era):
 
 
 @pytest.mark.parametrize(("transport", "era"), EVERY_WAY)
+@pytest.mark.heavy
 async def test_a_cancel_stops_the_tool_and_is_confirmed_only_with_evidence(
     fleet, use, name, transport, era
 ):
@@ -136,6 +138,7 @@ async def test_a_process_that_will_not_stop_is_killed_and_no_other_call_is(
 
 
 @pytest.mark.parametrize("era", [OLD, NEW])
+@pytest.mark.heavy
 async def test_a_thread_that_works_on_over_http_is_not_clean(fleet, tmp_path, era):
     async with over_http(COMMAND, tmp_path / "log") as served:
         settings = {"version": era, "cancel_timeout": 0.3}
