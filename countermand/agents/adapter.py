@@ -95,6 +95,10 @@ class AdapterCalls(Remote):
         return getattr(type(self._adapter), method) is not getattr(Adapter, method)
 
     async def send(self, call: Call) -> AsyncGenerator[Update, None]:
+        try:
+            await self.settings.user.get()  # Only a refusal here shows that nothing was sent.
+        except NoCredentials as error:
+            raise AgentError("not authorized", str(error), retry_in=0) from None
         if (task_id := call.task_id) is None:
             request = Request(call.key, call.parts, call.run)
             task_id = self._id("start", await self._call("start", self._adapter.start, request))
@@ -162,8 +166,6 @@ class AdapterCalls(Remote):
         return await (within(self.settings.timeout, result, what) if timed else result)
 
     def _error(self, name: str, error: BaseException) -> AgentError:
-        if isinstance(error, NoCredentials):
-            return AgentError("not authorized", str(error), retry_in=0)
         said = str(error) if isinstance(error, NotStarted | NoEvidence) else describe(error)
         for secret in (*self._secrets, *self.settings.user.secrets):
             said = said.replace(secret, "[secret]")

@@ -202,6 +202,36 @@ async def test_an_adapter_asks_for_those_of_the_user_that_it_serves(fleet):
     assert Keyed.keys == {who: {f"s3cret-{who}"} for who in USERS}
 
 
+async def only_twice(principal, labels, agent):
+    if next(Hasty.asked) >= (0 if principal == "eve" else 2):
+        raise ConnectionError
+    return {"USERS_KEY": "s3cret"}
+
+
+class Hasty(Keyed):
+    """It starts its job with one request, and then makes others."""
+
+    kind = "hasty"
+
+    async def start(self, request):
+        await self.credentials()
+        self.started.append(request.key)
+        await self.credentials()
+        await self.credentials()
+
+
+@pytest.mark.parametrize(("who", "starts"), [("eve", 0), ("ann", 1)])
+async def test_a_refusal_inside_an_adapters_start_does_not_show_that_nothing_began(
+    fleet, who, starts
+):
+    Hasty.asked, Hasty.started = itertools.count(), []
+    entry = {"hasty": {}, "credentials": f"{HERE}:only_twice", "look_up_for": 0.1}
+    fleet.config["agents"]["agent"] = entry
+    await fleet.serve(once, Hasty)
+    outcome = await (await start(fleet, who, {"for": who}, once)).outcome()
+    assert (len(Hasty.started), outcome.clean) == (starts, not starts)
+
+
 @pytest.mark.parametrize(
     ("name", "complaint"),
     [("missing", "raised AttributeError"), ("takes_nothing", r"\(principal, labels, agent\)")],
