@@ -1,7 +1,7 @@
 """Imports the user's code that a setting names."""
 
-import importlib
 import os
+import pkgutil
 import sys
 from typing import Any
 
@@ -10,11 +10,10 @@ from countermand.model.errors import ConfigError
 
 def import_named(setting: str, target: str) -> Any:
     """`target` is `module:name`. An error is named but not quoted, for it may hold a secret."""
-    module, _, name = target.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
-        return getattr(importlib.import_module(module), name)
+        return pkgutil.resolve_name(target)
     except Exception as error:
         raise ConfigError(
             f"{setting}: loading {target} raised {type(error).__name__}; "

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import re
 from collections import deque
@@ -90,6 +91,7 @@ class CredentialSettings(BaseModel):
             _load(self.credentials)
 
 
+@functools.cache
 def _load(target: str) -> Callable[..., Any]:
     provider: Callable[..., Any] = import_named("credentials", target)
     try:

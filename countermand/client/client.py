@@ -233,10 +233,9 @@ class Client(Connection):
             return
         history = History(self.temporal, id)
         first = [await history.decode(payload) for payload in started.input.payloads] or [None]
-        is_gone = names.CONTINUED in started.memo.fields  # The first input is past retention.
-        if started.workflow_type.name != name or not (
-            is_gone or to_jsonable_python(first) == [value]
-        ):
+        is_past_retention = names.CONTINUED in started.memo.fields  # The first input is gone.
+        is_same_input = is_past_retention or to_jsonable_python(first) == [value]
+        if started.workflow_type.name != name or not is_same_input:
             differs = "other input" if started.workflow_type.name == name else "another delegation"
             raise UsageError(f"the id {id!r} was already used for {differs}; choose a new id")
 

@@ -42,11 +42,12 @@ def may_need_attention(run: WorkflowExecutionDescription) -> bool:
     )
 
 
-async def in_tree(client: Client, tree: RunTree) -> list[str]:
-    """What holds up any workflow of an open tree."""
+async def in_tree(client: Client, tree: RunTree, root: WorkflowExecutionDescription) -> list[str]:
+    """What holds up any workflow of an open tree, whose root has just been described."""
 
     async def of(run: str) -> list[Delay]:
-        now = await rpc.describe(client, run, tree.executions[run])
+        execution = tree.executions[run]
+        now = root if execution == root.run_id else await rpc.describe(client, run, execution)
         return await delays(client, now, tree.ledger) if now and not now.close_time else []
 
     found = [each.text for some in await rpc.in_parallel(of, tree.executions) for each in some]

@@ -228,7 +228,7 @@ class Run:
             if _has_outcome(run):
                 return await self._so_far(run)
         outcome = outcome_of(ledger)
-        if not outcome.settled and (held_up := await delays.in_tree(self._temporal, tree)):
+        if not outcome.settled and (held_up := await delays.in_tree(self._temporal, tree, run)):
             outcome.warnings = [*(outcome.warnings or ()), *held_up]
         if settled is not None:
             outcome.result, outcome.timing = settled.result, settled.timing

@@ -43,9 +43,11 @@ def is_out_of_room(ledger: Ledger) -> bool:
 def go_on(ledger: Ledger, rest: dict[str, Any], count: int = 0) -> NoReturn:
     """The next execution's one argument is `rest`, with the ledger under the key `ledger`."""
     before = continued()
-    root = ledger.root.model_copy(update={"result": None})
     about = Continued(
-        root=root, started=first_start(), number=before.number + 1 if before else 1, count=count
+        root=ledger.root,
+        started=first_start(),
+        number=before.number + 1 if before else 1,
+        count=count,
     )
     memo = {key: workflow.memo_value(key) for key in workflow.memo() if key not in _NOT_CARRIED}
     workflow.continue_as_new(

@@ -81,7 +81,7 @@ def load(text: str) -> Any:
 
 
 def _refuse_lost_text(text: str, node: Node) -> None:
-    """In `Fix issue #12`, YAML takes `#12` for a comment."""
+    """In `Book seat #12`, YAML takes `#12` for a comment."""
     if isinstance(node, ScalarNode) and node.style is None:
         found = _TIGHT_COMMENT.match(text, node.end_mark.index)
         if found and (" " in node.value or found[1][1].isdigit()):

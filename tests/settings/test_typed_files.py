@@ -61,7 +61,7 @@ def test_a_value_is_read_as_it_was_meant(typed, text, value):
 @pytest.mark.parametrize(
     ("text", "fault"),
     [
-        ("item: Fix issue #12 today", ":1: YAML would drop all from the # on; put the text in"),
+        ("item: Book seat #12 today", ":1: YAML would drop all from the # on; put the text in"),
         ("item: Post to #general", ":1: YAML would drop"),
         ("data:\n  colour: #fff", ":2: YAML would drop"),
         ("data: {phone: +351912345678}", "data.phone: .351912345678 would be read as a number"),
