@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test heavy interop soak chaos bench lint setup
+.PHONY: demo test heavy interop soak chaos fuzz bench lint setup
 
 demo: setup
 	@test -f dev/demos/$(DEMO).py || { echo "error: DEMO must be supervisor, research, trip or code_race" >&2; exit 2; }
@@ -23,10 +23,13 @@ interop: setup
 	$(BIN)/pytest -q -n 3 --dist loadfile -m "$(ONLY)" dev/interop
 
 soak: setup
-	$(BIN)/pytest -q -n 3 --dist worksteal dev/chaos
+	$(BIN)/pytest -q -n 3 --dist worksteal -m "$(ONLY)" dev/chaos
 
 chaos: setup
 	$(BIN)/python -m dev.chaos $(CHAOS)
+
+fuzz: setup
+	$(BIN)/python -m dev.fuzz $(FUZZ)
 
 bench: setup
 	@$(BIN)/python -m pip install -qq --disable-pip-version-check -c constraints.txt -e '.[bench]'

@@ -40,3 +40,7 @@ class AgentError(Exception):
     def declined(self) -> bool:
         """Whether it is certain that the agent did not act on the request."""
         return not self.in_doubt
+
+
+class UnknownTask(AgentError):
+    """The agent itself has said so. A bare 404 may be a proxy's."""

@@ -77,6 +77,7 @@ class Follower:
         self._broken_reads = 0
         self._stored: tuple[object, float] = None, 0
         """How the task has read since the stream gave its end, and since when."""
+        self._contradicted = False
         # When there was last news, a read-back, any usable answer, and an open reply.
         self._news_at = self._read_at = self._alive_at = self._closed_at = monotonic()
 
@@ -260,6 +261,7 @@ class Follower:
         if (seen := (task.stamp, task.pieces)) != self._stored[0]:
             self._stored = seen, monotonic()
         is_behind = self._output.is_ahead_of(task)
+        self._contradicted = not is_behind
         if monotonic() - self._stored[1] < (LAG_SECONDS if is_behind else _STALE_SECONDS):
             return None
         last = self._conclude(claim)
@@ -314,7 +316,8 @@ class Follower:
             return Report(fault=error.detail)
         missing = error.kind in ("not found", "unsupported")
         waited, claim = monotonic() - self._alive_at, self._claim
-        if missing and claim and (claim.kind == "message" or waited > _NO_STORE_SECONDS):
+        has_no_store = missing and not self._contradicted
+        if has_no_store and claim and (claim.kind == "message" or waited > _NO_STORE_SECONDS):
             return self._conclude(claim)
         self._broken_reads += error.kind == "broken reply"
         broken = self._broken_reads >= _BROKEN_READS and waited > self._remote.broken_for

@@ -22,7 +22,7 @@ from countermand.model.values import Reason
 from countermand.saga import legacy
 from countermand.saga.attempts import Attempts, Start, activity_id, was_stopped
 from countermand.saga.raw_errors import cancel_error
-from countermand.saga.scheduler import failure_of
+from countermand.saga.scheduler import failure_of, is_being_evicted
 from countermand.saga.state import RunState
 
 
@@ -36,6 +36,8 @@ class Handle(asyncio.Future[Any]):
     def cancel(self, msg: Any = None) -> bool:
         if self.done():
             return False
+        if is_being_evicted():
+            return super().cancel()
         self._call.cancel()
         return True
 

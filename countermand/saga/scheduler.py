@@ -120,7 +120,12 @@ class Scheduler:
         return self.follow(handle, done)
 
     async def control(self, name: str, *arguments: object, **options: Any) -> Any:
-        """Run one of our own small activities, which are safe to repeat until they succeed."""
+        """Run one of our own small activities, which are safe to repeat until they succeed.
+
+        One that is given longer must heartbeat, or a worker's death would hold the run up so long.
+        """
+        if "start_to_close_timeout" in options:
+            options.setdefault("heartbeat_timeout", timedelta(seconds=10))
         return await workflow.execute_activity(
             name,
             args=arguments,
@@ -168,6 +173,15 @@ async def has_closed(run: str, task_queue: str, wait: bool) -> bool:
         retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=10)),
     )
     return bool(closed)
+
+
+def is_being_evicted() -> bool:
+    """The SDK has no public way to ask, but most of its calls then raise."""
+    try:
+        workflow.random()
+    except BaseException:
+        return True
+    return False
 
 
 def failure_of(future: asyncio.Future[Any]) -> BaseException | None:

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, to_json
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
@@ -32,7 +33,7 @@ class Document:
         self._text = self._decode(content).replace("\r\n", "\n").replace("\r", "\n")
         try:
             self.value: Any = portable(self._parse())
-        except RecursionError:
+        except (RecursionError, MaxDepthExceededError):
             raise ConfigError(f"{name}: it is nested too deeply") from None
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
@@ -112,8 +113,9 @@ class Document:
         return self.error((*at, *fault["loc"]), message)
 
     def error(self, at: Location, message: str) -> ConfigError:
-        key = ".".join(str(part) for part in at if part != "[key]")
-        return ConfigError(f"{self.name}:{self._line(at)}: {key + ': ' if key else ''}{message}")
+        key = clip(".".join(str(part) for part in at if part != "[key]"), 300)
+        where = f"{self.name}:{self._line(at)}: {key + ': ' if key else ''}"
+        return ConfigError(where + clip(message, 1000))
 
     def _decode(self, content: bytes) -> str:
         try:

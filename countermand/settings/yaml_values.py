@@ -9,6 +9,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from countermand.model import limits
 from countermand.model.inputs import Path
 
 MOST_NODES = 1_000_000
@@ -56,6 +57,7 @@ for _kind in ("int", "float"):
 def _parser() -> YAML:
     parser = YAML(typ="safe", pure=True)
     parser.Constructor = _AsJson
+    parser.max_depth = 2 * limits.NESTING  # Its work grows with the square of the depth.
     return parser
 
 

@@ -20,6 +20,7 @@ from countermand.worker.blocks import KnownBlocks
 from countermand.worker.early_stops import EarlyStops
 from countermand.worker.registry import KnownCancel, LiveWork, Registry
 from countermand.worker.report_buffer import PROMPTLY, ReportBuffer
+from countermand.worker.send_records import SendRecords
 from countermand.worker.tracing import traced
 
 _SLOW_PREPARATION = 0.5
@@ -66,6 +67,7 @@ class AgentBatch:
         self._agent = agent
         self._buffer = buffer
         self._lineage = batch.lineage
+        self._records = SendRecords(batch)
         self._live: LiveWork | None = None
         self._keep: Callable[[_Progress], bool] = lambda progress: True
         self._abandoned = False
@@ -196,12 +198,12 @@ class AgentBatch:
         began = time.monotonic()
         try:
             unsent = await self._refuse_if_blocked(progress) or await agent.prepare()
+            slow = time.monotonic() - began > _SLOW_PREPARATION
+            later = unsent or slow or not await self._records.may_send() or self._heard(progress)
         except asyncio.CancelledError:
             return Report(state="unsent", retry_in=0)
         if unsent is not None and unsent.retry_in == 0:
             unsent.retry_in = 0.1  # To the workflow, 0 means that this was no attempt.
-        slow = time.monotonic() - began > _SLOW_PREPARATION
-        later = slow or self._heard(progress)
         return unsent or (Report(state="unsent", retry_in=0) if later else None)
 
     async def _refuse_if_blocked(self, progress: _Progress) -> Report | None:
@@ -216,6 +218,10 @@ class AgentBatch:
 
     async def _relay(self, progress: _Progress, agent: Agent) -> None:
         job = progress.job
+        if job.action != "start" and await self._records.never_left(job.call):
+            self._put(progress, agent, Report(state="unsent", retry_in=0))
+            await self._buffer.flush()
+            return
         stop = partial(self._shared.early_stops.stop, agent)
         with traced(job):
             begin = stop if job.action == "stop" else getattr(agent, job.action)
@@ -290,7 +296,8 @@ class AgentBatch:
             self._put(progress, agent, Report(obstacle=f"unreachable: {describe(error)}"))
 
     def _put(self, progress: _Progress, agent: Agent | None, report: Report) -> None:
-        call, stopping = progress.job.call, progress.job.action == "stop"
+        call = progress.job.call
+        stopping = progress.job.action == "stop" and report.state != "unsent"
         report.key, report.turn, report.read_back = call.key, call.turn, stopping
         report.caught |= self._for_another
         report.protocol = agent.protocol if agent else None

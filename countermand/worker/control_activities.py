@@ -61,9 +61,9 @@ class ControlActivities:
 
     @activity.defn(name=names.STOW)
     async def store_part(self, part: dict[str, Any]) -> dict[str, Any]:
-        return (
-            await store_part(activity.client().data_converter, Part.model_validate(part))
-        ).plain()
+        with heartbeats():
+            stored = await store_part(activity.client().data_converter, Part.model_validate(part))
+        return stored.plain()
 
     @activity.defn(name=names.FILE_CLAIM)
     async def file_claim(self, claim: dict[str, Any]) -> None:
@@ -101,18 +101,20 @@ class ControlActivities:
     @activity.defn(name=names.READ_CUT_OFF)
     async def read_cut_off(self) -> dict[str, Any]:
         client, info = activity.client(), activity.info()
-        history = await History(client, info.workflow_id or "", info.workflow_run_id).read()
-        return (await resets.read_cut_off(client, history)).plain()
+        with heartbeats():
+            history = await History(client, info.workflow_id or "", info.workflow_run_id).read()
+            return (await resets.read_cut_off(client, history)).plain()
 
     @activity.defn(name=names.LOOK_IN)
     async def read_children(self, children: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Read each child delegation, and see to it that one that should wind down does."""
         snapshots = []
-        for child in map(Entry.model_validate, children):
-            try:
-                snapshots.append((await self._read_child(activity.client(), child)).plain())
-            except Exception as error:  # The next look tries again.
-                _warn("a child delegation was not read", child.run_id, error)
+        with heartbeats():
+            for child in map(Entry.model_validate, children):
+                try:
+                    snapshots.append((await self._read_child(activity.client(), child)).plain())
+                except Exception as error:  # The next look tries again.
+                    _warn("a child delegation was not read", child.run_id, error)
         return snapshots
 
     async def _read_child(self, client: Client, child: Entry) -> ChildSnapshot:
@@ -129,7 +131,9 @@ class ControlActivities:
 
     @activity.defn(name=names.CHECK_WORKFLOW)
     async def check_workflow(self, child: dict[str, Any]) -> dict[str, Any]:
-        return (await child_workflows.check(activity.client(), Entry.model_validate(child))).plain()
+        with heartbeats():
+            end = await child_workflows.check(activity.client(), Entry.model_validate(child))
+        return end.plain()
 
     @activity.defn(name=names.CHECK_ATTEMPTS)
     async def check_attempts(self, activity_id: str) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the delegations, activities, adapters and Temporal plugins in modules and packages."""
+"""Finds the delegations, activities, workflows, adapters and Temporal plugins in modules."""
 
 import importlib
 import inspect
@@ -31,6 +31,8 @@ class Found:
     delegations: dict[str, Delegation[Any, Any]] = field(default_factory=dict)
     activities: dict[str, Callable[..., Any]] = field(default_factory=dict)
     adapters: dict[str, type[Adapter]] = field(default_factory=dict)
+    workflows: dict[str, type] = field(default_factory=dict)
+    """Plain ones, which a delegation may start as children."""
     modules: dict[str, ModuleType] = field(default_factory=dict)
     plugins: list[Plugin] = field(default_factory=list)
 
@@ -62,10 +64,16 @@ class Found:
         for value in list(vars(module).values()):
             if isinstance(value, Delegation) or inspect.isroutine(value) or _is_adapter(value):
                 self.add(value)
+            elif (name := _workflow_name(value)) and value.__module__ == module.__name__:
+                self.workflows.setdefault(name, value)
             for each in value if type(value) in (list, tuple) else [value]:
                 if isinstance(each, Plugin):
                     self.add(each)
-            home = inspect.getmodule(value) if inspect.isfunction(value) else value
+            home = (
+                inspect.getmodule(value)
+                if inspect.isfunction(value) or _workflow_name(value)
+                else value
+            )
             if isinstance(home, ModuleType) and self._is_the_users(home, beside=module):
                 self.scan(home)
 
@@ -76,6 +84,14 @@ class Found:
             package == beside.__name__.partition(".")[0]
             or (bool(file) and not file.startswith(_LIBRARIES))
         )
+
+
+def _workflow_name(value: object) -> str | None:
+    """The name that `@workflow.defn` gave a class. The SDK has no public way to ask."""
+    definition = (
+        vars(value).get("__temporal_workflow_definition") if isinstance(value, type) else None
+    )
+    return getattr(definition, "name", None)
 
 
 def _is_adapter(value: object) -> TypeGuard[type[Adapter]]:

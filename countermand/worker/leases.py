@@ -26,6 +26,7 @@ from countermand.model.errors import describe
 from countermand.model.messages import Lease
 from countermand.settings.converter import bypassing_store
 from countermand.step.context import heartbeats
+from countermand.worker import send_records
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ class Leases:
         """Run an activity's body. Once it is leased, it is completed through the client."""
         work = asyncio.create_task(coroutine)
         leasing = asyncio.create_task(self._lease(work))
-        with heartbeats():
+        with heartbeats(send_records.DETAILS):
             while not (work.done() or (leasing.done() and leasing.result())):
                 try:
                     pending = [task for task in (work, leasing) if not task.done()]
@@ -175,7 +176,7 @@ class Leases:
                 await asyncio.wait_for(self._lapsed.wait(), _OWN_HEARTBEAT)
             try:
                 async with self._turns:
-                    await handle.heartbeat()
+                    await handle.heartbeat(*send_records.DETAILS)
             except AsyncActivityCancelledError:
                 pass  # That was meant for a send which was still in the queue.
             except RPCError as error:

@@ -39,7 +39,7 @@ from countermand.saga.webhook import Webhook
 from countermand.saga.work.step import activity_name
 from countermand.settings import config as settings
 from countermand.settings.converter import extend, with_converter
-from countermand.worker import namespace, sandbox, webhooks
+from countermand.worker import namespace, sandbox, send_records, webhooks
 from countermand.worker.agent_activities import AgentActivities
 from countermand.worker.agent_pool import AgentPool
 from countermand.worker.attempts import AttemptInterceptor
@@ -226,7 +226,7 @@ def _side_worker(
         max_cached_workflows=0,
         workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
         interceptors=main["interceptors"],
-        identity=main["identity"],
+        identity=send_records.identity(main["identity"], main["client"]),
         max_concurrent_activities=_UNLIMITED,
         activity_task_poller_behavior=PollerBehaviorSimpleMaximum(polls),
         max_heartbeat_throttle_interval=timedelta(seconds=heartbeat),

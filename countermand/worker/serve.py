@@ -90,13 +90,13 @@ async def running(
     client: Client, sources: Sequence[Source], drain: float = 0, **options: Any
 ) -> AsyncIterator[Worker]:
     """A worker for the length of the block. Then steps in flight get `drain` seconds to end."""
+    found = discover(sources)
+    plain = [each for name, each in found.workflows.items() if name not in found.delegations]
+    options["workflows"] = list(dict.fromkeys([*options.get("workflows", ()), *plain]))
     worker = Worker(
         client.temporal,
         task_queue=client.task_queue,
-        plugins=[
-            *discover(sources).worker_plugins,
-            CountermandPlugin(*sources, config=client.config),
-        ],
+        plugins=[*found.worker_plugins, CountermandPlugin(*sources, config=client.config)],
         graceful_shutdown_timeout=timedelta(seconds=drain),
         plugin_shutdown_timeout=None,
         **options,

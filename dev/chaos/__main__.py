@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import gc
+import os
 import shutil
 import sys
 import tempfile
@@ -10,7 +12,9 @@ from pathlib import Path
 
 from countermand import CountermandError
 from countermand.worker import logs
-from dev.chaos.conductor import conduct
+from dev.chaos.bugs import BUGS
+from dev.chaos.conductor import Findings, Piece, conduct
+from dev.chaos.faults import faketime
 
 _SHOWN = 30
 
@@ -19,60 +23,61 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m dev.chaos", description=sys.modules["dev.chaos"].__doc__
     )
-    parser.add_argument("--quick", action="store_true", help="60 runs and 10 faults")
-    parser.add_argument("--seed", type=int, default=1, help="fixes the plans and the faults")
-    parser.add_argument("--runs", type=int, help="default: 1000")
-    parser.add_argument("--faults", type=int, help="default: one for every ten runs")
     parser.add_argument(
-        "--minutes", type=float, default=60, help="start no run after this long (default: 60)"
+        "--quick", action="store_true", help="80 runs, one fault of each kind, and no upgrade"
+    )
+    parser.add_argument("--seed", type=int, default=1, help="fixes the plans and the faults")
+    parser.add_argument("--runs", type=int, help="in each piece (default: 1000)")
+    parser.add_argument("--faults", type=int, help="in each piece (default: a tenth of the runs)")
+    parser.add_argument(
+        "--pieces", type=int, default=1, help="each has a new fleet, and the next seed"
     )
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument(
-        "--without",
-        action="append",
-        choices=["undo", "cancel"],
-        help="take this out of the workers, to see the checker fail",
+        "--bug",
+        choices=BUGS,
+        metavar="NAME",
+        help=f"put this in the workers, to see the checker fail: {', '.join(BUGS)}",
     )
     parser.add_argument("--keep", action="store_true", help="keep the evidence even if all is well")
     given = parser.parse_args()
     if given.runs is None:
-        given.runs = 60 if given.quick else 1000
+        given.runs = 8 if given.bug else 80 if given.quick else 1000
     if given.faults is None:
-        given.faults = 10 if given.quick else given.runs // 10
-    if given.runs < 1 or given.workers < 1 or given.faults < 0:
-        parser.error("give at least one run and one worker, and no fewer than 0 faults")
+        given.faults = 14 if given.quick else given.runs // 10
+    if min(given.runs, given.workers, given.pieces) < 1 or given.faults < 0:
+        parser.error("give at least one run, piece and worker, and no fewer than 0 faults")
     return given
 
 
 def main() -> int:
-    given, began = _arguments(), time.monotonic()
+    given, began, findings = _arguments(), time.monotonic(), Findings()
     logs.configure(level="critical")
-    folder = Path(tempfile.mkdtemp(prefix="countermand-chaos-"))
-    print(f"seed {given.seed}: {given.runs} runs, {given.faults} faults, in {folder}", flush=True)
-    findings = asyncio.run(
-        conduct(
-            folder,
-            seed=given.seed,
-            runs=given.runs,
-            faults=given.faults,
-            workers=given.workers,
-            minutes=given.minutes,
-            without=given.without,
-            say=lambda line: print(f"{time.monotonic() - began:5.0f}s  {line}", flush=True),
-        )
-    )
-    for counts in (findings.faults, findings.tally, findings.outcomes):
+    faketime()
+    # Collecting garbage is otherwise a large part of what this process, and Temporal, do.
+    os.environ.setdefault("GOGC", "400")
+    gc.set_threshold(50_000)
+
+    def say(line: str) -> None:
+        print(f"{time.monotonic() - began:5.0f}s  {line}", flush=True)
+
+    for seed in range(given.seed, given.seed + given.pieces):
+        upgrade, before = not (given.quick or given.bug), len(findings.violations)
+        piece = Piece(seed, given.runs, given.faults, given.workers, upgrade, given.bug)
+        folder = Path(tempfile.mkdtemp(prefix="countermand-chaos-"))
+        say(f"seed {seed}: {piece.runs} runs, {piece.faults} faults, in {folder}")
+        asyncio.run(conduct(piece, folder, findings, say))
+        if (found := len(findings.violations) - before) or given.keep:
+            say(f"{found} violations; the logs, the evidence and Temporal's database are kept")
+        else:
+            shutil.rmtree(folder)
+    for counts in (findings.faults, findings.tally, findings.endings):
         print()
         for name, count in sorted(counts.items()):
             print(f"{count:6}  {name}")
-    found = findings.violations
-    print("", *found[:_SHOWN], sep="\n")
-    print(f"{len(found)} violations in {time.monotonic() - began:.0f}s")
-    if found or given.keep:
-        print(f"The logs, the evidence and Temporal's database are in {folder}")
-    else:
-        shutil.rmtree(folder)
-    return int(bool(found))
+    print("", *findings.violations[:_SHOWN], sep="\n")
+    print(f"{len(findings.violations)} violations in {time.monotonic() - began:.0f}s")
+    return int(bool(findings.violations))
 
 
 if __name__ == "__main__":

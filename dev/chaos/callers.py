@@ -1,25 +1,33 @@
-"""A caller: it starts one run, cancels or terminates it, and writes down what it was told."""
+"""A caller: it starts one run, answers it, ends it, and writes down what it was told."""
 
 import asyncio
 import contextlib
+import time
+import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import httpx
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.client import WorkflowExecutionStatus, WorkflowHandle
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand import Outcome, Unavailable
-from dev.chaos.delegations import planned
+from countermand import Outcome, Run, TooLate, Unavailable, UsageError
+from countermand.model.names import fitted
 from dev.chaos.fleet import Fleet
-from dev.chaos.plans import Script
-from dev.chaos.world import World
+from dev.chaos.plans import Script, child_paths
+from dev.chaos.program.delegations import planned
+from dev.chaos.program.node import Node
+from dev.chaos.world.world import World
 
 T = TypeVar("T")
 
-PATIENCE = 240
+PATIENCE = 200
 """Seconds after which a run counts as never having settled."""
-_STALL = 30
+_STALL = 6
+"""A run that reaches no other side for this long gets its ending early."""
 _A2A_NOT_CANCELABLE = -32002
 
 
@@ -38,54 +46,104 @@ async def insist(call: Callable[[], Awaitable[T]]) -> T:
 
 class Caller:
     def __init__(self, script: Script, fleet: Fleet, world: World, http: httpx.AsyncClient) -> None:
-        self.id = script.name
-        self.record: dict[str, Any] = {"name": script.name, "cancel": None, "readings": []}
-        self.record["plan"] = script.plan.model_dump()
+        self.id: str = script.options.get("id", "")
+        self.record: dict[str, Any] = {
+            "name": script.name,
+            "plan": script.plan.model_dump(),
+            "ending": script.ending,
+            "resets": 0,
+            "approved": False,
+            "accepted": False,
+            "readings": [],
+            "returned": {},
+        }
+        self.is_open = False
         self._script = script
         self._fleet = fleet
         self._world = world
         self._http = http
 
+    @property
+    def run(self) -> Run:
+        return self._fleet.client.run(self.id)
+
     async def attend(self, tally: Counter[str]) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(PATIENCE), asyncio.TaskGroup() as tasks:
                 await insist(self._start)
-                settling = asyncio.create_task(self._await_outcome())
-                try:
-                    await self._await_moment(settling)
-                    if (done := await insist(self._end)) is not None:
-                        tally[done] += 1
-                    await settling
-                finally:
+                self.is_open = True
+                answering = tasks.create_task(self._answer_all(tally))
+                settling = tasks.create_task(self._read(self.run.outcome))
+                await self._await_moment(settling)
+                if self._script.reset is not None:
                     settling.cancel()
+                    self.record["readings"].clear()  # A reset opens even a closed run again.
+                    await insist(self._reset)
+                    tally["runs reset"] += self.record["resets"] > 0
+                    settling = tasks.create_task(self._read(self.run.outcome))
+                    await asyncio.wait([settling], timeout=0.5 * self._script.after)
+                if (done := await insist(self._end)) is not None:
+                    tally[done] += 1
+                await settling
+                answering.cancel()
+        self.is_open = False
 
     async def look_again(self, retry: bool) -> None:
         """Read the Outcome with its follow-up laid over it."""
-        run = self._fleet.client.run(self.id)
-        self._note(await insist(run.retry if retry else run.show))
+        await self._read(self.run.retry if retry else self.run.show)
 
-    async def _await_outcome(self) -> None:
-        self._note(await insist(self._fleet.client.run(self.id).outcome))
+    async def read_children(self) -> None:
+        """Note what each child delegation returned, if Temporal has it as completed."""
+        for name, path in child_paths(self._script.plan).items():
+            with contextlib.suppress(RPCError):
+                child = self._child(path)
+                if (await insist(child.describe)).status == WorkflowExecutionStatus.COMPLETED:
+                    self.record["returned"][name] = await child.result()
 
-    def _note(self, outcome: Outcome) -> None:
-        said, readings = outcome.model_dump(mode="json"), self.record["readings"]
+    def _child(self, path: str) -> WorkflowHandle[Any, Any]:
+        """A child's id is made from its parent's, which may have been shortened."""
+        id, below = self.id, ""
+        for name in path.split("/"):
+            below += f"/{name}"
+            if name.startswith("child"):
+                id, below = fitted(id + below), ""
+        return self._fleet.client.temporal.get_workflow_handle(id)
+
+    async def _read(self, read: Callable[[], Awaitable[Outcome]]) -> None:
+        outcome, now, readings = await insist(read), time.time(), self.record["readings"]
+        said = outcome.model_dump(mode="json")
+        for part in (part for artifact in said["artifacts"] for part in artifact["parts"]):
+            part["text"] = part.get("text") and part["text"][:10_000]
         if not readings or readings[-1]["outcome"] != said:
-            readings.append({"outcome": said, "logs": self._world.mark()})
+            readings.append({"outcome": said, "time": now})
 
     async def _await_moment(self, settling: asyncio.Task[None]) -> None:
         script, loop = self._script, asyncio.get_running_loop()
         reached, since = 0, loop.time()
         while reached < script.after and not settling.done() and loop.time() - since < _STALL:
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.03)
             if (now := self._world.reached(script.name)) > reached:
                 reached, since = now, loop.time()
         await asyncio.sleep(script.delay)
 
+    async def _answer_all(self, tally: Counter[str]) -> None:
+        script = self._script
+        asks = any(n.kind == "approve" or "asks" in n.manner for n in script.plan.walk())
+        while asks:
+            await asyncio.sleep(1.5)
+            for question in (await insist(self.run.show)).questions:
+                answer = "allow" if "allow" in question.choices else "yes"
+                if "approve" in question.name:
+                    answer = "yes" if script.approves else "no"
+                    self.record["approved"] = script.approves
+                with contextlib.suppress(TooLate, UsageError, Unavailable):
+                    await self.run.answer(answer, to=question.name)
+                    tally["questions answered"] += 1
+
     async def _start(self) -> None:
         script = self._script
         if script.ending != "gateway":
-            deadline = 2 + 2 * script.after if script.ending == "deadline" else None
-            await self._fleet.client.start(planned, script.plan, id=self.id, deadline=deadline)
+            await self._fleet.client.start(planned, script.plan, **script.options)
             return
         message = {
             "messageId": script.name,
@@ -97,6 +155,28 @@ class Caller:
         reply = await self._a2a("SendMessage", message=message, configuration=promptly)
         self.id = reply["result"]["task"]["id"]
 
+    async def _reset(self) -> None:
+        temporal = self._fleet.client.temporal
+        history = await temporal.get_workflow_handle(self.id).fetch_history()
+        tasks = [
+            e for e in history.events if e.HasField("workflow_task_completed_event_attributes")
+        ]
+        if not tasks or self.record["resets"]:
+            return
+        self.record["resets"] += 1
+        await temporal.workflow_service.reset_workflow_execution(
+            ResetWorkflowExecutionRequest(
+                namespace=temporal.namespace,
+                workflow_execution=WorkflowExecution(workflow_id=self.id),
+                workflow_task_finish_event_id=tasks[
+                    int(len(tasks) * (self._script.reset or 0))
+                ].event_id,
+                reason="chaos",
+                request_id=str(uuid.uuid4()),
+            ),
+            retry=True,
+        )
+
     async def _end(self) -> str | None:
         """Gives the name of what was done, if it was in time."""
         script, client = self._script, self._fleet.client
@@ -104,8 +184,7 @@ class Caller:
         try:
             match script.ending:
                 case "client":
-                    receipt = await client.run(self.id).cancel("chaos")
-                    return self._accepted(receipt.answer != "too-late")
+                    return self._accepted((await self.run.cancel("chaos")).answer != "too-late")
                 case "gateway":
                     return self._accepted("result" in await self._a2a("CancelTask", id=self.id))
                 case "signal":
@@ -116,12 +195,22 @@ class Caller:
                     await handle.cancel()
                     described = (await handle.describe()).raw_description
                     return self._accepted(described.workflow_extended_info.cancel_requested)
+                case "bulk":
+                    await client.cancel_all("chaos", labels=script.options["labels"])
+                    return "bulk cancels"
+                case "supersede":
+                    options: dict[str, Any] = script.options | {"id": f"after-{script.name}"}
+                    await client.start(planned, Node(kind="branch"), **options)
+                    return "runs superseded"
+                case "cancel-child":
+                    with contextlib.suppress(UsageError):  # It has not come that far.
+                        await self.run.cancel("chaos", child=script.child)
+                        return "children cancelled"
                 case "terminate":
                     await handle.terminate("chaos")
                     return "runs terminated"
-                case "terminate-child":
-                    child = client.temporal.get_workflow_handle(f"{self.id}/{script.child}")
-                    await child.terminate("chaos")
+                case "terminate-child" if script.child:
+                    await self._child(script.child).terminate("chaos")
                     return "children terminated"
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
@@ -129,7 +218,7 @@ class Caller:
         return None
 
     def _accepted(self, accepted: bool) -> str | None:
-        self.record["cancel"] = "accepted" if accepted else "too-late"
+        self.record["accepted"] = accepted
         return "cancels accepted" if accepted else None
 
     async def _a2a(self, method: str, **params: object) -> dict[str, Any]:

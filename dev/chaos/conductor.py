@@ -1,12 +1,12 @@
-"""One chaos run: callers and faults side by side, then calm, then the evidence."""
+"""One piece of a chaos run: callers and faults side by side, then calm, then the evidence."""
 
 import asyncio
 import contextlib
+import itertools
 import json
-import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
@@ -14,105 +14,112 @@ from random import Random
 import httpx
 
 from dev.chaos import checker, plans
+from dev.chaos.bugs import BUGS
 from dev.chaos.callers import Caller
+from dev.chaos.checker import leftovers
 from dev.chaos.faults import Faults
 from dev.chaos.fleet import Fleet
-from dev.chaos.world import World
+from dev.chaos.world.world import World
 
-_AT_ONCE = 16
-_FAULTS_AT_ONCE = 2
-_MENDING = 180
+_AT_ONCE = 60
+_FAULTS_AT_ONCE = 3
+_LATE = 4
+"""Seconds for what a clean run may have left on its way to arrive."""
+_MENDING = 120
 """Seconds of calm that the follow-ups get."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    seed: int
+    runs: int
+    faults: int
+    workers: int = 2
+    upgrade: bool = False
+    """The first tenth of the runs meets a rolling upgrade from the released version."""
+    bug: str | None = None
+
+    @property
+    def old_runs(self) -> int:
+        return self.runs // 10 if self.upgrade else 0
+
+    def scripts(self) -> list[plans.Script]:
+        drawn = (plans.draw(self.seed, n, old=n < self.old_runs) for n in itertools.count())
+        fit = filter(BUGS[self.bug].shows_in, drawn) if self.bug else drawn
+        return list(itertools.islice(fit, self.runs))
 
 
 @dataclass
 class Findings:
     tally: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
-    outcomes: Counter[str] = field(default_factory=Counter)
+    endings: Counter[str] = field(default_factory=Counter)
     violations: list[str] = field(default_factory=list)
 
 
 async def conduct(
-    folder: Path,
-    *,
-    seed: int,
-    runs: int,
-    faults: int,
-    workers: int = 2,
-    minutes: float = math.inf,
-    without: list[str] | None = None,
-    say: Callable[[str], object] = lambda line: None,
-) -> Findings:
-    findings, until = Findings(), time.monotonic() + 60 * minutes
+    piece: Piece, folder: Path, findings: Findings, say: Callable[[str], object] = lambda _: None
+) -> None:
+    """Add what one piece shows to the findings."""
     async with (
-        World(Random(seed), findings.tally) as world,
-        Fleet(folder, world, workers, without or []) as fleet,
+        World(Random(piece.seed), findings.tally) as world,
+        Fleet(folder, world, piece.workers, piece.bug, piece.old_runs > 0) as fleet,
         httpx.AsyncClient(timeout=60, trust_env=False) as http,
     ):
-        callers = [Caller(plans.draw(seed, n), fleet, world, http) for n in range(runs)]
-        dealer = Faults(fleet, world, seed, findings.faults)
-        callers = await _storm(callers, dealer, faults, until, findings, say)
-        findings.tally["runs"] = len(callers)
+        callers = [Caller(script, fleet, world, http) for script in piece.scripts()]
+        await _storm(piece, fleet, callers, findings, say)
         say("calm: waiting for the follow-ups")
-        await _mend(callers, world)
-        exits = dealer.exits + sum(process.exited for process in (*fleet.workers, fleet.gateway))
-        evidence = {"runs": [caller.record for caller in callers], **world.logs()}
-    (path := folder / "evidence.json").write_text(json.dumps(evidence))
-    findings.violations = checker.violations(json.loads(path.read_text()))
-    findings.violations += ["a worker or the gateway exited by itself"] * exits
-    for readings in filter(None, (caller.record["readings"] for caller in callers)):
-        first, last = readings[0]["outcome"], readings[-1]["outcome"]
-        end = "clean" if first["clean"] else "clean later" if last["clean"] else "left for a person"
-        findings.outcomes.update([first["state"], end])
-    return findings
+        await _mend(callers, world, 0 if piece.bug else _MENDING)
+        records = [caller.record for caller in callers]
+        evidence = json.dumps({"runs": records, "time": time.time(), **world.logs()})
+    (folder / "evidence.json").write_text(evidence)
+    violations = checker.violations(json.loads(evidence))
+    exits = sum(process.exits for process in (*fleet.workers, fleet.gateway))
+    violations += ["a worker or the gateway exited by itself"] * exits
+    findings.violations += [f"seed {piece.seed}, {violation}" for violation in violations]
+    findings.endings += checker.endings(json.loads(evidence))
+    findings.tally["runs"] += len(callers)
 
 
 async def _storm(
-    callers: list[Caller],
-    dealer: Faults,
-    faults: int,
-    until: float,
+    piece: Piece,
+    fleet: Fleet,
+    callers: Sequence[Caller],
     findings: Findings,
     say: Callable[[str], object],
-) -> list[Caller]:
-    """Gives the callers that there was time for.
-
-    The faults are spread over the runs, not over time, so a slow machine gets as many.
-    """
+) -> None:
+    """The faults are spread over the runs, not over time, so a slow machine gets as many."""
+    dealer = Faults(fleet, callers, piece.seed, findings.faults)
     room, turns = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_FAULTS_AT_ONCE)
-    dealt = 0
+    dealt = upgraded = 0
     async with asyncio.TaskGroup() as tasks:
         for number, caller in enumerate(callers, 1):
             await room.acquire()
-            tasks.create_task(caller.attend(findings.tally)).add_done_callback(
-                lambda _: room.release()
-            )
+            attending = tasks.create_task(caller.attend(findings.tally))
+            attending.add_done_callback(lambda _: room.release())
             await asyncio.sleep(0.05)
-            while dealt < number * faults // len(callers):
+            while fleet.is_old and number >= piece.old_runs * (upgraded + 1) / piece.workers:
+                await dealer.upgrade(upgraded)
+                upgraded += 1
+                fleet.is_old = upgraded < piece.workers
+            while dealt < number * piece.faults // len(callers):
                 await turns.acquire()
                 tasks.create_task(dealer.inject(dealt)).add_done_callback(lambda _: turns.release())
                 dealt += 1
-            if number % 100 == 0:
+            if number % 250 == 0:
                 say(f"{number} runs started, {dealt} faults")
-            if time.monotonic() > until:
-                say(f"out of time after {number} runs")
-                break
-    return callers[:number]
 
 
-async def _mend(callers: list[Caller], world: World) -> None:
+async def _mend(callers: Sequence[Caller], world: World, seconds: float) -> None:
     world.calm()
-    forgotten = set(world.logs()["forgotten"])
-    room = asyncio.Semaphore(8)
+    forgotten, room = set(world.forgotten), asyncio.Semaphore(8)
 
     async def see_through(caller: Caller) -> None:
         readings, retry = caller.record["readings"], False
-        while True:
+        while not readings[-1]["outcome"]["clean"]:
             async with room:
                 await caller.look_again(retry)
-            ends = list(checker.loose_ends(readings[-1]["outcome"], forgotten))
-            if not ends:
+            if not (ends := list(leftovers.unfinished(readings[-1]["outcome"], forgotten))):
                 return
             # Retrying a failed undo is an operator's job. It also asks lost children again.
             retry = any("undo-failed" in end or "unconfirmed" in end for end in ends)
@@ -120,7 +127,10 @@ async def _mend(callers: list[Caller], world: World) -> None:
             await asyncio.sleep(2)
 
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_MENDING), asyncio.TaskGroup() as tasks:
+        async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
             for caller in callers:
                 if caller.record["readings"]:
                     tasks.create_task(see_through(caller))
+    await asyncio.sleep(_LATE)
+    for caller in callers:
+        await caller.read_children()

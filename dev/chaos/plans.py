@@ -1,28 +1,65 @@
 """Draws what each run does, and what is done to it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from random import Random
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
-from dev.chaos.delegations import Node
-from dev.chaos.world import AGENTS, MANNERS
+from dev.chaos.program.delegations import THREAD_TIMEOUT
+from dev.chaos.program.node import Kind, Node
+from dev.chaos.world.manners import BEYOND_0_1, MANNERS, SIMULATED
+
+T = TypeVar("T")
 
 Ending = Literal[
-    "none", "client", "gateway", "signal", "temporal", "deadline", "terminate", "terminate-child"
+    "none",
+    "client",
+    "gateway",
+    "signal",
+    "temporal",
+    "deadline",
+    "terminate",
+    "terminate-child",
+    "cancel-child",
+    "budget",
+    "supersede",
+    "bulk",
 ]
-_ENDINGS: dict[Ending, int] = {
-    "none": 4,
+_NOT_SURE_TO_END = ("none", "terminate-child", "cancel-child", "budget")
+
+# Each table gives weights. The first of each pair is all that version 0.1.0 could do.
+_OLD_ENDINGS: dict[Ending, float] = {
+    "none": 6,
     "client": 6,
-    "gateway": 3,
+    "gateway": 2,
     "signal": 1,
     "temporal": 1,
     "deadline": 1,
     "terminate": 2,
-    "terminate-child": 2,
+    "terminate-child": 1,
+    "cancel-child": 1,
+    "budget": 1,
+    "supersede": 1,
 }
-_SOON_OVER = [name for name, manner in MANNERS.items() if manner.then != "run"]
+_ENDINGS: dict[Ending, float] = _OLD_ENDINGS | {"bulk": 1}
+_OLD_LEAVES: dict[Kind, float] = {"hold": 16, "task": 22}
+_LEAVES: dict[Kind, float] = _OLD_LEAVES | {
+    "bulky-hold": 1.5,
+    "declined-hold": 0.5,
+    "tool": 2,
+    "turn": 2,
+    "thread": 0.5,
+    "command": 0.5,
+    "activity": 2,
+    "local-activity": 1,
+    "workflow": 1,
+}
+_OLD_TREES: dict[Kind, float] = {"gather": 6, "race": 4, "quorum": 1, "branch": 3, "child": 4}
+_TREES: dict[Kind, float] = _OLD_TREES | {"loop": 2}
+_OLD_AGENTS: dict[str, float] = {**dict.fromkeys(SIMULATED, 8), "coder": 2}
+_AGENTS = _OLD_AGENTS | {"jobs": 4, "tools": 2, "resends": 0.5, "forks": 0.5}
+_RACERS: dict[Kind, float] = {"hold": 2, "task": 4, "branch": 1, "child": 2}
+"""A race gives only its winner's result, from which these can be told apart."""
 
 
 @dataclass
@@ -31,70 +68,164 @@ class Script:
     plan: Node
     ending: Ending
     after: int
-    """The ending comes once the run has reached the bank or an agent this often."""
+    """The ending comes once the run has reached another side this often, and `delay` has passed."""
     delay: float
-    child: str | None
+    child: str | None = None
+    """The path of the child that the ending is for."""
+    reset: float | None = None
+    """It is reset before its ending, to a point this far into its history."""
+    approves: bool = True
+    options: dict[str, Any] = field(default_factory=dict)
+    """For `client.start`."""
+
+    def has(self, **fields: object) -> bool:
+        return any(fields.items() <= vars(node).items() for node in self.plan.walk())
 
 
-def draw(seed: int, number: int) -> Script:
-    dice = Random(f"{seed}/{number}")
-    [ending] = dice.choices(list(_ENDINGS), list(_ENDINGS.values()))
-    name = f"run-{number}"
+def draw(seed: int, number: int, old: bool = False) -> Script:
+    """An `old` script is one that version 0.1.0 can run, and is right about."""
+    dice, name = Random(f"{seed}/{number}"), f"run-{number}"
+    ending = _pick(dice, _OLD_ENDINGS if old else _ENDINGS)
     # Work that never ends by itself shows a lost cancel, so it needs a run that is sure to get one.
-    drawer = _Drawer(dice, endless=ending not in ("none", "terminate-child"))
-    members = [drawer.node(name, 0) for _ in range(dice.randint(2, 3))]
-    if ending == "terminate-child":
-        members.insert(1, drawer.scope("child", name, 0))
-    tail = dice.choice(["", "", "commit", "commit", "raise"])
-    if tail == "commit":
-        members += [Node(kind="commit"), Node(kind="letter", label=f"{name}/receipt")]
-    elif tail == "raise":
-        members.append(Node(kind="raise"))
-    plan = Node(kind="branch", label=name, members=members)
-    children = [node.label.partition("/")[2] for node in nodes(plan) if node.kind == "child"]
-    leaves = sum(node.kind in ("hold", "task", "letter") for node in nodes(plan))
-    delay = dice.choice([0, 0.02, 0.1, 0.5]) * dice.random()
-    child = dice.choice(children) if children else None
+    drawer = _Drawer(dice, name, endless=ending not in _NOT_SURE_TO_END, old=old)
+    plan = drawer.root(with_child=ending.endswith("-child"))
+    leaves = sum(not node.members and node.label != "" for node in plan.walk())
     after = 0 if dice.random() < 0.05 else dice.randint(1, leaves)
-    return Script(name, plan, ending, after, delay, child)
+    script = Script(name, plan, ending, after, dice.choice([0, 0.02, 0.1, 0.5]) * dice.random())
+    script.approves = dice.random() < 0.7
+    script.child = dice.choice([*child_paths(plan).values()] or [None])
+    if not old and dice.random() < 0.07:
+        script.reset = dice.choice([0, dice.random()])
+    if ending != "gateway":
+        script.options = _options(dice, script, number, old)
+    return script
 
 
-def nodes(plan: Node) -> Iterator[Node]:
-    yield plan
-    for member in plan.members:
-        yield from nodes(member)
+def _options(dice: Random, script: Script, number: int, old: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {"id": script.name}
+    match script.ending:
+        case "deadline":
+            options["deadline"] = 2 + 2 * script.after
+        case "budget":
+            options["budget"] = {"tokens": 15 * script.after + 5}
+        case "supersede":
+            options["supersede"] = script.name
+    if not old:
+        options["principal"] = dice.choice(["ann", "bob", "unlucky"])
+        if dice.random() < 0.05:
+            options["id"] = script.name.ljust(240, "x")
+        if script.ending == "bulk" or (script.reset is None and dice.random() < 0.2):
+            options["labels"] = {"tenant": f"tenant-{number // 20}"}
+    return options
+
+
+def child_paths(scope: Node, above: str = "") -> dict[str, str]:
+    """The path of each child delegation, by its name."""
+    paths = {}
+    for node in scope.members:
+        below = f"{above}{node.name}/" if node.kind in ("branch", "child", "loop") else above
+        if node.kind == "child":
+            paths[node.name] = above + node.name
+        paths |= child_paths(node, below)
+    return paths
+
+
+def _pick(dice: Random, weights: dict[T, float]) -> T:
+    return dice.choices(list(weights), list(weights.values()))[0]
 
 
 class _Drawer:
-    def __init__(self, dice: Random, endless: bool) -> None:
-        self._dice = dice
-        self._manners = list(MANNERS) if endless else _SOON_OVER
+    def __init__(self, dice: Random, run: str, endless: bool, old: bool) -> None:
+        self._dice, self._run, self._endless, self._old = dice, run, endless, old
         self._numbers = count(1)
 
-    def node(self, above: str, depth: int) -> Node:
-        dice = self._dice
-        kinds = ["hold"] * 4 + ["task"] * 4
-        kinds += ["gather", "gather", "race", "branch", "child"] * (depth < 1 + dice.randint(0, 1))
-        kind = dice.choice(kinds)
-        if kind in ("branch", "child"):
-            return self.scope("branch" if kind == "branch" else "child", above, depth)
-        if kind in ("gather", "race"):
-            members = [self.node(above, depth + 1) for _ in range(2)]
-            group: Literal["race", "gather"] = "race" if kind == "race" else "gather"
-            return Node(kind=group, members=members, caught=dice.random() < 0.5)
-        label = f"{above}/{kind}-{next(self._numbers)}"
-        if kind == "hold":
-            return Node(kind="hold", label=label, wait_for_clean=dice.random() < 0.2)
-        task = Node(kind="task", label=label, undo=dice.random() < 0.6, caught=dice.random() < 0.5)
-        task.agent = dice.choice(list(AGENTS))
-        task.manner = dice.choice(self._manners) if dice.random() < 0.6 else "brisk"
-        if (chance := dice.random()) < 0.1:
-            task.on_cancel = "finish" if task.undo or chance < 0.05 else "detach"
-        return task
+    def root(self, with_child: bool) -> Node:
+        members = [self._any(0, False) for _ in range(self._dice.randint(2, 3))]
+        if with_child:
+            members.insert(1, self._node("child", 0, False))
+        if not self._old and self._chance(0.08):
+            members.insert(self._dice.randint(1, len(members) - 1), Node(kind="continue"))
+        tails: dict[Kind | None, float] = {None: 10, "commit": 5, "approve": 3, "raise": 3}
+        tails["forgotten-approve"] = 0 if self._old else 0.4
+        return Node(kind="branch", members=members + self._tail(_pick(self._dice, tails)))
 
-    def scope(self, kind: Literal["branch", "child"], above: str, depth: int) -> Node:
+    def _tail(self, kind: Kind | None) -> list[Node]:
+        if kind in (None, "raise"):
+            return [Node(kind="raise")] if kind else []
+        gate = [] if kind in (None, "commit") else [self._new(kind or "approve")]
+        return [*gate, Node(kind="commit"), self._new("letter")]
+
+    def _chance(self, chance: float) -> bool:
+        return self._dice.random() < chance
+
+    def _new(self, kind: Kind) -> Node:
+        return Node(kind=kind, label=f"{self._run}:{kind}-{next(self._numbers)}")
+
+    def _any(self, depth: int, in_contest: bool) -> Node:
+        weights = _OLD_LEAVES if self._old else _LEAVES
+        if depth <= self._dice.randint(0, 1):
+            weights = weights | (_OLD_TREES if self._old else _TREES)
+        return self._node(_pick(self._dice, weights), depth, in_contest)
+
+    def _node(self, kind: Kind, depth: int, in_contest: bool) -> Node:
         dice = self._dice
-        label = f"{above}/{kind}-{next(self._numbers)}"
-        members = [self.node(label, depth + 1) for _ in range(dice.randint(1, 2))]
-        adopted, caught = dice.random() < 0.7, dice.random() < 0.5
-        return Node(kind=kind, label=label, members=members, undo=adopted, caught=caught)
+        node = self._new("branch" if kind == "child" and in_contest and self._old else kind)
+        node.caught = self._chance(0.6)
+        match node.kind:
+            case "branch" | "child":
+                node.members = [self._any(depth + 1, in_contest) for _ in range(dice.randint(1, 2))]
+                node.undo = self._chance(0.6)
+                if node.kind == "child" and not in_contest and self._chance(0.1):
+                    node.members += self._tail("commit")
+            case "gather":
+                node.members = [self._any(depth + 1, in_contest) for _ in range(2)]
+            case "race" | "quorum":
+                node.members = self._contenders(2 if kind == "race" else 3, depth + 1)
+            case "loop":
+                node.members = [self._turn(calls) for calls in (2, 1, 0)[dice.randint(0, 1) :]]
+            case "task":
+                self._task(node)
+            case "hold":
+                node.order = dice.choice(["", "", "", "wait_for_clean"])
+                node.order = "independent" if not self._old and self._chance(0.25) else node.order
+            case "thread":
+                node.seconds = dice.choice([0.2, 0.2, 0.2, THREAD_TIMEOUT + 5])
+            case "local-activity":
+                node.seconds = 0.2
+            case "turn" | "activity" | "workflow":
+                node.seconds = dice.choice([0.2, 1, 3])
+                node.awaited = node.kind == "turn" or self._chance(0.7)
+        return node
+
+    def _contenders(self, number: int, depth: int) -> list[Node]:
+        if not self._chance(0.3):
+            return [self._node(_pick(self._dice, _RACERS), depth, True) for _ in range(number)]
+        # Children that each book something, and finish together.
+        children = [self._node("child", 99, True) for _ in range(number)]
+        for child in children:
+            child.members = [self._new("hold")]
+        return children
+
+    def _turn(self, calls: int) -> Node:
+        turn = self._new("turn")
+        turn.seconds = self._dice.choice([0.2, 0.2, 1, 3])
+        turn.members = [
+            self._node(self._dice.choice(["tool", "task"]), 9, True) for _ in range(calls)
+        ]
+        for call in turn.members:
+            call.caught = True
+        return turn
+
+    def _task(self, task: Node) -> None:
+        task.agent = _pick(self._dice, _OLD_AGENTS if self._old else _AGENTS)
+        manners = [
+            manner
+            for manner in MANNERS[task.agent]
+            if (self._endless or not manner.startswith("endless"))
+            and not (self._old and manner in BEYOND_0_1)
+        ]
+        task.manner = self._dice.choice(manners) if self._chance(0.6) else manners[0]
+        task.undo = self._chance(0.6)
+        if self._chance(0.1) and not task.manner.startswith(("asks", "endless")):
+            can_detach = not task.undo and task.agent in SIMULATED
+            task.on_cancel = "detach" if can_detach else "finish"

@@ -2,21 +2,19 @@
 
 import pytest
 
-from dev.chaos import conductor
+from dev.chaos.bugs import BUGS
+from dev.chaos.conductor import Findings, Piece, conduct
 
 pytestmark = pytest.mark.timeout(900)
 
+IN_CI = ("no-undo", "no-cancel")
+
 
 @pytest.mark.parametrize(
-    ("part", "complaints"),
-    [
-        ("undo", ["is called undone, but the bank had seen no undo", "clean, but the bank held"]),
-        ("cancel", ["is called confirmed, but was still working", "clean, but task-"]),
-    ],
+    "bug", [name if name in IN_CI else pytest.param(name, marks=pytest.mark.rare) for name in BUGS]
 )
-async def test_a_fleet_without_this_part_is_caught(tmp_path, part, complaints):
-    findings = await conductor.conduct(
-        tmp_path, seed=1, runs=12, faults=0, workers=1, without=[part]
-    )
-    said = "\n".join(findings.violations)
-    assert [complaint for complaint in complaints if complaint not in said] == []
+async def test_a_fleet_with_this_bug_is_caught(tmp_path, bug):
+    findings = Findings()
+    await conduct(Piece(seed=1, runs=8, faults=0, workers=1, bug=bug), tmp_path, findings)
+    false_cleans = [each for each in findings.violations if "clean, but" in each]
+    assert any(BUGS[bug].complaint in each for each in false_cleans), findings.violations

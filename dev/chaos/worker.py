@@ -1,45 +1,52 @@
-"""A worker for the chaos run. An argument takes a part out, to show that the checker notices."""
+"""A worker for the chaos run. Its argument, if it has one, names a bug to put in."""
 
 import asyncio
+import errno
+import os
 import sys
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
-
-from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
+from unittest.mock import patch
 
 import countermand
-from countermand.agents.a2a.agent import A2AAgent
-from countermand.model.calls import Report
+from countermand.client.feed import FeedReader
+from countermand.settings.store import Folder
 from countermand.worker import logs
 from countermand.worker.serve import serve_until_stopped
-from dev.chaos import delegations
+from dev.chaos.bugs import BUGS
+from dev.chaos.program import adapter, delegations
+
+DEAD_FEED, FULL_STORE = "feed-is-dead", "store-is-full"
+"""While a file of this name is beside the config, every worker has that fault."""
+_DRAIN = 3
 
 
-class _SkipsUndos(ActivityInboundInterceptor):
-    async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        if input.fn in (delegations.void, delegations.recall):
-            return None
-        return await super().execute_activity(input)
+def _obey_switches(folder: Path) -> None:
+    read, write = FeedReader.read, Folder._write
+
+    async def read_unless_dead(*arguments: Any, **named: Any) -> AsyncIterator[Any]:
+        async for entry in read(*arguments, **named):
+            if not (folder / DEAD_FEED).exists():
+                yield entry
+
+    def write_unless_full(*arguments: Any) -> None:
+        if (folder / FULL_STORE).exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(*arguments)
+
+    patch.object(FeedReader, "read", read_unless_dead).start()
+    patch.object(Folder, "_write", write_unless_full).start()
 
 
-class _WithoutUndo(Interceptor):
-    def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return _SkipsUndos(next)
-
-
-async def _take_for_stopped(*_: object) -> AsyncIterator[Report]:
-    yield Report(state="canceled")
-
-
-async def main(without: list[str]) -> None:
-    logs.configure(level="warning")
-    if "cancel" in without:
-        A2AAgent.stop = _take_for_stopped  # type: ignore[assignment]
+async def main(bugs: list[str]) -> None:
+    logs.configure()
+    client = await countermand.connect()
+    _obey_switches(Path(os.environ["COUNTERMAND_CONFIG"]).parent)
+    for bug in bugs:
+        BUGS[bug].put_in()
     await serve_until_stopped(
-        await countermand.connect(),
-        [delegations],
-        ready=lambda _: print("up", flush=True),
-        interceptors=[_WithoutUndo()] * ("undo" in without),
+        client, [delegations, adapter], _DRAIN, ready=lambda _: print("up", flush=True)
     )
 
 

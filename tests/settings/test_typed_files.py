@@ -122,3 +122,15 @@ async def test_text_with_accents_works_under_an_ascii_locale(fleet):
     plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = await fleet.cli("run", f"{__name__}:ordering", "--input", '{"item": "café"}', env=plain)
     assert done.code == 0 and '"café"' in done.out
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [("host: " + "[" * 200, "nested too deeply"), (f'{{"{"k" * 9000}": 1}}', "no such key")],
+    ids=["deep", "long"],
+)
+def test_an_outsize_mistake_gets_a_short_message(tmp_path, text, fault):
+    (path := tmp_path / "countermand.yaml").write_text(text)
+    with pytest.raises(UsageError, match=fault) as raised:
+        load(path)
+    assert len(str(raised.value)) < 1000

@@ -12,13 +12,16 @@ from countermand.agents.a2a import card, wire
 from countermand.agents.a2a.dialects import Dialect
 from countermand.agents.a2a.http import Http, Request
 from countermand.agents.a2a.settings import A2ASettings
-from countermand.agents.errors import AgentError
+from countermand.agents.errors import AgentError, UnknownTask
 from countermand.agents.remote import Remote, Update, within
 from countermand.model.calls import Call
 
 _CARD_SECONDS = 15
 _REPLY_SECONDS = 30
 _PAGES = 20
+_FORGOTTEN_AFTER = 3.0
+"""A store may take a moment to show a new task."""
+_FORGOTTEN = "the agent no longer knows the task"
 _BUFFERED_AFTER = 1.0
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -31,6 +34,7 @@ class A2AClient(Remote):
         self._http = Http(settings, self.backoff)
         self.buffered = False
         """A stream's events have come all at once, after a silence."""
+        self._missing_since: dict[str, float] = {}
         self._dialect: Dialect | None = None
         self._discovery: asyncio.Task[Dialect | AgentError] | None = None
 
@@ -106,7 +110,16 @@ class A2AClient(Remote):
 
     async def get(self, call: Call) -> Update:
         dialect = await self.dialect()
-        task = dialect.task(await self._fetch(dialect.get(call), call))
+        missing_since = self._missing_since.pop(call.key, None)
+        try:
+            task = dialect.task(await self._fetch(dialect.get(call), call))
+        except UnknownTask:
+            if self.settings.lost_task != "ended":
+                raise
+            if missing_since is None or monotonic() - missing_since < _FORGOTTEN_AFTER:
+                self._missing_since[call.key] = missing_since or monotonic()
+                raise
+            return Update("task", call.task_id, state="failed", note=_FORGOTTEN)
         if task.kind != "task" or task.task_id != call.task_id:
             raise AgentError("broken reply", "it is not the task that was asked for")
         self.streams &= not self.buffered  # It has a store, so polling will do.

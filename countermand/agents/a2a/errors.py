@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from countermand.agents.errors import AgentError, Kind
+from countermand.agents.errors import AgentError, Kind, UnknownTask
 
 _CODES: dict[object, Kind] = {
     -32001: "not found",
@@ -54,4 +54,5 @@ def refusal(status: int, body: Any) -> AgentError | None:
     kind = known[0] if known else _STATUSES.get(status, by_status)
     label = f"HTTP {status}" if status >= 300 else f"code {code}"
     detail = f"{label}: {error['message']}" if error.get("message") else label
-    return AgentError(kind, detail, in_doubt=status >= 300 and status not in _TURNED_AWAY)
+    error_type = UnknownTask if known[:1] == ["not found"] else AgentError
+    return error_type(kind, detail, in_doubt=status >= 300 and status not in _TURNED_AWAY)

@@ -121,7 +121,7 @@ class Http:
                 self._backoff.refused(error.retry_in)
             retry_in = self._backoff.remaining() if error.kind == "rate limited" else error.retry_in
             detail = credentials.scrub(error.detail, secrets)
-            raise AgentError(error.kind, detail, retry_in, error.in_doubt) from None
+            raise type(error)(error.kind, detail, retry_in, error.in_doubt) from None
         finally:
             await response.aclose()
 

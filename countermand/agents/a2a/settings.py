@@ -40,6 +40,8 @@ class A2ASettings(RemoteSettings):
     """For every request. `${NAME}` in a value stands for a variable, which is a secret."""
     session_header: HeaderName | None = None
     """Gets the same value in all requests about a task, for a host that routes by it."""
+    lost_task: Literal["unconfirmed", "ended"] = "unconfirmed"
+    """`ended` is for an agent whose work cannot outlive its record of the task."""
 
     token_env: Variable | None = None
     api_key_env: Variable | None = None

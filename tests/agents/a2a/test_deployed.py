@@ -208,6 +208,16 @@ async def test_a_stream_whose_end_the_store_contradicts_is_not_clean(monkeypatch
         assert agent.working
 
 
+async def test_an_end_that_the_store_has_contradicted_is_not_believed_once_it_forgets(monkeypatch):
+    monkeypatch.setattr(following, "LAG_SECONDS", 1.5)
+    async with pair(Behaviour(stream="lies", pace=0.02, then="wait")) as (agent, worker):
+        heard = await worker.start().until(lambda heard: "chunk 3" in heard.text)
+        task = agent.by_id.pop(agent.task().id)
+        last = (await heard).last
+        assert task.working and last.state is None and "cannot be read back" in last.fault
+        task.abandon()
+
+
 async def test_a_card_that_names_another_address_is_named_as_the_cause():
     async with pair(deployment=Deployment(card_names="http://127.0.0.1:1")) as (agent, worker):
         assert f"served at {agent.url}, set endpoint" in (await worker.start()).last.detail

@@ -1,16 +1,23 @@
 """A2A agents in whole runs: Temporal, a worker and the Outcome, judged by the agent's log."""
 
 import asyncio
+from contextlib import aclosing
 
 import pytest
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
+from countermand import Saga, delegation
+from countermand.agents.a2a import client
+from countermand.agents.a2a.settings import A2ASettings
+from countermand.agents.errors import AgentError
+from countermand.model.calls import Call
 from countermand.testing import Behaviour, SimulatedAgent
 from countermand.testing.loopback import Loopback
 from countermand.worker.serve import running
 from tests.agents.a2a.delegations import conversation, errand, text_of
 from tests.agents.a2a.stubs import greeting, result, stub
 from tests.support.fleet import effects, eventually, shown, stops
+from tests.support.steps import recall
 
 REFUSALS = {
     "internal-error": "refused: the cancel gave internal error",
@@ -236,3 +243,33 @@ async def test_an_agent_on_the_official_sdk_is_stopped_mid_stream(fleet, book, m
     assert (stops(outcome), effects(outcome)) == ({"agent": "confirmed"}, {"hold": "undone"})
     assert (text_of(outcome), outcome.artifacts[0].complete) == ("".join(counter.written), False)
     assert book.log == ["+hold", "-count", "-hold"]
+
+
+@delegation
+async def undoable(saga: Saga) -> None:
+    await saga.delegate("agent", "task", name="task", undo=recall)
+
+
+@pytest.mark.parametrize("lost_task", ["unconfirmed", "ended"])
+async def test_a_forgotten_task_has_ended_only_if_the_config_says_so(fleet, agent, book, lost_task):
+    agent.behaviour = Behaviour(then="wait")
+    fleet.config["agents"]["agent"]["lost_task"] = lost_task
+    run = await fleet.start(undoable, grace=5)
+    task = await eventually(lambda: agent.tasks and agent.task())
+    await shown(run, lambda outcome: [each.text for each in outcome.artifacts] == [task.output])
+    task.abandon()
+    agent.by_id.clear()
+    await run.cancel()
+    outcome = await run.outcome()
+    assert (outcome.clean, book.log) == ((True, ["-task"]) if lost_task == "ended" else (False, []))
+    assert [artifact.text for artifact in outcome.artifacts] == [task.output]
+
+
+async def test_a_bare_404_never_shows_that_a_task_has_ended(monkeypatch):
+    monkeypatch.setattr(client, "_FORGOTTEN_AFTER", 0)
+    async with stub(lambda request: Response(status_code=404)) as proxy:
+        settings = A2ASettings(a2a=proxy.url, lost_task="ended")
+        async with aclosing(client.A2AClient(settings)) as agent:
+            for _ in range(2):
+                with pytest.raises(AgentError, match="404"):
+                    await agent.get(Call(key="k", agent="a", task_id="t"))

@@ -46,6 +46,12 @@ async def test_an_activity_is_awaited_whatever_its_cancellation_type(fleet, book
     assert outcome.clean and effects(outcome) == {"card": "undone", "act": "kept"}
 
 
+async def test_a_run_with_an_activity_in_flight_can_leave_its_workers_memory(fleet, book, caplog):
+    await fleet.serve(raw, max_cached_workflows=0)
+    assert (await (await fleet.start(raw, "TRY_CANCEL")).outcome()).clean
+    assert "cannot be freed" not in caplog.text
+
+
 async def test_an_activity_that_outlasts_the_grace_is_unknown(fleet, book):
     book.hold("+raw")
     run = await fleet.start(raw, "TRY_CANCEL", grace=0)
@@ -154,7 +160,7 @@ async def parent(saga: Saga, policy: str) -> None:
 
 
 async def start_parent(fleet, book, policy, **options):
-    await fleet.serve(parent, workflows=[Plain])
+    await fleet.serve(parent)  # It finds the plain workflow in this module.
     run = await fleet.start(parent, policy, **options)
     await eventually(lambda: "+child" in book.log)
     return run, (await fleet.client()).temporal.get_workflow_handle(f"{run.id}-child")

@@ -103,3 +103,13 @@ async def test_a_run_that_is_terminated_just_after_a_reset_is_swept_whole(fleet,
     await eventually((await fleet.client()).sweep)
     await shown(run, lambda outcome: outcome.clean)
     assert not agent.working and balance(book) == {}
+
+
+async def test_a_dead_worker_cannot_hold_up_the_reading_of_what_was_cut_off(fleet, agent, book):
+    run, temporal = await working(fleet, agent)
+    await reset(temporal, run.id)
+    await agent.wait_for("replied", 2)
+    history = await temporal.get_workflow_handle(run.id).fetch_history()
+    scheduled = [event.activity_task_scheduled_event_attributes for event in history.events]
+    [reading] = [each for each in scheduled if each.activity_type.name.endswith("read-cut-off")]
+    assert 0 < reading.heartbeat_timeout.seconds <= 15

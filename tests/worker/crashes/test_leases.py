@@ -51,8 +51,9 @@ async def test_a_leased_watch_sends_no_heartbeat_and_still_ends_in_every_way(
     agent.behaviour = Behaviour(then="wait")
     async with fleet.serving(patient):
         runs = await asyncio.gather(*(leased(fleet, name) for name in ("done", "stop", "drain")))
+        sent_at = (await watcher(fleet, runs[0])).last_heartbeat_time
         await asyncio.sleep(3.5)  # Past the first heartbeat of a watch that has no lease.
-        assert not (await watcher(fleet, runs[0])).HasField("last_heartbeat_time")
+        assert (await watcher(fleet, runs[0])).last_heartbeat_time == sent_at
         agent.release("done")
         await runs[1].cancel()
         assert [(await run.outcome()).state for run in runs[:2]] == ["completed", "canceled"]

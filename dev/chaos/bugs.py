@@ -1,0 +1,144 @@
+"""Bugs to put in the workers, to show that the checker finds them.
+
+All but the first two are false cleans that Countermand once had.
+"""
+
+import asyncio
+import subprocess
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+from countermand.agents.a2a import errors
+from countermand.agents.adapter import AdapterCalls
+from countermand.agents.errors import AgentError
+from countermand.agents.user_credentials import NoCredentials
+from countermand.model import names
+from countermand.model.calls import Report
+from dev.chaos.plans import Script
+from dev.chaos.program import steps
+
+
+@dataclass(frozen=True)
+class Bug:
+    replaces: dict[str, Any]
+    """What to put in the place of each of these."""
+    shows_in: Callable[[Script], object]
+    """Picks the scripts that can bring it out, so that a few runs are enough."""
+    complaint: str
+
+    def put_in(self) -> None:
+        for target, value in self.replaces.items():
+            patch(target, value).start()
+
+
+def _nothing(*_: object, **__: object) -> None:
+    return None
+
+
+async def _nothing_later(*_: object, **__: object) -> None:
+    return None
+
+
+async def _taken_for_stopped(*_: object) -> AsyncIterator[Report]:
+    yield Report(state="canceled")
+
+
+async def _run_unguarded(command: list[str]) -> None:
+    await asyncio.to_thread(subprocess.run, command)
+
+
+async def _put_all_but_voids(path: str, *rest: str, real: Any = steps._put) -> None:
+    if not path.endswith("void"):
+        await real(path, *rest)
+
+
+def _refusal_is_unsent(
+    calls: AdapterCalls, name: str, error: BaseException, real: Any = AdapterCalls._error
+) -> Any:
+    if isinstance(error, NoCredentials):
+        return AgentError("not authorized", str(error), retry_in=0)
+    return real(calls, name, error)
+
+
+def _begins_with(**fields: object) -> Callable[[Script], bool]:
+    """A run that is left alone, and so is sure to get through its first node."""
+    return lambda s: s.ending == "none" and fields.items() <= vars(s.plan.members[0]).items()
+
+
+def _races_children(script: Script) -> bool:
+    first = script.plan.members[0]
+    return _begins_with(kind="race")(script) and all(
+        member.kind == "child" and not member.undo for member in first.members
+    )
+
+
+_STANDS, _WORKS = "which the program did not mean to keep", "was still working"
+_SAGA, _AGENTS = "countermand.saga", "countermand.agents"
+BUGS = {
+    "no-undo": Bug(
+        {"dev.chaos.program.steps._put": _put_all_but_voids},
+        lambda s: s.ending == "client" and s.plan.members[0].kind == "hold",
+        _STANDS,
+    ),
+    "no-cancel": Bug(
+        {f"{_AGENTS}.a2a.agent.A2AAgent.stop": _taken_for_stopped},
+        lambda s: s.ending == "client" and s.plan.members[0].manner == "endless",
+        _WORKS,
+    ),
+    "losing-child-is-kept": Bug(
+        {f"{_SAGA}.state.RunState.is_contender": _nothing}, _races_children, "a loser of race"
+    ),
+    "raw-calls-are-unseen": Bug(
+        {f"{_SAGA}.interceptor._open": _nothing},
+        lambda s: (s.ending, s.after) == ("client", 1) and s.plan.members[0].kind == "activity",
+        _WORKS,
+    ),
+    "reset-is-unseen": Bug(
+        {f"{_SAGA}.resets.Resets._read_cut_off": _nothing},
+        lambda s: s.reset == 0 and s.ending == "client" and s.plan.members[0].kind == "task",
+        "clean, but",
+    ),
+    "time-out-is-taken-for-an-end": Bug(
+        {
+            f"{_SAGA}.attempts.Attempts._minds_unseen": _nothing,
+            "countermand.worker.attempts._Attempt._report_unseen": _nothing_later,
+        },
+        lambda s: s.plan.members[0].kind == "thread" and s.plan.members[0].seconds > 1,
+        _WORKS,
+    ),
+    "no-effect-covers-all-attempts": Bug(
+        {"countermand.model.names.NO_EFFECT_THIS_ATTEMPT": names.NO_EFFECT},
+        _begins_with(kind="declined-hold"),
+        _STANDS,
+    ),
+    "forgotten-await-is-let-by": Bug(
+        {f"{_SAGA}.work.awaiting._DISCARDS": ()},
+        lambda s: s.ending == "none" and s.has(kind="forgotten-approve"),
+        "without approval",
+    ),
+    "resend-hides-a-task": Bug(
+        {f"{_AGENTS}.other_tasks.of_repeated_send": _nothing_later},
+        _begins_with(agent="resends", manner="drops-reply-lists-late"),
+        "is not declared",
+    ),
+    "lost-answer-hides-a-task": Bug(
+        {f"{_AGENTS}.other_tasks.of_lost_answer": _nothing},
+        _begins_with(manner="asks-drops-reply"),
+        _WORKS,
+    ),
+    "daemon-is-left": Bug(
+        {"countermand.run_command": _run_unguarded}, _begins_with(kind="command"), _WORKS
+    ),
+    "any-4xx-is-a-refusal": Bug(
+        {f"{_AGENTS}.a2a.errors._TURNED_AWAY": errors._TURNED_AWAY | {424}},
+        _begins_with(manner="replies-424"),
+        "clean, but",
+    ),
+    "refused-credentials-are-unsent": Bug(
+        {f"{_AGENTS}.adapter.AdapterCalls._error": _refusal_is_unsent},
+        lambda s: _begins_with(agent="jobs")(s) and s.options["principal"] == "unlucky",
+        "clean, but",
+    ),
+}

@@ -1,0 +1,70 @@
+"""What an Outcome says of the run and of each step and task must be true, clean or not."""
+
+from collections.abc import Iterator
+
+from dev.chaos.checker.evidence import Deeds, Json, Reading, Run, by_name, is_open
+
+_MAY_BEGIN_AGAIN = ("resends", "forks")
+
+
+def each_began_once(run: Run) -> Iterator[str]:
+    for name, done in run.deeds.items():
+        once_only = done.is_task and done.node["agent"] not in _MAY_BEGIN_AGAIN
+        if once_only and len(done.work) > 1 + run.resets:
+            yield f"{name} was started {len(done.work)} times"
+        keys = len(done.holds | done.voids | done.letters)
+        if keys > 1 + run.resets * (done.node["kind"] != "letter"):
+            yield f"{name} reached the bank under {keys} keys"
+
+
+def its_end_is_true(run: Run) -> Iterator[str]:
+    first = run.readings[0].outcome
+    if any(later.outcome["state"] != first["state"] for later in run.readings):
+        yield "its state changed after it had settled"
+    orphaned = (first["reason"] or {}).get("code") == "orphaned"
+    if run.accepted and not (first["state"] == "canceled" or first["late_cancel"] or orphaned):
+        yield f"an accepted cancel was lost: it {first['state']} with no late_cancel"
+
+
+def each_item_is_true(run: Run, reading: Reading) -> Iterator[str]:
+    declared = by_name(reading.outcome)
+    output = {
+        artifact["source"]: "".join(part["text"] or "" for part in artifact["parts"])
+        for artifact in reading.outcome["artifacts"]
+        if artifact["name"] == "result"
+    }
+    for name, done in run.deeds.items():
+        effects = [item.get("effect") for _, item in declared[name]]
+        if effects.count("undone") > done.undone(reading.time):
+            yield f"{name} is called undone, but the bank had seen no undo"
+        if done.node["kind"].endswith("hold") and effects.count("kept") > len(done.holds):
+            yield f"{name} is called kept, but never happened"
+        if "irreversible" in effects and not done.letters:
+            yield f"{name} is called irreversible, but never happened"
+        has_effect = done.happened and (done.is_task or not done.work)
+        is_final = not any(is_open(reading.outcome, path) for path, _ in declared[name])
+        if has_effect and set(effects) == {"none"} and is_final and not run.resets:
+            yield f"{name} is said to have had no effect, but had one"
+        for path, child in declared[name] if done.is_task else ():
+            yield from _task_is_true(run, done, child, output.get(path, ""), reading.time)
+
+
+def _task_is_true(run: Run, done: Deeds, child: Json, text: str, time: float) -> Iterator[str]:
+    name = child["name"]
+    if child["stop"] == "not-started" and done.work and not run.resets:
+        yield f"{name} is called not-started, but was started"
+    has_ids = all(work.id for work in done.work) and done.node["agent"] not in ("coder", "tools")
+    task = next((w for w in done.work if w.id == child["task_id"] or not has_ids), None)
+    if task is None:
+        if (has_ids and child["task_id"]) or child["state"] == "completed":
+            yield f"{name} names a task that its agent never had"
+        return
+    ended = child["stop"] in ("confirmed", "finished", "killed") or child["state"] == "completed"
+    if ended and task.ended > time and (has_ids or not run.resets):
+        yield f"{name} is called {child['stop'] or 'completed'}, but was still working"
+    if has_ids and child["state"] == "completed" and not task.completed:
+        yield f"{name} is called completed, but had not completed"
+    is_whole = ended and task.id not in run.forgotten
+    is_right = text == task.text if is_whole else task.text.startswith(text)
+    if has_ids and done.node["manner"] != "bulky" and not is_right:
+        yield f"the output of {name} is {text!r}, but the agent wrote {task.text!r}"

@@ -1,0 +1,72 @@
+"""What `clean` means: nothing still runs, and every effect that stands was meant to be kept.
+
+The program says what it means to keep, in its result. The Outcome's own account of its steps and
+children plays no part in that.
+"""
+
+from collections.abc import Iterator
+
+from dev.chaos.checker.evidence import Deeds, Json, Run, by_name, name_of, nodes
+
+_CONTESTS = {"race": 1, "quorum": 2}
+_RAW = ("activity", "local-activity", "workflow")
+
+
+def loose_in_fact(run: Run, outcome: Json, time: float) -> Iterator[str]:
+    """Work that went on after `time`, and effects that stood then or came later, unwanted."""
+    wanted = set(outcome["result"] or ()) if outcome["state"] == "completed" else set()
+    allowed = wanted | _of_children_left_alone(run)
+    for name, done in run.deeds.items():
+        if _works_on(run, done, outcome, time):
+            yield f"{name} was still working"
+        if done.standing(time) > (name in allowed):
+            yield f"{name} stands, which the program did not mean to keep"
+        if name in wanted and not done.standing(run.logs_end) and not (done.is_task and run.resets):
+            yield f"{name} does not stand, which the program meant to keep"
+        if done.node["kind"] == "letter" and any(at > time for at in done.letters.values()):
+            yield f"{name} was sent later"
+    for contest in (node for node in nodes(run.plan) if node["kind"] in _CONTESTS):
+        keeping = sum(_keeps_any(run, member, time) for member in contest["members"])
+        if keeping > _CONTESTS[contest["kind"]]:
+            yield f"the effects of a loser of {name_of(contest)} stand"
+    gate = next((node for node in run.plan["members"] if "approve" in node["kind"]), None)
+    if gate and not run.approved and run.deeds[name_of(run.plan["members"][-1])].happened:
+        yield "its letter was sent without approval"
+
+
+def _of_children_left_alone(run: Run) -> set[str]:
+    """A child delegation that completed keeps its effects, if it committed or was not adopted."""
+    return {
+        kept
+        for name, result in run.returned.items()
+        if not (child := run.deeds[name].node)["undo"]
+        or any(member["kind"] == "commit" for member in child["members"])
+        for kept in result
+    }
+
+
+def _keeps_any(run: Run, member: Json, time: float) -> bool:
+    return any(run.deeds[name].standing(time) for name in map(name_of, nodes(member)) if name)
+
+
+def _works_on(run: Run, done: Deeds, outcome: Json, time: float) -> bool:
+    """Each exception is one that docs/guarantees.md states."""
+    if done.node["on_cancel"] == "detach":
+        return False
+    return any(work.ended > time for work in done.work)
+
+
+def undeclared(run: Run, outcome: Json) -> Iterator[str]:
+    """Work and letters that the Outcome does not own up to."""
+    declared = by_name(outcome)
+    for name, done in run.deeds.items():
+        listed = [item for _, item in declared[name]]
+        if done.happened and not listed and done.node["kind"] not in _RAW:
+            yield f"{name} is not declared"
+        if done.is_task and done.node["agent"] != "forks":
+            ids = {work.id for work in done.work} - {item.get("task_id") for item in listed}
+            if ids - {None} and done.node["on_cancel"] != "detach":
+                yield f"a task of {name} is not declared"
+        is_sent = done.node["kind"] == "letter" and done.letters
+        if is_sent and not any(item["effect"] == "irreversible" for item in listed):
+            yield f"{name} was sent, and is not declared so"

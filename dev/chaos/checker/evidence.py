@@ -1,0 +1,121 @@
+"""The evidence, sorted by run and by the name of each node of its plan."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+
+class Work(NamedTuple):
+    id: str | None
+    began: float
+    ended: float
+    completed: bool
+    text: str
+
+
+class Reading(NamedTuple):
+    outcome: Json
+    time: float
+
+
+@dataclass
+class Deeds:
+    """All that the other sides did for one node. The bank's entries are times, by key."""
+
+    node: Json
+    work: list[Work] = field(default_factory=list)
+    holds: dict[str, float] = field(default_factory=dict)
+    voids: dict[str, float] = field(default_factory=dict)
+    letters: dict[str, float] = field(default_factory=dict)
+    """An irreversible step sends one, and so does the undo of a task."""
+
+    @property
+    def is_task(self) -> bool:
+        return bool(self.node["kind"] == "task")
+
+    @property
+    def happened(self) -> bool:
+        return bool(self.holds or self.work or (self.letters and not self.is_task))
+
+    def undone(self, time: float) -> int:
+        return sum(at < time for at in (self.letters if self.is_task else self.voids).values())
+
+    def standing(self, time: float) -> int:
+        """How many effects that have an undo it has ever had, less those undone by `time`."""
+        if not self.is_task:
+            return sum(self.voids.get(key, math.inf) >= time for key in self.holds)
+        # The agent that takes an answer as a new task has one effect for all of them.
+        tasks = len(self.work[:1] if self.node["agent"] == "forks" else self.work)
+        return max(tasks - self.undone(time), 0) if self.node["undo"] else 0
+
+
+@dataclass
+class Run:
+    name: str
+    plan: Json
+    ending: str
+    resets: int
+    approved: bool
+    accepted: bool
+    """The caller was told that its cancel was in time."""
+    returned: dict[str, list[str]]
+    """What each child delegation returned, if Temporal has it as completed."""
+    readings: list[Reading]
+    forgotten: set[str]
+    logs_end: float
+    deeds: dict[str, Deeds] = field(default_factory=dict)
+
+
+def runs_in(evidence: Json) -> list[Run]:
+    runs, deeds = [], {}
+    shared = {"forgotten": set(evidence["forgotten"]), "logs_end": evidence["time"]}
+    for record in evidence["runs"]:
+        readings = [Reading(**reading) for reading in record["readings"]]
+        runs.append(run := Run(**record | shared | {"readings": readings}))
+        for node in filter(name_of, nodes(run.plan)):
+            deeds[node["label"]] = run.deeds[name_of(node)] = Deeds(node)
+    for work in evidence["work"]:
+        deeds[work["label"]].work.append(Work(*(work[name] for name in Work._fields)))
+    for time, kind, key in evidence["bank"]:
+        done = deeds[key.partition("@")[0]]
+        {"hold": done.holds, "void": done.voids, "letter": done.letters}.get(kind, {})[key] = time
+    return runs
+
+
+def name_of(node: Json) -> str:
+    return str(node["label"].partition(":")[2])
+
+
+def nodes(plan: Json) -> Iterator[Json]:
+    yield plan
+    for member in plan["members"]:
+        yield from nodes(member)
+
+
+def items(scope: Json, above: str = "") -> Iterator[tuple[str, Json]]:
+    """Every step and child of an Outcome, with its path."""
+    for step in scope["steps"]:
+        yield above + step["name"], step
+    for child in scope["children"]:
+        yield above + child["name"], child
+        yield from items(child, f"{above}{child['name']}/")
+
+
+def is_open(outcome: Json, path: str) -> bool:
+    """Whether `path` is below a child delegation that has yet to settle, and may still act."""
+    return any(
+        path.startswith(f"{above}/") and item["stop"] == "unconfirmed"
+        for above, item in items(outcome)
+    )
+
+
+def by_name(outcome: Json) -> dict[str, list[tuple[str, Json]]]:
+    """A node has several items only after a reset."""
+    found = defaultdict(list)
+    for path, item in items(outcome):
+        found[item["name"].rstrip("+")].append((path, item))
+    return found

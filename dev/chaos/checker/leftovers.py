@@ -1,0 +1,53 @@
+"""Once all is calm, a run may stay unclean only for a cause that needs a person."""
+
+from collections.abc import Iterator
+
+from dev.chaos.checker.evidence import Json, items
+
+_UNCLEAN = ("running", "unknown", "undo-due", "undoing", "undo-failed", "undo-held")
+_CAUSES = {
+    "send lost": "a send was lost, and no look-up found it",
+    "its message was sent again": "a message was sent twice",
+    "its answer": "the reply to an answer was lost",
+    "was not seen to end": "an attempt was not seen to end",
+}
+
+
+def causes(outcome: Json, forgotten: set[str]) -> set[str]:
+    found = {cause for _, item in items(outcome) if (cause := _cause(item, forgotten))}
+    effects = {item.get("effect") for _, item in items(outcome)}
+    # Its letter is the one step that comes after a commit.
+    return found | (
+        {"it failed after its commit"} if {"irreversible", "undo-held"} <= effects else set()
+    )
+
+
+def _cause(item: Json, forgotten: set[str]) -> str | None:
+    if item.get("clean"):
+        return None
+    if item.get("stop") == "unconfirmed" and item["task_id"] in forgotten:
+        return "an agent forgot its task"
+    if item.get("effect") == "unknown" and item["name"].startswith("letter"):
+        return "an irreversible step failed"
+    if item.get("kind") not in ("branch", "delegation") and item.get("effect") != "undone":
+        return next(
+            (c for words, c in _CAUSES.items() if words in (item.get("detail") or "")), None
+        )
+    return None
+
+
+def unfinished(outcome: Json, forgotten: set[str]) -> Iterator[str]:
+    """What the follow-up should have finished by itself."""
+    if outcome["clean"]:
+        return
+    excused = bool(causes(outcome, forgotten))
+    for path, item in items(outcome):
+        is_task = item.get("kind") not in (None, "branch", "delegation")
+        if _cause(item, forgotten):
+            continue
+        if is_task and item["stop"] == "unconfirmed":
+            yield f"{path} is still unconfirmed: {item['detail']}"
+        elif item.get("effect") in _UNCLEAN and item["effect"] != "undo-held":
+            yield f"{path} is still {item['effect']}: {item.get('detail')}"
+    if not excused:
+        yield "it is still not clean, and nothing in it needs a person"

@@ -1,0 +1,1 @@
+"""What the workers run: one delegation that carries out any plan, its steps, and an adapter."""

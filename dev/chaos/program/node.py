@@ -1,0 +1,65 @@
+"""A plan is a tree of these."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import BaseModel
+
+Kind = Literal[
+    # Steps at the bank.
+    "hold",
+    "bulky-hold",
+    "declined-hold",
+    "tool",
+    "letter",
+    # Steps with no undo, which work for a time.
+    "turn",
+    "thread",
+    "command",
+    # Temporal's own calls.
+    "activity",
+    "local-activity",
+    "workflow",
+    # Children.
+    "task",
+    "branch",
+    "child",
+    "loop",
+    "gather",
+    "race",
+    "quorum",
+    # Calls that start nothing.
+    "approve",
+    "forgotten-approve",
+    "commit",
+    "continue",
+    "raise",
+]
+
+
+class Node(BaseModel):
+    kind: Kind
+    label: str = ""
+    """`RUN:NAME`. Every request carries it, so that the logs can be laid beside the plan."""
+    members: list["Node"] = []
+    agent: str = ""
+    manner: str = ""
+    seconds: float = 0
+    """How long a step or one of Temporal's own calls works."""
+    undo: bool = True
+    """For a child, whether it is adopted."""
+    on_cancel: Literal["cancel", "finish", "detach"] = "cancel"
+    order: Literal["", "wait_for_clean", "independent"] = ""
+    awaited: bool = True
+    caught: bool = False
+    kept: list[str] = []
+    """What the run meant to keep before it continued as new."""
+
+    @property
+    def name(self) -> str:
+        return self.label.partition(":")[2]
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for member in self.members:
+            yield from member.walk()

@@ -1,0 +1,1 @@
+"""Feeds spoilt bytes to each parser that Countermand has, under caps on time and memory."""
