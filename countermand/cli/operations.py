@@ -23,7 +23,7 @@ def ls(
     delegation: options.Delegation = None,
     label: options.Label = None,
     needs_attention: Annotated[
-        bool, typer.Option("--needs-attention", help="Not clean, orphaned or stranded.")
+        bool, typer.Option("--needs-attention", help="Not clean, orphaned, stranded or stuck.")
     ] = False,
     canceling_over: Annotated[
         str | None, typer.Option(metavar="D", help="Winding down for longer than this.")

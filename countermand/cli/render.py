@@ -77,7 +77,7 @@ def _facts(outcome: Outcome) -> list[tuple[str, str | None]]:
     if spend.estimated:
         spent += f", estimated for {clip(', '.join(spend.estimated), 100)}"
     if spent and spend.unreported:
-        spent += f", and what {len(spend.unreported)} did not report"
+        spent += f"; not reported by {clip(', '.join(spend.unreported), 100)}"
     if spend.overshoot:
         spent += f"; over its budget by {_amount(spend.overshoot)}"
     result = None if outcome.result is None else json.dumps(outcome.result, ensure_ascii=False)

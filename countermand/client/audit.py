@@ -59,6 +59,7 @@ class _Reader:
         self._path = path
         self._lines = lines
         self._said: dict[tuple[str, str], str | None] = {}
+        self._told: dict[str, Line] = {}
         self._unpaired: list[tuple[str, CancelRequest]] = []
 
     async def read(self) -> None:
@@ -97,6 +98,11 @@ class _Reader:
         if self._said.get((what, source), "") != text:
             self._said[what, source] = text
             self._add(time, what, source, text=text)
+            if what == "told":
+                self._told[source] = self._lines[-1]
+            elif what == "stopped" and (told := self._told.get(source)):
+                # A worker that follows the feed can stop a task before the run records the telling.
+                told.time = min(told.time, time)
 
     async def _record(self, record: HistoryEvent) -> None:
         history, time, details = self._history, time_of(record), getattr(record, kind(record))

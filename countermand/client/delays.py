@@ -139,13 +139,14 @@ async def _last_error(
         workflow_type=run.workflow_type,
         is_local=False,
     )
+    failure = pending.last_failure
+    if failure.HasField("server_failure_info") and failure.HasField("cause"):
+        failure = failure.cause  # Temporal has cut a long one short, and put its own around it.
     try:
-        error = await client.data_converter.with_context(context).decode_failure(
-            pending.last_failure
-        )
+        error = await client.data_converter.with_context(context).decode_failure(failure)
     except Exception as unread:
         return f"its error cannot be read ({describe(unread)})"
-    place = place_in(pending.last_failure.stack_trace)
+    place = place_in(failure.stack_trace)
     return clip(" ".join(str(error).split()), 400) + (f" (at {place})" if place else "")
 
 

@@ -24,8 +24,6 @@ from dev.chaos.world.world import World
 
 T = TypeVar("T")
 
-PATIENCE = 200
-"""Seconds after which a run counts as never having settled."""
 _STALL = 6
 """A run that reaches no other side for this long gets its ending early."""
 _A2A_NOT_CANCELABLE = -32002
@@ -68,24 +66,23 @@ class Caller:
         return self._fleet.client.run(self.id)
 
     async def attend(self, tally: Counter[str]) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE), asyncio.TaskGroup() as tasks:
-                await insist(self._start)
-                self.is_open = True
-                answering = tasks.create_task(self._answer_all(tally))
+        async with asyncio.TaskGroup() as tasks:
+            await insist(self._start)
+            self.is_open = True
+            answering = tasks.create_task(self._answer_all(tally))
+            settling = tasks.create_task(self._read(self.run.outcome))
+            await self._await_moment(settling)
+            if self._script.reset is not None:
+                settling.cancel()
+                self.record["readings"].clear()  # A reset opens even a closed run again.
+                await insist(self._reset)
+                tally["runs reset"] += self.record["resets"] > 0
                 settling = tasks.create_task(self._read(self.run.outcome))
-                await self._await_moment(settling)
-                if self._script.reset is not None:
-                    settling.cancel()
-                    self.record["readings"].clear()  # A reset opens even a closed run again.
-                    await insist(self._reset)
-                    tally["runs reset"] += self.record["resets"] > 0
-                    settling = tasks.create_task(self._read(self.run.outcome))
-                    await asyncio.wait([settling], timeout=0.5 * self._script.after)
-                if (done := await insist(self._end)) is not None:
-                    tally[done] += 1
-                await settling
-                answering.cancel()
+                await asyncio.wait([settling], timeout=0.5 * self._script.after)
+            if (done := await insist(self._end)) is not None:
+                tally[done] += 1
+            await settling
+            answering.cancel()
         self.is_open = False
 
     async def look_again(self, retry: bool) -> None:
@@ -130,7 +127,7 @@ class Caller:
         script = self._script
         asks = any(n.kind == "approve" or "asks" in n.manner for n in script.plan.walk())
         while asks:
-            await asyncio.sleep(1.5)
+            await asyncio.sleep(2.5)
             for question in (await insist(self.run.show)).questions:
                 answer = "allow" if "allow" in question.choices else "yes"
                 if "approve" in question.name:

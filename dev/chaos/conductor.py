@@ -21,7 +21,11 @@ from dev.chaos.faults import Faults
 from dev.chaos.fleet import Fleet
 from dev.chaos.world.world import World
 
-_AT_ONCE = 60
+_AT_ONCE = 50
+_SLOW = 90
+"""Seconds after which a run no longer counts among those."""
+_PATIENCE = 180
+"""A run that is open this long after the last fault counts as never having settled."""
 _FAULTS_AT_ONCE = 3
 _LATE = 4
 """Seconds for what a clean run may have left on its way to arrive."""
@@ -91,23 +95,32 @@ async def _storm(
     """The faults are spread over the runs, not over time, so a slow machine gets as many."""
     dealer = Faults(fleet, callers, piece.seed, findings.faults)
     room, turns = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_FAULTS_AT_ONCE)
-    dealt = upgraded = 0
+    dealt, upgraded, attending = 0, 0, []
+
+    async def make_room(run: asyncio.Task[None]) -> None:
+        await asyncio.wait([run], timeout=_SLOW)
+        room.release()
+
     async with asyncio.TaskGroup() as tasks:
-        for number, caller in enumerate(callers, 1):
-            await room.acquire()
-            attending = tasks.create_task(caller.attend(findings.tally))
-            attending.add_done_callback(lambda _: room.release())
-            await asyncio.sleep(0.05)
-            while fleet.is_old and number >= piece.old_runs * (upgraded + 1) / piece.workers:
-                await dealer.upgrade(upgraded)
-                upgraded += 1
-                fleet.is_old = upgraded < piece.workers
-            while dealt < number * piece.faults // len(callers):
-                await turns.acquire()
-                tasks.create_task(dealer.inject(dealt)).add_done_callback(lambda _: turns.release())
-                dealt += 1
-            if number % 250 == 0:
-                say(f"{number} runs started, {dealt} faults")
+        async with asyncio.TaskGroup() as faults:
+            for number, caller in enumerate(callers, 1):
+                await room.acquire()
+                attending.append(tasks.create_task(caller.attend(findings.tally)))
+                tasks.create_task(make_room(attending[-1]))
+                await asyncio.sleep(0.05)
+                while fleet.is_old and number >= piece.old_runs * (upgraded + 1) / piece.workers:
+                    await dealer.upgrade(upgraded)
+                    upgraded += 1
+                    fleet.is_old = upgraded < piece.workers
+                while dealt < number * piece.faults // len(callers):
+                    await turns.acquire()
+                    fault = faults.create_task(dealer.inject(dealt))
+                    fault.add_done_callback(lambda _: turns.release())
+                    dealt += 1
+                if number % 250 == 0:
+                    say(f"{number} runs started, {dealt} faults")
+        for unsettled in (await asyncio.wait(attending, timeout=_PATIENCE))[1]:
+            unsettled.cancel()
 
 
 async def _mend(callers: Sequence[Caller], world: World, seconds: float) -> None:

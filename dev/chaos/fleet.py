@@ -31,6 +31,8 @@ _SERVER = (
     # Far cheaper than SQLite's default, and as safe against the death of a process.
     *("--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=NORMAL"),
     *("--dynamic-config-value", "limit.maxIDLength=255"),
+    # A stranded run would otherwise wait up to ten minutes for its next try.
+    *("--dynamic-config-value", 'history.workflowTaskRetryMaxInterval="5s"'),
 )
 
 

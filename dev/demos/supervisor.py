@@ -1,9 +1,9 @@
 """A model books a trip and is cancelled in mid-sentence. Its stream closes, and all is undone.
 
-With OPENAI_BASE_URL and OPENAI_API_KEY set, the model is that one, and not a scripted one.
+With `--real`, the model is the one at OPENAI_BASE_URL, and not a scripted one.
 """
 
-import os
+import sys
 
 from countermand.testing import Behaviour, ScriptedModel, SimulatedAgent, Turn
 from dev.demos.bank import Bank
@@ -27,7 +27,7 @@ _WISH = "Three nights in Lisbon from Oslo for two, with a hire car and a dinner.
 
 
 async def demo() -> bool:
-    is_real = bool(os.environ.get("OPENAI_BASE_URL") and os.environ.get("OPENAI_API_KEY"))
+    is_real = "--real" in sys.argv
     booking = Behaviour(chunks=["Booked."], pace=0.4, artifact="booking")
     async with (
         Bank() as bank,
@@ -55,7 +55,8 @@ async def demo() -> bool:
             sent, cut = len(model.entries("chunk")), len(model.entries("disconnected"))
             print(f"The model's own log: {sent} of {SCRIPT[-1].tokens} words, {cut} stream closed.")
         print(f"Balance: {max(balances, default=0)} before the cancel, {bank.balance} after.")
-        return outcome.clean is True and bank.balance == 0 and not model.working
+        is_undone = bank.balance == 0 and not model.working
+        return (outcome.state, outcome.clean) == ("canceled", True) and is_undone
 
 
 if __name__ == "__main__":

@@ -146,3 +146,18 @@ async def test_the_temporal_ui_has_a_summary_of_the_run(fleet):
     run = await fleet.start(buggy, "code", principal="ann", labels={"tenant": "acme"})
     described = await (await fleet.handle(run)).describe()
     assert await described.static_summary() == "`buggy for ann tenant=acme`"
+
+
+@activity.defn
+async def long_winded() -> None:
+    raise ApplicationError("the bank is down", "x" * 10_000, next_retry_delay=timedelta(hours=1))
+
+
+@delegation
+async def verbose(saga: Saga) -> None:
+    await saga.step(long_winded)
+
+
+async def test_an_error_that_temporal_has_cut_short_still_gives_its_cause(fleet):
+    [warning] = (await shown(await fleet.start(verbose), warns("attempt 2"))).warnings
+    assert "the bank is down" in warning

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from countermand import Saga, delegation
+from countermand.client import audit
 from countermand.testing import Behaviour
 from tests.support.fleet import eventually, shown
 from tests.support.steps import act, ask, do, recall
@@ -151,3 +152,11 @@ async def test_doctor_names_what_is_wrong_and_passes_once_it_is_right(fleet, age
     await agent.go_online()
     await (await fleet.start(side, "warm")).outcome()
     assert await failures() == set() and agent.tasks == []
+
+
+def test_the_audit_never_has_a_task_told_after_it_has_stopped():
+    """A report that comes during a workflow task is written after it, with its earlier time."""
+    reader = audit._Reader(None, None, "", lines := [])
+    reader._add_once(2.0, "told", "task", None)
+    reader._add_once(1.0, "stopped", "task", "confirmed")
+    assert [line.what for line in sorted(lines, key=lambda line: line.time)] == ["told", "stopped"]

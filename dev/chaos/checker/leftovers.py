@@ -9,6 +9,7 @@ _CAUSES = {
     "send lost": "a send was lost, and no look-up found it",
     "its message was sent again": "a message was sent twice",
     "its answer": "the reply to an answer was lost",
+    "it was terminated, so": "a plain child workflow was terminated",
     "was not seen to end": "an attempt was not seen to end",
 }
 
@@ -29,7 +30,7 @@ def _cause(item: Json, forgotten: set[str]) -> str | None:
         return "an agent forgot its task"
     if item.get("effect") == "unknown" and item["name"].startswith("letter"):
         return "an irreversible step failed"
-    if item.get("kind") not in ("branch", "delegation") and item.get("effect") != "undone":
+    if item.get("kind") not in ("branch", "delegation"):
         return next(
             (c for words, c in _CAUSES.items() if words in (item.get("detail") or "")), None
         )
