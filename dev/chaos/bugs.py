@@ -37,6 +37,10 @@ def _nothing(*_: object, **__: object) -> None:
     return None
 
 
+def _never(*_: object) -> bool:
+    return False
+
+
 async def _nothing_later(*_: object, **__: object) -> None:
     return None
 
@@ -88,7 +92,7 @@ BUGS = {
         _WORKS,
     ),
     "losing-child-is-kept": Bug(
-        {f"{_SAGA}.state.RunState.is_contender": _nothing}, _races_children, "a loser of race"
+        {f"{_SAGA}.state.RunState.is_contender": _never}, _races_children, "a loser of race"
     ),
     "raw-calls-are-unseen": Bug(
         {f"{_SAGA}.interceptor._open": _nothing},
@@ -102,7 +106,7 @@ BUGS = {
     ),
     "time-out-is-taken-for-an-end": Bug(
         {
-            f"{_SAGA}.attempts.Attempts._minds_unseen": _nothing,
+            f"{_SAGA}.attempts.Attempts._minds_unseen": _never,
             "countermand.worker.attempts._Attempt._report_unseen": _nothing_later,
         },
         lambda s: s.plan.members[0].kind == "thread" and s.plan.members[0].seconds > 1,

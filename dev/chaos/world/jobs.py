@@ -15,7 +15,7 @@ from dev.chaos.world.work import Work
 
 MANNERS = ("brisk", "fails", "drops-reply", "endless", "endless-deaf")
 A2A_MANNERS = ("asks", "asks-drops-reply")
-_LASTS = {"brisk": 0.2, "fails": 0.2, "drops-reply": 0.5, "answer": 0.2, "lost-answer": 8}
+_LASTS = {"brisk": 0.2, "fails": 0.2, "drops-reply": 0.5, "answer": 0.2, "lost-answer": 40}
 
 
 @dataclass
