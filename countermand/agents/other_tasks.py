@@ -19,7 +19,10 @@ def of_lost_answer(remote: Remote, call: Call, task: Update, unplaced: bool) -> 
 
 
 async def of_repeated_send(remote: Remote, call: Call) -> str | None:
-    """Any other task of the same message is asked to stop. No undo knows what it did."""
+    """Any other task of the same message is asked to stop. No undo knows what it did.
+
+    That none is listed proves nothing: what lost the reply may have been the agent's restart.
+    """
     if not call.resent:
         return None
     unknown = "its message was sent again, and may have begun another task"
@@ -27,8 +30,9 @@ async def of_repeated_send(remote: Remote, call: Call) -> str | None:
         listed = {task.task_id: task for task in await remote.find_all(call)}
     except AgentError as error:
         return f"{unknown}, which cannot be looked up: {error}"
-    if listed.pop(call.task_id, None) is None and not listed:
-        return f"{unknown}; the agent lists none"
+    listed.pop(call.task_id, None)
+    if not listed:
+        return f"{unknown}; the agent lists no other"
 
     async def cancel(task: Update) -> None:
         with suppress(AgentError, TimeoutError):
@@ -36,5 +40,4 @@ async def of_repeated_send(remote: Remote, call: Call) -> str | None:
                 await remote.cancel(call.model_copy(update={"task_id": task.task_id}))
 
     await asyncio.gather(*(cancel(task) for task in listed.values() if not task.ended))
-    others = ", ".join(map(str, listed))
-    return f"its message was sent again, and also began {others}" if listed else None
+    return f"its message was sent again, and also began {', '.join(map(str, listed))}"

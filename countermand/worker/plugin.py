@@ -50,6 +50,9 @@ from countermand.worker.state import WorkerState
 
 _DEADLOCK_SECONDS = 8
 _UNLIMITED = 100_000
+_WORKFLOW_TASKS = 32
+"""At once. They share one core, so with Temporal's 100, a busy worker that has a backlog to replay
+can run every one of them past its time-out, again and again, and finish none."""
 # Each setting, with Temporal's default, and what replaces that default.
 _DEFAULTS = {
     # With fewer, tasks in a burst outwait the time-out below, and each run is replayed.
@@ -117,6 +120,8 @@ class CountermandPlugin(SimplePlugin):
         if config.get("activity_executor") is None:
             slots = config.get("max_concurrent_activities") or 100
             config["activity_executor"] = ThreadPoolExecutor(slots)
+        if config.get("tuner") is None and config.get("max_concurrent_workflow_tasks") is None:
+            config["max_concurrent_workflow_tasks"] = _WORKFLOW_TASKS
         options: dict[str, Any] = config  # type: ignore[assignment]
         for name, (theirs, ours) in _DEFAULTS.items():
             if options.get(name) == theirs:

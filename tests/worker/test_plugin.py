@@ -9,7 +9,7 @@ from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.client import Client
 from temporalio.converter import DataConverter, PayloadCodec
-from temporalio.worker import ActivityInboundInterceptor, Interceptor, Worker
+from temporalio.worker import ActivityInboundInterceptor, Interceptor, Worker, WorkerTuner
 
 import countermand
 from countermand import CountermandPlugin, Saga, delegation
@@ -104,6 +104,24 @@ async def test_commands_use_the_plugins_in_the_modules_that_they_serve(fleet):
     stored = [path.read_bytes() for path in (fleet.folder / "store").glob("*/*")]
     assert stored and not any(b"hushhush" in content for content in stored)
     assert (await fleet.cli("replay", module, "--id", id, "--json")).json["broken"] == []
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ({}, 32),
+        ({"max_concurrent_workflow_tasks": 200}, 200),
+        ({"tuner": WorkerTuner.create_fixed()}, None),
+    ],
+)
+async def test_a_worker_takes_few_workflow_tasks_unless_it_has_a_limit_of_its_own(
+    fleet, options, limit
+):
+    plugin = CountermandPlugin(Theirs, config=fleet.config_file)
+    temporal = await fleet.temporal.connect()
+    async with Worker(temporal, task_queue=fleet.queue, plugins=[plugin], **options) as worker:
+        assert await temporal.execute_workflow(Theirs.run, id=fleet.queue, task_queue=fleet.queue)
+    assert worker.config(active_config=True)["max_concurrent_workflow_tasks"] == limit
 
 
 @delegation

@@ -37,15 +37,17 @@ async def test_a_send_that_is_repeated_does_not_hide_the_first_task(fleet, listi
     assert (first.id if listing else "cannot be looked up") in outcome.children[0].detail
 
 
-async def test_a_repeated_send_is_clean_if_the_agent_lists_no_other_task(fleet, agent):
+async def test_a_repeated_send_is_unclean_though_the_agent_has_forgotten_the_first(fleet, agent):
     plans = iter([Behaviour(reply="dropped", listed_after=3600), Behaviour(then="wait")])
     agent.behaviour = lambda _: next(plans)
     fleet.config["agents"]["agent"] |= {"lost_send": "resend", "look_up_for": 0}
     run = await fleet.start(errand)
     await agent.wait_for("started", 2)
-    del agent.by_id[agent.tasks[0].id]  # As though the first had never arrived.
+    del agent.by_id[agent.tasks[0].id]
     agent.release()
-    assert (await run.outcome()).clean
+    outcome = await run.outcome()
+    assert (outcome.state, outcome.clean) == ("completed", False)
+    assert "the agent lists no other" in outcome.children[0].detail
 
 
 async def test_an_answer_whose_reply_was_lost_may_have_begun_a_task(fleet):
