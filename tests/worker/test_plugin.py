@@ -117,9 +117,11 @@ async def test_commands_use_the_plugins_in_the_modules_that_they_serve(fleet):
 async def test_a_worker_takes_few_workflow_tasks_unless_it_has_a_limit_of_its_own(
     fleet, options, limit
 ):
-    plugin = CountermandPlugin(Theirs, config=fleet.config_file)
+    plugin = CountermandPlugin(config=fleet.config_file)
     temporal = await fleet.temporal.connect()
-    async with Worker(temporal, task_queue=fleet.queue, plugins=[plugin], **options) as worker:
+    async with Worker(
+        temporal, task_queue=fleet.queue, workflows=[Theirs], plugins=[plugin], **options
+    ) as worker:
         assert await temporal.execute_workflow(Theirs.run, id=fleet.queue, task_queue=fleet.queue)
     assert worker.config(active_config=True)["max_concurrent_workflow_tasks"] == limit
 
