@@ -211,7 +211,7 @@ async def test_it_changes_nothing_until_it_can_read_all_who_use_the_store(fleet,
         await clean_twice(fleet, "--profile", "other", "--codec", CODEC, env=env)
         assert files(fleet).keys() == everything.keys() - garbage
         assert (await run.artifacts()) and (await run.outcome()).result == "t" * BIG
-    id = unreached.err.partition("(id ")[2].partition(")")[0]
+    id = unreached.err.partition("(id ")[2].partition(",")[0]
     await clean_twice(fleet, "--forget", id)
     assert not files(fleet) and (await fleet.cli("clean-store")).code == 0
 
