@@ -85,6 +85,17 @@ def test_an_a2a_reply_is_read_or_is_a_broken_reply(tape):
         assert report.state != "completed" or "completed" in text or update.state is None
 
 
+def test_a2a_data_is_read_to_64_levels_and_is_a_broken_reply_past_them():
+    def read(levels):
+        part = {"data": json.loads("[" * levels + "]" * levels)}
+        task = {"id": "t", "status": {"state": "completed"}, "artifacts": [{"parts": [part]}]}
+        return dialects.HttpJson("http://127.0.0.1:1").task(task)
+
+    assert_storable(ending(read(64), Output(limit=10**6)))
+    with pytest.raises(AgentError, match="nested more than 64 deep"):
+        read(65)
+
+
 @cases(150)
 @given(tapes)
 def test_an_a2a_error_status_is_never_taken_for_a_success(tape):

@@ -11,7 +11,7 @@ from typing import Any
 from countermand.agents.a2a import metadata
 from countermand.agents.errors import AgentError
 from countermand.agents.remote import Piece, Update
-from countermand.model import names
+from countermand.model import limits, names
 from countermand.model.calls import TaskState
 from countermand.model.errors import clip
 from countermand.model.values import Part
@@ -31,7 +31,6 @@ _STATES: dict[str, TaskState] = {
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _THOUGHT = re.compile("thought|thinking|reasoning", re.IGNORECASE)
-_DEEPEST = 64
 _LONGEST_ID = 1000
 
 
@@ -204,8 +203,8 @@ def _encodable(text: str) -> str:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    if depth > _DEEPEST:
-        raise AgentError("broken reply", f"a data part is nested more than {_DEEPEST} deep")
+    if depth >= limits.NESTING:
+        raise AgentError("broken reply", f"a data part is nested more than {limits.NESTING} deep")
     if isinstance(value, str):
         return _encodable(value)
     if isinstance(value, float):
