@@ -123,9 +123,11 @@ class ControlActivities:
                 raise below.history.outage
             root = below.ledger.root
             unaware = root.verdict is None and root.late_cancel is None
+            # If the feed brought it the cancel, it stays open until its parent has told it too.
+            waits = root.verdict == "canceled" and not below.closed
             if root.unclean == recovery.UNSWEPT:
                 await repairs.follow_up(client, below.execution, self._task_queue)
-            elif unaware and child.reason is not None and child.on_cancel == "cancel":
+            elif (unaware or waits) and child.reason is not None and child.on_cancel == "cancel":
                 await stranded.cancel_child(client, child)
         return snapshot_of(child, below)
 

@@ -3,6 +3,7 @@
 import pytest
 
 from countermand import Saga, delegation
+from countermand.client import resets
 from countermand.testing import Behaviour
 from tests.support.fleet import effects, eventually, reset, shown
 from tests.support.steps import ask, do, recall
@@ -55,6 +56,25 @@ async def test_a_reset_to_the_first_task_then_a_cancel_leaves_nothing(fleet, age
     assert balance(book) == ({"leg-False": 1} if deep else {})
     assert effects(outcome.children[0]) == {"card": "undone", "room": "undone"}
     assert await (await fleet.client()).sweep() == []
+
+
+async def test_a_cut_off_child_that_hears_of_a_cancel_first_is_let_close(
+    fleet, agent, book, monkeypatch
+):
+    book.hold("+leg-True")
+    labels, client = {"tenant": "acme"}, await fleet.client()
+    run = await fleet.start(tour, True, labels=labels)
+    await eventually(lambda: "+leg-True" in book.begun)
+
+    async def read_late(*arguments, read=resets.read_cut_off):
+        await shown(client.run(f"{run.id}/leg-2"), lambda outcome: outcome.state == "canceling")
+        return await read(*arguments)
+
+    monkeypatch.setattr(resets, "read_cut_off", read_late)
+    await reset(client.temporal, run.id)
+    await client.cancel_all(labels=labels)
+    book.release()
+    assert (await run.outcome()).clean and not agent.working
 
 
 async def test_a_reset_to_the_middle_keeps_what_came_before_it(fleet, agent, book):
