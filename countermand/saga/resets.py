@@ -10,21 +10,25 @@ from countermand.model import names, resets
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover
+from countermand.saga.activation import Activations
 from countermand.saga.loop import Loop
 from countermand.saga.recovery import READING, Recovery
 from countermand.saga.scopes import Scopes
 
 
 class Resets:
-    def __init__(self, loop: Loop, scopes: Scopes, fail: Callable[[str], object]) -> None:
+    def __init__(
+        self, loop: Loop, scopes: Scopes, activations: Activations, fail: Callable[[str], object]
+    ) -> None:
         self._loop = loop
+        self._activations = activations
         self._scopes = scopes
         self._fail = fail
         self._seed: int | None = None
         self._taken: list[Entry] = []
 
     def begin(self) -> None:
-        self._seed = workflow.random_seed()
+        self._seed = self._activations.random_seed()
         # A Replayer gives the original run id, so there only the patch's marker shows the reset.
         is_another = workflow.info().run_id != self._scopes.key_prefix
         if (is_another or workflow.unsafe.is_replaying()) and workflow.patched(
@@ -34,11 +38,11 @@ class Resets:
 
     def has_news(self) -> bool:
         """A new seed is the only sign that Temporal gives a workflow of a reset."""
-        return self._seed not in (None, workflow.random_seed())
+        return self._seed not in (None, self._activations.random_seed())
 
     def notice(self) -> None:
         if self.has_news():
-            self._seed = workflow.random_seed()
+            self._seed = self._activations.random_seed()
             if workflow.patched(names.RESET_PATCH):
                 self._read_cut_off()
 

@@ -26,6 +26,7 @@ from countermand.model.messages import (
 from countermand.model.reports import take_notice
 from countermand.model.values import Identity, Reason
 from countermand.saga import continuation, legacy
+from countermand.saga.activation import Activations
 from countermand.saga.delegation import Delegation
 from countermand.saga.feed_link import FeedLink
 from countermand.saga.limits import Limits
@@ -79,7 +80,8 @@ class RunState(Loop):
         self.limits = Limits(self.ledger)
         self.feed = FeedLink(self, self.link, self.options)
         self.visibility = Visibility(self.ledger, self.options.principal)
-        self.resets = Resets(self, self.scopes, self.fail)
+        self._activations = Activations()
+        self.resets = Resets(self, self.scopes, self._activations, self.fail)
         self.child_ledgers = ChildLedgers(self, self.take_notice)
         self.parent_link = None
         if self.link and info.parent:
@@ -172,12 +174,14 @@ class RunState(Loop):
             self.abandon(child, request.reason, insist=True)
 
     def has_news(self) -> bool:
-        cancelled = workflow.cancellation_reason() is not None
-        return super().has_news() or cancelled != self._native_cancel_seen or self.resets.has_news()
+        cancelled = workflow.cancellation_reason() is not None and not self._native_cancel_seen
+        return super().has_news() or cancelled or self.resets.has_news()
 
     def notice_native_cancel(self) -> None:
-        if self._native_cancel_seen or (text := workflow.cancellation_reason()) is None:
-            return
+        if not self._native_cancel_seen and (text := workflow.cancellation_reason()) is not None:
+            self._take_native_cancel(text)
+
+    def _take_native_cancel(self, text: str) -> None:
         self._native_cancel_seen = True
         was_wanted = self.root.reason is None
         self.request(CancelRequest.from_cause(text))
@@ -234,6 +238,9 @@ class RunState(Loop):
     def _catch_up(self) -> None:
         """Act on what the loop has not been woken for."""
         self.notice_native_cancel()
+        is_wanted = self.root.verdict is None and not self._native_cancel_seen
+        if is_wanted and self._activations.cancel is not None and legacy.is_current():
+            self._take_native_cancel(self._activations.cancel)
         self.resets.notice()
         mistake, self.scopes.thrown_away = self.scopes.thrown_away, None
         if mistake is not None and legacy.is_current():

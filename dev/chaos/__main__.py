@@ -67,16 +67,17 @@ def main() -> int:
         folder = Path(tempfile.mkdtemp(prefix="countermand-chaos-"))
         say(f"seed {seed}: {piece.runs} runs, {piece.faults} faults, in {folder}")
         asyncio.run(conduct(piece, folder, findings, say))
-        if (found := len(findings.violations) - before) or given.keep:
-            say(f"{found} violations; the logs, the evidence and Temporal's database are kept")
+        for violation in (found := findings.violations[before:])[:_SHOWN]:
+            say(violation)
+        if found or given.keep:
+            say(f"{len(found)} violations; the logs, the evidence and Temporal's database are kept")
         else:
             shutil.rmtree(folder)
     for counts in (findings.faults, findings.tally, findings.endings):
         print()
         for name, count in sorted(counts.items()):
             print(f"{count:6}  {name}")
-    print("", *findings.violations[:_SHOWN], sep="\n")
-    print(f"{len(findings.violations)} violations in {time.monotonic() - began:.0f}s")
+    print(f"\n{len(findings.violations)} violations in {time.monotonic() - began:.0f}s")
     return int(bool(findings.violations))
 
 

@@ -78,8 +78,7 @@ async def conduct(
         evidence = json.dumps({"runs": records, "time": time.time(), **world.logs()})
     (folder / "evidence.json").write_text(evidence)
     violations = checker.violations(json.loads(evidence))
-    exits = sum(process.exits for process in (*fleet.workers, fleet.gateway))
-    violations += ["a worker or the gateway exited by itself"] * exits
+    violations += [exit for process in (*fleet.workers, fleet.gateway) for exit in process.exits]
     findings.violations += [f"seed {piece.seed}, {violation}" for violation in violations]
     findings.endings += checker.endings(json.loads(evidence))
     findings.tally["runs"] += len(callers)

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -48,8 +49,8 @@ class Process:
     log: Path
     environment: dict[str, str]
     arguments: list[str]
-    exits: int = 0
-    """How often it was found to have ended unasked."""
+    exits: list[str] = field(default_factory=list)
+    """Each time that it was found to have ended unasked."""
     _process: asyncio.subprocess.Process | None = None
 
     async def start(self, **variables: str) -> None:
@@ -78,7 +79,9 @@ class Process:
         """One that is slow to drain is killed, as an orchestrator would do."""
         if (process := self._process) is None:
             return
-        self.exits += process.returncode is not None
+        if process.returncode is not None:
+            found = f"status {process.returncode} before {time.strftime('%X')}"
+            self.exits.append(f"{self.log.stem} exited by itself, with {found}")
         self.send(how)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(process.wait(), 4 * DRAIN)
@@ -158,6 +161,7 @@ class Fleet:
         foreign = ("TEMPORAL_", "COUNTERMAND_")
         return {k: v for k, v in os.environ.items() if not k.startswith(foreign)} | {
             "PYTHONPATH": str(ROOT),
+            "PYTHONFAULTHANDLER": "1",
             "TMPDIR": str(self.folder),
             "TEMPORAL_ADDRESS": f"127.0.0.1:{temporal}",
             "TEMPORAL_CONFIG_FILE": os.devnull,

@@ -1,0 +1,36 @@
+"""Shows a run the reset or the cancel that has come in the same workflow task as a signal.
+
+The SDK runs a workflow's code on the task's signals and updates before it applies the rest. So a
+run that a signal woke would start work that a cancel forbids, or under a key that a reset has used.
+"""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from temporalio import workflow
+
+if TYPE_CHECKING:
+    from temporalio.bridge.proto.workflow_activation import WorkflowActivation
+
+
+class Activations:
+    """Reads each of the current workflow's activations before the SDK does."""
+
+    def __init__(self) -> None:
+        self.cancel: str | None = None
+        """What `workflow.cancellation_reason()` gives, or is about to."""
+        self._seed: int | None = None
+        instance: Any = asyncio.get_running_loop()  # A `WorkflowInstance` is its own event loop.
+        self._activate, instance.activate = instance.activate, self._read_ahead
+
+    def random_seed(self) -> int:
+        """What `workflow.random_seed()` gives, or is about to."""
+        return workflow.random_seed() if self._seed is None else self._seed
+
+    def _read_ahead(self, activation: "WorkflowActivation") -> object:
+        for job in activation.jobs:
+            if job.HasField("update_random_seed"):
+                self._seed = job.update_random_seed.randomness_seed
+            elif job.HasField("cancel_workflow"):
+                self.cancel = job.cancel_workflow.reason
+        return self._activate(activation)
