@@ -10,8 +10,8 @@ from temporalio.client import Client, WorkflowExecution
 
 from countermand.client import continued, delays, namespace, orphans, resets, selectors
 from countermand.client.cancels import status_of
+from countermand.client.queries import can_match, quoted
 from countermand.client.read_tree import read_follow_up, read_tree
-from countermand.client.repairs import can_match, quoted
 from countermand.client.rpc import describe, in_parallel, is_encoded
 from countermand.model import names
 from countermand.model.errors import UsageError

@@ -7,7 +7,7 @@ from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
 from countermand.client import namespace, resets
 from countermand.client.continued import has_continued
-from countermand.client.repairs import quoted
+from countermand.client.queries import quoted
 from countermand.client.rpc import describe, follow_up_id
 from countermand.model import names
 

@@ -1,12 +1,14 @@
 """A run's tree as it stands: its history, with its follow-up's and its children's laid over."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from temporalio.client import Client
 from temporalio.service import RPCError
 
 from countermand.client.history import History
+from countermand.client.queries import executions
 from countermand.client.rpc import follow_up_id, is_gone
 from countermand.model import recovery
 from countermand.model.entry import Entry
@@ -77,8 +79,7 @@ async def read_follow_up(client: Client, follow_up: str) -> Ledger | None:
 async def read_child(client: Client, child: Entry) -> RunTree | None:
     """None if it never started, or Temporal no longer has it."""
     assert child.run_id is not None
-    # The latest run carries on from a reset. But it may be another, which has used the id since.
-    for execution in dict.fromkeys((None, child.execution)):
+    async for execution in _candidates(client, child.run_id, child.execution):
         try:
             below = await read_tree(client, child.run_id, execution)
         except RPCError as error:
@@ -88,3 +89,15 @@ async def read_child(client: Client, child: Entry) -> RunTree | None:
         if below.ledger.root.key == child.key:
             return below
     return None
+
+
+async def _candidates(client: Client, run: str, known: str | None) -> AsyncIterator[str | None]:
+    """The latest carries on from a reset. But it may be another, which has used the id since."""
+    yield None
+    if known is not None:
+        yield known
+        return
+    # Its parent closed before it had heard that the child had started.
+    listed = [each async for each in executions(client, run)]
+    for each in sorted(listed, key=lambda each: each.start_time, reverse=True):
+        yield each.run_id

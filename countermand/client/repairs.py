@@ -9,6 +9,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from countermand.client.connection import Connection
+from countermand.client.queries import can_match, quoted
 from countermand.client.read_tree import read_follow_up, read_tree
 from countermand.client.rpc import follow_up_id, is_gone
 from countermand.model import names, recovery
@@ -33,16 +34,6 @@ async def follow_up(client: temporal.Client, run: Execution, task_queue: str) ->
     except WorkflowAlreadyStartedError:
         return False
     return True
-
-
-def quoted(text: str) -> str:
-    """As a string in a visibility query."""
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
-
-
-def can_match(text: str) -> bool:
-    """Temporal's SQL stores escape these twice, and then match nothing."""
-    return not set(text) & set('"\\')
 
 
 async def past_retention(client: temporal.Client, run: str) -> tuple[Ledger, str] | None:

@@ -6,8 +6,8 @@ from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
 from countermand.client.history import History
+from countermand.client.queries import executions
 from countermand.client.read_tree import read_child, read_tree
-from countermand.client.repairs import can_match, quoted
 from countermand.client.rpc import describe, follow_up_id, until_closed
 from countermand.model import resets, winddown
 from countermand.model.ledger import Ledger
@@ -62,10 +62,9 @@ async def _predecessor(client: Client, history: History) -> str:
     this = await client.get_workflow_handle(history.run, run_id=history.execution).describe()
     base = await client.get_workflow_handle(history.run, run_id=history.reset_from).describe()
     found = (base.start_time, base.run_id)
-    if can_match(history.run):
-        async for other in client.list_workflows(f"WorkflowId = {quoted(history.run)}"):
-            if found[0] < other.start_time < this.start_time:
-                found = (other.start_time, other.run_id)
+    async for other in executions(client, history.run):
+        if found[0] < other.start_time < this.start_time:
+            found = (other.start_time, other.run_id)
     return found[1]
 
 

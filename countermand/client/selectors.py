@@ -11,8 +11,8 @@ from temporalio.client import WorkflowExecution
 
 from countermand.client import continued, namespace, orphans
 from countermand.client.connection import Connection
+from countermand.client.queries import can_match, quoted
 from countermand.client.read_tree import read_tree
-from countermand.client.repairs import can_match, quoted
 from countermand.client.rpc import describe, in_parallel
 from countermand.model import labels, names
 from countermand.model.bulk import BulkCancel, RootRun

@@ -7,7 +7,7 @@ it then winds down like any other that is no longer wanted.
 
 from dataclasses import dataclass, field
 
-from countermand.model import winddown
+from countermand.model import entry_status, winddown
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ORPHANED
@@ -54,6 +54,19 @@ def take_over(ledger: Ledger, old: Ledger, stop_by: float) -> TakenOver:
         winddown.abandon(ledger, branch, REASON, stop_by)
     ledger.change(ledger.root, cut_off=False)
     return result
+
+
+def lasting_work(ledger: Ledger, child: Entry) -> Entry | None:
+    """What a cut-off child delegation has done that no undo takes back.
+
+    Started again, the child would have new keys, and would do that twice.
+    """
+    for entry in ledger.subtree(child):
+        if entry.committed is not None or (
+            entry.irreversible and entry_status.effect(entry) != "none"
+        ):
+            return entry
+    return None
 
 
 def _branch(ledger: Ledger, old: Ledger) -> Entry:

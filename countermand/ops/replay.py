@@ -22,7 +22,7 @@ from temporalio.worker import (
 
 from countermand.builtin import served
 from countermand.client.client import Client
-from countermand.client.repairs import quoted
+from countermand.client.queries import quoted
 from countermand.client.rpc import check_id, translated
 from countermand.model import names
 from countermand.model.entry import Entry

@@ -26,6 +26,8 @@ class Resets:
         self._fail = fail
         self._seed: int | None = None
         self._taken: list[Entry] = []
+        self._children: list[Entry] = []
+        """The child delegations that were cut off, while more may be learned of them."""
 
     def begin(self) -> None:
         self._seed = self._activations.random_seed()
@@ -45,6 +47,15 @@ class Resets:
             self._seed = self._activations.random_seed()
             if workflow.patched(names.RESET_PATCH):
                 self._read_cut_off()
+        self._refuse_repeats()
+
+    def _refuse_repeats(self) -> None:
+        ledger = self._loop.ledger
+        for child in self._children:
+            if lasting := resets.lasting_work(ledger, child):
+                path = ledger.path(lasting)
+                self._fail(f"it was reset to before {path}, which cannot be undone or done again")
+        self._children = [child for child in self._children if child.live or child.unclean]
 
     def is_unwinding(self) -> bool:
         self._taken = [entry for entry in self._taken if self._loop.ledger.is_unwinding(entry)]
@@ -65,6 +76,7 @@ class Resets:
         taken = resets.take_over(loop.ledger, Ledger.restore(handover.ledger), now + loop.grace)
         loop.frozen = False
         self._taken += taken.entries
+        self._children += [entry for entry in taken.entries if entry.kind == "delegation"]
         Recovery(loop, taken.entries, handover.closed_at or now)
         if taken.conflict is not None:
             self._fail(f"{taken.conflict}; reset it to an earlier event")

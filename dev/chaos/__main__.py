@@ -15,6 +15,7 @@ from countermand.worker import logs
 from dev.chaos.bugs import BUGS
 from dev.chaos.conductor import Findings, Piece, conduct
 from dev.chaos.faults import faketime
+from dev.chaos.plans import RESETS
 
 _SHOWN = 30
 
@@ -32,6 +33,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--pieces", type=int, default=1, help="each has a new fleet, and the next seed"
     )
+    parser.add_argument("--resets", type=float, default=RESETS, help="the share of runs to reset")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument(
         "--bug",
@@ -63,7 +65,9 @@ def main() -> int:
 
     for seed in range(given.seed, given.seed + given.pieces):
         upgrade, before = not (given.quick or given.bug), len(findings.violations)
-        piece = Piece(seed, given.runs, given.faults, given.workers, upgrade, given.bug)
+        piece = Piece(
+            seed, given.runs, given.faults, given.workers, upgrade, given.bug, given.resets
+        )
         folder = Path(tempfile.mkdtemp(prefix="countermand-chaos-"))
         say(f"seed {seed}: {piece.runs} runs, {piece.faults} faults, in {folder}")
         asyncio.run(conduct(piece, folder, findings, say))

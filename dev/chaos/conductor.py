@@ -42,13 +42,16 @@ class Piece:
     upgrade: bool = False
     """The first tenth of the runs meets a rolling upgrade from the released version."""
     bug: str | None = None
+    resets: float = plans.RESETS
 
     @property
     def old_runs(self) -> int:
         return self.runs // 10 if self.upgrade else 0
 
     def scripts(self) -> list[plans.Script]:
-        drawn = (plans.draw(self.seed, n, old=n < self.old_runs) for n in itertools.count())
+        drawn = (
+            plans.draw(self.seed, n, n < self.old_runs, self.resets) for n in itertools.count()
+        )
         fit = filter(BUGS[self.bug].shows_in, drawn) if self.bug else drawn
         return list(itertools.islice(fit, self.runs))
 

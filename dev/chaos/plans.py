@@ -25,6 +25,8 @@ Ending = Literal[
     "supersede",
     "bulk",
 ]
+RESETS = 0.07
+"""The share of runs that are reset."""
 _NOT_SURE_TO_END = ("none", "terminate-child", "cancel-child", "budget")
 
 # Each table gives weights. The first of each pair is all that version 0.1.0 could do.
@@ -82,7 +84,7 @@ class Script:
         return any(fields.items() <= vars(node).items() for node in self.plan.walk())
 
 
-def draw(seed: int, number: int, old: bool = False) -> Script:
+def draw(seed: int, number: int, old: bool = False, resets: float = RESETS) -> Script:
     """An `old` script is one that version 0.1.0 can run, and is right about."""
     dice, name = Random(f"{seed}/{number}"), f"run-{number}"
     ending = _pick(dice, _OLD_ENDINGS if old else _ENDINGS)
@@ -94,7 +96,7 @@ def draw(seed: int, number: int, old: bool = False) -> Script:
     script = Script(name, plan, ending, after, dice.choice([0, 0.02, 0.1, 0.5]) * dice.random())
     script.approves = dice.random() < 0.7
     script.child = dice.choice([*child_paths(plan).values()] or [None])
-    if not old and dice.random() < 0.07:
+    if not old and dice.random() < resets:
         script.reset = dice.choice([0, dice.random()])
     if ending != "gateway":
         script.options = _options(dice, script, number, old)

@@ -4,6 +4,7 @@ import pytest
 
 from countermand import Saga, delegation
 from countermand.client import resets
+from countermand.client.read_tree import read_child, read_tree
 from countermand.testing import Behaviour
 from tests.support.fleet import effects, eventually, reset, shown
 from tests.support.steps import ask, do, recall
@@ -64,7 +65,7 @@ async def test_a_cut_off_child_that_hears_of_a_cancel_first_is_let_close(
     book.hold("+leg-True")
     labels, client = {"tenant": "acme"}, await fleet.client()
     run = await fleet.start(tour, True, labels=labels)
-    await eventually(lambda: "+leg-True" in book.begun)
+    await book.reached("+leg-True")
 
     async def read_late(*arguments, read=resets.read_cut_off):
         await shown(client.run(f"{run.id}/leg-2"), lambda outcome: outcome.state == "canceling")
@@ -133,3 +134,42 @@ async def test_a_dead_worker_cannot_hold_up_the_reading_of_what_was_cut_off(flee
     scheduled = [event.activity_task_scheduled_event_attributes for event in history.events]
     [reading] = [each for each in scheduled if each.activity_type.name.endswith("read-cut-off")]
     assert 0 < reading.heartbeat_timeout.seconds <= 15
+
+
+@delegation
+async def final(saga: Saga, how: str) -> None:
+    if how == "below":
+        await saga.delegate(final, "commit")
+    elif how == "commit":
+        await do(saga, "paid")
+        await saga.commit()
+    else:
+        await do(saga, "paid", undo=None, irreversible=True)
+
+
+@delegation
+async def after_final(saga: Saga, how: str) -> None:
+    await saga.delegate(final, how)
+    await ask(saga, "guide")
+
+
+@pytest.mark.parametrize("how", ["commit", "irreversible", "below"])
+async def test_a_reset_does_not_repeat_a_child_that_cannot_be_undone(fleet, agent, book, how):
+    await fleet.serve(after_final, final)
+    run = await fleet.start(after_final, how)
+    await agent.wait_for("replied")
+    agent.behaviour = Behaviour()
+    await reset((await fleet.client()).temporal, run.id)
+    outcome = await run.outcome()
+    assert book.log == ["+paid"] and not agent.working
+    assert outcome.state == "failed" and "cannot be undone" in outcome.error
+
+
+async def test_a_cut_off_child_is_still_found_once_its_id_is_used_again(fleet, agent):
+    run, temporal = await working(fleet, agent, deep=True)
+    child = (await read_tree(temporal, run.id)).ledger.find("leg-2")
+    await reset(temporal, run.id)
+    await agent.wait_for("replied", 2)
+    first, child.execution = child.execution, None  # As when the reset came just after its start.
+    found = await eventually(lambda: read_child(temporal, child))
+    assert found.execution.execution == first
