@@ -1,5 +1,7 @@
 """What becomes of a ledger once its run has closed: orphans, take-overs and repairs."""
 
+from collections.abc import Callable
+
 from countermand.model import entry_status, journal, winddown
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError
@@ -63,14 +65,16 @@ def take_over(ledger: Ledger, stop_by: float) -> None:
             ledger.change(entry, stop_by=stop_by)
 
 
-def apply_snapshot(ledger: Ledger, snapshot: ChildSnapshot) -> None:
+def apply_snapshot(
+    ledger: Ledger, snapshot: ChildSnapshot, is_current: Callable[[], bool] = lambda: True
+) -> None:
     """Lay what a child delegation's own history says over its entry."""
     child, below = ledger.entries[snapshot.key], snapshot.ledger
     if below is None:
         if child.phase == "starting" and ledger.root.settled_at is not None:
             ledger.move(child, "unsent")
         return
-    merge_child(ledger, below)
+    merge_child(ledger, below, is_current)
     theirs = below.entries[0]
     if snapshot.closed and theirs.verdict is not None:
         ledger.change(child, unclean=theirs.unclean)

@@ -3,6 +3,8 @@
 The workflow and every reader of its history apply the same news through these functions.
 """
 
+from collections.abc import Callable
+
 from countermand.model import winddown
 from countermand.model.calls import Report
 from countermand.model.entry import Entry
@@ -159,10 +161,13 @@ def take_notice(ledger: Ledger, notice: Notice) -> None:
             ledger.move(child, "canceled")  # It has closed, or this would not be here.
 
 
-def merge_child(ledger: Ledger, below: Snapshot) -> None:
+def merge_child(
+    ledger: Ledger, below: Snapshot, is_current: Callable[[], bool] = lambda: True
+) -> None:
     """Put a child's ledger under its entry in the parent's, replacing an earlier copy.
 
     Its entries stay its own, unless the parent adopts those that it leaves standing.
+    `is_current` is false in a replay of 0.1.0, which passed over any entry with a new owner.
     """
     theirs = below.entries[0]
     child = ledger.entries[theirs.key]
@@ -173,7 +178,8 @@ def merge_child(ledger: Ledger, below: Snapshot) -> None:
     adopted = child.adopt and winddown.can_be_adopted(child)
     for entry in below.entries[1:]:
         known = ledger.entries.get(entry.key)
-        if known is not None and known.owner != entry.owner:
+        moved = known is not None and known.owner != entry.owner
+        if moved and not (_adopted_below(ledger, entry) and is_current()):
             continue  # Adopted since: the copy here is the newer.
         entry = entry.model_copy(update={"order": child.order + entry.order})
         if adopted and entry.owner == theirs.owner and entry.reason is None:
@@ -186,3 +192,10 @@ def merge_child(ledger: Ledger, below: Snapshot) -> None:
         ledger.write(ledger.entries[key], chunks)
     if child.provisional and child.reason is not None and child.stop_by is not None:
         winddown.abandon(ledger, child, child.reason, child.stop_by)  # It has lost already.
+
+
+def _adopted_below(ledger: Ledger, entry: Entry) -> bool:
+    """Whether the copy in `ledger` is from before `entry` passed up the tree to its owner."""
+    known = ledger.entries[entry.key]
+    owners = (above.run_id for above in ledger.ancestors(known))
+    return next((run for run in owners if run in (known.owner, entry.owner)), None) == known.owner

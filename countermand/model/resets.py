@@ -15,6 +15,7 @@ from countermand.model.values import Reason
 
 BRANCH = "before-reset"
 REASON = Reason(code=ORPHANED, note="its run was reset to before it")
+_NOT_STARTED = ("queued", "unsent")
 
 
 @dataclass
@@ -38,7 +39,10 @@ def take_over(ledger: Ledger, old: Ledger, stop_by: float) -> TakenOver:
         entry.behind_commit |= barrier is not None and theirs.order <= barrier
         if ours is not None:
             result.conflict = f"it was reset to before {ledger.path(ours)} had its turn"
+            reason = ours.reason
             ledger.change(ours, **dict(entry))
+            if reason is not None:
+                winddown.abandon(ledger, ours, reason, stop_by)
         elif theirs.parent in taken or _is_in_own_scope(old, theirs):
             entry.order = branch.order + entry.order
             if theirs.parent not in taken:
@@ -95,7 +99,8 @@ def _attach(ledger: Ledger, entry: Entry, branch: Entry) -> None:
 
 
 def _started_since(ours: Entry, theirs: Entry) -> bool:
-    return ours.phase == "queued" and theirs.phase not in ("queued", "unsent")
+    """A cancel that has come since the reset has made ours `unsent`."""
+    return ours.phase in _NOT_STARTED and theirs.phase not in _NOT_STARTED
 
 
 def _is_in_own_scope(ledger: Ledger, entry: Entry) -> bool:
@@ -104,11 +109,25 @@ def _is_in_own_scope(ledger: Ledger, entry: Entry) -> bool:
 
 def _compare(ledger: Ledger, ours: Entry, theirs: Entry) -> str | None:
     """For work that began before the point of the reset, and so is in both ledgers."""
-    if ours.live and ours.task_id is None:
-        ledger.change(ours, task_id=theirs.task_id, protocol=theirs.protocol)
+    if ours.kind == "agent":
+        _learn_of_later_messages(ledger, ours, theirs)
     if ours.reason is None and theirs.undo_state not in (None, "held"):
         return f"it was reset to after {ledger.path(ours)}, which has since been undone"
     return None
+
+
+def _learn_of_later_messages(ledger: Ledger, ours: Entry, theirs: Entry) -> None:
+    """The history that was cut off may have sent the task again, or answered it."""
+    ledger.change(
+        ours,
+        in_doubt=ours.in_doubt or theirs.in_doubt,
+        lost_answer=ours.lost_answer or theirs.lost_answer or theirs.unplaced,
+        unclean=ours.unclean or theirs.unclean,
+    )
+    if ours.live and theirs.task_id is not None:
+        ledger.change(ours, task_id=theirs.task_id, protocol=theirs.protocol)
+    if ours.phase == "unsent" and ours.in_doubt:
+        ledger.change(ours, phase="starting")
 
 
 def _made_ready(old: Ledger, theirs: Entry, stop_by: float) -> Entry:

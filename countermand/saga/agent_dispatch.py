@@ -168,10 +168,13 @@ class AgentDispatch:
 
     # Batches.
 
-    def send_jobs(self) -> int:
+    def send_jobs(self, hold_answers: bool) -> int:
         orders, self._orders = self._orders, []
         batches: dict[tuple[str | None, str | None], list[tuple[Entry, Job]]] = {}
         for order in orders:
+            if hold_answers and order.action == "answer":
+                self._orders.append(order)
+                continue
             entry = order.entry
             holder = entry.holder if order.action == "answer" else None
             unwanted = entry.reason is not None and entry.on_cancel == "cancel"

@@ -159,7 +159,7 @@ class Loop(Scheduler):
         for queue in (self.urgent, self.forward) if self.may_go_on() else (self.urgent,):
             while queue and self._sent < limits.TASK_BYTES and self.activities < _ROOM:
                 self._sent += queue.popleft()()
-        self._sent += self.agents.send_jobs()
+        self._sent += self.agents.send_jobs(hold_answers=self.frozen)
 
     def _set_timer(self, wake_at: float | None) -> None:
         """Keep a timer running for the next thing due. One that is no longer needed just fires."""

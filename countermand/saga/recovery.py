@@ -99,7 +99,7 @@ class Recovery:
     def _children_read(self, snapshots: list[Any]) -> None:
         for snapshot in map(ChildSnapshot.model_validate, snapshots):
             with self._ledger.applying_news([snapshot.key]):
-                recovery.apply_snapshot(self._ledger, snapshot)
+                recovery.apply_snapshot(self._ledger, snapshot, legacy.is_current)
             child = self._ledger.entries[snapshot.key]
             if child.live and child.cause is not None and not child.overdue:
                 self._ledger.change(child, lease=workflow.time() + winddown.LEASE)

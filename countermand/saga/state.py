@@ -91,6 +91,7 @@ class RunState(Loop):
         self.awaits_parent = False
         """A worker has brought it an ancestor's cancel, and its parent's has yet to come."""
         self._native_cancel_seen = False
+        self._holds_notice = False
         if self.options.deadline is not None:
             self._set_deadline(self.options.deadline)
 
@@ -230,8 +231,18 @@ class RunState(Loop):
 
     def publish(self, memo: dict[str, Any]) -> None:
         self.visibility.publish(memo)
-        if self.parent_link and self.root.settled_at is None:
+        if self.parent_link and self.root.settled_at is None and not self._holds_notice:
             self.parent_link.update()
+
+    def flush_answer(self) -> None:
+        """Write it at once, so that whoever answered never reads the question as still open.
+
+        Telling the parent is left to the loop. It depends on whether the last notice has arrived,
+        which a replay may show before the update or after it.
+        """
+        self._holds_notice = self.parent_link is not None and legacy.is_current()
+        self.flush()
+        self._holds_notice = False
 
     # Starting work.
 

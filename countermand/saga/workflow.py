@@ -94,7 +94,7 @@ class DelegationWorkflow:
         entry, answer = self._read_answer(raw)
         self._run.limits.updates += 1
         question.deliver(self._run, entry, answer)
-        self._run.flush()  # So that whoever answered never reads the question as still open.
+        self._run.flush_answer()
         return self._run.ledger.path(entry)
 
     @answer.validator

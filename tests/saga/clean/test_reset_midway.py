@@ -1,0 +1,65 @@
+"""A task that began before the point of a reset may have moved on in the cut-off history."""
+
+import pytest
+from starlette.responses import Response
+
+from countermand import Saga, delegation
+from countermand.testing import Behaviour
+from tests.agents.a2a.stubs import result, stub
+from tests.support.fleet import eventually, reset, shown
+from tests.support.steps import ask, recall
+
+
+@delegation
+async def errand(saga: Saga) -> None:
+    await ask(saga, "task", undo=recall)
+    await saga.ask("Go on?")
+
+
+def an_activity_ended(event):
+    return event.HasField("activity_task_completed_event_attributes")
+
+
+async def test_a_task_that_was_refused_before_a_reset_and_sent_since_is_undone(fleet, agent, book):
+    agent.behaviour = Behaviour(reply="rate-limited")
+    async with fleet.serving(errand):
+        run = await fleet.start(errand)
+        await shown(run, lambda outcome: outcome.questions)
+    await reset((await fleet.client()).temporal, run.id, an_activity_ended)
+    await run.cancel()
+    await fleet.serve(errand)
+    assert (await run.outcome()).clean
+    assert len(agent.tasks) == 1 and book.log == ["-task"]
+
+
+@pytest.mark.parametrize("replies", [True, False])
+async def test_a_reset_to_before_an_answer_does_not_hide_the_task_that_it_began(fleet, replies):
+    states = {}
+
+    def task(id):
+        return {"id": id, "contextId": "c", "status": {"state": f"TASK_STATE_{states[id]}"}}
+
+    def takes_answers_as_tasks(request):
+        method, id = request.sent["method"], request.sent["params"].get("id")
+        if method == "CancelTask":
+            states[id] = "CANCELED"
+        if method in ("GetTask", "CancelTask"):
+            return result(task(id))
+        id = f"task-{len(states)}"
+        states[id] = "WORKING" if states else "INPUT_REQUIRED"
+        is_lost = id == "task-1" and not replies
+        return Response(status_code=504) if is_lost else result({"task": task(id)})
+
+    async with stub(takes_answers_as_tasks) as server:
+        fleet.config["agents"]["agent"] = {"a2a": server.url}
+        async with fleet.serving(errand):
+            run = await fleet.start(errand)
+            await shown(run, lambda outcome: outcome.questions)
+            await run.answer("this one")
+            await eventually(lambda: "task-1" in states)
+            await shown(run, lambda outcome: not replies or outcome.children[0].task_id == "task-1")
+        await reset((await fleet.client()).temporal, run.id, an_activity_ended)
+        await run.cancel()
+        await fleet.serve(errand)
+        outcome = await run.outcome()
+    assert (outcome.clean, states["task-1"]) == (replies, "CANCELED" if replies else "WORKING")
