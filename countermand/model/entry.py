@@ -88,6 +88,8 @@ class Entry(Record):
     """An attempt at this step passed its time-out, and nobody saw that attempt end."""
     behind_commit: bool = False
     """It came before something that took effect after a commit, in a history that was cut off."""
+    begun: bool = False
+    """A history that was cut off had started it, so nothing can now show that it had no effect."""
     undo_state: UndoState | None = None
     undo_error: str | None = None
     released: bool = False

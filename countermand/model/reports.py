@@ -129,8 +129,8 @@ def _carry_on(ledger: Ledger, entry: Entry, report: Report) -> None:
 def _not_sent(ledger: Ledger, entry: Entry, report: Report) -> None:
     refusal = report.detail or "the agent refused the message"
     ledger.change(entry, watched=False)
-    if entry.answered:
-        # Only the answer failed to arrive. The next watcher finds the question still open.
+    if entry.answered or (entry.begun and report.state == "unsent"):
+        # Only this message failed to arrive. The next watcher finds the task as it was.
         if report.retry_in is None:
             ledger.change(entry, error=entry.error or refusal)
     elif entry.reason is not None:

@@ -109,6 +109,8 @@ def _is_in_own_scope(ledger: Ledger, entry: Entry) -> bool:
 
 def _compare(ledger: Ledger, ours: Entry, theirs: Entry) -> str | None:
     """For work that began before the point of the reset, and so is in both ledgers."""
+    if ours.live and theirs.phase not in _NOT_STARTED:
+        ledger.change(ours, begun=True)
     if ours.kind == "agent":
         _learn_of_later_messages(ledger, ours, theirs)
     if ours.reason is None and theirs.undo_state not in (None, "held"):

@@ -22,6 +22,8 @@ class Activations:
         self._seed: int | None = None
         instance: Any = asyncio.get_running_loop()  # A `WorkflowInstance` is its own event loop.
         self._activate, instance.activate = instance.activate, self._read_ahead
+        # The SDK checks no condition unless something is ready to run, and a reset readies nothing.
+        workflow.register_random_seed_callback(lambda _: instance.call_soon(lambda: None))
 
     def random_seed(self) -> int:
         """What `workflow.random_seed()` gives, or is about to."""

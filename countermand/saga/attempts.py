@@ -110,12 +110,13 @@ class Attempts:
             )
         if was_stopped(error):
             assert isinstance(cause, ApplicationError)
-            ledger.move(entry, "unsent" if cause.type == names.NOT_BEGUN else "canceled")
+            had_no_effect = cause.type == names.NOT_BEGUN and not entry.begun
+            ledger.move(entry, "unsent" if had_no_effect else "canceled")
         elif entry.told and isinstance(cause, CancelledError | asyncio.CancelledError):
             # Temporal does not say whether an earlier attempt ran, so it may have happened.
             ledger.move(entry, "unsent" if self._withdrawn else "canceled")
         elif isinstance(cause, ApplicationError) and cause.type == names.NO_EFFECT:
-            ledger.move(entry, "unsent", error=cause.message)
+            ledger.move(entry, "failed" if entry.begun else "unsent", error=cause.message)
         else:
             ledger.move(entry, "failed", error=explain(error), unseen=entry.unseen or unseen)
             if isinstance(cause, ApplicationError) and cause.failure is not None:

@@ -1,13 +1,15 @@
-"""A task that began before the point of a reset may have moved on in the cut-off history."""
+"""Work that began before the point of a reset may have moved on in the cut-off history."""
 
 import pytest
 from starlette.responses import Response
+from temporalio import activity
 
-from countermand import Saga, delegation
+from countermand import NoEffect, Saga, delegation
 from countermand.testing import Behaviour
 from tests.agents.a2a.stubs import result, stub
+from tests.support import steps
 from tests.support.fleet import eventually, reset, shown
-from tests.support.steps import ask, recall
+from tests.support.steps import act, ask, recall, revert
 
 
 @delegation
@@ -63,3 +65,37 @@ async def test_a_reset_to_before_an_answer_does_not_hide_the_task_that_it_began(
         await fleet.serve(errand)
         outcome = await run.outcome()
     assert (outcome.clean, states["task-1"]) == (replies, "CANCELED" if replies else "WORKING")
+
+
+@activity.defn
+async def charge_once(name: str) -> str:
+    if f"+{name}" in steps.current.log:
+        await steps.current.write("declined")
+        raise NoEffect("the card has no credit left")
+    return await act(name)
+
+
+@delegation
+async def purchase(saga: Saga) -> None:
+    await saga.step(charge_once, "card", undo=revert)
+    await saga.ask("Go on?")
+
+
+async def test_a_step_that_a_reset_hands_out_again_cannot_deny_its_first_effect(fleet, book):
+    book.hold("+card", "declined")
+    run = await fleet.start(purchase)
+    await book.reached("+card")
+    await (handle := await fleet.handle(run)).signal("begins a workflow task")
+
+    async def has_had_that_task():
+        events = (await handle.fetch_history()).events
+        return sum(e.HasField("workflow_task_completed_event_attributes") for e in events) == 2
+
+    await eventually(has_had_that_task)
+    book.release("+card")
+    await shown(run, lambda outcome: outcome.questions)
+    temporal = (await fleet.client()).temporal
+    await reset(temporal, run.id, lambda e: e.HasField("activity_task_scheduled_event_attributes"))
+    await shown(run, lambda outcome: outcome.children)  # It has taken in what was cut off.
+    book.release()
+    assert (await run.outcome()).clean and "-card" in book.log
