@@ -108,6 +108,13 @@ class AgentDispatch:
         self._orders.append(_Order(entry, "watch"))
         self._loop.wake()
 
+    def watch_any_unattended(self) -> None:
+        """A reset repeats signals, so it can bring news of a task that no activity attends to."""
+        ordered = {order.entry.key for order in self._orders}
+        for entry in filter(self._ledger.owns, self._ledger.entries.values()):
+            if entry.kind == "agent" and entry.reason is None and entry.key not in ordered:
+                self._watch_on(entry)
+
     def take(self, raw: RawValue) -> None:
         """Take in reports, which history has already: from a signal or an activity's result."""
         reports = [Report.model_validate(each) for each in payloads.unpack(raw) or []]

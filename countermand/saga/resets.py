@@ -78,5 +78,6 @@ class Resets:
         self._taken += taken.entries
         self._children += [entry for entry in taken.entries if entry.kind == "delegation"]
         Recovery(loop, taken.entries, handover.closed_at or now)
+        loop.agents.watch_any_unattended()
         if taken.conflict is not None:
             self._fail(f"{taken.conflict}; reset it to an earlier event")

@@ -34,6 +34,17 @@ async def test_a_task_that_was_refused_before_a_reset_and_sent_since_is_undone(f
     assert len(agent.tasks) == 1 and book.log == ["-task"]
 
 
+async def test_a_task_that_was_sent_since_the_point_of_a_reset_is_watched(fleet, agent):
+    agent.behaviour = Behaviour(reply="rate-limited", then="wait")
+    run = await fleet.start(errand)
+    await shown(run, lambda outcome: outcome.artifacts)
+    temporal = (await fleet.client()).temporal
+    await reset(temporal, run.id, lambda event: event.HasField("timer_fired_event_attributes"))
+    agent.release()
+    outcome = await shown(run, lambda outcome: outcome.questions)
+    assert [child.state for child in outcome.children] == ["completed"] and len(agent.tasks) == 1
+
+
 @pytest.mark.parametrize("replies", [True, False])
 async def test_a_reset_to_before_an_answer_does_not_hide_the_task_that_it_began(fleet, replies):
     states = {}
