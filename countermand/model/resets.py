@@ -66,9 +66,10 @@ def lasting_work(ledger: Ledger, child: Entry) -> Entry | None:
     Started again, the child would have new keys, and would do that twice.
     """
     for entry in ledger.subtree(child):
-        if entry.committed is not None or (
-            entry.irreversible and entry_status.effect(entry) != "none"
-        ):
+        effect = entry_status.effect(entry)
+        is_final = entry.committed is not None or (entry.irreversible and effect != "none")
+        is_unadopted = not child.live and entry.owner not in (child.owner, child.run_id)
+        if is_final or (is_unadopted and entry.undo is not None and effect == "kept"):
             return entry
     return None
 

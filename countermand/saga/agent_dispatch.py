@@ -64,6 +64,8 @@ class AgentDispatch:
         """The queues of holders that did not answer."""
         self._unsure: set[str] = set()
         """Tasks whose read-back end was left for their watcher to confirm, which may yet fail."""
+        self.unseen_strangers: set[str] = set()
+        """Steps with an unseen attempt that the ledger lacks, as it does just after a reset."""
         self.flushes = 0
         """How often the run has been sent output."""
         self._told_at: dict[str, float] = {}
@@ -143,6 +145,8 @@ class AgentDispatch:
     def _hear(self, report: Report) -> None:
         if report.key in self._ledger.entries:
             apply_report(self._ledger, report)
+        elif report.unseen:
+            self.unseen_strangers.add(report.key)
         if report.state in ENDED and report.key in self._told_at:
             took = workflow.time() - self._told_at.pop(report.key)
             metrics.time("agent_stop_latency", took, agent=self._ledger.entries[report.key].target)

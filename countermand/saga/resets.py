@@ -25,6 +25,8 @@ class Resets:
         self._scopes = scopes
         self._fail = fail
         self._seed: int | None = None
+        self._was_reset = False
+        """Whether the history so far has a reset."""
         self._taken: list[Entry] = []
         self._children: list[Entry] = []
         """The child delegations that were cut off, while more may be learned of them."""
@@ -38,13 +40,19 @@ class Resets:
         ):
             self._read_cut_off()
 
+    def execution(self) -> str:
+        """Temporal's id for the execution that first came to this point of the history."""
+        info = workflow.info()
+        is_before_any = workflow.unsafe.is_replaying() and not (self._was_reset or self.has_news())
+        return info.original_execution_run_id if is_before_any else info.run_id
+
     def has_news(self) -> bool:
         """A new seed is the only sign that Temporal gives a workflow of a reset."""
         return self._seed not in (None, self._activations.random_seed())
 
     def notice(self) -> None:
         if self.has_news():
-            self._seed = self._activations.random_seed()
+            self._seed, self._was_reset = self._activations.random_seed(), True
             if workflow.patched(names.RESET_PATCH):
                 self._read_cut_off()
         self._refuse_repeats()
@@ -62,7 +70,7 @@ class Resets:
         return bool(self._taken)
 
     def _read_cut_off(self) -> None:
-        loop, info = self._loop, workflow.info()
+        loop, info, self._was_reset = self._loop, workflow.info(), True
         self._scopes.key_prefix = f"{info.original_execution_run_id}-{self._seed:x}"
         if not loop.frozen:
             loop.frozen = True
@@ -76,7 +84,11 @@ class Resets:
         taken = resets.take_over(loop.ledger, Ledger.restore(handover.ledger), now + loop.grace)
         loop.frozen = False
         self._taken += taken.entries
-        self._children += [entry for entry in taken.entries if entry.kind == "delegation"]
+        owned = list(filter(loop.ledger.owns, taken.entries))
+        self._children += [entry for entry in owned if entry.kind == "delegation"]
+        for entry in owned:
+            if entry.key in loop.agents.unseen_strangers:
+                loop.ledger.change(entry, unseen=True)
         Recovery(loop, taken.entries, handover.closed_at or now)
         loop.agents.watch_any_unattended()
         if taken.conflict is not None:

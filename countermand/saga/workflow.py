@@ -254,12 +254,20 @@ class DelegationWorkflow:
         await has_closed(parent.workflow_id, self._run.task_queue, wait=True)
 
     async def _hand_over(self) -> None:
-        info = workflow.info()
+        run = self._run
+        await self._start_follow_up(execution := run.resets.execution())
+        if run.resets.execution() != execution:
+            # It was reset to this very moment. Its own follow-up takes over from the other.
+            run.ledger.change(run.root, cut_off=True)
+            await self._start_follow_up(run.resets.execution())
+
+    async def _start_follow_up(self, execution: str) -> None:
+        id = workflow.info().workflow_id
         with contextlib.suppress(WorkflowAlreadyStartedError):
             await workflow.start_child_workflow(
                 names.FOLLOW_UP,
-                Execution(run=info.workflow_id, execution=info.run_id).plain(),
-                id=legacy.follow_up_id(info.workflow_id, info.run_id),
+                Execution(run=id, execution=execution).plain(),
+                id=legacy.follow_up_id(id, execution),
                 parent_close_policy=workflow.ParentClosePolicy.ABANDON,
                 static_summary="what the wind-down could not finish",
             )

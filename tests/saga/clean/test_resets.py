@@ -5,6 +5,8 @@ import pytest
 from countermand import Saga, delegation
 from countermand.client import resets
 from countermand.client.read_tree import read_child, read_tree
+from countermand.model import names
+from countermand.model.calls import Report
 from countermand.testing import Behaviour
 from tests.support.fleet import effects, eventually, reset, shown
 from tests.support.steps import ask, do, recall
@@ -33,8 +35,10 @@ async def tour(saga: Saga, deep: bool) -> None:
 
 def balance(book):
     """For each thing, how often it was done less how often it was undone."""
-    names = {line[1:] for line in book.log if line[0] == "+"}
-    return {n: count for n in names if (count := book.log.count(f"+{n}") - book.log.count(f"-{n}"))}
+    things = {line[1:] for line in book.log if line[0] == "+"}
+    return {
+        n: count for n in things if (count := book.log.count(f"+{n}") - book.log.count(f"-{n}"))
+    }
 
 
 async def working(fleet, agent, deep=False):
@@ -140,6 +144,11 @@ async def test_a_dead_worker_cannot_hold_up_the_reading_of_what_was_cut_off(flee
 async def final(saga: Saga, how: str) -> None:
     if how == "below":
         await saga.delegate(final, "commit")
+    elif how == "not adopted":
+        await saga.delegate(final, "kept")
+        await ask(saga, "guide")
+    elif how == "kept":
+        await do(saga, "paid")
     elif how == "commit":
         await do(saga, "paid")
         await saga.commit()
@@ -153,7 +162,7 @@ async def after_final(saga: Saga, how: str) -> None:
     await ask(saga, "guide")
 
 
-@pytest.mark.parametrize("how", ["commit", "irreversible", "below"])
+@pytest.mark.parametrize("how", ["commit", "irreversible", "below", "not adopted"])
 async def test_a_reset_does_not_repeat_a_child_that_cannot_be_undone(fleet, agent, book, how):
     await fleet.serve(after_final, final)
     run = await fleet.start(after_final, how)
@@ -173,3 +182,51 @@ async def test_a_cut_off_child_is_still_found_once_its_id_is_used_again(fleet, a
     first, child.execution = child.execution, None  # As when the reset came just after its start.
     found = await eventually(lambda: read_child(temporal, child))
     assert found.execution.execution == first
+
+
+@delegation
+async def brief(saga: Saga) -> None:
+    await do(saga, "slow", undo=None, timeout=1)
+
+
+@delegation
+async def mailing(saga: Saga) -> None:
+    await do(saga, "card", undo_attempts=1)
+    await do(saga, "mail")
+
+
+async def test_word_of_a_cut_off_attempt_counts_though_it_comes_early(fleet, book, monkeypatch):
+    book.hold("+slow")
+    run = await fleet.start(brief)
+    await book.reached("+slow")
+    temporal = (await fleet.client()).temporal
+    [key] = book.keys["+slow"]
+
+    async def read_late(*arguments, read=resets.read_cut_off):
+        word = [Report(key=key, unseen=True).plain()]  # As the attempt's worker sends it.
+        await temporal.get_workflow_handle(run.id).signal(names.REPORTS, word)
+        return await read(*arguments)
+
+    monkeypatch.setattr(resets, "read_cut_off", read_late)
+    await reset(temporal, run.id)
+    await run.cancel()
+    outcome = await run.outcome()
+    assert (outcome.clean, effects(outcome.children[0])) == (False, {"slow": "unknown"})
+
+
+async def test_an_unclean_run_that_is_reset_to_its_last_task_gets_a_new_follow_up(fleet, book):
+    book.failing = {"+mail", "-card"}
+    run = await fleet.start(mailing)
+    assert not (await run.outcome()).clean
+    temporal = (await fleet.client()).temporal
+    began = "child_workflow_execution_started_event_attributes"
+    await reset(temporal, run.id, lambda event: event.HasField(began))
+    assert (await run.outcome()).state == "failed"
+    book.failing = set()
+    assert (await run.retry()).clean and book.log == ["+card", "-mail", "-card"]
+
+    async def both_have_closed():
+        query = f"WorkflowId STARTS_WITH '{names.follow_up_id(run.id, '')}'"
+        return [bool(e.close_time) async for e in temporal.list_workflows(query)] == [True, True]
+
+    await eventually(both_have_closed)
