@@ -43,15 +43,19 @@ class Resets:
     def execution(self) -> str:
         """Temporal's id for the execution that first came to this point of the history."""
         info = workflow.info()
-        is_before_any = workflow.unsafe.is_replaying() and not (self._was_reset or self.has_news())
+        is_before_any = workflow.unsafe.is_replaying() and not (self._was_reset or self._is_new())
         return info.original_execution_run_id if is_before_any else info.run_id
 
     def has_news(self) -> bool:
+        """Not yet on looking ahead: a refused update would wake the loop, and a replay has none."""
+        return self._is_new() and workflow.random_seed() == self._activations.random_seed()
+
+    def _is_new(self) -> bool:
         """A new seed is the only sign that Temporal gives a workflow of a reset."""
         return self._seed not in (None, self._activations.random_seed())
 
     def notice(self) -> None:
-        if self.has_news():
+        if self._is_new():
             self._seed, self._was_reset = self._activations.random_seed(), True
             if workflow.patched(names.RESET_PATCH):
                 self._read_cut_off()

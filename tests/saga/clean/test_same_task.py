@@ -53,3 +53,28 @@ async def test_a_signal_starts_nothing_once_temporal_has_a_cancel(fleet, agent, 
     outcome = await run.outcome()
     assert (outcome.state, outcome.clean, outcome.children) == ("canceled", True, [])
     assert book.log == ["+first", "-first"] and not agent.tasks
+
+
+@delegation
+async def twice_asked(saga: Saga) -> None:
+    await do(saga, "first")
+    await saga.ask("Go on?", name="one")
+    await saga.ask("Sure?", name="two")
+
+
+async def test_a_reset_that_repeats_an_answer_too_early_still_replays(fleet):
+    def asks(name):
+        return lambda outcome: [question.name for question in outcome.questions] == [name]
+
+    async with fleet.serving(twice_asked):
+        run = await fleet.start(twice_asked)
+        await shown(run, asks("one"))
+        await run.answer("yes")
+        await shown(run, asks("two"))
+        ended = "activity_task_completed_event_attributes"
+        await reset((await fleet.client()).temporal, run.id, lambda event: event.HasField(ended))
+        await shown(run, lambda outcome: outcome.children and asks("one")(outcome))
+    await fleet.serve(twice_asked)
+    await run.cancel()
+    outcome = await shown(run, lambda outcome: outcome.stranded or outcome.clean)
+    assert not outcome.stranded
