@@ -92,6 +92,7 @@ SEARCH_PATCH = "countermand.search-attributes"
 RESET_PATCH = "countermand.reset"
 FIRST_TASK_RESET_PATCH = "countermand.first-task-reset"
 BLOCK_CHECK_PATCH = "countermand.block-check"
+LOCAL_ACTIVITY_PATCH = "countermand.local-activity"
 
 # Workflows of our own. No delegation's name may start with the prefix.
 PREFIX = "countermand."

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from temporalio import workflow
+from temporalio.common import Priority
 from temporalio.worker import (
     Interceptor,
     StartActivityInput,
@@ -21,6 +22,7 @@ from countermand.model import names
 from countermand.saga import attempts, scopes
 from countermand.saga.declared_steps import Declaration
 from countermand.saga.raw_calls import RawCall
+from countermand.saga.state import RunState
 from countermand.saga.workflow import DelegationWorkflow
 
 
@@ -43,6 +45,8 @@ class _Outbound(WorkflowOutboundInterceptor):
         return _start_activity(input, self.next.start_activity)
 
     def start_local_activity(self, input: StartLocalActivityInput) -> Any:
+        if _run_of(input.activity) and workflow.patched(names.LOCAL_ACTIVITY_PATCH):
+            return _start_activity(_as_ordinary(input), self.next.start_activity)
         return _start_activity(input, self.next.start_local_activity)
 
     async def start_child_workflow(self, input: StartChildWorkflowInput) -> Any:
@@ -63,6 +67,19 @@ class _Outbound(WorkflowOutboundInterceptor):
         return await self.next.start_nexus_operation(input)
 
 
+def _as_ordinary(local: StartLocalActivityInput) -> StartActivityInput:
+    """A local activity acts before Temporal records it, so a lost workflow task would hide it."""
+    options = {k: v for k, v in vars(local).items() if k != "local_retry_threshold"}
+    return StartActivityInput(
+        task_queue=None,
+        heartbeat_timeout=None,
+        disable_eager_execution=False,
+        versioning_intent=None,
+        priority=Priority.default,
+        **options,
+    )
+
+
 def _start_activity(start: attempts.Start, send: Callable[[attempts.Start], Any]) -> Any:
     if _is_the_users(start.activity) and (declaration := Declaration.of(start.activity)):
         return declaration.start(start, send)
@@ -76,10 +93,16 @@ def _is_the_users(name: str) -> bool:
     return not (scopes.in_library.get() or name.startswith(names.PREFIX))
 
 
-def _open(name: str, cancellation: str, **fields: Any) -> RawCall | None:
+def _run_of(name: str) -> RunState | None:
+    """The run whose own code makes this call."""
     if not _is_the_users(name):
         return None
     instance = workflow.instance()
     if not isinstance(instance, DelegationWorkflow) or instance.run_state.root.phase == "starting":
         return None  # A plain workflow's, or that of another interceptor before the run began.
-    return RawCall.open(instance.run_state, name, cancellation, **fields)
+    return instance.run_state
+
+
+def _open(name: str, cancellation: str, **fields: Any) -> RawCall | None:
+    run = _run_of(name)
+    return RawCall.open(run, name, cancellation, **fields) if run else None

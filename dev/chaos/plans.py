@@ -192,9 +192,7 @@ class _Drawer:
                 node.order = "independent" if not self._old and self._chance(0.25) else node.order
             case "thread":
                 node.seconds = dice.choice([0.2, 0.2, 0.2, THREAD_TIMEOUT + 5])
-            case "local-activity":
-                node.seconds = 0.2
-            case "turn" | "activity" | "workflow":
+            case "turn" | "activity" | "local-activity" | "workflow":
                 node.seconds = dice.choice([0.2, 1, 3])
                 node.awaited = node.kind == "turn" or self._chance(0.7)
         return node

@@ -122,14 +122,9 @@ async def local(saga: Saga) -> None:
 
 
 async def test_a_local_activity_is_listed_and_ended(fleet, book):
-    await fleet.serve(local)
-    client = await fleet.client()
-    # A cancel reaches a workflow between its tasks, and a local activity holds one open.
-    await client.temporal.start_workflow(
-        "local", id=fleet.queue, task_queue=fleet.queue, task_timeout=timedelta(seconds=1.5)
-    )
+    run = await fleet.start(local)
     await book.reached("beat")
-    await (run := client.run(fleet.queue)).cancel()
+    await run.cancel()
     outcome = await run.outcome()
     assert book.log == ["+first", "beat ended"]
     assert outcome.clean and effects(outcome) == {"act": "kept", "beat": "none"}

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 from activities.trip import Order, authorize_card
@@ -21,3 +22,11 @@ async def payment(saga: Saga, order: Order) -> None:
         undo_attempts=20,
     )
     await saga.approve("Go on?")
+
+
+@delegation(grace="5m")
+async def local_payment(saga: Saga, order: Order) -> None:
+    async with saga.as_step("card", input=order, undo=void_card):
+        await workflow.execute_local_activity(
+            authorize_card, order, start_to_close_timeout=timedelta(seconds=2)
+        )

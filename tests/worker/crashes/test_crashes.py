@@ -46,6 +46,23 @@ async def test_workers_killed_after_the_charge_and_after_the_refund_make_one_of_
     assert bank.balance == 0
 
 
+@pytest.mark.heavy
+async def test_a_local_activity_whose_worker_dies_before_the_cancel_is_undone(fleet, bank):
+    bank.faults = {"hold": Fault(wait_after=asyncio.Event())}
+    first = await fleet.spawn("tests.worker.crashes.delegations")
+    run = await fleet.start("local_payment", ORDER)
+    await eventually(lambda: bank.log)
+    first.kill()
+    await first.wait()
+    del bank.faults["hold"]
+    await run.cancel()
+
+    await fleet.spawn("tests.worker.crashes.delegations")
+    outcome = await run.outcome()
+    assert [done for done, _ in bank.log] == ["hold", "void"]
+    assert outcome.clean and effects(outcome) == {"card": "undone"}
+
+
 @delegation
 async def booker(saga: Saga) -> None:
     await do(saga, "seat")
