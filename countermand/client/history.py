@@ -158,7 +158,8 @@ class History:
     def _store_failure(self, error: Exception) -> Unavailable:
         if (failure := store_failure(error)) is None:
             raise error
-        self.outage = self.outage if isinstance(failure, Lost) else failure
+        if not isinstance(failure, Lost) or failure.may_return:
+            self.outage = failure
         return failure
 
     def _own_ledger(self) -> Ledger:

@@ -26,6 +26,8 @@ class RunTree:
     history: History
     executions: dict[str, str] = field(default_factory=dict)
     """Temporal's run id, for each workflow of the tree that was read."""
+    outage: Unavailable | None = None
+    """Set if any of their histories left out something that the store may yet give."""
 
     @property
     def closed(self) -> bool:
@@ -39,7 +41,7 @@ class RunTree:
 async def read_tree(client: Client, run: str, execution: str | None = None) -> RunTree:
     history = await History(client, run, execution).read()
     assert history.execution is not None
-    tree = RunTree(history.ledger, history, executions={run: history.execution})
+    tree = RunTree(history.ledger, history, {run: history.execution}, history.outage)
     if history.failure is not None and not tree.closed:
         recovery.strand(tree.ledger, history.failure, history.cancels)
     if tree.closed and unclean(tree.ledger, tree.ledger.root):
@@ -52,8 +54,11 @@ async def read_tree(client: Client, run: str, execution: str | None = None) -> R
         found = await asyncio.gather(*(read_child(client, child) for child in some))
         for child, below in zip(some, found, strict=True):
             recovery.apply_snapshot(tree.ledger, snapshot_of(child, below))
-            tree.executions |= below.executions if below else {}
-            if below and below.ledger.root.stranded:
+            if below is None:
+                continue
+            tree.executions |= below.executions
+            tree.outage = tree.outage or below.outage
+            if below.ledger.root.stranded:
                 tree.ledger.root.stranded += below.ledger.root.stranded
                 tree.ledger.root.warnings += below.ledger.root.warnings
     return tree

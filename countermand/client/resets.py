@@ -39,8 +39,8 @@ async def read_cut_off(client: Client, history: History) -> Handover:
         with contextlib.suppress(RPCError):
             await client.get_workflow_handle(follow_up.id).terminate("its run was reset")
     old = await read_tree(client, run, execution)
-    if old.history.outage is not None:
-        raise old.history.outage
+    if old.outage is not None:
+        raise old.outage
     await complete(client, old.history, old.ledger)
     await _open_children(client, old.ledger)
     old.ledger.root.execution = execution
@@ -73,5 +73,7 @@ async def _open_children(client: Client, ledger: Ledger) -> None:
     for child in ledger.subtree(ledger.root)[1:]:
         if child.kind == "delegation" and child.on_cancel != "detach":
             if winddown.can_be_adopted(child) and (below := await read_child(client, child)):
+                if below.outage is not None:
+                    raise below.outage
                 merge_child(ledger, below.ledger.snapshot())
             child.provisional = True

@@ -44,6 +44,9 @@ class Unavailable(CountermandError):
 class Lost(Unavailable):
     """A value that was in the store is missing or damaged."""
 
+    may_return = False
+    """It has only just gone missing, as all do while their volume is not mounted."""
+
 
 class WorkFailed(CountermandError):
     """A step or a child failed. It has been stopped and undone as far as it could be."""

@@ -39,6 +39,8 @@ TASK_BYTES = 3 * MIB // 2
 """Arguments sent from one workflow task. Its whole reply must fit gRPC's 4 MiB."""
 ATTEMPT_SLACK = 2.0
 """Seconds that a worker has to end an attempt past its time-out, before Temporal gives it up."""
+STORE_WAIT = 120.0
+"""Seconds that a worker gives a missing file to come back, before a run goes on without it."""
 BLOCK_DELAY = 2.5
 """Seconds for which a worker relies on the blocks that it last read."""
 HOST_WAIT = 120

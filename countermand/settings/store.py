@@ -7,6 +7,7 @@ import importlib.util
 import os
 import re
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -65,6 +66,9 @@ def data_folder() -> Path:
 class ContentStore(StorageDriver):
     """Keeps each value under its SHA-256, so a write can be repeated and a read checked."""
 
+    def __init__(self) -> None:
+        self._missing_since: dict[str, float] = {}
+
     async def put(self, name: str, content: bytes, area: Area = "") -> None:
         """To put what is there already counts as writing it now."""
         raise NotImplementedError
@@ -120,17 +124,28 @@ class ContentStore(StorageDriver):
         try:
             content = await self.find(digest)
         except Exception as error:
-            raise (Lost if self.is_missing(error) else Unavailable)(
-                f"cannot read from {self}: {describe(error)}; "
-                "every worker and client needs the same `store` in its config"
-            ) from None
+            raise self._unreadable(digest, error) from None
+        if digest in self._missing_since:
+            self._missing_since.clear()  # The store is back.
         if hashlib.sha256(content).hexdigest() != digest:
             raise Lost(f"{digest} in {self} is damaged; restore it from a backup")
         return Payload.FromString(content)
 
+    def _unreadable(self, digest: str, error: Exception) -> Unavailable:
+        message = (
+            f"cannot read from {self}: {describe(error)}; "
+            "every worker and client needs the same `store` in its config"
+        )
+        if not self.is_missing(error):
+            return Unavailable(message)
+        lost, now = Lost(message), time.monotonic()
+        lost.may_return = now - self._missing_since.setdefault(digest, now) < limits.STORE_WAIT
+        return lost
+
 
 class Folder(ContentStore):
     def __init__(self, path: Path) -> None:
+        super().__init__()
         self._path = path
 
     def __str__(self) -> str:
@@ -189,6 +204,7 @@ class Bucket(ContentStore):
     def __init__(self, settings: StoreSettings) -> None:
         if importlib.util.find_spec("boto3") is None:
             raise ConfigError("store.s3 needs the s3 extra: install countermand[s3]")
+        super().__init__()
         self._settings = settings
 
     def __str__(self) -> str:

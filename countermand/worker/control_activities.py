@@ -119,8 +119,6 @@ class ControlActivities:
 
     async def _read_child(self, client: Client, child: Entry) -> ChildSnapshot:
         if below := await read_child(client, child):
-            if below.history.outage is not None:
-                raise below.history.outage
             root = below.ledger.root
             unaware = root.verdict is None and root.late_cancel is None
             # If the feed brought it the cancel, it stays open until its parent has told it too.
@@ -129,6 +127,8 @@ class ControlActivities:
                 await repairs.follow_up(client, below.execution, self._task_queue)
             elif (unaware or waits) and child.reason is not None and child.on_cancel == "cancel":
                 await stranded.cancel_child(client, child)
+            if below.outage is not None:
+                raise below.outage
         return snapshot_of(child, below)
 
     @activity.defn(name=names.CHECK_WORKFLOW)

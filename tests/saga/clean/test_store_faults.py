@@ -2,13 +2,15 @@
 
 import shutil
 
+import pytest
 from temporalio import activity
 
 from countermand import Saga, delegation
+from countermand.model import limits, names
 from countermand.testing import Behaviour
 from tests.support import steps
 from tests.support.fleet import effects, eventually, shown
-from tests.support.steps import ask, do, revert
+from tests.support.steps import act, ask, do, revert
 
 
 @activity.defn
@@ -26,8 +28,9 @@ async def bulky(saga: Saga) -> None:
 
 
 async def test_with_the_stores_files_lost_agents_stop_and_undos_run_or_are_reported(
-    fleet, agent, book, tmp_path
+    fleet, agent, book, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(limits, "STORE_WAIT", 0)
     agent.behaviour = Behaviour(then="wait")
     async with fleet.serving(bulky):
         run = await fleet.start(bulky)
@@ -47,6 +50,50 @@ async def test_with_the_stores_files_lost_agents_stop_and_undos_run_or_are_repor
     assert book.standing == {"upload"} and book.undos["report"].result is None
     assert (outcome.clean, effects(outcome)["upload"]) == (False, "undo-failed")
     assert "lost its input" in outcome.steps[2].detail
+
+
+@delegation
+async def carrying(saga: Saga, is_first: bool) -> None:
+    if is_first:
+        await saga.step(act, "upload" * 50_000, name="upload", undo=revert)
+        await saga.continue_as_new(False)
+    await do(saga, "card")
+    await ask(saga, "task")
+
+
+@delegation
+async def above(saga: Saga) -> None:
+    await saga.delegate(carrying, True, name="below")
+
+
+@pytest.mark.parametrize("start", [(carrying, True), (above,)], ids=["run", "child"])
+async def test_a_store_that_is_away_while_a_run_is_taken_over_leaves_nothing_to_a_person(
+    fleet, agent, book, tmp_path, start
+):
+    agent.behaviour = Behaviour(then="wait")
+    book.hold("-card")
+    run = await fleet.start(*start)
+    await shown(run, lambda outcome: outcome.artifacts)
+    (tmp_path / "store").rename(tmp_path / "away")
+    handle = await fleet.handle(run)
+    await handle.terminate()
+    client = await fleet.client()
+    await eventually(client.sweep)
+    await agent.wait_for("canceled")
+    id = names.follow_up_id(run.id, (await handle.describe()).run_id)
+
+    async def the_history_was_read():
+        follow_up = client.temporal.get_workflow_handle(id)
+        events = (await follow_up.fetch_history()).events
+        ended = sum(e.HasField("activity_task_completed_event_attributes") for e in events)
+        pending = (await follow_up.describe()).raw_description.pending_activities
+        return ended > 1 or any(activity.attempt > 1 for activity in pending)
+
+    await eventually(the_history_was_read)
+    shutil.copytree(tmp_path / "away", tmp_path / "store", dirs_exist_ok=True)
+    book.release("-card")
+    await shown(run, lambda outcome: outcome.clean)
+    assert len(book.undos) == 2 and not book.standing
 
 
 @delegation
