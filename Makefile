@@ -17,7 +17,7 @@ test: setup
 	$(BIN)/pytest -q -n 4 --dist worksteal -m "not heavy" tests
 
 heavy: setup
-	$(BIN)/pytest -q -n 4 --dist worksteal -m heavy tests
+	$(BIN)/pytest -q -n 4 --dist worksteal -m "heavy and ($(ONLY))" tests
 
 interop: setup
 	$(BIN)/pytest -q -n 3 --dist loadfile -m "$(ONLY)" dev/interop

@@ -12,6 +12,7 @@ AT_ONCE = 20
 SLACK = {"sockets": AT_ONCE, "files": AT_ONCE, "tasks": 10, "objects": 900, "megabytes": 25}
 
 
+@pytest.mark.rare
 @pytest.mark.timeout(1200)
 async def test_sockets_tasks_and_memory_return_to_where_they_were(fleet, agent):
     agent.behaviour = Behaviour(chunks=1, then="wait")

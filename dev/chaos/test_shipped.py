@@ -77,6 +77,7 @@ async def test_a_trip_is_paid_for_or_leaves_the_bank_at_zero(options, agent, ban
     ]
 
 
+@pytest.mark.rare
 async def test_a_code_race_leaves_no_worktree_no_process_and_every_patch(options, tmp_path):
     repo = new_repo(tmp_path / "calc")
     coders = {

@@ -12,6 +12,8 @@ from countermand.testing import Behaviour
 from tests.support.fleet import effects, eventually, shown, stops
 from tests.support.steps import ask, do, recall
 
+pytestmark = pytest.mark.heavy
+
 ORDER = Order(email="a@example.com", flight="out", stay="inn", price=Decimal(10))
 WAIT = Behaviour(chunks=1, then="wait")
 
@@ -102,7 +104,6 @@ async def three(saga: Saga, careful: bool = False) -> None:
     raise ValueError("on purpose")
 
 
-@pytest.mark.heavy
 async def test_one_command_retries_just_the_undo_that_failed(fleet, book):
     book.failing.add("-b")
     run = await fleet.start(three)
@@ -151,7 +152,6 @@ async def test_an_unconfirmed_child_that_finishes_later_is_recorded_and_undone(f
     assert outcome.artifacts[0].text == book.undos["far"].result.text == whole
 
 
-@pytest.mark.heavy
 async def test_the_record_of_an_unclean_run_outlasts_the_run(fleet, book):
     from temporalio.api.common.v1 import WorkflowExecution
     from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest

@@ -8,6 +8,8 @@ import pytest
 from countermand import Saga, delegation
 from tests.support.fleet import ROOT
 
+pytestmark = pytest.mark.heavy
+
 SERVED = "tests.support.served"
 PURCHASE = f"{SERVED}:purchase"
 
@@ -25,7 +27,6 @@ async def idle(saga: Saga) -> None:
     ],
     ids=["dev", "run"],
 )
-@pytest.mark.heavy
 async def test_a_file_given_for_a_folder_is_refused_before_any_work(fleet, agent, bank, command):
     done = await fleet.cli(*command, fleet.config_file)
     assert done.code == 2 and not agent.tasks
@@ -58,7 +59,6 @@ async def test_a_folder_with_none_of_the_usual_modules_is_warned_of(fleet, tmp_p
     assert "no MODULE was named" in bare.err and "warning" not in named.err
 
 
-@pytest.mark.heavy
 async def test_a_dry_run_of_a_cancel_before_the_start_takes_no_id(fleet):
     dry = await fleet.cli("cancel", fleet.queue, "--before-start", "--dry-run", "--json")
     assert (dry.code, dry.json["answer"]) == (0, "accepted")
@@ -66,7 +66,6 @@ async def test_a_dry_run_of_a_cancel_before_the_start_takes_no_id(fleet):
     assert unknown.code == 1 and "there is no run" in unknown.err
 
 
-@pytest.mark.heavy
 async def test_a_run_with_no_artifacts_says_so(fleet, tmp_path):
     run = await fleet.start(idle)
     await run.outcome()

@@ -9,6 +9,8 @@ from tests.gateway import delegations
 from tests.gateway.harness import MODULE, message, ours, state
 from tests.support.fleet import Fleet, shown, stops
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 async def outer(site, temporal, tmp_path):
@@ -22,7 +24,6 @@ async def outer(site, temporal, tmp_path):
     return make
 
 
-@pytest.mark.heavy
 async def test_a_cancel_reaches_the_innermost_agents_with_its_reason_though_a_worker_dies(
     site, outer, agent
 ):

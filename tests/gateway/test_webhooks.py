@@ -1,5 +1,7 @@
 import logging
 
+import pytest
+
 from countermand.gateway.a2a.app import Gateway
 from countermand.gateway.a2a.server import serving
 from countermand.testing import Behaviour
@@ -7,6 +9,8 @@ from countermand.worker.serve import running
 from tests.gateway import delegations
 from tests.gateway.harness import message, ours, result, said, state
 from tests.support.fleet import eventually
+
+pytestmark = pytest.mark.heavy
 
 CREATE, LIST = "CreateTaskPushNotificationConfig", "ListTaskPushNotificationConfigs"
 

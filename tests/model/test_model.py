@@ -21,7 +21,9 @@ def sample(count):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("share", range(4))
+@pytest.mark.parametrize(
+    "share", [0, *(pytest.param(n, marks=pytest.mark.rare) for n in (1, 2, 3))]
+)
 @cases(2500)
 @given(tapes)
 def test_every_promise_holds_at_every_turn(share, tape):

@@ -12,6 +12,8 @@ from countermand import Reply, Saga, Undo, UsageError, delegation, step_key
 from countermand.testing import Behaviour, BrokenPoint, explore
 from tests.support.fleet import ROOT
 
+pytestmark = pytest.mark.heavy
+
 charges: dict[str, int] = {}
 refunds: list[str] = []
 
@@ -138,7 +140,6 @@ async def test_each_point_of_a_step_and_of_its_undo_is_a_different_situation(pro
         "step not idempotent",
     ],
 )
-@pytest.mark.heavy
 async def test_a_mistake_is_caught_at_its_first_point_which_can_be_run_alone(
     probe, how, point, problem
 ):
@@ -220,7 +221,6 @@ async def test_greet(explore, simulated_agent):
 """
 
 
-@pytest.mark.heavy
 def test_the_fixtures_work_in_a_users_own_project(tmp_path):
     (tmp_path / "conftest.py").write_text('pytest_plugins = ["countermand.testing.fixtures"]')
     (tmp_path / "test_greet.py").write_text(_USERS_TEST)

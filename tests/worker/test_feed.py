@@ -20,6 +20,8 @@ from tests.support import steps
 from tests.support.fleet import effects, eventually, shown, stops
 from tests.support.steps import act, ask, do, recall
 
+pytestmark = pytest.mark.heavy
+
 PASSED_ON = threading.Event()
 
 
@@ -117,7 +119,6 @@ async def reset(fleet, id, before="the end"):
     await support.reset(temporal, id, lambda event: event.event_id == last.event_id - 1)
 
 
-@pytest.mark.heavy
 async def test_a_root_that_was_reset_still_stops_its_tree_with_no_fallback(fleet, agent, book):
     agent.behaviour = Behaviour(then="wait")
     PASSED_ON.set()

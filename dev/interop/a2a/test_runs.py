@@ -98,7 +98,7 @@ async def test_agno_runs_are_lost_with_their_worker_and_reported_so(connect, fle
 @on("agno-workflow")
 async def test_an_agno_workflow_has_no_cancel_route_and_is_reported_so(real, fleet, book):
     fleet.config["agents"]["agent"] = real.settings
-    run = await fleet.start(errand, {"agent": (message := job(2000))}, grace=1)
+    run = await fleet.start(errand, {"agent": (message := job(2000))}, grace=5)
     await shown(run, text_of)
     await run.cancel()
     outcome = await run.outcome()

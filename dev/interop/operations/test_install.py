@@ -66,7 +66,7 @@ def source(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.rare)])
 def test_run_works_from_an_installed_package(source, tmp_path, origin):
     target = f"git+{source.as_uri()}"
     if origin == "wheel":

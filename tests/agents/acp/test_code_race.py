@@ -14,6 +14,8 @@ from dev.demos.code_race import git, new_repo
 from tests.support.fleet import effects, shown
 from workflows.code_race import code_race
 
+pytestmark = pytest.mark.heavy
+
 FIX = "write:calc.py=def add(a, b):\n    return a + b\n"
 TEST = [sys.executable, "-B", "-S", "-c", "import calc; assert calc.add(2, 3) == 5"]
 

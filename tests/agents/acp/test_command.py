@@ -4,10 +4,14 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests.agents.acp.editor import Editor
 from tests.agents.acp.harness import Task, adapter, new_call
 from tests.agents.acp.plays import errand
 from tests.support.fleet import ROOT
+
+pytestmark = pytest.mark.heavy
 
 TARGET = "tests.agents.acp.plays:errand"
 

@@ -8,6 +8,8 @@ from countermand.testing import SimulatedACPAgent
 from tests.agents.acp.editor import FORM, PERMISSION
 from tests.agents.acp.plays import approval, coding, errand, interview, total
 
+pytestmark = pytest.mark.heavy
+
 
 def facts(ending):
     return ending["_meta"]["countermand"]

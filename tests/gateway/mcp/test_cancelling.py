@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import pytest
 from httpx_sse import EventSource
 
 from countermand.client.rpc import describe
@@ -10,6 +11,8 @@ from countermand.testing import Behaviour
 from tests.gateway import harness
 from tests.gateway.mcp.hosts import ACCEPT, Progress, open_session, said
 from tests.support.fleet import effects, eventually, stops
+
+pytestmark = pytest.mark.heavy
 
 NEW_ERA = {
     "io.modelcontextprotocol/protocolVersion": "2026-07-28",

@@ -2,11 +2,14 @@
 
 import asyncio
 
+import pytest
 from mcp import types
 
 from countermand.testing import Behaviour
 from tests.gateway.mcp.hosts import NEW, OLD, Progress, User, accept, said
 from tests.support.fleet import eventually
+
+pytestmark = pytest.mark.heavy
 
 DECLINE, DISMISS = types.ElicitResult(action="decline"), types.ElicitResult(action="cancel")
 
