@@ -55,7 +55,10 @@ async def test_a_call_and_a_task_complete_and_are_cancelled(fleet, serve, server
 async def test_another_worker_takes_over_a_task_and_can_cancel_it(fleet, serve):
     served = await serve("fastmcp", "http")
     worker = await fleet.spawn("tests.agents.mcp.servers")
-    run = await (await fleet.client()).start(call, tool("job", name="it"), grace=60)
+    client = await fleet.client()
+    # A server's first task is slow to begin, and one that is named late cannot be taken over.
+    await (await client.start(call, tool("job", name="first", seconds=0.1))).outcome()
+    run = await client.start(call, tool("job", name="it"), grace=60)
     await served.reached("start", "it")
     await shown(run, lambda outcome: outcome.children and outcome.children[0].task_id)
     worker.kill()
@@ -64,7 +67,7 @@ async def test_another_worker_takes_over_a_task_and_can_cancel_it(fleet, serve):
     outcome = await run.outcome()
     assert (outcome.clean, stops(outcome)) == (True, {"server": "confirmed"})
     await served.reached("stop", "it")
-    assert served.names("start") == ["it"]
+    assert served.names("start") == ["first", "it"]
 
 
 @delegation
