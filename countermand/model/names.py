@@ -93,6 +93,7 @@ RESET_PATCH = "countermand.reset"
 FIRST_TASK_RESET_PATCH = "countermand.first-task-reset"
 BLOCK_CHECK_PATCH = "countermand.block-check"
 LOCAL_ACTIVITY_PATCH = "countermand.local-activity"
+LAST_WATCHER_PATCH = "countermand.last-watcher"
 
 # Workflows of our own. No delegation's name may start with the prefix.
 PREFIX = "countermand."

@@ -64,6 +64,8 @@ class AgentDispatch:
         """The queues of holders that did not answer."""
         self._unsure: set[str] = set()
         """Tasks whose read-back end was left for their watcher to confirm, which may yet fail."""
+        self._left_to_watcher: set[str] = set()
+        """Tasks whose stop got no evidence, while their watcher still might."""
         self.unseen_strangers: set[str] = set()
         """Steps with an unseen attempt that the ledger lacks, as it does just after a reset."""
         self.flushes = 0
@@ -86,6 +88,7 @@ class AgentDispatch:
     def stop(self, entry: Entry) -> None:
         now = workflow.time()
         self._note_told(entry, now)
+        self._left_to_watcher.discard(entry.key)
         if entry.key in self.told_by_root and entry.watched and entry.streaming:
             # Its watcher will most likely see it end, and read it back, with no stop of ours.
             self.told_by_root.remove(entry.key)
@@ -152,11 +155,13 @@ class AgentDispatch:
             metrics.time("agent_stop_latency", took, agent=self._ledger.entries[report.key].target)
 
     def _after(self, report: Report) -> None:
-        entry = self._ledger.entries.get(report.key)
-        if entry is not None and entry.live and report.read_back and report.state in ENDED:
-            self._unsure.add(entry.key)
-        if entry is None or report.read_back or report.unseen or report.turn != entry.turn:
+        if (entry := self._ledger.entries.get(report.key)) is None:
             return
+        if entry.live and report.read_back and report.state in ENDED:
+            self._unsure.add(entry.key)
+        if report.read_back or report.unseen or report.turn != entry.turn:
+            return
+        self._give_up_with_watcher(entry)
         self._unheard.pop(entry.key, None)
         if entry.phase != "queued":
             return
@@ -339,9 +344,20 @@ class AgentDispatch:
             elif entry.key in self._unsure and not entry.overdue:
                 self._unsure.remove(entry.key)
                 self._loop.at(workflow.time() + _STOP_AGAIN, partial(self.stop, entry))
-            elif not entry.watched and entry.key not in self._stops:
+            elif entry.key in self._stops:
+                continue
+            elif entry.watched:
+                self._left_to_watcher.add(entry.key)
+            else:
                 # Nobody is left who could see it end, so waiting out the grace would gain nothing.
                 self._ledger.change(entry, overdue=True)
+
+    def _give_up_with_watcher(self, entry: Entry) -> None:
+        """The same, if it is the watcher that goes last."""
+        is_alone = entry.key in self._left_to_watcher and not entry.watched
+        is_awaited = entry.live and entry.told and not entry.overdue
+        if is_alone and is_awaited and workflow.patched(names.LAST_WATCHER_PATCH):
+            self._ledger.change(entry, overdue=True)
 
     def _summary(self, action: str, entries: list[Entry]) -> str:
         more = f" and {len(entries) - 3} more" if len(entries) > 3 else ""

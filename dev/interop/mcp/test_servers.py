@@ -41,9 +41,7 @@ async def test_a_call_and_a_task_complete_and_are_cancelled(fleet, serve, server
         outcome = await run.outcome()
         assert (outcome.error, outcome.result["text"]) == (None, "worked")
 
-        # A run that can get no evidence may wait out its grace.
-        grace = 20 if (name, transport) == ("work", "http") else 600
-        run = await fleet.start(call, tool(name, name=name), grace=grace)
+        run = await fleet.start(call, tool(name, name=name), grace=600)
         process = await served.reached("start", name)
         await run.cancel()
         outcome = await run.outcome()

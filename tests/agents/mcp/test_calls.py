@@ -1,5 +1,6 @@
 """Tool calls in whole runs, on both transports and in both eras, judged by the server's log."""
 
+import asyncio
 import json
 import uuid
 
@@ -7,6 +8,7 @@ import pytest
 
 from countermand import ConfigError
 from countermand.settings.config import load
+from countermand.worker.agent_batch import AgentBatch
 from tests.agents.mcp.servers import (
     COMMAND,
     NEW,
@@ -112,6 +114,23 @@ async def test_a_cancel_stops_the_tool_and_is_confirmed_only_with_evidence(
     else:
         assert (outcome.clean, stops(outcome)) == (True, {"server": "confirmed"})
         assert name in served.names("stop")
+
+
+async def test_a_watcher_that_outlasts_a_stop_with_no_evidence_does_not_cost_the_grace(
+    fleet, use, name, monkeypatch
+):
+    served, stop_has_ended = use("http", NEW), asyncio.Event()
+    # A watcher calls this just before its last report.
+    monkeypatch.setattr(AgentBatch, "_bring_cancel", lambda *_: stop_has_ended.wait())
+    run = await fleet.start(call, tool("work", name=name), grace=600)
+    await served.reached("start", name)
+    await run.cancel()
+    async for event in (await fleet.handle(run)).fetch_history_events(wait_new_event=True):
+        if event.HasField("activity_task_completed_event_attributes"):
+            break
+    stop_has_ended.set()
+    outcome = await run.outcome()
+    assert (outcome.clean, stops(outcome)) == (False, {"server": "unconfirmed"})
 
 
 async def test_a_tool_that_the_config_calls_read_only_needs_no_evidence(fleet, use, name):
