@@ -10,6 +10,7 @@ from temporalio.client import Client, WorkflowExecution
 
 from countermand.client import continued, delays, namespace, orphans, resets, selectors
 from countermand.client.cancels import status_of
+from countermand.client.history import History
 from countermand.client.queries import can_match, quoted
 from countermand.client.read_tree import read_follow_up, read_tree
 from countermand.client.rpc import describe, in_parallel, is_encoded
@@ -165,7 +166,7 @@ async def _past_retention(client: Client, seen: set[str]) -> AsyncIterator[Liste
     query = f"WorkflowType = '{names.FOLLOW_UP}' AND ExecutionStatus = 'Running'"
     async for follow_up in client.list_workflows(query):
         if follow_up.id.rpartition("/")[2] not in seen and (
-            ledger := await read_follow_up(client, follow_up.id)
+            ledger := await read_follow_up(History(client, follow_up.id))
         ):
             root = ledger.root
             yield Listed(

@@ -45,9 +45,9 @@ async def read_tree(client: Client, run: str, execution: str | None = None) -> R
     if history.failure is not None and not tree.closed:
         recovery.strand(tree.ledger, history.failure, history.cancels)
     if tree.closed and unclean(tree.ledger, tree.ledger.root):
-        later = await read_follow_up(client, await follow_up_id(client, run, history.execution))
-        if later is not None:
-            tree.ledger = later
+        follow_up = History(client, await follow_up_id(client, run, history.execution))
+        tree.ledger = await read_follow_up(follow_up) or tree.ledger
+        tree.outage = tree.outage or follow_up.outage
     children = recovery.unsettled_children(tree.ledger)
     for start in range(0, len(children), _AT_ONCE):
         some = children[start : start + _AT_ONCE]
@@ -70,9 +70,9 @@ def snapshot_of(child: Entry, below: RunTree | None) -> ChildSnapshot:
     return ChildSnapshot(key=child.key, ledger=below.ledger.snapshot(), closed=below.closed)
 
 
-async def read_follow_up(client: Client, follow_up: str) -> Ledger | None:
+async def read_follow_up(follow_up: History) -> Ledger | None:
     try:
-        return (await History(client, follow_up).read()).builder.ledger
+        return (await follow_up.read()).builder.ledger
     except Unavailable:
         return None  # The store lacks what it inherited, so the run's own ledger is all there is.
     except RPCError as error:

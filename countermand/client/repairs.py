@@ -9,6 +9,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from countermand.client.connection import Connection
+from countermand.client.history import History
 from countermand.client.queries import can_match, quoted
 from countermand.client.read_tree import read_follow_up, read_tree
 from countermand.client.rpc import follow_up_id, is_gone
@@ -43,7 +44,7 @@ async def past_retention(client: temporal.Client, run: str) -> tuple[Ledger, str
     query = narrowed if can_match(run) else f"WorkflowType = '{names.FOLLOW_UP}'"
     async for found in client.list_workflows(query):
         start, _, execution = found.id.rpartition("/")
-        if f"{start}/" in prefixes and (ledger := await read_follow_up(client, found.id)):
+        if f"{start}/" in prefixes and (ledger := await read_follow_up(History(client, found.id))):
             return ledger, execution
     return None
 

@@ -7,7 +7,7 @@ from temporalio.service import RPCError
 
 from countermand.client.history import History
 from countermand.client.queries import executions
-from countermand.client.read_tree import read_child, read_tree
+from countermand.client.read_tree import RunTree, read_child, read_tree
 from countermand.client.rpc import describe, follow_up_id, until_closed
 from countermand.model import resets, winddown
 from countermand.model.ledger import Ledger
@@ -31,7 +31,10 @@ async def was_reset(client: Client, run: str, execution: str) -> bool:
 
 
 async def read_cut_off(client: Client, history: History) -> Handover:
-    """What the execution before this one has left. Its follow-up, if it has one, is ended."""
+    """What the execution before this one has left. Its follow-up, if it has one, is ended.
+
+    If the store may yet give more of it, `history.outage` is set.
+    """
     run, execution = history.run, await _predecessor(client, history)
     await until_closed(client.get_workflow_handle(run, run_id=execution))
     follow_up = await describe(client, await follow_up_id(client, run, execution))
@@ -39,10 +42,9 @@ async def read_cut_off(client: Client, history: History) -> Handover:
         with contextlib.suppress(RPCError):
             await client.get_workflow_handle(follow_up.id).terminate("its run was reset")
     old = await read_tree(client, run, execution)
-    if old.outage is not None:
-        raise old.outage
     await complete(client, old.history, old.ledger)
-    await _open_children(client, old.ledger)
+    await _open_children(client, old)
+    history.outage = history.outage or old.outage or old.history.outage
     old.ledger.root.execution = execution
     # With a follow-up, an undo may have begun a moment ago.
     since = old.history.closed_at if follow_up is None else None
@@ -50,7 +52,7 @@ async def read_cut_off(client: Client, history: History) -> Handover:
 
 
 async def complete(client: Client, history: History, ledger: Ledger) -> None:
-    """For a run that was reset, and closed before it had taken over what that cut off."""
+    """For a run that was reset, and has not taken over what that cut off."""
     if history.is_cut_off:
         old = await read_cut_off(client, history)
         resets.take_over(ledger, Ledger.restore(old.ledger), history.closed_at or 0)
@@ -68,12 +70,11 @@ async def _predecessor(client: Client, history: History) -> str:
     return found[1]
 
 
-async def _open_children(client: Client, ledger: Ledger) -> None:
+async def _open_children(client: Client, old: RunTree) -> None:
     """Completed child delegations are cut off too, and only they have their undos' values."""
-    for child in ledger.subtree(ledger.root)[1:]:
+    for child in old.ledger.subtree(old.ledger.root)[1:]:
         if child.kind == "delegation" and child.on_cancel != "detach":
             if winddown.can_be_adopted(child) and (below := await read_child(client, child)):
-                if below.outage is not None:
-                    raise below.outage
-                merge_child(ledger, below.ledger.snapshot())
+                old.outage = old.outage or below.outage
+                merge_child(old.ledger, below.ledger.snapshot())
             child.provisional = True

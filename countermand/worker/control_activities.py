@@ -19,7 +19,7 @@ from countermand.client.rpc import is_gone, until_closed
 from countermand.model import names, recovery
 from countermand.model.entry import Entry
 from countermand.model.errors import describe
-from countermand.model.messages import ChildSnapshot, Claim, Execution
+from countermand.model.messages import ChildSnapshot, Claim, Execution, Handover
 from countermand.model.values import Part
 from countermand.settings.converter import store_failure, store_part
 from countermand.step.context import heartbeats
@@ -96,14 +96,14 @@ class ControlActivities:
                 raise ApplicationError("the run was reset, and carries on", non_retryable=True)
             history = await History(client, run.run, run.execution).read()
             await resets.complete(client, history, history.ledger)
-            return await _hand_over(client, history)
+            return await _hand_over(client, history, history.handover())
 
     @activity.defn(name=names.READ_CUT_OFF)
     async def read_cut_off(self) -> dict[str, Any]:
         client, info = activity.client(), activity.info()
         with heartbeats():
             history = await History(client, info.workflow_id or "", info.workflow_run_id).read()
-            return (await resets.read_cut_off(client, history)).plain()
+            return await _hand_over(client, history, await resets.read_cut_off(client, history))
 
     @activity.defn(name=names.LOOK_IN)
     async def read_children(self, children: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -162,19 +162,20 @@ class ControlActivities:
         return found
 
 
-async def _hand_over(client: Client, history: History) -> dict[str, Any]:
-    """While the store is down the follow-up cannot begin, and the agents must not wait for it."""
-    handover = history.handover().plain()
+async def _hand_over(client: Client, history: History, handover: Handover) -> dict[str, Any]:
+    """While the store is down nothing can be taken over, and the agents must not wait for that."""
+    plain = handover.plain()
     try:
         if history.outage is not None:
             raise history.outage
-        await client.data_converter.encode([handover])
+        await client.data_converter.encode([plain])
     except Exception as error:
         if store_failure(error):
             known = await read_tree(client, history.run, history.execution)
+            await resets.complete(client, known.history, known.ledger)
             await stranded.stop_children(client, known)
         raise
-    return handover
+    return plain
 
 
 def _warn(what: str, run: str | None, error: Exception) -> None:

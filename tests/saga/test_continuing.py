@@ -185,7 +185,7 @@ async def test_a_reset_to_an_earlier_history_undoes_the_later_ones(fleet, book):
 
 
 async def test_with_its_carried_ledger_lost_a_run_is_not_clean(fleet, book, agent, monkeypatch):
-    monkeypatch.setattr(limits, "STORE_WAIT", 0)
+    monkeypatch.setattr(limits, "STORE_WAIT", 0.5)
     run = await asking(await fleet.start(moved, True))
     await run.answer("yes")
     await shown(run, lambda outcome: [q for q in outcome.questions if q.text == "And now?"])

@@ -9,7 +9,7 @@ from countermand import Saga, delegation
 from countermand.model import limits, names
 from countermand.testing import Behaviour
 from tests.support import steps
-from tests.support.fleet import effects, eventually, shown
+from tests.support.fleet import effects, eventually, reset, shown
 from tests.support.steps import act, ask, do, revert
 
 
@@ -94,6 +94,39 @@ async def test_a_store_that_is_away_while_a_run_is_taken_over_leaves_nothing_to_
     book.release("-card")
     await shown(run, lambda outcome: outcome.clean)
     assert len(book.undos) == 2 and not book.standing
+
+
+@delegation
+async def uploading(saga: Saga) -> None:
+    await do(saga, "card")
+    await saga.step(act, "upload" * 50_000, name="upload", undo=revert)
+    await ask(saga, "task")
+
+
+@pytest.mark.parametrize("then", ["carries on", "is terminated"])
+@pytest.mark.heavy
+async def test_what_a_reset_cut_off_is_stopped_while_the_store_is_away(
+    fleet, agent, book, tmp_path, then
+):
+    agent.behaviour = Behaviour(then="wait")
+    async with fleet.serving(uploading):
+        run = await fleet.start(uploading)
+        await shown(run, lambda outcome: outcome.artifacts)
+    client = await fleet.client()
+    (tmp_path / "store").rename(tmp_path / "away")
+    await reset(client.temporal, run.id)
+    if then == "is terminated":
+        await (await fleet.handle(run)).terminate()
+    await fleet.serve(uploading)
+    if then == "is terminated":
+        await eventually(client.sweep)
+
+    await agent.wait_for("canceled")
+    assert not book.undos
+    shutil.copytree(tmp_path / "away", tmp_path / "store", dirs_exist_ok=True)
+    await run.cancel()
+    await shown(run, lambda outcome: outcome.clean)
+    assert len(book.undos) == 2 and not book.standing and not agent.working
 
 
 @delegation
