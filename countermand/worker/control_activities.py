@@ -14,7 +14,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from countermand.client import child_workflows, orphans, repairs, resets, stranded
 from countermand.client.client import file_claim
 from countermand.client.history import History
-from countermand.client.read_tree import read_child, read_tree, snapshot_of
+from countermand.client.read_tree import RunTree, read_child, read_tree, snapshot_of
 from countermand.client.rpc import is_gone, until_closed
 from countermand.model import names, recovery
 from countermand.model.entry import Entry
@@ -171,11 +171,15 @@ async def _hand_over(client: Client, history: History, handover: Handover) -> di
         await client.data_converter.encode([plain])
     except Exception as error:
         if store_failure(error):
-            known = await read_tree(client, history.run, history.execution)
-            await resets.complete(client, known.history, known.ledger)
-            await stranded.stop_children(client, known)
+            await _stop_unwanted(client, await read_tree(client, history.run, history.execution))
         raise
     return plain
+
+
+async def _stop_unwanted(client: Client, known: RunTree) -> None:
+    if not await resets.was_reset(client, known.history.run, known.execution.execution):
+        await resets.complete(client, known.history, known.ledger)
+        await stranded.stop_children(client, known)
 
 
 def _warn(what: str, run: str | None, error: Exception) -> None:
