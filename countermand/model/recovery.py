@@ -69,7 +69,9 @@ def apply_snapshot(
     ledger: Ledger, snapshot: ChildSnapshot, is_current: Callable[[], bool] = lambda: True
 ) -> None:
     """Lay what a child delegation's own history says over its entry."""
-    child, below = ledger.entries[snapshot.key], snapshot.ledger
+    child, below = ledger.entries.get(snapshot.key), snapshot.ledger
+    if child is None:
+        return  # To a reader, a reading can come before the run's last page, or after a lost one.
     if below is None:
         if child.phase == "starting" and ledger.root.settled_at is not None:
             ledger.move(child, "unsent")

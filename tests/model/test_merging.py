@@ -4,6 +4,8 @@ import pytest
 
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger, Snapshot
+from countermand.model.messages import ChildSnapshot
+from countermand.model.recovery import apply_snapshot
 from countermand.model.reports import merge_child
 
 
@@ -31,3 +33,9 @@ def test_the_copy_of_the_higher_owner_is_the_newer(first, then, stays):
     merge_child(ledger, seen(*first))
     merge_child(ledger, seen(*then))
     assert (ledger.entries["step"].owner, ledger.entries["step"].phase) == stays
+
+
+def test_a_reading_of_a_child_that_the_journal_has_yet_to_name_changes_nothing():
+    ledger = Ledger(delegation("root"))
+    apply_snapshot(ledger, ChildSnapshot(key="child", ledger=seen("child", "running")))
+    assert list(ledger.entries) == ["root"]
