@@ -1,7 +1,7 @@
 """Notices that Temporal has reset this run, and winds down what the reset cut off."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from temporalio import workflow
@@ -40,11 +40,26 @@ class Resets:
         ):
             self._read_cut_off()
 
-    def execution(self) -> str:
-        """Temporal's id for the execution that first came to this point of the history."""
-        info = workflow.info()
-        is_before_any = workflow.unsafe.is_replaying() and not (self._was_reset or self._is_new())
+    async def execution(self) -> str:
+        """Temporal's id for the execution that first came to this point of the history.
+
+        A replay knows only the first id and the latest, so any other has to be recorded.
+        """
+        info, was_reset = workflow.info(), self._was_reset or self._is_new()
+        if was_reset and workflow.patched(names.EXECUTION_PATCH):
+            return str(await self._loop.control(names.FIND_EXECUTION))
+        is_before_any = workflow.unsafe.is_replaying() and not was_reset
         return info.original_execution_run_id if is_before_any else info.run_id
+
+    async def once_per_execution(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Do `work`, and again for each reset to the middle of it. The loop is not turning."""
+        while True:
+            seed = self._activations.random_seed()
+            await work()
+            is_same = seed == self._activations.random_seed()
+            if is_same or not workflow.patched(names.EXECUTION_PATCH):
+                return
+            self._loop.ledger.change(self._loop.ledger.root, cut_off=True)
 
     def has_news(self) -> bool:
         """Not yet on looking ahead: a refused update would wake the loop, and a replay has none."""

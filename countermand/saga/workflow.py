@@ -199,7 +199,8 @@ class DelegationWorkflow:
         snapshot = await self._last_snapshot()
         final = Ledger.restore(snapshot)
         if unclean(final, final.root):
-            await self._shielded(self._hand_over())
+            # After a reset to this very moment, a second follow-up takes over from the first.
+            await self._shielded(run.resets.once_per_execution(self._start_follow_up))
         settled = {"settled_at": workflow.time()}
         snapshot.entries[0] = root.model_copy(update=settled)
         memo = {}
@@ -253,16 +254,8 @@ class DelegationWorkflow:
         await asyncio.sleep(_PARENT_PATIENCE)
         await has_closed(parent.workflow_id, self._run.task_queue, wait=True)
 
-    async def _hand_over(self) -> None:
-        run = self._run
-        await self._start_follow_up(execution := run.resets.execution())
-        if run.resets.execution() != execution:
-            # It was reset to this very moment. Its own follow-up takes over from the other.
-            run.ledger.change(run.root, cut_off=True)
-            await self._start_follow_up(run.resets.execution())
-
-    async def _start_follow_up(self, execution: str) -> None:
-        id = workflow.info().workflow_id
+    async def _start_follow_up(self) -> None:
+        id, execution = workflow.info().workflow_id, await self._run.resets.execution()
         with contextlib.suppress(WorkflowAlreadyStartedError):
             await workflow.start_child_workflow(
                 names.FOLLOW_UP,

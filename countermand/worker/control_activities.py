@@ -43,6 +43,7 @@ class ControlActivities:
             self.file_claim,
             self.has_closed,
             self.find_host,
+            self.find_execution,
             self.inherit,
             self.read_children,
             self.find_orphans,
@@ -85,6 +86,10 @@ class ControlActivities:
     @activity.defn(name=names.FIND_HOST)
     async def find_host(self, _: None) -> str:
         return self._host
+
+    @activity.defn(name=names.FIND_EXECUTION)
+    async def find_execution(self) -> str | None:
+        return activity.info().workflow_run_id
 
     @activity.defn(name=names.INHERIT)
     async def inherit(self, execution: dict[str, Any]) -> dict[str, Any]:

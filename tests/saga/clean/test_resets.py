@@ -214,19 +214,26 @@ async def test_word_of_a_cut_off_attempt_counts_though_it_comes_early(fleet, boo
     assert (outcome.clean, effects(outcome.children[0])) == (False, {"slow": "unknown"})
 
 
-async def test_an_unclean_run_that_is_reset_to_its_last_task_gets_a_new_follow_up(fleet, book):
+@pytest.mark.parametrize("points", [["last"], ["first", "last"], ["last", "last"]], ids="-".join)
+async def test_an_unclean_run_that_is_reset_to_its_last_task_gets_a_new_follow_up(
+    fleet, book, points
+):
     book.failing = {"+mail", "-card"}
     run = await fleet.start(mailing)
-    assert not (await run.outcome()).clean
     temporal = (await fleet.client()).temporal
     began = "child_workflow_execution_started_event_attributes"
-    await reset(temporal, run.id, lambda event: event.HasField(began))
+    for point in points:
+        assert not (await run.outcome()).clean
+        events = (await temporal.get_workflow_handle(run.id).fetch_history()).events
+        last = [event for event in events if event.HasField(began)][-1]
+        await reset(temporal, run.id, last.__eq__ if point == "last" else None)
     assert (await run.outcome()).state == "failed"
     book.failing = set()
-    assert (await run.retry()).clean and book.log == ["+card", "-mail", "-card"]
+    assert (await run.retry()).clean and balance(book).get("card") is None
 
-    async def both_have_closed():
+    async def all_have_closed():
         query = f"WorkflowId STARTS_WITH '{names.follow_up_id(run.id, '')}'"
-        return [bool(e.close_time) async for e in temporal.list_workflows(query)] == [True, True]
+        closed = [bool(each.close_time) async for each in temporal.list_workflows(query)]
+        return closed == [True] * (len(points) + 1)
 
-    await eventually(both_have_closed)
+    await eventually(all_have_closed)
