@@ -35,4 +35,7 @@ class Activations:
                 self._seed = job.update_random_seed.randomness_seed
             elif job.HasField("cancel_workflow"):
                 self.cancel = job.cancel_workflow.reason
+        if any(job.HasField("update_random_seed") for job in activation.jobs):
+            # An update that a reset repeats comes before later signals, but after them in a replay.
+            activation.jobs.sort(key=lambda job: job.HasField("do_update"))
         return self._activate(activation)

@@ -5,11 +5,12 @@ from starlette.responses import Response
 from temporalio import activity
 
 from countermand import NoEffect, Saga, delegation
+from countermand.model import names
 from countermand.testing import Behaviour
 from tests.agents.a2a.stubs import result, stub
 from tests.support import steps
 from tests.support.fleet import eventually, reset, shown
-from tests.support.steps import act, ask, recall, revert
+from tests.support.steps import act, ask, do, recall, revert
 
 
 @delegation
@@ -110,3 +111,33 @@ async def test_a_step_that_a_reset_hands_out_again_cannot_deny_its_first_effect(
     await shown(run, lambda outcome: outcome.children)  # It has taken in what was cut off.
     book.release()
     assert (await run.outcome()).clean and "-card" in book.log
+
+
+@delegation
+async def approved(saga: Saga) -> None:
+    await do(saga, "card")
+    await saga.ask("Go on?")
+    await saga.ask("And now?")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("signal", [names.CANCEL, names.GO])
+async def test_an_answer_that_a_reset_repeats_just_before_a_signal_still_replays(
+    fleet, book, signal
+):
+    async with fleet.serving(approved):
+        run = await fleet.start(approved)
+        await shown(run, lambda outcome: outcome.questions)
+        await run.answer("yes")
+    handle = await fleet.handle(run)
+    events = (await handle.fetch_history()).events
+    began = [e for e in events if e.HasField("workflow_task_started_event_attributes")]
+    await reset((await fleet.client()).temporal, run.id, began[-1].__eq__)
+    await (await fleet.handle(run)).signal(signal)
+    await fleet.serve(approved)
+    if signal != names.CANCEL:
+        await shown(run, lambda outcome: [q for q in outcome.questions if q.text == "And now?"])
+        await run.cancel()
+    assert (await run.outcome()).clean and not book.standing
+    replayed = await fleet.cli("replay", __name__, "--id", run.id, "--json")
+    assert replayed.json["broken"] == []
