@@ -22,6 +22,7 @@ from countermand.model.values import Reason
 from countermand.saga import legacy
 from countermand.saga.attempts import Attempts, Start, activity_id, was_stopped
 from countermand.saga.raw_errors import cancel_error
+from countermand.saga.recovery import READING
 from countermand.saga.scheduler import failure_of, is_being_evicted
 from countermand.saga.state import RunState
 
@@ -159,7 +160,9 @@ class RawCall:
 
     async def _workflow_ended(self, error: BaseException | None) -> None:
         """It may have been cut off, or be a delegation that is not clean."""
-        found = await self._run.control(names.CHECK_WORKFLOW, self.entry.plain())
+        found = await self._run.control(
+            names.CHECK_WORKFLOW, self.entry.plain(), start_to_close_timeout=READING
+        )
         self._run.ledger.change(self.entry, unclean=WorkflowEnd.model_validate(found).unclean)
         if error is not None:
             self._failed(error)

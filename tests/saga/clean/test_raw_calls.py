@@ -10,6 +10,7 @@ from temporalio import activity, nexus, workflow
 from temporalio.api.nexus.v1 import EndpointSpec, EndpointTarget
 from temporalio.api.operatorservice.v1 import CreateNexusEndpointRequest
 from temporalio.client import WorkflowExecutionStatus
+from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError
 
 from countermand import Saga, delegation
@@ -196,6 +197,38 @@ async def test_a_child_workflow_that_was_terminated_is_not_clean(fleet, book):
     outcome = await run.outcome()
     assert "+child-tidied" not in book.log
     assert outcome.clean is False and "terminated" in outcome.children[0].detail
+
+
+@activity.defn
+async def slow_at_first() -> None:
+    if activity.info().attempt == 1:
+        await steps.current.write("+late")
+
+
+@workflow.defn(sandboxed=False)
+class Impatient:
+    @workflow.run
+    async def run(self, attempts: int) -> None:
+        with contextlib.suppress(ActivityError):
+            await workflow.execute_activity(
+                slow_at_first,
+                start_to_close_timeout=timedelta(seconds=1),
+                retry_policy=RetryPolicy(timedelta(milliseconds=1), maximum_attempts=attempts),
+            )
+
+
+@delegation
+async def above_impatient(saga: Saga, attempts: int) -> None:
+    await workflow.execute_child_workflow(Impatient.run, attempts)
+
+
+@pytest.mark.parametrize("attempts", [1, 2])
+async def test_a_child_workflow_that_gave_an_attempt_up_is_not_clean(fleet, book, attempts):
+    book.hold("+late")
+    await fleet.serve(above_impatient)
+    outcome = await (await fleet.start(above_impatient, attempts)).outcome()
+    assert (outcome.state, outcome.clean) == ("completed", False)
+    assert "slow_at_first passed its time-out" in outcome.children[0].detail
 
 
 @delegation
