@@ -229,7 +229,9 @@ async def test_an_unclean_run_that_is_reset_to_its_last_task_gets_a_new_follow_u
         await reset(temporal, run.id, last.__eq__ if point == "last" else None)
     assert (await run.outcome()).state == "failed"
     book.failing = set()
-    assert (await run.retry()).clean and balance(book).get("card") is None
+    assert (await run.retry()).clean
+    times = 1 + points.count("first")
+    assert book.log == ["+card", "-mail"] * times + ["-card"] * times
 
     async def all_have_closed():
         query = f"WorkflowId STARTS_WITH '{names.follow_up_id(run.id, '')}'"
