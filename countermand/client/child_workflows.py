@@ -2,7 +2,7 @@
 
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 
-from countermand.client import orphans
+from countermand.client import attempts, orphans
 from countermand.client.cancels import status_of
 from countermand.client.rpc import describe
 from countermand.client.stranded import cancel_child
@@ -35,25 +35,9 @@ async def check(client: Client, child: Entry) -> WorkflowEnd:
     elif run.status not in _PHASES:
         how = "timed out" if run.status == WorkflowExecutionStatus.TIMED_OUT else "was terminated"
         end.unclean = f"it {how}, so what it left behind is unknown"
-    elif name := await _given_up_on(client, run):
-        end.unclean = f"an attempt at {name} passed its time-out and was not seen to end"
+    elif name := await attempts.given_up_on(client.get_workflow_handle(run.id, run_id=run.run_id)):
+        end.unclean = f"an attempt at {name} was not seen to end, and may act yet"
     return end
-
-
-async def _given_up_on(client: Client, run: WorkflowExecutionDescription) -> str | None:
-    """An activity of `run` with an attempt that Temporal stopped waiting for. It may act yet."""
-    names: dict[int, str] = {}
-    async for event in client.get_workflow_handle(run.id, run_id=run.run_id).fetch_history_events():
-        if event.HasField("activity_task_scheduled_event_attributes"):
-            scheduled = event.activity_task_scheduled_event_attributes
-            names[event.event_id] = scheduled.activity_type.name
-        started = event.activity_task_started_event_attributes
-        if started.last_failure.HasField("timeout_failure_info"):
-            return names[started.scheduled_event_id]
-        timed_out = event.activity_task_timed_out_event_attributes
-        if timed_out.started_event_id:
-            return names[timed_out.scheduled_event_id]
-    return None
 
 
 async def _find(client: Client, child: Entry) -> WorkflowExecutionDescription | None:

@@ -85,7 +85,7 @@ class Entry(Record):
     detached: bool = False
     obstacle: str | None = None
     unseen: bool = False
-    """An attempt at this step passed its time-out, and nobody saw that attempt end."""
+    """Temporal stopped waiting for an attempt at this step, and nobody saw that attempt end."""
     behind_commit: bool = False
     """It came before something that took effect after a commit, in a history that was cut off."""
     begun: bool = False

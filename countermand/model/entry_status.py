@@ -83,7 +83,7 @@ def detail(entry: Entry) -> str | None:
     notes = [_why_unconfirmed(entry) if entry.live and entry.overdue else None]
     notes += [entry.unclean, entry.undo_error, entry.error]
     if entry.unseen and effect(entry) == "unknown":
-        notes.append("an attempt passed its time-out and was not seen to end")
+        notes.append("an attempt was not seen to end, and may act yet")
     if entry.unused:
         notes.append("not started: it was never awaited")
     if entry.result_lost:

@@ -96,6 +96,7 @@ BLOCK_CHECK_PATCH = "countermand.block-check"
 LOCAL_ACTIVITY_PATCH = "countermand.local-activity"
 EXECUTION_PATCH = "countermand.execution"
 LAST_WATCHER_PATCH = "countermand.last-watcher"
+UNSEEN_PATCH = "countermand.unseen-attempt"
 
 # Workflows of our own. No delegation's name may start with the prefix.
 PREFIX = "countermand."

@@ -5,6 +5,7 @@ in no ledger of the new run, and goes on. So the new run puts it under a branch 
 it then winds down like any other that is no longer wanted.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from countermand.model import entry_status, winddown
@@ -25,8 +26,13 @@ class TakenOver:
     """Why the run's code cannot go on from where the reset has put it."""
 
 
-def take_over(ledger: Ledger, old: Ledger, stop_by: float) -> TakenOver:
-    """Bring into `ledger` all that `old`, the ledger that was cut off, has and it has not."""
+def take_over(
+    ledger: Ledger, old: Ledger, stop_by: float, is_current: Callable[[], bool] = lambda: True
+) -> TakenOver:
+    """Bring into `ledger` all that `old`, the ledger that was cut off, has and it has not.
+
+    `is_current` is false in a replay of code that took no account of the old ledger's attempts.
+    """
     result, taken = TakenOver(), set[str]()
     barrier = winddown.commit_barrier(old)
     branch = _branch(ledger, old)
@@ -34,6 +40,8 @@ def take_over(ledger: Ledger, old: Ledger, stop_by: float) -> TakenOver:
         ours = ledger.entries.get(theirs.key)
         if ours is not None and not _started_since(ours, theirs):
             result.conflict = result.conflict or _compare(ledger, ours, theirs)
+            if ledger.owns(ours) and _leaves_an_attempt(theirs) and is_current():
+                ledger.change(ours, unseen=True)
             continue
         entry = _made_ready(old, theirs, stop_by)
         entry.behind_commit |= barrier is not None and theirs.order <= barrier
@@ -102,6 +110,12 @@ def _attach(ledger: Ledger, entry: Entry, branch: Entry) -> None:
 def _started_since(ours: Entry, theirs: Entry) -> bool:
     """A cancel that has come since the reset has made ours `unsent`."""
     return ours.phase in _NOT_STARTED and theirs.phase not in _NOT_STARTED
+
+
+def _leaves_an_attempt(entry: Entry) -> bool:
+    """Temporal hands the step out again, and only an undo would account for the old attempt."""
+    is_activity = entry.kind == "step" and entry.raw in (None, "activity")
+    return is_activity and entry.undo is None and (entry.phase == "running" or entry.unseen)
 
 
 def _is_in_own_scope(ledger: Ledger, entry: Entry) -> bool:

@@ -54,7 +54,9 @@ class Attempts:
         self._task = workflow.info().get_current_history_length()
         self._withdrawn = False
         self._id: str | None = None
-        self._first_time_out = float("inf")
+        self._shortest_time_out = float("inf")
+        self._all_seen_at = workflow.time()
+        """When it was last known that no worker had an attempt."""
 
     def prepare(self, start: Start) -> Start:
         """The same start, with what its worker needs to end an attempt."""
@@ -69,8 +71,8 @@ class Attempts:
                 start.heartbeat_timeout = _INTERRUPTIBLE_SILENCE
             self._id = start.activity_id
             is_ours = entry.raw is None or start.task_queue in (None, run.task_queue)
-            if soonest := min(filter(None, (timeout, start.heartbeat_timeout)), default=None):
-                self._first_time_out = workflow.time() + soonest.total_seconds()
+            if shortest := min(filter(None, (timeout, start.heartbeat_timeout)), default=None):
+                self._shortest_time_out = shortest.total_seconds()
         if timeout and is_ours:
             header.timeout = timeout.total_seconds()
             timeout += timedelta(seconds=limits.ATTEMPT_SLACK)
@@ -82,17 +84,24 @@ class Attempts:
         self._withdrawn = self._task == workflow.info().get_current_history_length()
         if self._entry.interrupt and not self._withdrawn:
             self._run.feed.interrupt(self._entry)
-        if not (workflow.time() >= self._first_time_out and self._minds_unseen()):
+        if not self._may_have_timed_out():
             activity.cancel()
             return
+        asked_at = workflow.time()
 
         # If it is waiting for a retry, the cancel wipes out why the last attempt failed.
         def checked(check: asyncio.Future[Any]) -> None:
             if check.result():
                 self._run.ledger.change(self._entry, unseen=True)
+            elif check.result() is not None:
+                self._all_seen_at = asked_at
             activity.cancel()
 
         self._run.follow(self._run.control(names.CHECK_ATTEMPTS, self._id), checked)
+
+    def _may_have_timed_out(self) -> bool:
+        is_time = workflow.time() >= self._all_seen_at + self._shortest_time_out
+        return is_time and self._minds_unseen()
 
     def _minds_unseen(self) -> bool:
         """An undo accounts for every attempt, and an irreversible step is unknown as it is."""
@@ -115,6 +124,9 @@ class Attempts:
         elif entry.told and isinstance(cause, CancelledError | asyncio.CancelledError):
             # Temporal does not say whether an earlier attempt ran, so it may have happened.
             ledger.move(entry, "unsent" if self._withdrawn else "canceled")
+            is_in_doubt = _was_between_attempts(cause) and self._may_have_timed_out()
+            if is_in_doubt and workflow.patched(names.UNSEEN_PATCH):
+                ledger.change(entry, unseen=True)
         elif isinstance(cause, ApplicationError) and cause.type == names.NO_EFFECT:
             ledger.move(entry, "failed" if entry.begun else "unsent", error=cause.message)
         else:
@@ -128,6 +140,11 @@ def was_stopped(error: BaseException | None) -> bool:
     """Whether the worker ended the activity for a cancel, which is in this run's history too."""
     cause = error.cause if isinstance(error, ActivityError) else error
     return isinstance(cause, ApplicationError) and cause.type in (names.STOPPED, names.NOT_BEGUN)
+
+
+def _was_between_attempts(cause: BaseException) -> bool:
+    """Temporal itself ends a cancelled activity that no worker has, and says so in these words."""
+    return isinstance(cause, CancelledError) and "ACTIVITY_ID_NOT_STARTED" in cause.details
 
 
 def _was_unseen(cause: BaseException | None) -> bool:

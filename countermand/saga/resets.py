@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from temporalio import workflow
@@ -100,7 +101,9 @@ class Resets:
     def _take_over(self, reading: asyncio.Future[Any]) -> None:
         loop, now = self._loop, workflow.time()
         handover = Handover.model_validate(reading.result())
-        taken = resets.take_over(loop.ledger, Ledger.restore(handover.ledger), now + loop.grace)
+        old = Ledger.restore(handover.ledger)
+        is_current = partial(workflow.patched, names.UNSEEN_PATCH)
+        taken = resets.take_over(loop.ledger, old, now + loop.grace, is_current)
         loop.frozen = False
         self._taken += taken.entries
         owned = list(filter(loop.ledger.owns, taken.entries))

@@ -5,14 +5,14 @@ Temporal only stops waiting for an attempt that times out. Left alone, it would 
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
 from temporalio import activity
-from temporalio.api.enums.v1 import TimeoutType
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.converter import PayloadConverter
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, CancelledError
 from temporalio.service import RPCError
@@ -24,6 +24,7 @@ from temporalio.worker import (
 )
 
 from countermand.client import repairs
+from countermand.client.attempts import find_pending, was_unseen
 from countermand.client.rpc import follow_up_id, is_gone
 from countermand.model import limits, names
 from countermand.model.calls import Report
@@ -90,8 +91,10 @@ class _Attempt(ActivityInboundInterceptor):
         header = PayloadConverter.default.from_payload(input.headers[names.STEP])
         step, info = StepHeader.model_validate(header), activity.info()
         is_retry = info.attempt > 1
-        if not step.has_undo and is_retry and await last_was_unseen(self._client, info.activity_id):
-            await self._report_unseen(step)
+        if is_retry and not step.has_undo:
+            await self._report_last_attempt(step)
+        if not info.is_local and time.time() > info.started_time.timestamp() + limits.ATTEMPT_SLACK:
+            await self._refuse_if_given_up()
         if step.lineage is None or info.is_local:
             return await self._attempt(step, input)
         self._cancel, self._interruptible = canceller(self.next), step.on_cancel == "interrupt"
@@ -109,6 +112,25 @@ class _Attempt(ActivityInboundInterceptor):
                 raise
             finally:
                 await asyncio.shield(self._bring_cancel(step, self._live.heard))
+
+    async def _report_last_attempt(self, step: StepHeader) -> None:
+        """Temporal keeps only the last failure, so this attempt's must not wipe out a time-out."""
+        try:
+            pending = find_pending(
+                await describe_own_run(self._client), activity.info().activity_id
+            )
+            if pending is not None and was_unseen(pending.last_failure):
+                await self._report_unseen(step)
+        except RPCError as error:
+            why = "the attempt before this one could not be accounted for"
+            raise ApplicationError(why, type=names.OVERRAN) from error
+
+    async def _refuse_if_given_up(self) -> None:
+        """The worker may have been frozen since it took the attempt, or its clock may be fast."""
+        info, run = activity.info(), await describe_own_run(self._client)
+        pending = find_pending(run, info.activity_id)
+        if run.close_time is not None or pending is None or pending.attempt != info.attempt:
+            raise ApplicationError("Temporal had given this attempt up before it could begin")
 
     def _heard_cancel(self) -> bool:
         return self._live is not None and self._live.heard is not None
@@ -212,17 +234,10 @@ def canceller(inbound: Any) -> Callable[[], None]:
     return cancel
 
 
-async def last_was_unseen(client: Client, activity_id: str) -> bool:
-    """Whether the last failed attempt at an activity of this one's run may be working still."""
+async def describe_own_run(client: Client) -> WorkflowExecutionDescription:
     info = activity.info()
     run = client.get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
-    return any(
-        pending.last_failure.timeout_failure_info.timeout_type
-        in (TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE, TimeoutType.TIMEOUT_TYPE_HEARTBEAT)
-        or pending.last_failure.application_failure_info.type == names.OVERRAN
-        for pending in (await run.describe()).raw_description.pending_activities
-        if pending.activity_id == activity_id
-    )
+    return await run.describe()
 
 
 def _track_threads(loop: asyncio.AbstractEventLoop) -> None:

@@ -7,11 +7,13 @@ from itertools import starmap
 from typing import Any
 
 from temporalio import activity
+from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
 from countermand.client import child_workflows, orphans, repairs, resets, stranded
+from countermand.client.attempts import find_pending, was_unseen
 from countermand.client.client import file_claim
 from countermand.client.history import History
 from countermand.client.read_tree import RunTree, read_child, read_tree, snapshot_of
@@ -23,7 +25,7 @@ from countermand.model.messages import ChildSnapshot, Claim, Execution, Handover
 from countermand.model.values import Part
 from countermand.settings.converter import store_failure, store_part
 from countermand.step.context import heartbeats
-from countermand.worker.attempts import last_was_unseen
+from countermand.worker.attempts import describe_own_run
 
 _AT_ONCE = 10
 
@@ -143,8 +145,15 @@ class ControlActivities:
         return end.plain()
 
     @activity.defn(name=names.CHECK_ATTEMPTS)
-    async def check_attempts(self, activity_id: str) -> bool:
-        return await last_was_unseen(activity.client(), activity_id)
+    async def check_attempts(self, activity_id: str) -> bool | None:
+        """Whether an attempt has ended unseen. None if one is with a worker, and still may."""
+        pending = find_pending(await describe_own_run(activity.client()), activity_id)
+        if pending is None:
+            return False
+        if was_unseen(pending.last_failure):
+            return True
+        is_waiting = pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+        return False if is_waiting else None
 
     @activity.defn(name=names.FIND_ORPHANS)
     async def find_orphans(self) -> list[str]:

@@ -228,7 +228,7 @@ async def test_a_child_workflow_that_gave_an_attempt_up_is_not_clean(fleet, book
     await fleet.serve(above_impatient)
     outcome = await (await fleet.start(above_impatient, attempts)).outcome()
     assert (outcome.state, outcome.clean) == ("completed", False)
-    assert "slow_at_first passed its time-out" in outcome.children[0].detail
+    assert "slow_at_first was not seen to end" in outcome.children[0].detail
 
 
 @delegation

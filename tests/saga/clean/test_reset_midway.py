@@ -3,13 +3,14 @@
 import pytest
 from starlette.responses import Response
 from temporalio import activity
+from temporalio.exceptions import ApplicationError
 
 from countermand import NoEffect, Saga, delegation
 from countermand.model import names
 from countermand.testing import Behaviour
 from tests.agents.a2a.stubs import result, stub
 from tests.support import steps
-from tests.support.fleet import eventually, reset, shown
+from tests.support.fleet import effects, eventually, reset, shown
 from tests.support.steps import act, ask, do, recall, revert
 
 
@@ -93,21 +94,52 @@ async def purchase(saga: Saga) -> None:
     await saga.ask("Go on?")
 
 
-async def test_a_step_that_a_reset_hands_out_again_cannot_deny_its_first_effect(fleet, book):
-    book.hold("+card", "declined")
-    run = await fleet.start(purchase)
-    await book.reached("+card")
-    await (handle := await fleet.handle(run)).signal("begins a workflow task")
+@activity.defn
+async def fails_if_repeated(name: str) -> str:
+    if f"+{name}" in steps.current.begun:
+        raise ApplicationError("it is locked", non_retryable=True)
+    return await act(name)
+
+
+@delegation
+async def export(saga: Saga) -> None:
+    await saga.step(fails_if_repeated, "file", name="file")
+
+
+async def give_a_workflow_task(handle):
+    await handle.signal("begins a workflow task")
 
     async def has_had_that_task():
         events = (await handle.fetch_history()).events
         return sum(e.HasField("workflow_task_completed_event_attributes") for e in events) == 2
 
     await eventually(has_had_that_task)
+
+
+def an_activity_began(event):
+    return event.HasField("activity_task_scheduled_event_attributes")
+
+
+async def test_an_attempt_from_before_a_reset_is_not_ended_by_the_next(fleet, book):
+    book.hold("+file")
+    run = await fleet.start(export)
+    await book.reached("+file")
+    await give_a_workflow_task(await fleet.handle(run))
+    await reset((await fleet.client()).temporal, run.id, an_activity_began)
+    outcome = await run.outcome()
+    assert book.log == []  # It is still at work.
+    assert (outcome.clean, effects(outcome)) == (False, {"file": "unknown"})
+
+
+async def test_a_step_that_a_reset_hands_out_again_cannot_deny_its_first_effect(fleet, book):
+    book.hold("+card", "declined")
+    run = await fleet.start(purchase)
+    await book.reached("+card")
+    await give_a_workflow_task(await fleet.handle(run))
     book.release("+card")
     await shown(run, lambda outcome: outcome.questions)
     temporal = (await fleet.client()).temporal
-    await reset(temporal, run.id, lambda e: e.HasField("activity_task_scheduled_event_attributes"))
+    await reset(temporal, run.id, an_activity_began)
     await shown(run, lambda outcome: outcome.children)  # It has taken in what was cut off.
     book.release()
     assert (await run.outcome()).clean and "-card" in book.log
