@@ -62,7 +62,11 @@ def _task_is_true(run: Run, done: Deeds, child: Json, text: str, time: float) ->
     ended = child["stop"] in ("confirmed", "finished", "killed") or child["state"] == "completed"
     if ended and task.ended > time and (has_ids or not run.resets):
         yield f"{name} is called {child['stop'] or 'completed'}, but was still working"
-    if has_ids and child["state"] == "completed" and not task.completed:
+    # docs/guarantees.md states this: a false end that is forgotten before any read-back.
+    is_beyond_check = (
+        done.node["manner"] == "lies-in-stream" and task.id in run.forgotten and not task.read_back
+    )
+    if has_ids and child["state"] == "completed" and not (task.completed or is_beyond_check):
         yield f"{name} is called completed, but had not completed"
     is_whole = ended and task.id not in run.forgotten
     is_right = text == task.text if is_whole else task.text.startswith(text)

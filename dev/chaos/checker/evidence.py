@@ -15,6 +15,7 @@ class Work(NamedTuple):
     ended: float
     completed: bool
     text: str
+    read_back: bool
 
 
 class Reading(NamedTuple):

@@ -22,6 +22,8 @@ class Work:
     ended: float = math.inf
     completed: bool = False
     text: str = ""
+    read_back: bool = False
+    """A simulated agent was asked for the task after it had written something."""
 
     @property
     def goes_on(self) -> bool:

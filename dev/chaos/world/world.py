@@ -130,6 +130,8 @@ class World:
                 tasks[entry.task_id] = Work(entry.message.split()[0], entry.task_id, entry.time)
             elif entry.kind == "chunk":
                 tasks[entry.task_id].text += entry.detail[:100]
+            elif entry.kind == "get":
+                tasks[entry.task_id].read_back = bool(tasks[entry.task_id].text)
             elif entry.kind == "completed":
                 tasks[entry.task_id].completed = True
             elif entry.kind == "stopped":

@@ -21,7 +21,7 @@ from countermand.agents.remote import Piece, Update
 from countermand.testing import Behaviour, Deployment
 from tests.agents.a2a.driver import Worker, pair
 from tests.agents.a2a.stubs import card, greeting, stub
-from tests.support.fleet import shown, stops
+from tests.support.fleet import eventually, shown, stops
 
 PIECES = ["The ", "answer ", "is 42"]
 OUTPUTS = ["artifact", "status", "history", "messages"]
@@ -208,10 +208,15 @@ async def test_a_stream_whose_end_the_store_contradicts_is_not_clean(monkeypatch
         assert agent.working
 
 
-async def test_an_end_that_the_store_has_contradicted_is_not_believed_once_it_forgets(monkeypatch):
+@pytest.mark.parametrize("chunks", [1, 3])
+async def test_an_end_that_the_store_has_contradicted_is_not_believed_once_it_forgets(
+    monkeypatch, chunks
+):
     monkeypatch.setattr(following, "LAG_SECONDS", 1.5)
-    async with pair(Behaviour(stream="lies", pace=0.02, then="wait")) as (agent, worker):
-        heard = await worker.start().until(lambda heard: "chunk 3" in heard.text)
+    behaviour = Behaviour(stream="lies", chunks=chunks, pace=0.02, then="wait")
+    async with pair(behaviour) as (agent, worker):
+        heard = await worker.start().until(lambda heard: f"chunk {chunks}" in heard.text)
+        await eventually(lambda: agent.log[-1].kind == "get")
         task = agent.by_id.pop(agent.task().id)
         last = (await heard).last
         assert task.working and last.state is None and "cannot be read back" in last.fault
