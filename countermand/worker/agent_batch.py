@@ -73,6 +73,8 @@ class AgentBatch:
         self._abandoned = False
         self._for_another = batch.owner is not None
         self._began = time.monotonic()
+        self._reported: set[tuple[str, int]] = set()
+        """The keys and turns that it has reported on. Handing an answer over reports nothing."""
         self._named_late = False
         """The run may have given a send up and closed, and the activity's result would be lost."""
 
@@ -118,7 +120,7 @@ class AgentBatch:
         async def rest() -> list[Report]:
             if self._abandoned or self._for_another or self._named_late:
                 await self._buffer.flush()
-            return await self._buffer.take({each.job.call.key for each in self._jobs}, read_back)
+            return await self._buffer.take(self._reported, read_back)
 
         taking = asyncio.create_task(rest())
         while not taking.done():
@@ -299,6 +301,7 @@ class AgentBatch:
         call = progress.job.call
         stopping = progress.job.action == "stop" and report.state != "unsent"
         report.key, report.turn, report.read_back = call.key, call.turn, stopping
+        self._reported.add((call.key, call.turn))
         report.caught |= self._for_another
         report.protocol = agent.protocol if agent else None
         report.holder = self._shared.holder if report.local else None

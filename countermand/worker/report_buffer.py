@@ -64,11 +64,14 @@ class ReportBuffer:
             self._latest[report.key, report.read_back] = report
         self._send_in(limits.flush_interval(self._flushes) if within is None else within)
 
-    async def take(self, keys: Collection[str], read_back: bool) -> list[Report]:
-        """What is left unsent of one activity's reports, to go in its result."""
+    async def take(self, turns: Collection[tuple[str, int]], read_back: bool) -> list[Report]:
+        """What is left unsent of one activity's reports, to go in its result.
+
+        Another's must stay, or its later reports could reach the run ahead of them.
+        """
 
         def is_wanted(report: Report) -> bool:
-            return report.key in keys and report.read_back == read_back
+            return (report.key, report.turn) in turns and report.read_back == read_back
 
         if self.closed or self._may_be_stored(self._pending):
             await self.flush()

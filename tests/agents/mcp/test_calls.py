@@ -133,6 +133,37 @@ async def test_a_watcher_that_outlasts_a_stop_with_no_evidence_does_not_cost_the
     assert (outcome.clean, stops(outcome)) == (False, {"server": "unconfirmed"})
 
 
+async def test_the_end_of_a_task_cannot_overtake_output_that_follows_an_answer(
+    fleet, use, monkeypatch
+):
+    use("stdio", OLD)
+    has_output, has_left, has_ended = (asyncio.Event() for _ in range(3))
+    final_reports = AgentBatch._final_reports
+
+    async def before_last_report(*_):
+        has_output.set()
+        await has_left.wait()
+
+    async def answer_is_slow_to_return(batch, read_back):
+        if batch._jobs[0].job.action != "answer":
+            reports = await final_reports(batch, read_back)
+            has_ended.set()
+            return reports
+        await has_output.wait()
+        reports = await final_reports(batch, read_back)
+        has_left.set()
+        await has_ended.wait()
+        await asyncio.sleep(0.5)
+        return reports
+
+    monkeypatch.setattr(AgentBatch, "_bring_cancel", before_last_report)
+    monkeypatch.setattr(AgentBatch, "_final_reports", answer_is_slow_to_return)
+    run = await fleet.start(call, tool("confirm"))
+    await shown(run, lambda outcome: outcome.questions)
+    await run.answer("3")
+    assert (await run.outcome()).result["text"] == '{"seats": 3}'
+
+
 async def test_a_tool_that_the_config_calls_read_only_needs_no_evidence(fleet, use, name):
     served = use("http", read_only=["work"])
     assert (await cancelled(fleet, served, tool("work", name=name)))[1].clean
