@@ -9,6 +9,7 @@ from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from countermand.client.attempts import find_pending
 from countermand.model.calls import Report
 from countermand.model.messages import StepHeader
 from countermand.step import running_step
@@ -82,8 +83,9 @@ class StepReports:
             await asyncio.sleep(_ASK_EVERY)
             with contextlib.suppress(RPCError):
                 described = await run.describe()
-                self._cancelled = described.close_time is not None or not any(
-                    each.activity_id == info.activity_id
-                    and each.state != PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED
-                    for each in described.raw_description.pending_activities
+                pending = find_pending(described, info.activity_id)
+                self._cancelled = (
+                    described.close_time is not None
+                    or pending is None
+                    or pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED
                 )
