@@ -32,6 +32,12 @@ def clean_store(
         list[str] | None,
         typer.Option(metavar="ID", help="A namespace that used the store, and is gone. Likewise."),
     ] = None,
+    unattributed: Annotated[
+        bool,
+        typer.Option(
+            "--unattributed", help="Clean what 0.2.0 wrote too. Each namespace must be on record."
+        ),
+    ] = False,
     config: options.ConfigFile = None,
     json: options.Json = False,
 ) -> None:
@@ -53,6 +59,7 @@ def clean_store(
             others=[await _connect(name) for name in profile or ()],
             codecs=[*map(load_codec, codec or ())],
             forget=forget or (),
+            unattributed=unattributed,
         )
         output.document(cleanup) if json else _print(cleanup, dry_run)
         return output.OK
@@ -86,3 +93,8 @@ def _print(cleanup: "Cleanup", dry_run: bool) -> None:
     for name in ("kept", "set_aside", "put_back", "removed"):
         amount = getattr(cleanup, name)
         output.say(f"  {name.replace('_', ' '):<9}  {amount.values:,} ({amount.bytes:,} bytes)")
+    if (old := cleanup.unattributed).values:
+        output.say(
+            f"{old.values:,} more ({old.bytes:,} bytes) are older than the record of who uses this "
+            "store. If the namespaces above are all that ever did, give --unattributed."
+        )

@@ -25,7 +25,7 @@ from countermand.model.messages import CLIENT_REQUESTED, CancelRequest, Claim, O
 from countermand.model.values import Budget
 from countermand.saga import visibility
 from countermand.settings import config as settings
-from countermand.settings import traces
+from countermand.settings import store, traces
 
 if TYPE_CHECKING:
     from countermand.saga.delegation import Delegation
@@ -111,6 +111,7 @@ class Client(Connection):
             delegation.check_input(input)
         elif name not in self._checked:
             await self.check(name)
+        store.note_delegations(self.temporal.data_converter, [name])
         with translated(self.temporal):
             try:
                 await self._start(run.id, name, input, options, memo or {})

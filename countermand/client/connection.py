@@ -10,7 +10,7 @@ from countermand.client.rpc import translated
 from countermand.model import names
 from countermand.model.errors import UsageError
 from countermand.settings import config as settings
-from countermand.settings.converter import extend, with_converter
+from countermand.settings.converter import extended
 
 TASK_QUEUE_VARIABLE = "COUNTERMAND_TASK_QUEUE"
 
@@ -24,7 +24,7 @@ class Connection:
         config: settings.ConfigSource = None,
     ) -> None:
         self.config = settings.load(config)
-        self.temporal = with_converter(client, extend(client.data_converter, self.config))
+        self.temporal = extended(client, self.config)
         self.task_queue = task_queue or os.environ.get(TASK_QUEUE_VARIABLE) or names.TASK_QUEUE
         self._checked: set[str] = set()
         self._searchable = False

@@ -23,6 +23,8 @@ OUTPUT_BYTES = 256 * MIB
 """The output that one workflow holds. A child delegation's large parts do not count."""
 INLINE_BYTES = 128 * 1024
 """A larger value goes to the store."""
+PAYLOAD_BYTES = 2 * MIB - 1024
+"""The most that Temporal takes in one payload."""
 FACTS_BYTES = 3 * MIB // 2
 """Ids never go to the store, so a message of ids may take this much."""
 HISTORY_EVENTS = 45_000

@@ -111,6 +111,7 @@ FEED = "countermand.feed"
 BLOCKS = "countermand.blocks"
 BULK_CANCEL = "countermand.bulk-cancel"
 LIVENESS = "countermand.liveness"
+VALUE = "countermand.value"
 
 # Failure types.
 NO_EFFECT = "NoEffect"

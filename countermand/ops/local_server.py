@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -171,7 +172,7 @@ async def _comes_up(server: "subprocess.Popen[bytes]", address: str) -> bool:
 async def _mark_temporary(address: str) -> None:
     """So that the store does not go on keeping values for a namespace that is gone."""
     client = await Client.connect(address)
-    mark = UpdateNamespaceInfo(data={names.TEMPORARY: "true"})
+    mark = UpdateNamespaceInfo(data={names.TEMPORARY: str(time.time())})
     await client.workflow_service.update_namespace(
         UpdateNamespaceRequest(namespace=client.namespace, update_info=mark), retry=True
     )

@@ -32,7 +32,7 @@ from countermand.client.history import kind
 from countermand.client.rpc import in_parallel, is_gone
 from countermand.model import names
 from countermand.model.errors import Unavailable
-from countermand.settings.store import DIGEST, ContentStore
+from countermand.settings.store.content import DIGEST, ContentStore, Namespace
 
 # Every `ref` is a reference payload in base64, and so begins with that payload's encoding.
 _REF_START = Payload(metadata={"encoding": b"json/protobuf"}).SerializeToString()
@@ -63,7 +63,11 @@ class References:
         self._followed: set[tuple[str, str]] = set()
 
     async def read_namespace(self, client: Client) -> None:
-        listing = client.list_workflows(page_size=500)
+        # Each namespace has a store of its own in Temporal, where one value may refer to another.
+        there = Namespace(client.namespace, client.service_client)
+        self._stores = {name: store.used_from(there) for name, store in self._stores.items()}
+        self._followed.clear()
+        listing = client.list_workflows(f"WorkflowType != '{names.VALUE}'", page_size=500)
         while True:
             await listing.fetch_next_page()
             page = listing.current_page or ()

@@ -36,13 +36,17 @@ class Section(BaseModel):
 
 
 class StoreSettings(Section):
-    """Every worker and client of a fleet must reach the same store."""
+    """With neither a folder nor a bucket, large values are kept in Temporal."""
 
     folder: Path | None = None
     s3: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")
     """A bucket. Credentials come from the usual AWS variables and files."""
     endpoint: str | None = Field(default=None, pattern=r"^https?://[^@\s]+$")
     region: str | None = None
+
+    @property
+    def is_set(self) -> bool:
+        return self.folder is not None or self.s3 is not None
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

@@ -20,7 +20,8 @@ from countermand.model import limits
 from countermand.model.errors import Unavailable, UsageError, describe
 from countermand.model.values import Part
 from countermand.settings.config import Config
-from countermand.settings.store import storage
+from countermand.settings.store import Namespace, for_all_over, storage, used_from
+from countermand.settings.store.content import Source
 
 _ENCODINGS = tuple(PydanticPayloadConverter().converters.values())
 
@@ -32,15 +33,24 @@ class _Pydantic(CompositePayloadConverter):
         super().__init__(*_ENCODINGS)
 
 
-def extend(converter: DataConverter, config: Config) -> DataConverter:
+def extend(
+    converter: DataConverter, config: Config, namespace: Source | None = None
+) -> DataConverter:
     """Add pydantic and the store. A codec, a converter or a storage of the user's own stays."""
     if converter.payload_converter_class is DefaultPayloadConverter:
         converter = replace(converter, payload_converter_class=_Pydantic)
-    if converter.external_storage is None:
-        converter = replace(converter, external_storage=storage(config.store))
+    given = converter.external_storage or storage(config.store)
+    converter = replace(
+        converter, external_storage=used_from(namespace, given) if namespace else given
+    )
     if converter.payload_codec is None and config.codec is not None:
         converter = replace(converter, payload_codec=_configured_codec(config, config.codec))
     return converter
+
+
+def extended(client: Client, config: Config) -> Client:
+    namespace = Namespace(client.namespace, client.service_client)
+    return with_converter(client, extend(client.data_converter, config, namespace))
 
 
 def _configured_codec(config: Config, name: str) -> PayloadCodec:
@@ -65,9 +75,15 @@ def load_codec(name: str) -> PayloadCodec:
 
 def storing_over(size: int, converter: DataConverter) -> DataConverter:
     assert converter.external_storage is not None
-    return replace(
-        converter, external_storage=replace(converter.external_storage, payload_size_threshold=size)
-    )
+    return replace(converter, external_storage=for_all_over(size, converter.external_storage))
+
+
+def for_our_messages(client: Client) -> Client:
+    """A signal does not say what kind of workflow it is for, so its sender must."""
+    converter = client.data_converter
+    assert converter.external_storage is not None
+    converter = storing_over(converter.external_storage.payload_size_threshold, converter)
+    return with_converter(client, converter)
 
 
 def store_failure(error: BaseException) -> Unavailable | None:

@@ -19,12 +19,14 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError
 
-from countermand.client import namespace, store_users
+from countermand.client import namespace
 from countermand.client.rpc import translated
 from countermand.model import names
 from countermand.model.errors import describe
 from countermand.saga import visibility
 from countermand.settings.config import Config
+from countermand.settings.store import Folder, stores_of
+from countermand.settings.store.users import RECORD_EVERY, SharedStore
 
 _LONGEST_PAUSE = 60
 
@@ -56,9 +58,14 @@ async def _await_attributes(client: Client) -> None:
 
 async def _record_store_use(client: Client) -> None:
     """A worker must be able to stop runs while the store is down, so it does not wait for this."""
-    while True:
+    stores = stores_of(client.data_converter)
+    for store in stores:
+        if isinstance(store, Folder):
+            await store.make_private()
+    while stores and isinstance(store := stores[-1], SharedStore):
         try:
-            return await store_users.record(client)
+            await store.record_use()
+            await asyncio.sleep(RECORD_EVERY)
         except Exception as error:
             logger.warning(f"cannot record this namespace in the store yet: {describe(error)}")
             await asyncio.sleep(_LONGEST_PAUSE)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from temporalio.client import ClientConfig
+from temporalio.client import Client, ClientConfig
 from temporalio.converter import DataConverter
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import (
@@ -23,6 +23,7 @@ from temporalio.worker import (
 from countermand.adapters import Adapter
 from countermand.agents.base import Agent
 from countermand.builtin import served
+from countermand.client.client import connect_temporal
 from countermand.model import names
 from countermand.model.values import Identity
 from countermand.saga import metrics
@@ -38,7 +39,8 @@ from countermand.saga.visibility import UiSummary
 from countermand.saga.webhook import Webhook
 from countermand.saga.work.step import activity_name
 from countermand.settings import config as settings
-from countermand.settings.converter import extend, with_converter
+from countermand.settings import store
+from countermand.settings.converter import extend, extended, for_our_messages
 from countermand.worker import namespace, sandbox, send_records, webhooks
 from countermand.worker.agent_activities import AgentActivities
 from countermand.worker.agent_pool import AgentPool
@@ -47,8 +49,10 @@ from countermand.worker.control_activities import ControlActivities, collect
 from countermand.worker.discovery import Found, Source, discover
 from countermand.worker.failed_tasks import FailedTasks
 from countermand.worker.state import WorkerState
+from countermand.worker.store_targets import StepWatcher
 
 _DEADLOCK_SECONDS = 8
+_NO_NAMESPACE = "ReplayNamespace"
 _UNLIMITED = 100_000
 _WORKFLOW_TASKS = 32
 """At once. They share one core, so with Temporal's 100, a busy worker that has a backlog to replay
@@ -81,35 +85,41 @@ class CountermandPlugin(SimplePlugin):
         super().__init__(names.PLUGIN)
         self._sources = (*sources, *adapters)
         self._config = settings.load(config)
+        self._namespace: store.Namespace | None = None
 
     def configure_client(self, config: ClientConfig) -> ClientConfig:
-        config["data_converter"] = self._extend(config["data_converter"], config.get("plugins"))
+        self._namespace = store.Namespace(config["namespace"], config["service_client"])
+        config["data_converter"] = self._extend(config)
         return config
 
-    def _extend(self, converter: DataConverter, plugins: Sequence[object] | None) -> DataConverter:
+    def _extend(self, config: ClientConfig) -> DataConverter:
         """A later plugin that brings a payload converter may refuse to replace ours."""
-        later = list(itertools.dropwhile(lambda each: each is not self, plugins or ()))[1:]
-        extended = extend(converter, self._config)
+        converter, plugins = config["data_converter"], config.get("plugins") or ()
+        later = list(itertools.dropwhile(lambda each: each is not self, plugins))[1:]
+        ours = extend(converter, self._config, self._namespace)
         for plugin in later:
             theirs = getattr(plugin, "data_converter", None)
             theirs = theirs(converter) if callable(theirs) else theirs
             if theirs and theirs.payload_converter_class is not converter.payload_converter_class:
-                return replace(extended, payload_converter_class=converter.payload_converter_class)
-        return extended
+                return replace(ours, payload_converter_class=converter.payload_converter_class)
+        return ours
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         self._config.check_agents()
-        client = config["client"]
-        config["client"] = with_converter(client, extend(client.data_converter, self._config))
+        config["client"] = extended(config["client"], self._config)
+        client = for_our_messages(config["client"])
+        self._namespace = store.Namespace(client.namespace, client.service_client)
         found = self._add_workflows(config)
+        store.note_delegations(client.data_converter, found.delegations)
         host = self._config.host or socket.gethostname()
         agents = AgentPool(self._config, self._make_agent)
-        state = WorkerState(config["client"], config["task_queue"], host, agents)
+        state = WorkerState(client, config["task_queue"], host, agents)
         config["interceptors"] = [
             *config["interceptors"],
             UiSummary(),
             CallInterceptor(),
-            AttemptInterceptor(config["client"], state),
+            StepWatcher(client.data_converter),
+            AttemptInterceptor(client, state),
         ]
         metrics.objectives[config["task_queue"]] = self._config.objective
         own = [*(config.get("activities") or ()), *served.activities(self._config), collect]
@@ -130,6 +140,10 @@ class CountermandPlugin(SimplePlugin):
 
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
         converter = config.get("data_converter") or DataConverter.default
+        if (storage := converter.external_storage) is None:
+            namespace = self._namespace or _Replayed(config.get("namespace"))
+            storage = store.used_from(namespace, store.storage(self._config.store))
+        converter = replace(converter, external_storage=store.read_only(storage))
         config["data_converter"] = extend(converter, self._config)
         config["interceptors"] = [*(config.get("interceptors") or ()), CallInterceptor()]
         self._add_workflows(config)
@@ -180,6 +194,18 @@ class CountermandPlugin(SimplePlugin):
                     leases = state.leases.drain(config["graceful_shutdown_timeout"])
                     await asyncio.gather(*(each.shutdown() for each in stage), leases)
             await asyncio.gather(*tasks)
+
+
+class _Replayed:
+    """A replayer has no client. If it needs a value, the TEMPORAL_* settings say where to look."""
+
+    def __init__(self, namespace: str | None) -> None:
+        self._options = {} if namespace in (None, _NO_NAMESPACE) else {"namespace": namespace}
+        self._client: Client | None = None
+
+    async def client(self) -> Client:
+        self._client = self._client or await connect_temporal(**self._options, interceptors=[])
+        return self._client
 
 
 def _allow_long_tasks(worker: Worker) -> None:

@@ -12,6 +12,7 @@ from temporalio.worker import (
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from countermand.worker.eviction import guarded
+from countermand.worker.store_targets import marking
 
 _PASSED_THROUGH = (
     "countermand",
@@ -46,9 +47,9 @@ class _Runner(SandboxedWorkflowRunner):
         if inside is not None:
             for name in ("get_serialization_context", "get_external_store_context"):
                 setattr(instance, name, getattr(inside, name))
-        return guarded(instance)
+        return guarded(marking(instance, det))
 
 
 class _Unsandboxed(UnsandboxedWorkflowRunner):
     def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
-        return guarded(super().create_instance(det))
+        return guarded(marking(super().create_instance(det), det))
