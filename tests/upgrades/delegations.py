@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import threading
 from datetime import timedelta
 
 from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ActivityError, ApplicationError
 
 from countermand import Reply, Saga, StepFailed, Undo, delegation
+from countermand.adapters import Adapter, NoEvidence, Task
 
 undos_may_end = asyncio.Event()
 lingering_may_end = asyncio.Event()
+threads_may_end = threading.Event()
 
 
 @activity.defn
@@ -142,3 +145,169 @@ async def rounds(saga: Saga, left: int) -> None:
     if left:
         await saga.continue_as_new(left - 1)
     await saga.delegate("agent", "waits", name="guide")
+
+
+@activity.defn
+def block(what: str) -> str:
+    """A worker cannot end a thread."""
+    threads_may_end.wait()
+    return what
+
+
+@activity.defn
+async def release_later(undo: Undo[str, str]) -> None:
+    raise ApplicationError("the service is down")
+
+
+@activity.defn
+async def release_slowly(undo: Undo[str, str]) -> None:
+    await lingering_may_end.wait()
+
+
+@activity.defn
+async def measure(text: str) -> int:
+    return len(text)
+
+
+@activity.defn
+async def forget(undo: Undo[str, int]) -> None:
+    pass
+
+
+@activity.defn
+async def call_tool(what: str) -> dict[str, str]:
+    return {"result": await reserve(what)}
+
+
+@delegation
+async def stay(saga: Saga, what: str) -> None:
+    await saga.step(reserve, what, name="card", undo=release)
+    await saga.delegate("agent", "waits", name="guide")
+
+
+@delegation
+async def visit(saga: Saga) -> None:
+    await saga.step(reserve, "room", name="room", undo=release)
+    await saga.delegate(leg, "bus", name="leg")
+    await saga.delegate("agent", "held", name="host", undo=dismiss)
+
+
+@delegation
+async def holiday(saga: Saga, ending: str) -> None:
+    await saga.step(reserve, "card", name="card", undo=release)
+    await saga.delegate(visit, name="visit", **({"adopt": False} if ending == "declared" else {}))
+    if ending == "fails":
+        await saga.step(reserve, "nothing", name="upgrade")
+    await saga.delegate("agent", "waits", name="guide")
+
+
+@delegation
+async def outage(saga: Saga) -> None:
+    await saga.step(reserve, "card", name="card", undo=release)
+    await saga.step(reserve, "room", name="room", undo=release_later, undo_attempts=2)
+    await saga.delegate("agent", "waits", name="guide")
+
+
+@delegation
+async def in_flight(saga: Saga, seconds: float) -> None:
+    await saga.step(reserve, "card", name="card", undo=release)
+    await saga.gather(
+        saga.step(linger, "room", name="room", undo=release, timeout=seconds),
+        saga.step(linger, "note", name="note", timeout=seconds),
+    )
+
+
+@delegation
+async def committed(saga: Saga, acts_first: bool) -> None:
+    await saga.step(reserve, "card", name="card", undo=release)
+    await saga.step(reserve, "room", name="room", undo=release)
+    await saga.commit()
+    if acts_first:
+        await saga.step(reserve, "ticket", name="ticket")
+    await saga.step(reserve, "nothing", name="letter")
+
+
+@delegation
+async def sending(saga: Saga) -> None:
+    await saga.step(reserve, "card", name="card", undo=release)
+    await saga.step(reserve, "nothing", name="letter", irreversible=True)
+
+
+@delegation
+async def overdue(saga: Saga) -> None:
+    brief = {"timeout": 0.2, "retry_policy": RetryPolicy(maximum_attempts=2)}
+    await saga.step(reserve, "card", name="card", undo=release)
+    await saga.step(
+        reserve, "room", name="room", undo=release_slowly, undo_timeout=0.3, undo_attempts=2
+    )
+    for step in (linger, block):
+        for undo in (release, None):
+            with contextlib.suppress(StepFailed):
+                await saga.step(step, "late", undo=undo, **brief)
+    await saga.delegate("agent", "waits", name="guide")
+
+
+@delegation
+async def between_attempts(saga: Saga) -> None:
+    patient = RetryPolicy(initial_interval=timedelta(hours=1))
+    await saga.step(linger, "late", timeout=0.2, retry_policy=patient)
+
+
+@delegation
+async def declaring(saga: Saga) -> None:
+    minute = {"start_to_close_timeout": timedelta(minutes=1)}
+    for what in ("seat", "room"):
+        with saga.as_step(what, matching="call_*", undo=release, input=what, result_key="result"):
+            await workflow.execute_activity(call_tool, what, **minute)
+    with saga.as_step("search"), contextlib.suppress(ActivityError):
+        await workflow.execute_activity(call_tool, "nothing", **minute)
+    await saga.delegate("agent", "waits", name="guide")
+
+
+@delegation
+async def in_turns(saga: Saga) -> None:
+    await saga.gather(
+        saga.step(reserve, "first", name="first", undo=release),
+        saga.delegate(leg, "train", name="leg"),
+        saga.branch(side_trip, "museum", name="side"),
+        saga.step(linger, "held", name="held", undo=release),
+        saga.delegate("agent", "waits", name="guide", undo=dismiss),
+        saga.step(reserve, "last", name="last", undo=release),
+        saga.delegate("agent", "quick", name="hare", undo=dismiss),
+        saga.delegate(leg, "bus", name="last-leg"),
+        limit=2,
+    )
+
+
+@delegation
+async def bulky(saga: Saga, text: str) -> None:
+    saga.emit("copy", text)
+    await saga.step(measure, text, undo=forget)
+    await saga.delegate("agent", "waits", name="guide", undo=dismiss)
+
+
+@delegation
+async def recalled(saga: Saga) -> None:
+    await saga.delegate("agent", "quick", name="seat", undo={"release": "that seat"})
+    await saga.delegate("agent", "waits", name="guide", undo={"release": "that guide"})
+
+
+@delegation
+async def errand(saga: Saga, message: str) -> None:
+    await saga.delegate("agent", message, name="guide", undo=dismiss)
+
+
+class Forgetful(Adapter):
+    kind = "forgetful"
+    is_canceled = False
+
+    async def start(self, request):
+        return "task"
+
+    async def read(self, task_id):
+        if self.is_canceled:
+            raise NoEvidence("the service forgets a task that is cancelled")
+        return Task(state="working", text="so far")
+
+    async def cancel(self, task_id):
+        self.is_canceled = True

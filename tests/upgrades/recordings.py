@@ -1,7 +1,8 @@
 """The files of one release's recordings.
 
-recorded/VERSION/NAME.json.gz    a history, as Temporal exports it, with what was read from it
-recorded/VERSION/store.json.gz   the store's files, by name
+recorded/VERSION/NAME.json.gz     a history, as Temporal exports it, with what was read from it
+recorded/VERSION/store*.json.gz   the store's files, by name
+recorded/VERSION/names.json       the patch ids and the workflow types that its code has
 """
 
 import gzip
@@ -11,8 +12,11 @@ from pathlib import Path
 
 from temporalio.client import WorkflowHistory
 
+from dev.interop.environments import QUIET
+
 RECORDED = Path(__file__).parent / "recorded"
-STORE = "store.json.gz"
+STORES = "store*.json.gz"
+NAMES = "names.json"
 NAMESPACE = "default"
 
 
@@ -33,6 +37,8 @@ class Recording:
     """The settled Outcome, as it was stored."""
     artifacts: list[str] | None
     """The SHA-256 of the text of each of that Outcome's artifacts."""
+    module: str = "tests.upgrades.delegations"
+    """What the worker served."""
 
     @classmethod
     def load(cls, path):
@@ -41,4 +47,9 @@ class Recording:
 
 
 def recordings():
-    return sorted(path for path in RECORDED.glob("*/*.json.gz") if path.name != STORE)
+    return sorted(path for path in RECORDED.glob("*/*.json.gz") if not path.match(STORES))
+
+
+def environment(model_url):
+    """What the frameworks of the model loops read as they are imported."""
+    return QUIET | {"OPENAI_BASE_URL": model_url, "OPENAI_API_KEY": "none"}

@@ -1,36 +1,56 @@
 """What an earlier version left in Temporal and in the store still works with this one.
 
-If a replay fails here, the change would strand a run in flight: put it behind `workflow.patched`.
-`python -m tests.upgrades.record` adds recordings. Those of a released version are never replaced.
+If a replay fails here, the change would strand a run in flight: put it behind a patch id of
+its own. CONTRIBUTING.md says how to add recordings. Those of a released version are never replaced.
 """
 
 import base64
 import hashlib
+import json
 from types import SimpleNamespace
 
 import pytest
 from temporalio.converter import DataConverter
+from temporalio.worker import Replayer
 
 from countermand import Outcome, UsageError
 from countermand.client import artifacts
 from countermand.client.history import History
 from countermand.model import names
-from countermand.model.outcome import outcome_of, walk
+from countermand.model.outcome import Step, outcome_of, walk
 from countermand.ops.replay import ReplayCheck
+from countermand.saga.blocks import Blocks
+from countermand.saga.bulk_cancel import BulkCancelWorkflow
+from countermand.saga.liveness import Liveness
+from countermand.saga.stranded import StopStranded
 from countermand.settings.config import load
 from countermand.settings.converter import extend
-from tests.upgrades import delegations
-from tests.upgrades.recordings import NAMESPACE, STORE, Recording, read, recordings
-
-every_recording = pytest.mark.parametrize(
-    "path", recordings(), ids=lambda path: f"{path.parent.name}/{path.name.partition('.')[0]}"
+from tests.upgrades.recordings import (
+    NAMES,
+    NAMESPACE,
+    RECORDED,
+    STORES,
+    Recording,
+    environment,
+    read,
+    recordings,
 )
+from tests.upgrades.releases import COMMITS
+
+ON_THE_CONTROL_QUEUE = [Blocks, BulkCancelWorkflow, Liveness, StopStranded]
 
 
-@pytest.fixture
-def config(tmp_path):
-    for release in {path.parent for path in recordings()}:
-        for digest, content in read(release / STORE).items():
+def case(path):
+    """The frameworks of the model loops take seconds to import."""
+    marks = [pytest.mark.heavy] if path.name.startswith("loop-") else []
+    return pytest.param(path, id=f"{path.parent.name}/{path.name.partition('.')[0]}", marks=marks)
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("store")
+    for store in RECORDED.glob(f"*/{STORES}"):
+        for digest, content in read(store).items():
             (tmp_path / digest[:2]).mkdir(exist_ok=True)
             (tmp_path / digest[:2] / digest).write_bytes(base64.b64decode(content))
     return load({"agents": {"agent": {"a2a": "http://127.0.0.1:1"}}, "store": {"folder": tmp_path}})
@@ -63,12 +83,34 @@ def known_to(old, new):
     return new
 
 
-@every_recording
-async def test_this_version_takes_the_run_over_and_reads_it_as_before(path, config):
-    recording, rehearsal = Recording.load(path), ReplayCheck([delegations], config, NAMESPACE)
+def in_the_words_of_0_2(ledger):
+    """A step with no undo that began and did not complete was not yet called `attempted`."""
+    outcome = outcome_of(ledger)
+    parts = dict(walk(outcome))
+    for entry in ledger.entries.values():
+        step = parts.get(ledger.path(entry))
+        if isinstance(step, Step) and step.effect == "attempted":
+            assert entry.undo is None and entry.phase in ("failed", "canceled")
+            step.effect = "kept" if entry.overdue and entry.phase == "canceled" else "none"
+    return outcome
+
+
+@pytest.mark.parametrize("path", [case(path) for path in recordings()])
+async def test_this_version_takes_the_run_over_and_reads_it_as_before(path, config, monkeypatch):
+    for name, value in environment("http://127.0.0.1:1/v1").items():
+        monkeypatch.setenv(name, value)
+    recording = Recording.load(path)
+    started = recording.history.events[0].workflow_execution_started_event_attributes
+    if started.task_queue.name.endswith(names.control_queue("")):
+        converter = extend(DataConverter.default, config)
+        replayer = Replayer(workflows=ON_THE_CONTROL_QUEUE, data_converter=converter)
+        await replayer.replay_workflow(recording.history)
+        return
+    rehearsal = ReplayCheck([recording.module], config, NAMESPACE)
     assert (await rehearsal.check(recording.history)).problem is None
     if recording.told is not None:
-        told = outcome_of((await read_journal(recording.history, config)).ledger)
+        read_as = in_the_words_of_0_2 if path.parent.name in ("0.1.0", "0.2.0") else outcome_of
+        told = read_as((await read_journal(recording.history, config)).ledger)
         assert known_to(recording.told, told.model_dump(mode="json")) == recording.told
         replayed = outcome_of(rehearsal.ledger)
         assert [path for path, _ in walk(replayed)] == [path for path, _ in walk(told)]
@@ -95,6 +137,22 @@ def test_the_recordings_cover_every_phase():
     assert {step["effect"] for outcome in told for step in outcome["steps"]} >= {
         *("kept", "undoing", "undone", "undo-failed", "irreversible")
     }
+
+
+@pytest.mark.parametrize(
+    "version", sorted({*COMMITS, *(p.parent.name for p in recordings())} - {"0.1.0"})
+)
+def test_the_recordings_hold_every_patch_and_workflow_type_of_their_version(version):
+    patches, workflows = set(), set()
+    for path in recordings():
+        for event in Recording.load(path).history.events if path.parent.name == version else ():
+            workflows.add(event.workflow_execution_started_event_attributes.workflow_type.name)
+            marker = event.marker_recorded_event_attributes
+            if marker.marker_name == "core_patch":
+                patches.add(json.loads(marker.details["patch-data"].payloads[0].data)["id"])
+    wanted = json.loads((RECORDED / version / NAMES).read_text())
+    assert wanted["patches"] and set(wanted["patches"]) - patches == set()
+    assert wanted["workflows"] and set(wanted["workflows"]) - workflows == set()
 
 
 async def test_a_journal_in_a_later_format_is_refused_and_not_misread(config):
