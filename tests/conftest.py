@@ -20,6 +20,10 @@ gc.set_threshold(50_000)
 
 # Where a server on SQL is stricter than the dev server. Its cache of search attributes is on too.
 PRODUCTION = ("limit.maxIDLength=255", "frontend.namespaceCount=1200")
+# Temporal deletes a workflow only once these have passed its closing. By default they take 30 s.
+QUICK_DELETES = tuple(
+    f'history.{queue}ProcessorUpdateAckInterval="200ms"' for queue in ("transfer", "visibility")
+)
 
 
 def pytest_collection_finish():
@@ -28,7 +32,8 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 async def temporal():
-    settings = [word for each in PRODUCTION for word in ("--dynamic-config-value", each)]
+    values = (*PRODUCTION, *QUICK_DELETES)
+    settings = [word for each in values for word in ("--dynamic-config-value", each)]
     async with local_temporal(ui_port=None, arguments=settings) as server:
         yield server
 

@@ -8,12 +8,13 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from countermand.client import continued
+from countermand.client import continued, earlier_runs, follow_ups
 from countermand.client.history import History, kind, time_of
+from countermand.client.read_tree import read_child
 from countermand.client.rpc import describe, follow_up_id, is_gone
-from countermand.model import names
+from countermand.model import names, recovery
 from countermand.model.events import Event
-from countermand.model.messages import CancelRequest
+from countermand.model.messages import CancelRequest, Execution
 from countermand.model.values import Reason, Record
 
 _UNDO_ENDS = ("undone", "undo-failed", "undo-held")
@@ -46,10 +47,38 @@ class Audit(Record):
 
 async def audit(client: Client, run: str) -> Audit:
     lines: list[Line] = []
-    first = await continued.earliest(client, await client.get_workflow_handle(run).describe())
-    await _Reader(client, History(client, run, first), "", lines).read()
-    lines.sort(key=lambda line: line.time)
-    return Audit(id=run, lines=lines, waterfall=_waterfall(lines))
+    if (latest := await describe(client, run)) is not None:
+        execution = latest.run_id
+    elif (left := await earlier_runs.latest(client, run)) is not None:
+        execution = left.execution.execution
+    else:
+        execution = (await client.get_workflow_handle(run).describe()).run_id  # It says why not.
+    await _read_run(client, Execution(run=run, execution=execution), "", lines)
+    waterfall = _waterfall(sorted(lines, key=lambda line: line.time))
+    ids = await follow_ups.listed(client, run)
+    for name, tree in (await earlier_runs.in_debt(client, run, execution, ids)).items():
+        await _read_run(client, tree.execution, name, lines)
+    return Audit(id=run, lines=sorted(lines, key=lambda line: line.time), waterfall=waterfall)
+
+
+async def _read_run(client: Client, run: Execution, path: str, lines: list[Line]) -> None:
+    """All that Temporal still has of a run, which ends with this execution, and its follow-up."""
+    follow_up, ledger = await follow_up_id(client, run.run, run.execution), None
+    for id, last in ((run.run, run.execution), (follow_up, None)):
+        if (kept := await describe(client, id, last)) is not None:
+            history = History(client, id, await continued.earliest(client, kept))
+            await _Reader(client, history, path, lines).read()
+            ledger = history.builder.ledger or ledger
+    if ledger is None:
+        return
+    for child in ledger.subtree(ledger.root)[1:]:
+        is_own = child.kind == "delegation" and recovery.home_of(ledger, child) is ledger.root
+        if is_own and child.run_id and (below := await read_child(client, child)):
+            await _read_run(client, below.execution, _join(path, ledger.path(child)), lines)
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}/{name}".strip("/")
 
 
 class _Reader:
@@ -63,33 +92,18 @@ class _Reader:
         self._unpaired: list[tuple[str, CancelRequest]] = []
 
     async def read(self) -> None:
-        history, children = self._history, []
-        async for record, events in history.events(wait=False):
-            await self._record(record)
-            for event in events:
-                self._event(event)
-            if record.HasField("child_workflow_execution_started_event_attributes"):
-                children.append(getattr(record, kind(record)).workflow_execution)
-        for child in children:
-            if (path := history.path_of_child(child.workflow_id)) is not None:
-                below = History(self._client, child.workflow_id, child.run_id)
-                await _Reader(self._client, below, self._at(path), self._lines)._read_if_there()
-        if history.closed_at is not None and not history.run.startswith(names.FOLLOW_UP):
-            follow_up = await follow_up_id(self._client, history.run, history.execution or "")
-            if (latest := await describe(self._client, follow_up)) is not None:
-                first = await continued.earliest(self._client, latest)
-                self._history = History(self._client, follow_up, first)
-                await self._read_if_there()
-
-    async def _read_if_there(self) -> None:
+        history = self._history
         try:
-            await self.read()
+            async for record, events in history.events(wait=False):
+                await self._record(record)
+                for event in events:
+                    self._event(event)
         except RPCError as error:
             if not is_gone(error):
                 raise
 
     def _at(self, source: str) -> str:
-        return f"{self._path}/{source}".strip("/")
+        return _join(self._path, source)
 
     def _add(self, time: float, what: str, source: str = "", **fields: Any) -> None:
         self._lines.append(Line(time=time, what=what, source=self._at(source), **fields))

@@ -48,6 +48,10 @@ async def standing(run: WorkflowExecutionDescription) -> Standing:
     return "already-canceling" if requested or status.state == "canceling" else "accepted"
 
 
+def standing_when_settled(ledger: Ledger) -> Standing:
+    return "already-canceling" if ledger.root.verdict == "canceled" else "too-late"
+
+
 async def cancel(
     client: temporal.Client, run: WorkflowExecutionDescription, request: CancelRequest
 ) -> Receipt:

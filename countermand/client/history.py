@@ -61,7 +61,10 @@ class History:
     def __init__(self, client: Client, run: str, execution: str | None = None) -> None:
         self.run = run
         self.execution = execution
+        self.first_execution: str | None = None
         self.parent: Execution | None = None
+        self.termination: str | None = None
+        """The reason that was given, if it was terminated."""
         self.closed_at: float | None = None
         self.builder = EventBuilder()
         self.number = 0
@@ -114,9 +117,12 @@ class History:
         return self.ledger.path(self._children[run]) if run in self._children else None
 
     def handover(self) -> Handover:
+        """For a follow-up. Its root says which run it is, even once Temporal has removed that."""
         grace = self.ledger.root.grace
+        snapshot = self.ledger.snapshot()
+        snapshot.entries[0].execution = snapshot.entries[0].execution or self.first_execution
         return Handover(
-            ledger=self.ledger.snapshot(),
+            ledger=snapshot,
             closed_at=self.closed_at,
             grace=GRACE if grace is None else grace,
             parent=self.parent,
@@ -211,14 +217,15 @@ class History:
             self.execution = getattr(event, what).new_execution_run_id
         elif what in _CLOSINGS:
             self.closed_at = time_of(event)
+            why = self.termination = getattr(details, "reason", None)
             if self._type != names.FOLLOW_UP and self.ledger.root.settled_at is None:
-                why = getattr(details, "reason", "")
                 await self._orphan(_CLOSINGS[what] + (f" ({why[:200]})" if why else ""))
         return []
 
     async def _started(self, event: HistoryEvent) -> None:
         started = event.workflow_execution_started_event_attributes
         self._type, self._queue = started.workflow_type.name, started.task_queue.name
+        self.first_execution = started.first_execution_run_id
         if names.LINK in started.memo.fields:
             self._memo[names.LINK] = await self.decode(started.memo.fields[names.LINK])
             parent = started.parent_workflow_execution
@@ -236,6 +243,10 @@ class History:
             self._children = {}
             carried = await self.decode(started.input.payloads[0])
             self.ledger.fill(Snapshot.model_validate(carried["ledger"]))
+        elif self._type == names.FOLLOW_UP:
+            given = await self.decode(started.input.payloads[0])
+            if "ledger" in given:  # It carries on from one that was terminated.
+                self.builder.ledger = Ledger.restore(Snapshot.model_validate(given["ledger"]))
 
     async def _page(self, memo: Mapping[str, Payload]) -> list[Event]:
         page = journal.read(await self.decode(memo[names.JOURNAL]))

@@ -8,16 +8,15 @@ from datetime import UTC, datetime
 from pydantic import Field
 from temporalio.client import Client, WorkflowExecution
 
-from countermand.client import continued, delays, namespace, orphans, resets, selectors
+from countermand.client import continued, delays, follow_ups, namespace, orphans, resets, selectors
 from countermand.client.cancels import status_of
-from countermand.client.history import History
 from countermand.client.queries import can_match, quoted
-from countermand.client.read_tree import read_follow_up, read_tree
+from countermand.client.read_tree import read_past_retention, read_tree
 from countermand.client.rpc import describe, in_parallel, is_encoded
 from countermand.model import names
 from countermand.model.errors import UsageError
 from countermand.model.messages import ORPHANED, Status
-from countermand.model.outcome import SETTLED, state_of
+from countermand.model.outcome import SETTLED, state_of, unclean
 from countermand.model.values import Record
 from countermand.saga import visibility
 
@@ -163,12 +162,16 @@ async def _listed(client: Client, run: WorkflowExecution) -> Listed:
 
 
 async def _past_retention(client: Client, seen: set[str]) -> AsyncIterator[Listed]:
-    query = f"WorkflowType = '{names.FOLLOW_UP}' AND ExecutionStatus = 'Running'"
-    async for follow_up in client.list_workflows(query):
-        if follow_up.id.rpartition("/")[2] not in seen and (
-            ledger := await read_follow_up(History(client, follow_up.id))
-        ):
-            root = ledger.root
+    """The unclean runs of which only a follow-up is left, even one that someone has ended."""
+    unfinished = "ExecutionStatus IN ('Running', 'Terminated', 'Canceled')"
+    async for follow_up in client.list_workflows(
+        f"WorkflowType = '{names.FOLLOW_UP}' AND {unfinished}"
+    ):
+        if (execution := follow_ups.execution_of(follow_up.id)) in seen:
+            continue
+        seen.add(execution)
+        tree = await read_past_retention(client, follow_up.id)
+        if tree is not None and unclean(tree.ledger, root := tree.ledger.root):
             yield Listed(
                 id=root.owner,
                 delegation=root.target,

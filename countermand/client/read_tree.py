@@ -1,15 +1,16 @@
 """A run's tree as it stands: its history, with its follow-up's and its children's laid over."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from countermand.client import follow_ups
 from countermand.client.history import History
 from countermand.client.queries import executions
-from countermand.client.rpc import follow_up_id, is_gone
+from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import recovery
 from countermand.model.entry import Entry
 from countermand.model.errors import Unavailable
@@ -18,27 +19,57 @@ from countermand.model.messages import ChildSnapshot, Execution
 from countermand.model.outcome import unclean
 
 _AT_ONCE = 8
+WAS_RESET = "its run was reset"
+"""Why a follow-up is terminated whose work another execution of its run has taken over."""
 
 
 @dataclass
 class RunTree:
     ledger: Ledger
     history: History
+    """The run's own, or its follow-up's if the run is past retention."""
     executions: dict[str, str] = field(default_factory=dict)
     """Temporal's run id, for each workflow of the tree that was read."""
     outage: Unavailable | None = None
     """Set if any of their histories left out something that the store may yet give."""
 
+    is_past_retention: bool = False
+
     @property
     def closed(self) -> bool:
-        return self.history.closed_at is not None
+        return self.is_past_retention or self.history.closed_at is not None
 
     @property
     def execution(self) -> Execution:
-        return Execution(run=self.history.run, execution=self.executions[self.history.run])
+        run = self.ledger.root.owner if self.is_past_retention else self.history.run
+        return Execution(run=run, execution=self.executions[run])
+
+
+async def read_run(client: Client, run: str, first: str) -> RunTree | None:
+    """The run whose first execution is `first`, whether or not it is past retention.
+
+    None if Temporal has neither the run nor a follow-up of it.
+    """
+
+    def is_it(tree: RunTree) -> bool:
+        if not tree.is_past_retention:
+            return tree.history.first_execution == first
+        root = tree.ledger.root  # Under 0.2.0, a follow-up was not told the first execution.
+        return first in (root.execution, tree.execution.execution, root.key.removesuffix(".0"))
+
+    return await _find(client, run, first, is_it)
+
+
+async def read_child(client: Client, child: Entry) -> RunTree | None:
+    """None if it never started, or Temporal has neither it nor a follow-up of it."""
+    assert child.run_id is not None
+    return await _find(
+        client, child.run_id, child.execution, lambda tree: tree.ledger.root.key == child.key
+    )
 
 
 async def read_tree(client: Client, run: str, execution: str | None = None) -> RunTree:
+    """That of an execution which Temporal has: by default, the latest."""
     history = await History(client, run, execution).read()
     assert history.execution is not None
     tree = RunTree(history.ledger, history, {run: history.execution}, history.outage)
@@ -48,6 +79,20 @@ async def read_tree(client: Client, run: str, execution: str | None = None) -> R
         follow_up = History(client, await follow_up_id(client, run, history.execution))
         tree.ledger = await read_follow_up(follow_up) or tree.ledger
         tree.outage = tree.outage or follow_up.outage
+    return await _with_children(client, tree)
+
+
+async def read_past_retention(client: Client, follow_up: str) -> RunTree | None:
+    """The tree of a run, from its follow-up alone."""
+    history = History(client, follow_up)
+    if (ledger := await read_follow_up(history)) is None or history.termination == WAS_RESET:
+        return None
+    executions = {ledger.root.owner: follow_ups.execution_of(follow_up)}
+    tree = RunTree(ledger, history, executions, history.outage, is_past_retention=True)
+    return await _with_children(client, tree)
+
+
+async def _with_children(client: Client, tree: RunTree) -> RunTree:
     children = recovery.unsettled_children(tree.ledger)
     for start in range(0, len(children), _AT_ONCE):
         some = children[start : start + _AT_ONCE]
@@ -81,18 +126,27 @@ async def read_follow_up(follow_up: History) -> Ledger | None:
         raise
 
 
-async def read_child(client: Client, child: Entry) -> RunTree | None:
-    """None if it never started, or Temporal no longer has it."""
-    assert child.run_id is not None
-    async for execution in _candidates(client, child.run_id, child.execution):
+async def _find(
+    client: Client, run: str, first: str | None, is_it: Callable[[RunTree], bool]
+) -> RunTree | None:
+    async for execution in _candidates(client, run, first):
         try:
-            below = await read_tree(client, child.run_id, execution)
+            if is_it(tree := await read_tree(client, run, execution)):
+                return tree
         except RPCError as error:
-            if is_gone(error):
-                return None
-            raise
-        if below.ledger.root.key == child.key:
-            return below
+            if not is_gone(error):
+                raise
+            if execution is None:
+                break
+    # A child that is only just starting is not worth a listing.
+    for search in (follow_ups.indexed, follow_ups.listed)[: 2 if first else 1]:
+        for id in await search(client, run):
+            kept = await describe(client, run, follow_ups.execution_of(id))
+            found = await (
+                read_tree(client, run, kept.run_id) if kept else read_past_retention(client, id)
+            )
+            if found is not None and is_it(found):
+                return found
     return None
 
 
@@ -101,8 +155,7 @@ async def _candidates(client: Client, run: str, known: str | None) -> AsyncItera
     yield None
     if known is not None:
         yield known
-        return
-    # Its parent closed before it had heard that the child had started.
+    # Its parent closed before it heard of the start, or the first execution is past retention.
     listed = [each async for each in executions(client, run)]
     for each in sorted(listed, key=lambda each: each.start_time, reverse=True):
         yield each.run_id

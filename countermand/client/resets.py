@@ -7,7 +7,7 @@ from temporalio.service import RPCError
 
 from countermand.client.history import History
 from countermand.client.queries import executions
-from countermand.client.read_tree import RunTree, read_child, read_tree
+from countermand.client.read_tree import WAS_RESET, RunTree, read_child, read_tree
 from countermand.client.rpc import describe, follow_up_id, until_closed
 from countermand.model import resets, winddown
 from countermand.model.ledger import Ledger
@@ -40,7 +40,7 @@ async def read_cut_off(client: Client, history: History) -> Handover:
     follow_up = await describe(client, await follow_up_id(client, run, execution))
     if follow_up is not None and follow_up.close_time is None:
         with contextlib.suppress(RPCError):
-            await client.get_workflow_handle(follow_up.id).terminate("its run was reset")
+            await client.get_workflow_handle(follow_up.id).terminate(WAS_RESET)
     old = await read_tree(client, run, execution)
     await complete(client, old.history, old.ledger)
     await _open_children(client, old)

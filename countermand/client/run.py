@@ -18,14 +18,16 @@ from countermand.client import (
     cancels,
     continued,
     delays,
+    earlier_runs,
     event_stream,
+    follow_ups,
     repairs,
     stranded,
 )
 from countermand.client.artifacts import Saved
 from countermand.client.audit import Audit, audit
 from countermand.client.connection import Connection
-from countermand.client.read_tree import read_tree
+from countermand.client.read_tree import RunTree, read_tree
 from countermand.client.rpc import is_gone, translated, until_closed
 from countermand.model import names
 from countermand.model.errors import Lost, TooLate, UnknownRun, UsageError, clip
@@ -75,11 +77,15 @@ class Run:
                 return await cancels.cancel_child(self._temporal, self.id, child, request)
             if before_start and await cancels.withdraw(self._client, self.id, request):
                 return Receipt(answer="accepted")
-            return await cancels.cancel(self._temporal, await self._describe(), request)
+            if isinstance(run := await self._find(), RunTree):
+                return Receipt(answer=cancels.standing_when_settled(run.ledger))
+            return await cancels.cancel(self._temporal, run, request)
 
     async def forecast(self, child: str | None = None) -> Forecast:
         """What a cancel would stop, undo and leave now. Nothing is sent."""
         with translated(self._temporal, self.id):
+            if isinstance(run := await self._find(), RunTree):
+                return Forecast(answer=cancels.standing_when_settled(run.ledger))
             ledger = (await read_tree(self._temporal, self.id)).ledger
             if child is not None:
                 return forecast(ledger, *cancels.child_standing(ledger, child))
@@ -95,39 +101,35 @@ class Run:
     async def outcome(self) -> Outcome:
         """Wait for the run to settle. A canceled or a failed run is an Outcome, not an error."""
         with translated(self._temporal, self.id):
-            run = await self._describe()
-            if run.close_time is None and not _has_outcome(run):
+            run = await self._find()
+            if not (isinstance(run, RunTree) or run.close_time or _has_outcome(run)):
                 await until_closed(self._handle)
-                run = await self._describe()
-            return await self._so_far(run)
+                run = await self._find()
+            return await self._outcome_of(run)
 
     async def show(self) -> Outcome:
         """The Outcome so far. Once the run has settled, it includes all that was mended since."""
-        try:
-            with translated(self._temporal, self.id):
-                return await self._so_far(await self._describe())
-        except UnknownRun:
-            with translated(self._temporal, self.id):
-                left = await repairs.past_retention(self._temporal, self.id)
-            if left is None:
-                raise
-            return outcome_of(left[0])
+        with translated(self._temporal, self.id):
+            return await self._outcome_of(await self._find())
 
     async def events(self, offset: str | None = None) -> AsyncGenerator[Event, None]:
         """All that happens in the run's tree, from its start or from after `offset`."""
         if offset == event_stream.END:
             return
         with translated(self._temporal, self.id):
-            run = await self._describe()
-            if run.workflow_type != names.WITHDRAWN:
+            run = await self._find()
+            if not isinstance(run, RunTree) and run.workflow_type != names.WITHDRAWN:
                 first = await continued.earliest(self._temporal, run)
                 events = event_stream.EventStream(self._temporal, offset).events(self.id, first)
                 async with contextlib.aclosing(events):
                     async for event in events:
                         yield event
-                run = await self._describe()
-            outcome = await self._so_far(run)
-        time = (run.close_time or run.start_time).timestamp()
+                run = await self._find()
+            outcome = await self._outcome_of(run)
+        if isinstance(run, RunTree):
+            time = run.ledger.root.settled_at or 0
+        else:
+            time = (run.close_time or run.start_time).timestamp()
         yield Event(
             type="outcome", offset=event_stream.END, time=time, state=outcome.state, outcome=outcome
         )
@@ -211,6 +213,25 @@ class Run:
 
     async def _describe(self) -> WorkflowExecutionDescription:
         return await self._handle.describe()
+
+    async def _find(self) -> WorkflowExecutionDescription | RunTree:
+        """The latest run with this id. Of one that is past retention, only the tree is left."""
+        try:
+            return await self._describe()
+        except RPCError as error:
+            if is_gone(error) and (left := await earlier_runs.latest(self._temporal, self.id)):
+                return left
+            raise
+
+    async def _outcome_of(self, run: WorkflowExecutionDescription | RunTree) -> Outcome:
+        if isinstance(run, RunTree):
+            outcome, execution = outcome_of(run.ledger), run.execution.execution
+            ids = await follow_ups.listed(self._temporal, self.id)
+        else:
+            outcome, execution = await self._so_far(run), run.run_id
+            ids = await follow_ups.indexed(self._temporal, self.id)
+        earlier = await earlier_runs.in_debt(self._temporal, self.id, execution, ids)
+        return earlier_runs.add_to(outcome, earlier)
 
     async def _so_far(self, run: WorkflowExecutionDescription) -> Outcome:
         settled, memo = None, run.raw_info.memo.fields

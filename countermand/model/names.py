@@ -104,6 +104,7 @@ CATALOG = "countermand.catalog"
 SUPERSEDE = "countermand.supersede"
 WITHDRAWN = "countermand.withdrawn"
 FOLLOW_UP = "countermand.follow-up"
+FOLLOW_UP_INDEX = "countermand.follow-ups"
 SWEEP = "countermand.sweep"
 STOP_STRANDED = "countermand.stop-stranded"
 WEBHOOK = "countermand.webhook"
@@ -183,6 +184,16 @@ def follow_up_id(run: str, execution: str) -> str:
 def long_follow_up_id(run: str, execution: str) -> str:
     """What 0.1.0 called a follow-up. It differs from `follow_up_id` only if it does not fit."""
     return f"{FOLLOW_UP}/{run}/{execution}"
+
+
+def follow_up_index_id(run: str) -> str:
+    """It is the same whether `run` is whole, or shortened as in a follow-up's id."""
+    return follow_up_id(run, "").replace(FOLLOW_UP, FOLLOW_UP_INDEX, 1).removesuffix("/")
+
+
+def follow_up_index_queue(task_queue: str) -> str:
+    """No worker polls it."""
+    return fitted(f"{FOLLOW_UP_INDEX}/{task_queue}")
 
 
 def feed_id(task_queue: str) -> str:

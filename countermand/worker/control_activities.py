@@ -12,7 +12,7 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.client import child_workflows, orphans, repairs, resets, stranded
+from countermand.client import child_workflows, follow_ups, orphans, repairs, resets, stranded
 from countermand.client.attempts import find_pending, was_unseen
 from countermand.client.client import file_claim
 from countermand.client.history import History
@@ -98,6 +98,7 @@ class ControlActivities:
         """A run's ledger, once it has closed and so can no longer act on it."""
         client, run = activity.client(), Execution.model_validate(execution)
         with heartbeats():
+            await follow_ups.add(client, activity.info().workflow_id or "", self._task_queue)
             await until_closed(client.get_workflow_handle(run.run, run_id=run.execution))
             if await resets.was_reset(client, run.run, run.execution):
                 raise ApplicationError("the run was reset, and carries on", non_retryable=True)
@@ -171,6 +172,7 @@ class ControlActivities:
                 except RPCError as error:
                     _warn("an orphan got no follow-up", run.id, error)
                     failure = failure if error.status == RPCStatusCode.INVALID_ARGUMENT else error
+            await follow_ups.tidy(client, self._task_queue)
         if failure is not None:
             raise failure
         return found

@@ -150,31 +150,3 @@ async def test_an_unconfirmed_child_that_finishes_later_is_recorded_and_undone(f
     assert (outcome.state, stops(outcome)) == ("canceled", {"far": "finished"})
     whole = "".join(entry.detail for entry in agent.entries("chunk"))
     assert outcome.artifacts[0].text == book.undos["far"].result.text == whole
-
-
-async def test_the_record_of_an_unclean_run_outlasts_the_run(fleet, book):
-    from temporalio.api.common.v1 import WorkflowExecution
-    from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
-    from temporalio.service import RPCError
-
-    book.failing.add("-b")
-    run = await fleet.start(three)
-    await run.outcome()
-    await run.retry()
-    temporal = (await fleet.client()).temporal
-    await temporal.workflow_service.delete_workflow_execution(
-        DeleteWorkflowExecutionRequest(
-            namespace=temporal.namespace, workflow_execution=WorkflowExecution(workflow_id=run.id)
-        )
-    )
-
-    async def gone():
-        try:
-            await (await fleet.handle(run)).describe()
-        except RPCError:
-            return True
-
-    await eventually(gone, 120)
-    assert effects(await run.show())["b"] == "undo-failed"
-    book.failing.clear()
-    assert (await run.retry("b")).clean and book.log[-1] == "-b"

@@ -1,0 +1,58 @@
+"""An id can be used again. The runs that had it before are in its Outcome until they are clean."""
+
+from temporalio.client import Client
+
+from countermand.client import follow_ups, resets
+from countermand.client.read_tree import RunTree, read_past_retention, read_tree
+from countermand.client.rpc import describe
+from countermand.model.outcome import Child, Outcome, outcome_of, unclean
+
+_NAME = "earlier-run"
+
+
+async def trees(client: Client, run: str, ids: list[str]) -> list[RunTree]:
+    """The run of each of these follow-ups, the latest first, but for those that a reset ended."""
+
+    async def read(follow_up: str) -> RunTree | None:
+        execution = follow_ups.execution_of(follow_up)
+        if await describe(client, run, execution) is None:
+            return await read_past_retention(client, follow_up)
+        if await resets.was_reset(client, run, execution):
+            return None
+        return await read_tree(client, run, execution)
+
+    found = [tree for id in ids if (tree := await read(id))]
+    return sorted(found, key=lambda tree: tree.ledger.root.settled_at or 0, reverse=True)
+
+
+async def latest(client: Client, run: str) -> RunTree | None:
+    """For an id of which Temporal has no run: the last that had a follow-up."""
+    return next(iter(await trees(client, run, await follow_ups.listed(client, run))), None)
+
+
+async def in_debt(client: Client, run: str, but: str, ids: list[str]) -> dict[str, RunTree]:
+    """By the names that an Outcome gives them, the unclean runs other than the execution `but`."""
+    others = [id for id in ids if follow_ups.execution_of(id) != but]
+    found = [t for t in await trees(client, run, others) if unclean(t.ledger, t.ledger.root)]
+    return {f"{_NAME}-{n}" if n > 1 else _NAME: tree for n, tree in enumerate(found[::-1], 1)}
+
+
+def add_to(outcome: Outcome, earlier: dict[str, RunTree]) -> Outcome:
+    for name, tree in earlier.items():
+        old = outcome_of(tree.ledger)
+        outcome.children.append(
+            Child(
+                name=name,
+                kind="delegation",
+                task_id=None,
+                state=old.state,
+                stop=None,
+                detail=f"a run of {old.delegation} had this id before, and is not clean",
+                clean=False,
+                steps=old.steps,
+                children=old.children,
+                reason=old.reason,
+            )
+        )
+        outcome.clean = outcome.clean and False
+    return outcome
