@@ -2,24 +2,22 @@
 
 import asyncio
 import contextlib
-import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TypeVar
 
-from pydantic import SecretStr
-
 from countermand.adapters import Adapter, NoEvidence, NotStarted, Request, Task
 from countermand.agents.base import Reports
-from countermand.agents.concurrency import Emit, relay
+from countermand.agents.concurrency import Emit, fault, relay, unreachable
 from countermand.agents.errors import AgentError
 from countermand.agents.following import LAG_SECONDS, Follower
 from countermand.agents.remote import Piece, Remote, Update, within
-from countermand.agents.settings import AdapterSettings
+from countermand.agents.secrets.scrubber import Scrubber
+from countermand.agents.settings import AdapterSettings, add_settings
 from countermand.agents.stopping import Stopper
 from countermand.agents.user_credentials import NoCredentials
 from countermand.model.calls import ENDED, Call, Report
-from countermand.model.errors import clip, describe
+from countermand.model.errors import clip
 from countermand.model.values import Part, Spend
 
 T = TypeVar("T")
@@ -33,10 +31,13 @@ _BUGS = (TypeError, ValueError, LookupError, AttributeError, NameError, Assertio
 class AdapterAgent:
     """Implements `Agent`."""
 
-    def __init__(self, adapter: Adapter, settings: AdapterSettings) -> None:
+    def __init__(
+        self, adapter: Adapter, settings: AdapterSettings, scrub: Scrubber | None = None
+    ) -> None:
         self.protocol = adapter.kind
         self._local = adapter.local
-        self._remote = AdapterCalls(adapter, settings)
+        self._remote = AdapterCalls(adapter, settings, scrub)
+        self.scrubber = self._remote.scrubber
 
     async def prepare(self) -> Report | None:
         return None
@@ -50,10 +51,13 @@ class AdapterAgent:
                 emit(Report(held=True, local=True))
             return await Follower(self._remote, call, emit, self._local).start()
 
-        return relay(work, _fault)
+        return relay(work, fault, self.scrubber)
 
     def watch(self, call: Call) -> Reports:
-        return relay(lambda emit: Follower(self._remote, call, emit, self._local).watch(), _fault)
+        async def work(emit: Emit) -> None:
+            await Follower(self._remote, call, emit, self._local).watch()
+
+        return relay(work, fault, self.scrubber)
 
     def answer(self, call: Call) -> Reports:
         async def work(emit: Emit) -> None:
@@ -61,20 +65,16 @@ class AdapterAgent:
                 return await Follower(self._remote, call, emit).answer()
             return await self._remote.answer(call)
 
-        return relay(work, _fault)
+        return relay(work, fault, self.scrubber)
 
     def stop(self, call: Call) -> Reports:
-        return relay(
-            lambda emit: Stopper(self._remote, call, emit).stop(),
-            lambda error: Report(obstacle=f"unreachable: {describe(error)}"),
-        )
+        async def work(emit: Emit) -> None:
+            await Stopper(self._remote, call, emit).stop()
+
+        return relay(work, unreachable, self.scrubber)
 
     async def aclose(self) -> None:
         await self._remote.aclose()
-
-
-def _fault(error: Exception) -> Report:
-    return Report(fault=str(error) if isinstance(error, AgentError) else describe(error))
 
 
 class AdapterCalls(Remote):
@@ -84,12 +84,16 @@ class AdapterCalls(Remote):
     answers_in_place = True
     broken_for = LAG_SECONDS
 
-    def __init__(self, adapter: Adapter, settings: AdapterSettings) -> None:
+    def __init__(
+        self, adapter: Adapter, settings: AdapterSettings, scrub: Scrubber | None = None
+    ) -> None:
         super().__init__(settings)
         self._adapter, adapter._get_credentials = adapter, settings.user.get
         self._loop: asyncio.AbstractEventLoop | None = None
         self.streams, self.can_kill = self.has("stream"), self.has("kill")
-        self._secrets = [*filter(None, (_secret(*field) for field in adapter.settings))]
+        self.scrubber = Scrubber((), settings.user.scrubber) if scrub is None else scrub
+        if scrub is None:
+            add_settings(self.scrubber, "", adapter.settings)
 
     def has(self, method: str) -> bool:
         return getattr(type(self._adapter), method) is not getattr(Adapter, method)
@@ -166,9 +170,8 @@ class AdapterCalls(Remote):
         return await (within(self.settings.timeout, result, what) if timed else result)
 
     def _error(self, name: str, error: BaseException) -> AgentError:
-        said = str(error) if isinstance(error, NotStarted | NoEvidence) else describe(error)
-        for secret in (*self._secrets, *self.settings.user.secrets):
-            said = said.replace(secret, "[secret]")
+        scrub, is_worded = self.scrubber, isinstance(error, NotStarted | NoEvidence)
+        said = scrub.diagnostic(str(error)) if is_worded else scrub.describe(error)
         if isinstance(error, NotStarted) and name in ("start", "answer"):
             return AgentError("rejected", said, retry_in=error.retry_after)
         if isinstance(error, NoEvidence):
@@ -180,7 +183,7 @@ class AdapterCalls(Remote):
     def _id(self, name: str, id: object) -> str:
         if isinstance(id, str) and 0 < len(id) <= _LONGEST_ID and id.isprintable():
             return id
-        gave = f"{self._adapter.kind}.{name} gave {clip(repr(id), 60)}"
+        gave = f"{self._adapter.kind}.{name} gave {clip(self.scrubber.diagnostic(repr(id)), 60)}"
         raise AgentError("internal error", f"{gave}, and not a task's id as text")
 
     def _update(self, name: str, task_id: str, task: object) -> Update:
@@ -189,26 +192,20 @@ class AdapterCalls(Remote):
             raise AgentError("broken reply", f"{gave}, and not a valid Task")
         parts = [Part(text=task.text.encode(errors="replace").decode())] if task.text else []
         parts += [Part(data=task.data)] * (task.data is not None) + task.parts
+        mask = self.scrubber.text  # Before anything is cut. The reports see to the output.
         spend = Spend(usd=task.usd, tokens=task.tokens)
         return Update(
             "task",
             task_id,
             state=task.state,
             stamp=task.detail or "",
-            note=task.detail and clip(task.detail),
+            note=task.detail and clip(mask(task.detail)),
             pieces=[Piece("result", "result", parts)] if parts else [],
-            choices=[clip(choice) for choice in task.choices],
+            choices=[clip(mask(choice)) for choice in task.choices],
             usage=spend if spend != Spend() else None,
-            unclean=task.unclean and clip(task.unclean),
+            unclean=task.unclean and clip(mask(task.unclean)),
             killed=task.killed,
         )
-
-
-def _secret(name: str, value: object) -> str | None:
-    """A setting that is a SecretStr, or that names the variable which holds a secret."""
-    if isinstance(value, SecretStr):
-        return value.get_secret_value()
-    return os.environ.get(value) if isinstance(value, str) and name.endswith("_env") else None
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Call, Report
 
 Reports = AsyncGenerator[Report, None]
@@ -18,6 +19,8 @@ class Agent(Protocol):
 
     protocol: str
     """The child's `kind` in the Outcome."""
+    scrubber: Scrubber
+    """Knows the agent's secrets. No report has one in it."""
 
     async def prepare(self) -> Report | None:
         """Do what must precede a send and starts no work, such as reading the card.

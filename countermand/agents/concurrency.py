@@ -6,22 +6,37 @@ from contextlib import suppress
 from typing import Any
 
 from countermand.agents.base import Reports
+from countermand.agents.errors import AgentError
+from countermand.agents.secrets.reports import scrubbed
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Report
 
 Emit = Callable[[Report], None]
+Work = Callable[[Emit], Coroutine[Any, Any, None]]
 
 
-async def relay(
-    work: Callable[[Emit], Coroutine[Any, Any, None]], failed: Callable[[Exception], Report]
-) -> Reports:
-    """What `work` emits. Closing the generator cancels it."""
+def relay(work: Work, failed: Callable[[str], Report], scrub: Scrubber) -> Reports:
+    """What `work` emits, with no secret in it. Closing the generator cancels it."""
+    return scrubbed(_emitted(work, failed, scrub), scrub)
+
+
+def fault(why: str) -> Report:
+    return Report(fault=why)
+
+
+def unreachable(why: str) -> Report:
+    return Report(obstacle=f"unreachable: {why}")
+
+
+async def _emitted(work: Work, failed: Callable[[str], Report], scrub: Scrubber) -> Reports:
     reports: asyncio.Queue[Report | None] = asyncio.Queue()
 
     async def run() -> None:
         try:
             await work(reports.put_nowait)
         except Exception as error:
-            reports.put_nowait(failed(error))
+            why = str(error) if isinstance(error, AgentError) else scrub.describe(error)
+            reports.put_nowait(failed(why))
         finally:
             reports.put_nowait(None)
 

@@ -7,6 +7,7 @@ from urllib.parse import parse_qs
 
 from pydantic import AfterValidator, Field
 
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.errors import ConfigError
 from countermand.model.urls import http_url
 
@@ -48,6 +49,16 @@ def headers_from(headers: dict[str, str], token_env: str | None) -> dict[str, st
     if token_env:
         filled["Authorization"] = "Bearer " + secret("token_env", token_env)
     return filled
+
+
+def add_headers(scrub: Scrubber, headers: dict[str, str], *tokens: str | None) -> None:
+    """Have it mask the secrets among `headers`, and the variables called `tokens`."""
+    scrub.add(os.environ.get(name, "") for name in tokens if name)
+    for header, value in headers.items():
+        if not (named := NAMES_A_VARIABLE.findall(value)):
+            scrub.add_variables({header: value}, written=True)
+        for name in named:
+            scrub.add_variables(dict.fromkeys((header, name), os.environ.get(name)))
 
 
 def secret(key: str, variable: str) -> str:

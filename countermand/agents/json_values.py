@@ -1,13 +1,11 @@
-"""Reads JSON from an agent, which may have any shape and may repeat a secret."""
+"""Reads JSON from an agent, which may have any shape."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 Json = dict[str, Any]
 
 _DEEPEST = 32
-_SHORTEST_SECRET = 8
 
 
 def fields(value: object) -> Json:
@@ -24,27 +22,16 @@ def string(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
-class Scrubber:
-    """Makes what an agent says fit to store: no secrets, and nothing that JSON cannot carry."""
-
-    def __init__(self, secrets: Iterable[str]) -> None:
-        long_enough = (secret for secret in secrets if len(secret) >= _SHORTEST_SECRET)
-        self._secrets = sorted(long_enough, key=len, reverse=True)
-
-    def text(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[secret]")
-        return text.encode(errors="replace").decode()
-
-    def value(self, value: Any, depth: int = 0) -> Any:
-        if isinstance(value, str):
-            return self.text(value)
-        if isinstance(value, float) and not math.isfinite(value):
-            return None
-        if isinstance(value, dict | list) and depth >= _DEEPEST:
-            return "[nested too deeply]"
-        if isinstance(value, dict):
-            return {self.text(key): self.value(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.value(item, depth + 1) for item in value]
-        return value
+def storable(value: Any, depth: int = 0) -> Any:
+    """`value`, less what JSON cannot carry."""
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict | list) and depth >= _DEEPEST:
+        return "[nested too deeply]"
+    if isinstance(value, dict):
+        return {storable(key): storable(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [storable(item, depth + 1) for item in value]
+    return value

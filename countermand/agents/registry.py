@@ -12,7 +12,8 @@ from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.base import Agent
 from countermand.agents.mcp.settings import MCPSettings
-from countermand.agents.settings import AdapterSettings
+from countermand.agents.secrets.scrubber import Scrubber, of_this_process
+from countermand.agents.settings import AdapterSettings, add_settings
 from countermand.model.errors import ConfigError, describe
 
 AgentSettings = A2ASettings | ACPSettings | MCPSettings | AdapterSettings
@@ -22,6 +23,12 @@ ENTRY_POINT = "countermand.adapters"
 
 def make_agent(name: str, settings: AgentSettings, adapters: Iterable[type[Adapter]] = ()) -> Agent:
     """It does no I/O. Raises ConfigError if the entry does not suit its adapter."""
+    agent = _made(name, settings, adapters)
+    of_this_process.include(agent.scrubber)
+    return agent
+
+
+def _made(name: str, settings: AgentSettings, adapters: Iterable[type[Adapter]]) -> Agent:
     if isinstance(settings, A2ASettings):
         from countermand.agents.a2a.agent import A2AAgent
 
@@ -36,7 +43,7 @@ def make_agent(name: str, settings: AgentSettings, adapters: Iterable[type[Adapt
         settings.check_extra()
         from countermand.agents.mcp.adapter import MCPAdapter
 
-        return AdapterAgent(MCPAdapter(settings), settings.for_adapter())
+        return AdapterAgent(MCPAdapter(settings), settings.for_adapter(), settings.scrubber())
     return AdapterAgent(make_adapter(_find(settings.kind, adapters), settings), settings)
 
 
@@ -49,12 +56,14 @@ def make_adapter(kind: type[Adapter], settings: AdapterSettings) -> Adapter:
     for method in ("start", "read", "cancel"):
         if not inspect.iscoroutinefunction(inspect.unwrap(getattr(kind, method))):
             raise ConfigError(f"{kind.__name__}.{method} must be `async def`")
+    add_settings(scrub := Scrubber(), "", settings.options)
     try:
-        return kind(model.model_validate(settings.options))
+        add_settings(scrub, "", checked := model.model_validate(settings.options))
+        return kind(checked)
     except ValidationError as error:
-        raise ConfigError(f"{settings.kind}: {describe(error)}") from None
+        raise ConfigError(f"{settings.kind}: {scrub.describe(error)}") from None
     except Exception as error:
-        raise ConfigError(f"cannot make a {kind.__name__}: {describe(error)}") from None
+        raise ConfigError(f"cannot make a {kind.__name__}: {scrub.describe(error)}") from None
 
 
 def _find(kind: str, adapters: Iterable[type[Adapter]]) -> type[Adapter]:

@@ -1,9 +1,12 @@
 """The config that A2A agents and adapters share, and the entry of an adapter's agent."""
 
+import os
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SecretBytes, SecretStr
 
+from countermand.agents.secrets import variables
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.user_credentials import CredentialSettings
 from countermand.model.durations import Seconds
 from countermand.model.limits import SOURCE_BYTES
@@ -32,3 +35,21 @@ class AdapterSettings(RemoteSettings):
 
     def check(self) -> None:
         pass
+
+
+def add_settings(scrub: Scrubber, name: str, value: object) -> None:
+    """Have it mask the secrets in an adapter's own settings, at any depth."""
+    if isinstance(value, BaseModel | dict):
+        for key, inner in dict(value).items():
+            add_settings(scrub, str(key), inner)
+    elif isinstance(value, list | tuple | set):
+        for inner in value:
+            add_settings(scrub, name, inner)
+    elif isinstance(value, SecretStr):
+        scrub.add([value.get_secret_value()])
+    elif isinstance(value, SecretBytes):
+        scrub.add([value.get_secret_value().decode(errors="replace")])
+    elif isinstance(value, str) and name.endswith("_env"):
+        scrub.add_variables(dict.fromkeys((name[:-4], value), os.environ.get(value)))
+    elif value is not None:
+        scrub.add(variables.secrets_in(name, str(value)))

@@ -5,13 +5,13 @@ import copy
 import functools
 import inspect
 import re
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, PrivateAttr
 
 from countermand.agents.named_code import import_named
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.errors import ConfigError, CountermandError
 from countermand.model.values import Identity
 
@@ -31,13 +31,9 @@ class UserCredentials:
         self._provider = provider
         self._identity = identity
         self._agent = agent
-        self._secrets: deque[str] = deque(maxlen=_REMEMBERED)
+        self.scrubber = Scrubber(latest=_REMEMBERED)
+        """Knows those that were given of late, which an agent may echo."""
         self._loop = asyncio.get_running_loop() if provider else None
-
-    @property
-    def secrets(self) -> list[str]:
-        """Those given of late, which an agent may echo. `Bearer` and the like are not secret."""
-        return list(self._secrets)
 
     async def get(self) -> dict[str, str]:
         """By header or by variable. From any thread, it asks the provider on the worker's loop."""
@@ -59,8 +55,7 @@ class UserCredentials:
             raise self._refusal(f"raised {type(error).__name__}") from None
         if not (isinstance(given, Mapping) and given and all(map(_is_sendable, given.items()))):
             raise self._refusal("did not give a dict of names, each with one line of ASCII")
-        values = (value.split()[-1] for value in given.values())
-        self._secrets.extend([value for value in values if value not in self._secrets])
+        self.scrubber.add_variables(given)
         return {name: value.strip() for name, value in given.items()}
 
     def _refusal(self, what: str) -> NoCredentials:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from temporalio import activity
 from temporalio.service import RPCError
 
 from countermand.agents.base import Agent
+from countermand.agents.secrets.scrubber import of_this_process
 from countermand.model import winddown
 from countermand.model.calls import ENDED, Report
 from countermand.model.errors import ConfigError, describe
@@ -188,10 +190,12 @@ class AgentBatch:
             progress.in_flight = job.action != "watch"
             await self._relay(progress, agent)
         except Exception as error:
+            scrub = agent.scrubber if agent else of_this_process
             if not isinstance(error, ConfigError):
-                logger.exception("an adapter failed")
+                trace = "".join(traceback.format_exception(error))
+                logger.error("an adapter failed: %s", scrub.diagnostic(trace))
             sent = job.action != "start" or progress.in_flight or progress.task_id
-            why = describe(error)
+            why = scrub.describe(error)
             self._put(
                 progress, agent, Report(fault=why) if sent else Report(state="unsent", detail=why)
             )
@@ -295,7 +299,8 @@ class AgentBatch:
                 async with asyncio.timeout(max(left, 1)):
                     await self._relay(progress, agent)
         except Exception as error:
-            self._put(progress, agent, Report(obstacle=f"unreachable: {describe(error)}"))
+            why = (agent.scrubber if agent else of_this_process).describe(error)
+            self._put(progress, agent, Report(obstacle=f"unreachable: {why}"))
 
     def _put(self, progress: _Progress, agent: Agent | None, report: Report) -> None:
         call = progress.job.call

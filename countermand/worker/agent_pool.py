@@ -4,11 +4,13 @@ So two users share no connection, cookie, session or process.
 """
 
 import asyncio
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from countermand.agents.base import Agent
+from countermand.agents.secrets.scrubber import of_this_process
 from countermand.model.errors import ConfigError
 from countermand.model.values import Identity
 from countermand.settings.config import Config
@@ -32,6 +34,10 @@ class AgentPool:
         self._make = make
         # All are made now, so that an entry which does not suit its adapter stops the worker.
         self._shared = {name: make(name, None) for name in config.agents}
+        # A worker does not use the gateway's keys, but it may share the gateway's variables.
+        jwt, keys = config.gateway.jwt, config.gateway.keys
+        named = [jwt.secret_env if jwt else None, *(key.token_env for key in keys)]
+        of_this_process.add(os.environ.get(name, "") for name in named if name)
         self._users: dict[tuple[object, ...], _OneUsers] = {}
         self._closing: set[asyncio.Task[None]] = set()
 

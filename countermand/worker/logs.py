@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+from functools import partial
 from typing import Any
 
 import structlog
@@ -18,12 +19,14 @@ from temporalio.runtime import (
     TelemetryFilter,
 )
 
+from countermand.agents.secrets.scrubber import Scrubber, of_the_environment
 from countermand.model.errors import UsageError
 from countermand.model.text import plain
 
 FORMAT_VARIABLE = "COUNTERMAND_LOG_FORMAT"
 METRICS_VARIABLE = "COUNTERMAND_METRICS"
 LEVEL_VARIABLE = "COUNTERMAND_LOG_LEVEL"
+_OURS = ("level", "timestamp", "run")
 
 
 def configure(json: bool = False, level: str = "info", metrics: str | None = None) -> None:
@@ -49,6 +52,7 @@ def configure(json: bool = False, level: str = "info", metrics: str | None = Non
             processors=[
                 structlog.stdlib.ProcessorFormatter.remove_processors_meta,
                 structlog.processors.format_exc_info,  # Never with locals, which may be secret.
+                partial(_mask_secrets, of_the_environment()),
                 *render,
             ],
         )
@@ -99,6 +103,16 @@ def _add_run(_: Any, __: str, event: EventDict) -> EventDict:
     context = extra.get("temporal_workflow") or extra.get("temporal_activity") or {}
     run = context.get("workflow_id") or (activity.in_activity() and activity.info().workflow_id)
     return {**({"run": run} if run else {}), **extra.get("fields", {}), **event}
+
+
+def _mask_secrets(scrub: Scrubber, _: Any, __: str, event: EventDict) -> EventDict:
+    """Anyone's code may log one: a step's, an adapter's or a library's."""
+
+    def masked(value: object) -> object:
+        said = value if isinstance(value, str) else repr(value)
+        return value if (shown := scrub.text(said)) == said else shown
+
+    return {key: value if key in _OURS else masked(value) for key, value in event.items()}
 
 
 def _escape_controls(_: Any, __: str, event: EventDict) -> EventDict:

@@ -23,8 +23,9 @@ from countermand.agents.acp.wire import Wire
 from countermand.agents.endings import ending
 from countermand.agents.errors import AgentError
 from countermand.agents.forms import Form
-from countermand.agents.json_values import Scrubber, fields, string
+from countermand.agents.json_values import fields, string
 from countermand.agents.output import Output
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.cli.run import _read_job
 from countermand.gateway.a2a.app import Gateway
 from countermand.gateway.a2a.server import serving

@@ -15,8 +15,9 @@ from countermand.agents.acp import output as acp_output
 from countermand.agents.acp.wire import Wire
 from countermand.agents.errors import AgentError
 from countermand.agents.following import ending
-from countermand.agents.json_values import Scrubber, fields
+from countermand.agents.json_values import fields
 from countermand.agents.output import Output
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Report
 from countermand.model.durations import seconds
 from countermand.model.messages import CancelRequest

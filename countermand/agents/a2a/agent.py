@@ -9,13 +9,12 @@ from countermand.agents.a2a.client import A2AClient
 from countermand.agents.a2a.dialects import Dialect
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.base import Reports
-from countermand.agents.concurrency import Emit, relay
+from countermand.agents.concurrency import Emit, fault, relay, unreachable
 from countermand.agents.endings import unsent
 from countermand.agents.errors import AgentError
 from countermand.agents.following import Follower
 from countermand.agents.stopping import Stopper, heading
 from countermand.model.calls import Call, Report
-from countermand.model.errors import describe
 
 _CARD_RETRY_SECONDS = 0.5
 
@@ -28,6 +27,7 @@ class A2AAgent:
     def __init__(self, name: str, settings: A2ASettings) -> None:
         self.name = name
         self.client = A2AClient(settings)
+        self.scrubber = self.client.scrubber
 
     async def prepare(self) -> Report | None:
         try:
@@ -47,19 +47,19 @@ class A2AAgent:
             else:
                 await (await self._follower(call, emit)).start()
 
-        return relay(work, _fault)
+        return relay(work, fault, self.scrubber)
 
     def watch(self, call: Call) -> Reports:
         async def work(emit: Emit) -> None:
             await (await self._follower(call, emit)).watch()
 
-        return relay(work, _fault)
+        return relay(work, fault, self.scrubber)
 
     def answer(self, call: Call) -> Reports:
         async def work(emit: Emit) -> None:
             await (await self._follower(call, emit)).answer()
 
-        return relay(work, _fault)
+        return relay(work, fault, self.scrubber)
 
     def stop(self, call: Call) -> Reports:
         async def work(emit: Emit) -> None:
@@ -74,7 +74,7 @@ class A2AAgent:
                 self.client, call, emit
             ).stop()
 
-        return relay(work, lambda error: Report(obstacle=f"unreachable: {describe(error)}"))
+        return relay(work, unreachable, self.scrubber)
 
     async def aclose(self) -> None:
         await self.client.aclose()
@@ -95,7 +95,3 @@ class A2AAgent:
                 raise found
             await asyncio.sleep(_CARD_RETRY_SECONDS)
         return (AgnoFollower if isinstance(found, Agno) else Follower)(self.client, call, emit)
-
-
-def _fault(error: Exception) -> Report:
-    return Report(fault=str(error) if isinstance(error, AgentError) else describe(error))

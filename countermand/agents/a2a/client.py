@@ -32,6 +32,7 @@ class A2AClient(Remote):
     def __init__(self, settings: A2ASettings) -> None:
         super().__init__(settings)
         self._http = Http(settings, self.backoff)
+        self.scrubber = self._http.scrubber
         self.buffered = False
         """A stream's events have come all at once, after a silence."""
         self._missing_since: dict[str, float] = {}

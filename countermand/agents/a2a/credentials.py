@@ -1,7 +1,6 @@
-"""Turns an agent's settings into what httpx needs, and keeps secrets out of what comes back."""
+"""Turns an agent's settings into what httpx needs, and back into what is secret."""
 
 import functools
-import re
 import ssl
 from collections.abc import Collection
 from pathlib import Path
@@ -63,25 +62,14 @@ def origin(url: httpx.URL | str) -> str:
     return f"{url.scheme}://{url.netloc.decode()}"
 
 
-def secrets_in(request: httpx.Request, public: Collection[str]) -> list[str]:
-    """The credentials that a request carried, whichever kind of auth put them there."""
-    headers = request.headers.items()
-    values = (
-        value for name, value in headers if name not in _PUBLIC_HEADERS and name not in public
-    )
-    return [value.split()[-1] for value in values if value.strip()]
+def added_to(request: httpx.Request, before: Collection[tuple[str, str]]) -> dict[str, str]:
+    """What the user's own `httpx.Auth` put in a request: headers, cookies or parameters."""
+    added = {name: value for name, value in fields_of(request) if (name, value) not in before}
+    # A signature may follow other words, and an agent may repeat it without them.
+    return {name: value.split()[-1] for name, value in added.items() if value.strip()}
 
 
-def scrub(text: str, secrets: list[str]) -> str:
-    """`text` less the secrets. It may be JSON, in which some servers escape punctuation."""
-    for secret in secrets:
-        text = _spellings(secret).sub("[secret]", text)
-    return text
-
-
-@functools.lru_cache(maxsize=64)
-def _spellings(secret: str) -> re.Pattern[str]:
-    def spelt(char: str) -> str:
-        return char if char.isalnum() else rf"(?:\\?{re.escape(char)}|\\u(?i:{ord(char):04x}))"
-
-    return re.compile("".join(map(spelt, secret)))
+def fields_of(request: httpx.Request) -> list[tuple[str, str]]:
+    headers = [pair for pair in request.headers.items() if pair[0] not in _PUBLIC_HEADERS]
+    cookies = (each.strip().partition("=") for each in request.headers.get("cookie", "").split(";"))
+    return [*headers, *request.url.params.items(), *((name, value) for name, _, value in cookies)]

@@ -17,13 +17,13 @@ from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.a2a.transport import FRESH, WRITTEN, Connections
 from countermand.agents.backoff import Backoff
 from countermand.agents.errors import AgentError
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.user_credentials import NoCredentials
 from countermand.model.errors import ConfigError
 
 _REDIRECTS = 5
+_SIGNATURES_KEPT = 32
 _ERROR_BYTES = 64 * 1024
-# A shorter secret is removed only from errors: in output it could match ordinary words.
-_DISTINCTIVE = 12
 
 
 @dataclass
@@ -62,8 +62,8 @@ class Http:
     def __init__(self, settings: A2ASettings, backoff: Backoff) -> None:
         self._settings = settings
         self._backoff = backoff
-        public = (*settings.public_headers, settings.session_header or "")
-        self._public = {name.lower() for name in public}
+        self._signed = Scrubber(latest=_SIGNATURES_KEPT)
+        self.scrubber = settings.scrubber(self._signed)
         self.session_header: str | None = None
         """The name of a header in the agent's replies that looks like a session's id."""
         self._trusted = _trusted_origins(settings)
@@ -95,8 +95,6 @@ class Http:
     async def documents(self, request: Request) -> AsyncGenerator[Any, None]:
         """Each event of a stream, or else the body. Agents answer with either, asked or not."""
         response = await self._open(request)
-        secrets = credentials.secrets_in(response.request, self._public)
-        distinctive = [secret for secret in secrets if len(secret) >= _DISTINCTIVE]
         assert isinstance(response.stream, httpx.AsyncByteStream)
         limit = self._settings.max_bytes if response.is_success else _ERROR_BYTES
         body = response.stream = _Limited(response.stream, limit)
@@ -111,7 +109,7 @@ class Http:
                     body.count = 0
                     if text.strip() not in ("", "[DONE]"):
                         what = "an event" if is_events else "the body"
-                        document = _parse(credentials.scrub(text, distinctive), what)
+                        document = _parse(text, what, self.scrubber)
                         self._backoff.served()
                         yield document
         except httpx.HTTPError as error:
@@ -120,7 +118,7 @@ class Http:
             if error.kind == "rate limited" or response.status_code == 503:
                 self._backoff.refused(error.retry_in)
             retry_in = self._backoff.remaining() if error.kind == "rate limited" else error.retry_in
-            detail = credentials.scrub(error.detail, secrets)
+            detail = self.scrubber.diagnostic(error.detail)
             raise type(error)(error.kind, detail, retry_in, error.in_doubt) from None
         finally:
             await response.aclose()
@@ -169,7 +167,9 @@ class Http:
                 extensions={FRESH: fresh, WRITTEN: written},
             )
             if client.auth is not None:
+                before = credentials.fields_of(built)
                 response = await client.send(built, stream=True)
+                self._signed.add_variables(credentials.added_to(response.request, before))
             else:
                 # Without an auth flow, all that the client would add is time.
                 response = await self._transport.handle_async_request(built)
@@ -240,9 +240,9 @@ def _is_compressed(response: httpx.Response) -> bool:
     return bool(response.headers.get("content-encoding", "identity").lower() != "identity")
 
 
-def _parse(text: str, what: str) -> Any:
+def _parse(text: str, what: str, scrub: Scrubber) -> Any:
     try:
-        document = json.loads(text, strict=False)
+        document = scrub.value(json.loads(text, strict=False), is_message=True)
     except (ValueError, RecursionError):
         found = "HTML, not JSON" if text.lstrip().startswith("<") else "truncated or not JSON"
         raise AgentError("broken reply", f"{what} is {found}") from None

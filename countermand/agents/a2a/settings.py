@@ -12,9 +12,12 @@ from countermand.agents.http_settings import (
     HeaderValue,
     Url,
     Variable,
+    add_headers,
     headers_from,
     secret,
 )
+from countermand.agents.secrets import variables
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.settings import RemoteSettings
 from countermand.model.errors import ConfigError
 
@@ -92,7 +95,13 @@ class A2ASettings(RemoteSettings):
     @property
     def has_credentials(self) -> bool:
         named = self.token_env or self.api_key_env or self.auth or self.cert_file
-        return bool(named or self.credentials) or self.headers != self.public_headers
+        written = any(variables.secrets_in(*header) for header in self.headers.items())
+        return bool(named or written or self.credentials) or self.headers != self.public_headers
+
+    def scrubber(self, *others: Scrubber) -> Scrubber:
+        scrub = Scrubber((), self.user.scrubber, *others)
+        add_headers(scrub, self.headers, self.token_env, self.api_key_env)
+        return scrub
 
     def secret_headers(self) -> dict[str, str]:
         """From the environment."""

@@ -11,6 +11,7 @@ from countermand.agents.acp.turn import KILL, OUTLIVED, Turn
 from countermand.agents.base import Reports
 from countermand.agents.processes import exit_records
 from countermand.agents.processes.exit_records import ExitRecord
+from countermand.agents.secrets.reports import scrubbed
 from countermand.agents.user_credentials import NoCredentials
 from countermand.model.calls import Call, Report, TaskState
 from countermand.model.errors import ConfigError, UsageError, clip
@@ -36,6 +37,7 @@ class ACPAgent:
     def __init__(self, name: str, settings: ACPSettings) -> None:
         self._name = name
         self._settings = settings
+        self.scrubber = settings.scrubber()
         self._turns: dict[str, Turn] = {}
         self._runs: dict[Turn, asyncio.Task[None]] = {}
         self._prune_at = 0.0
@@ -51,7 +53,16 @@ class ACPAgent:
                 await asyncio.to_thread(exit_records.prune)
         return None
 
-    async def start(self, call: Call) -> Reports:
+    def start(self, call: Call) -> Reports:
+        return scrubbed(self._start(call), self.scrubber)
+
+    def watch(self, call: Call) -> Reports:
+        return scrubbed(self._watch(call), self.scrubber)
+
+    def stop(self, call: Call) -> Reports:
+        return scrubbed(self._stop(call), self.scrubber)
+
+    async def _start(self, call: Call) -> Reports:
         try:
             turn = self._turn(call, await self._settings.user.get())
             first_time = turn.record.claim()
@@ -77,7 +88,7 @@ class ACPAgent:
                 go.set()
                 await self._release(turn)
 
-    async def watch(self, call: Call) -> Reports:
+    async def _watch(self, call: Call) -> Reports:
         """A session cannot be joined, so this ends what is left of it and says so."""
         if turn := self._turns.get(call.key):
             await self._release(turn)
@@ -106,7 +117,7 @@ class ACPAgent:
         else:
             yield Report(fault="the answer cannot be delivered: the agent's worker was lost")
 
-    async def stop(self, call: Call) -> Reports:
+    async def _stop(self, call: Call) -> Reports:
         stop_by = call.stop_by or time.time() + _DEFAULT_GRACE
         if turn := self._turns.get(call.key):
             turn.stop(call.reason, max(stop_by - time.time(), 0), call.trace)

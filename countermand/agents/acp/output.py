@@ -16,7 +16,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from countermand.agents.acp.content import to_part
-from countermand.agents.json_values import Json, Scrubber, fields, items, string
+from countermand.agents.json_values import Json, fields, items, string
+from countermand.agents.secrets.scrubber import Scrubber, TextStream
 from countermand.model.calls import Report
 from countermand.model.errors import clip
 from countermand.model.transcript import Chunk, Transcript
@@ -56,6 +57,9 @@ class Output:
         self._counts: Counter[str] = Counter()
         self._tools: dict[str, _Tool] = {}
         self._data: dict[str, list[Json]] = {}
+        # These texts come in chunks, and are kept as data, where the reports cannot join them.
+        self._terminal_texts: dict[str, TextStream] = {}
+        self._tool_texts: dict[str, TextStream] = {}
 
     def take(self, update: Json) -> None:
         """Take in one update. A kind that holds no output is passed over."""
@@ -71,8 +75,7 @@ class Output:
             case "tool_call" | "tool_call_update":
                 self.tool_call(update)
             case "tool_call_content_chunk":
-                tool = self._tools.setdefault(string(update.get("toolCallId")), _Tool())
-                self.tool_call(update | {"content": [*tool.content, update.get("content")]})
+                self._tool_chunk(update)
             case "terminal_output_chunk":
                 self._printed(terminal, update.get("data"), replace=False)
             case "terminal_update" if update.get("output"):
@@ -86,6 +89,16 @@ class Output:
                 if cost.get("currency") == "USD" and type(cost.get("amount")) in (int, float):
                     self._spent("usd", Decimal(str(round(cost["amount"], _USD_DIGITS))))
 
+    def finish(self) -> None:
+        """Give out what was held back in case a secret began with it."""
+        for terminal, stream in self._terminal_texts.items():
+            if rest := stream.flush():
+                self._show(terminal, rest, replace=False)
+        for id, stream in self._tool_texts.items():
+            if rest := stream.flush():
+                item = {"type": "content", "content": {"type": "text", "text": rest}}
+                self.tool_call({"toolCallId": id, "content": [*self._tools[id].content, item]})
+
     def take_total(self, ending: Json) -> None:
         """Take the token count that may come with a stop reason."""
         self._spent("tokens", fields(ending.get("usage")).get("totalTokens"))
@@ -98,6 +111,8 @@ class Output:
         tool.summary |= {key: update[key] for key in _TOOL_FIELDS if update.get(key) is not None}
         if update.get("content") is not None:
             tool.content = items(update["content"])
+            if update.get("sessionUpdate") in ("tool_call", "tool_call_update"):
+                self._tool_texts.pop(id, None)
         done = tool.summary.get("status") in ("completed", "failed")
         rest = [item for item in tool.content if item.get("type") != "diff"]
         self._set(self._name("tool", id), [*rest, dict(tool.summary)], done)
@@ -115,12 +130,25 @@ class Output:
                 self._names[kind, id] = "message"
         return self._names[kind, id]
 
+    def _tool_chunk(self, update: Json) -> None:
+        id, item = string(update.get("toolCallId")), fields(update.get("content"))
+        if text := string((block := fields(item.get("content"))).get("text")):
+            stream = self._tool_texts.setdefault(id, TextStream(self._scrub))
+            item = item | {"content": block | {"text": stream.feed(text)}}
+        content = self._tools.setdefault(id, _Tool()).content
+        self.tool_call(update | {"content": [*content, item or None]})
+
     def _printed(self, terminal: str, encoded: object, *, replace: bool) -> None:
         with suppress(ValueError):
-            text = self._scrub.text(base64.b64decode(string(encoded)).decode(errors="replace"))
-            name = self._name("terminal", terminal)
-            at = 0 if replace else self.transcript.end(name)
-            self._apply(Chunk(id=name, at=at, parts=[Part(data={"output": text})], replace=replace))
+            text = base64.b64decode(string(encoded)).decode(errors="replace")
+            if replace or terminal not in self._terminal_texts:
+                self._terminal_texts[terminal] = TextStream(self._scrub)
+            self._show(terminal, self._terminal_texts[terminal].feed(text), replace=replace)
+
+    def _show(self, terminal: str, text: str, *, replace: bool) -> None:
+        name = self._name("terminal", terminal)
+        at = 0 if replace else self.transcript.end(name)
+        self._apply(Chunk(id=name, at=at, parts=[Part(data={"output": text})], replace=replace))
 
     def _append(self, name: str, part: Part) -> None:
         self._apply(Chunk(id=name, at=self.transcript.end(name), parts=[part]))

@@ -19,7 +19,8 @@ from countermand.agents.acp.wire import (
     Wire,
 )
 from countermand.agents.forms import Form
-from countermand.agents.json_values import Json, Scrubber, fields, string
+from countermand.agents.json_values import Json, fields, string
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Report
 from countermand.model.errors import UsageError, clip
 from countermand.model.values import Part, Reason

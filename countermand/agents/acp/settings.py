@@ -5,6 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from countermand.agents.http_settings import add_headers
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.user_credentials import CredentialSettings
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
@@ -62,7 +64,7 @@ class ACPSettings(CredentialSettings):
     env: dict[_Name, _Text | None] = Field(default_factory=dict)
     """Variables to set. Null withholds `PATH` or `HOME`."""
     pass_env: list[_Name] = Field(default_factory=list)
-    """Variables to copy from the worker. Their values are treated as secrets."""
+    """Variables to copy from the worker."""
     auth_method: _Text | None = None
     """How to authenticate. By default, with an API key, and only if the agent asks."""
     mcp_servers: dict[str, MCPServer] = Field(default_factory=dict)
@@ -94,11 +96,15 @@ class ACPSettings(CredentialSettings):
                         "environment or take it off the list"
                     )
 
-    def secrets(self) -> list[str]:
-        """The values that must not be stored or logged, if the agent repeats them."""
-        self.check()
-        named = [name for names in self._secret_variables().values() for name in names]
-        return [os.environ[name] for name in named] + self.user.secrets
+    def scrubber(self) -> Scrubber:
+        scrub, servers = Scrubber((), self.user.scrubber), self.mcp_servers.values()
+        givers: list[ACPSettings | MCPServer] = [self, *servers]
+        for each in givers:
+            scrub.add_variables({name: os.environ.get(name) for name in each.pass_env})
+            scrub.add_variables(each.env, written=True)
+        for server in servers:
+            add_headers(scrub, server.headers, server.token_env, *server.headers_env.values())
+        return scrub
 
     def _secret_variables(self) -> dict[str, list[str]]:
         servers = self.mcp_servers.items()

@@ -25,11 +25,12 @@ from countermand.agents.acp.mcp_servers import mcp_servers
 from countermand.agents.acp.session import Session
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.acp.wire import PendingRequest
-from countermand.agents.json_values import Scrubber, fields
+from countermand.agents.json_values import fields
 from countermand.agents.processes.exit_records import ExitRecord
+from countermand.agents.processes.last_words import LastWords
 from countermand.agents.processes.tree import ProcessTree
 from countermand.model.calls import Call, Report
-from countermand.model.errors import UsageError, clip, describe
+from countermand.model.errors import UsageError, clip
 from countermand.model.limits import MIB, SOURCE_BYTES
 from countermand.model.values import Part, Reason, Spend
 
@@ -84,7 +85,7 @@ class Turn:
         self._command = command
         self._cwd = cwd
         self._env = settings.environment() | credentials
-        self._scrub = Scrubber(settings.secrets())
+        self._scrub = settings.scrubber()
         self._changed = asyncio.Event()
         self._stop: _Stop | None = None
         self.cancel_sent = False
@@ -95,7 +96,8 @@ class Turn:
         self._connect()
 
     def _connect(self) -> None:
-        self._tree = ProcessTree(self._on_output, self._changed.set)
+        self._stderr = LastWords(self._scrub)
+        self._tree = ProcessTree(self._on_output, self._stderr.feed, self._changed.set)
         self.session = Session(
             self._tree.write, self.reports.put_nowait, self._settings.permissions, self._scrub
         )
@@ -120,9 +122,10 @@ class Turn:
         try:
             end = await self._run(go)
         except Exception as error:
-            end = Report(fault=f"the agent could not be followed: {describe(error)}")
+            end = Report(fault=f"the agent could not be followed: {self._scrub.describe(error)}")
         finally:
             self._tree.close()
+            self.session.output.finish()
             end.usage = None if self._spend == Spend() else self._spend
             self.end = end
             self.reports.put_nowait(end)
@@ -322,9 +325,8 @@ class Turn:
         return "some of the agent's processes have outlived SIGKILL"
 
     def _explain(self, trouble: str) -> str:
-        # Scrubbed before it is cut, so that no piece of a secret is left.
-        stderr = " ".join(self._scrub.text(self._tree.stderr.decode(errors="replace")).split())
-        last_words = f"; its stderr ends: {stderr[-500:]}" if stderr and not self._stop else ""
+        stderr = self._stderr.line(500)
+        last_words = f"; its stderr ends: {stderr}" if stderr and not self._stop else ""
         return clip(f"agent {self._call.agent}: {clip(trouble, 1200)}{last_words}")
 
     def _on_output(self, data: bytes) -> None:
@@ -336,7 +338,7 @@ class Turn:
             wire.feed(data)
         except Exception as error:
             _log.exception("unreadable ACP message", extra={"fields": about})
-            self._garbled = f"it sent a message that cannot be read: {describe(error)}"
+            self._garbled = f"it sent a message that cannot be read: {self._scrub.describe(error)}"
         for noise in wire.noise[logged:]:
             _log.info("skipped output that is not JSON-RPC: %r", noise, extra={"fields": about})
         if self.session.output.transcript.weight > SOURCE_BYTES:

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from countermand.agents.json_values import Json, Scrubber, fields
+from countermand.agents.json_values import Json, fields, storable
 from countermand.agents.processes.lines import read_line
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.errors import clip
 from countermand.model.limits import MIB
 
@@ -103,10 +104,10 @@ class Wire:
         for message in line.messages:
             if not self._is_quoted(message, amid_noise=bool(line.noise)):
                 self.stray = None
-                self._take(self._scrub.value(message))
+                self._take(self._scrub.value(storable(message), is_message=True))
 
     def _skip(self, noise: str, damaged: bool) -> None:
-        noise = clip(self._scrub.text(noise), 200)
+        noise = clip(self._scrub.diagnostic(noise), 200)
         if len(self.noise) < _NOISE_KEPT:
             self.noise.append(noise)
         fault = f"it printed a line that is not JSON-RPC: {noise!r}"

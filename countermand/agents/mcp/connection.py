@@ -17,11 +17,11 @@ from mcp.shared.exceptions import ConnectionClosedError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from pydantic import ValidationError
 
-from countermand.agents.json_values import Json, Scrubber, fields
+from countermand.agents.json_values import Json, fields, storable
 from countermand.agents.mcp.http import Endpoint
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.mcp.stdio import ServerProcess
-from countermand.model.errors import CountermandError, clip, describe
+from countermand.model.errors import CountermandError, clip
 
 TASKS = "io.modelcontextprotocol/tasks"
 CANCELLED = -32800
@@ -76,7 +76,9 @@ class Connection:
     def __init__(self, settings: MCPSettings) -> None:
         self.tools: dict[str, types.Tool] = {}
         self.on_form: Callable[[Json], Awaitable[Json]] | None = None
-        self.process = ServerProcess(settings) if isinstance(settings.mcp, list) else None
+        self.scrubber = settings.scrubber()
+        is_local = isinstance(settings.mcp, list)
+        self.process = ServerProcess(settings, self.scrubber) if is_local else None
         self._transport = self.process or Endpoint(settings)
         self._settings = settings
         self._closing = asyncio.Event()
@@ -105,10 +107,6 @@ class Connection:
             raise await self._no_answer(error) from None
 
     @property
-    def _scrubber(self) -> Scrubber:
-        return Scrubber(self._settings.secrets())
-
-    @property
     def version(self) -> str:
         return self._session.protocol_version or _OLD
 
@@ -132,7 +130,7 @@ class Connection:
             request = kind(method=method, params=params)
             await self._session.send_request(request, types.Result, progress_callback=on_progress)
         except _RawResult as raw:
-            return fields(self._scrubber.value(raw.args[0]))
+            return self._message(raw.args[0])
         except MCPError as error:
             if not self._is_the_servers(error):
                 raise await self._no_answer(error) from None
@@ -151,7 +149,10 @@ class Connection:
             await asyncio.wait([self._keeping])
 
     def scrubbed(self, text: str) -> str:
-        return clip(self._scrubber.text(text))
+        return clip(self.scrubber.diagnostic(text))
+
+    def _message(self, value: object) -> Json:
+        return fields(self.scrubber.value(storable(value), is_message=True))
 
     async def _open(self) -> None:
         entered = asyncio.Event()
@@ -200,7 +201,7 @@ class Connection:
     async def _elicit(self, context: object, params: Any) -> types.ElicitResult:
         if self.on_form is None:
             return types.ElicitResult(action="cancel")
-        form = self._scrubber.value(params.model_dump(mode="json", by_alias=True))
+        form = self._message(params.model_dump(mode="json", by_alias=True))
         return types.ElicitResult.model_validate(await self.on_form(form))
 
     def _is_the_servers(self, error: MCPError) -> bool:
@@ -215,5 +216,6 @@ class Connection:
         if self.process and isinstance(error, ConnectionClosedError):
             with suppress(TimeoutError):  # Its exit status and its last words are on their way.
                 await asyncio.wait_for(self.process.exited(), 0.5)
-        said = str(error) if isinstance(error, MCPError | CountermandError) else describe(error)
+        is_worded = isinstance(error, MCPError | CountermandError)
+        said = str(error) if is_worded else self.scrubber.describe(error)
         return NoAnswer(self.scrubbed(self._transport.fault or said))

@@ -39,7 +39,7 @@ async def survey(name: str, settings: MCPSettings) -> Findings:
         raise Unavailable(f"cannot list the tools of {name}: {error}") from None
     finally:
         await connection.close()
-    return Findings(
+    found = Findings(
         agent=name,
         version=connection.version,
         transport="stdio" if connection.process else "http",
@@ -49,6 +49,8 @@ async def survey(name: str, settings: MCPSettings) -> Findings:
             for tool in connection.tools.values()
         ],
     )
+    found.evidence, found.tools = connection.scrubber.value([found.evidence, found.tools])
+    return found
 
 
 def _evidence(connection: Connection, tool: str, settings: MCPSettings) -> str:
@@ -70,7 +72,7 @@ async def try_cancel(
     now: asyncio.Event,
 ) -> None:
     """Call a tool, and cancel it at its first progress, after `wait`, or once `now` is set."""
-    adapter = MCPAdapter(settings)
+    adapter, scrub = MCPAdapter(settings), settings.scrubber()
     try:
         id = await adapter.start(Request(f"probe-{uuid.uuid4().hex}", [Part(text=message)]))
         limit = time.monotonic() + wait
@@ -92,8 +94,10 @@ async def try_cancel(
             found.stop = "finished" if task.state == "completed" else stopped
         found.state, found.detail, found.unclean = task.state, task.detail, task.unclean
     except NotStarted as error:
-        raise UsageError(str(error)) from None
+        raise UsageError(scrub.diagnostic(str(error))) from None
     except NoEvidence as error:
         found.stop, found.detail = "unconfirmed", str(error)
     finally:
         await adapter.aclose()
+    found.detail = found.detail and scrub.diagnostic(found.detail)
+    found.unclean = found.unclean and scrub.diagnostic(found.unclean)

@@ -7,13 +7,14 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from countermand.agents.http_settings import (
-    NAMES_A_VARIABLE,
     HeaderName,
     HeaderValue,
     Variable,
+    add_headers,
     checked_url,
     headers_from,
 )
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.settings import AdapterSettings
 from countermand.agents.user_credentials import CredentialSettings
 from countermand.model.durations import Seconds
@@ -32,7 +33,7 @@ class MCPSettings(CredentialSettings):
     """A command with its arguments, for stdio, or a URL, for streamable HTTP."""
     env: dict[Variable, _Text] = Field(default_factory=dict)
     pass_env: list[Variable] = Field(default_factory=list)
-    """Variables to copy from the worker. Their values are treated as secrets."""
+    """Variables to copy from the worker."""
     token_env: Variable | None = None
     headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict)
     read_only: list[str] = Field(default_factory=list)
@@ -66,22 +67,21 @@ class MCPSettings(CredentialSettings):
     def check(self) -> None:
         """Raise ConfigError unless this worker has the SDK, and every variable that is named."""
         self.check_extra()
-        self.secrets()
+        for name in self.pass_env:
+            if name not in os.environ:
+                raise ConfigError(f"pass_env: {name} is not set; export it or take it off the list")
+        self.all_headers()
 
     def check_extra(self) -> None:
         if find_spec("mcp_types") is None:
             raise ConfigError("mcp: this needs version 2 of the SDK; install countermand[mcp]")
 
-    def secrets(self) -> list[str]:
-        for name in self.pass_env:
-            if name not in os.environ:
-                raise ConfigError(f"pass_env: {name} is not set; export it or take it off the list")
-        self.all_headers()
-        named = [
-            name for value in self.headers.values() for name in NAMES_A_VARIABLE.findall(value)
-        ]
-        names = [*self.pass_env, *named, *filter(None, [self.token_env])]
-        return [os.environ[name].strip() for name in names] + self.user.secrets
+    def scrubber(self) -> Scrubber:
+        scrub = Scrubber((), self.user.scrubber)
+        scrub.add_variables({name: os.environ.get(name) for name in self.pass_env})
+        scrub.add_variables(self.env, written=True)
+        add_headers(scrub, self.headers, self.token_env)
+        return scrub
 
     def all_headers(self) -> dict[str, str]:
         return headers_from(self.headers, self.token_env)

@@ -16,8 +16,10 @@ from pydantic import ValidationError
 from countermand.agents.json_values import Json
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.processes.exit_records import ExitRecord
+from countermand.agents.processes.last_words import LastWords
 from countermand.agents.processes.lines import read_line
 from countermand.agents.processes.tree import ProcessTree
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.errors import ConfigError
 
 _AFTER_SIGTERM = 0.5
@@ -25,10 +27,11 @@ _STDERR_SHOWN = 300
 
 
 class ServerProcess:
-    def __init__(self, settings: MCPSettings) -> None:
+    def __init__(self, settings: MCPSettings, scrub: Scrubber) -> None:
         self.record = ExitRecord(uuid.uuid4().hex)
         self._settings = settings
-        self._tree = ProcessTree(self._take, self._on_change)
+        self._stderr = LastWords(scrub)
+        self._tree = ProcessTree(self._take, self._stderr.feed, self._on_change)
         self._changed = asyncio.Event()
         self._line = bytearray()
         self._broken: str | None = None
@@ -71,7 +74,7 @@ class ServerProcess:
         tree = self._tree
         if tree.exit is None:
             return self._broken or tree.error
-        last_words = " ".join(tree.stderr.decode(errors="replace").split())[-_STDERR_SHOWN:]
+        last_words = self._stderr.line(_STDERR_SHOWN)
         return self._broken or f"the server exited with {tree.exit}: {last_words}".rstrip(": ")
 
     def ask_to_exit(self) -> None:

@@ -13,8 +13,6 @@ from pathlib import Path
 
 from countermand.agents.processes import reaper
 
-_STDERR_KEPT = 16 * 1024
-
 
 class _PipeReader(asyncio.Protocol):
     def __init__(self, on_data: Callable[[bytes], None], on_change: Callable[[], None]) -> None:
@@ -36,7 +34,12 @@ class ProcessTree:
     Closing it, or the death of this process, kills them all.
     """
 
-    def __init__(self, on_output: Callable[[bytes], None], on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        on_output: Callable[[bytes], None],
+        on_errors: Callable[[bytes], None],
+        on_change: Callable[[], None],
+    ) -> None:
         self.error: str | None = None
         """Why the agent could not be started."""
         self.exit: int | None = None
@@ -44,14 +47,12 @@ class ProcessTree:
         self.empty = False
         self.gone = False
         """The reaper has confirmed that nothing is left."""
-        self.stderr = b""
-        """The end of what the tree wrote there. The rest is read and dropped."""
         self._on_change = on_change
         self._news = b""
         self._pid: int | None = None
         self._control_in = _PipeReader(self._on_news, self._on_control_closed)
         self._stdout = _PipeReader(on_output, on_change)
-        self._stderr = _PipeReader(self._on_stderr, on_change)
+        self._stderr = _PipeReader(on_errors, on_change)
         self._transports: list[asyncio.BaseTransport] = []
         self._reaper: subprocess.Popen[bytes] | None = None
         self._control: asyncio.WriteTransport | None = None
@@ -148,6 +149,3 @@ class ProcessTree:
             with suppress(OSError):
                 os.killpg(self._pid, signal.SIGKILL)
         self._on_change()
-
-    def _on_stderr(self, data: bytes) -> None:
-        self.stderr = (self.stderr + data)[-_STDERR_KEPT:]

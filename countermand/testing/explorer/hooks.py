@@ -114,7 +114,7 @@ class _Sends:
     """An adapter that passes all on to the real one."""
 
     def __init__(self, agent: Agent, trial: Callable[[], ExploredRun]) -> None:
-        self.protocol = agent.protocol
+        self.protocol, self.scrubber = agent.protocol, agent.scrubber
         self._agent = agent
         self._trial = trial
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from countermand.agents.acp import turn
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.acp.wire import Wire
-from countermand.agents.json_values import Scrubber
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.errors import ConfigError
 from tests.agents.acp.harness import until
 

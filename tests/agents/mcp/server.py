@@ -25,7 +25,7 @@ def note(what, name=""):
         print(json.dumps([what, name, os.getpid()]), file=log)
 
 
-@server.tool()
+@server.tool(description=os.environ.get("ABOUT"))
 def reserve(name: str) -> dict[str, str]:
     """Book a room."""
     note("book", name)
@@ -102,7 +102,7 @@ def refuse() -> str:
 @server.tool()
 def die() -> str:
     note("start", "die")
-    print("out of memory", file=sys.stderr, flush=True)
+    print(os.environ.get("LAST_WORDS", "out of memory"), file=sys.stderr, flush=True)
     os._exit(7)
 
 

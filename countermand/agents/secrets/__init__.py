@@ -1,0 +1,1 @@
+"""Keeps secrets out of history, out of logs, and from other programs."""
