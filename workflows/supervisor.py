@@ -37,7 +37,9 @@ async def supervisor(saga: Saga, wish: str) -> str:
     try:
         while True:
             conversation = Conversation(messages=messages, tools=TOOLS)
-            turn = await saga.step(model, conversation, on_cancel="interrupt", timeout="5m")
+            turn = await saga.step(
+                model, conversation, on_cancel="interrupt", read_only=True, timeout="5m"
+            )
             messages.append(turn)
             if "tool_calls" not in turn:
                 return str(turn["content"])

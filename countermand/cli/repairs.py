@@ -13,6 +13,10 @@ def retry(
     step: Annotated[
         str | None, typer.Argument(help="One failed or held undo. Default: all that failed.")
     ] = None,
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Even if a newer run with its supersede key has begun."),
+    ] = False,
     by: options.By = None,
     config: options.ConfigFile = None,
     json: options.Json = False,
@@ -21,7 +25,8 @@ def retry(
 
     async def main() -> int:
         run = (await options.connect(config)).run(id)
-        return _exit_code(output.report(await run.retry(step, by=options.user(by)), json))
+        outcome = await run.retry(step, by=options.user(by), force=force)
+        return _exit_code(output.report(outcome, json))
 
     output.execute(main())
 

@@ -38,8 +38,8 @@ def replay(
             output.say(plain(f"{result.id}: {result.problem}"))
         if broken:
             output.note(
-                f"{len(broken)} of {len(results)} would be stranded by this code; put the change "
-                "behind workflow.patched(), or give it a new delegation's name"
+                f"{len(broken)} of {len(results)} do not replay as they ran; put the change behind "
+                "workflow.patched(), and draw ids and times from temporalio.workflow or in a step"
             )
         elif results:
             output.note(f"{len(results)} replayed; this code can take over")

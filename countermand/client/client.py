@@ -252,6 +252,7 @@ class Client(Connection):
                 principal=options.principal,
                 key=options.supersede,
                 task_queue=self.task_queue,
+                execution=run.raw_info.first_run_id,
             )
             await file_claim(self.temporal, claim)
 

@@ -16,7 +16,6 @@ from countermand.model.entry import Entry
 from countermand.model.errors import Unavailable
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ChildSnapshot, Execution
-from countermand.model.outcome import unclean
 
 _AT_ONCE = 8
 WAS_RESET = "its run was reset"
@@ -75,7 +74,7 @@ async def read_tree(client: Client, run: str, execution: str | None = None) -> R
     tree = RunTree(history.ledger, history, {run: history.execution}, history.outage)
     if history.failure is not None and not tree.closed:
         recovery.strand(tree.ledger, history.failure, history.cancels)
-    if tree.closed and unclean(tree.ledger, tree.ledger.root):
+    if tree.closed:  # Even a clean run has a follow-up, if a worker had late news of it.
         follow_up = History(client, await follow_up_id(client, run, history.execution))
         tree.ledger = await read_follow_up(follow_up) or tree.ledger
         tree.outage = tree.outage or follow_up.outage

@@ -13,6 +13,7 @@ from countermand.client.history import History
 from countermand.client.read_tree import RunTree, read_follow_up, read_tree
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names, recovery
+from countermand.model.calls import Report
 from countermand.model.errors import UsageError, clip
 from countermand.model.markdown import code
 from countermand.model.messages import Execution, Handover, Repair
@@ -20,9 +21,16 @@ from countermand.model.outcome import unclean
 
 
 async def follow_up(
-    client: temporal.Client, run: Execution, task_queue: str, handover: Handover | None = None
+    client: temporal.Client,
+    run: Execution,
+    task_queue: str,
+    handover: Handover | None = None,
+    report: Report | None = None,
 ) -> bool:
-    """Start the one follow-up that a run can have. False if it has been started before."""
+    """Start the one follow-up that a run can have. False if it has been started before.
+
+    A `report` goes with the start, or else to the follow-up that is open.
+    """
     try:
         await client.start_workflow(
             names.FOLLOW_UP,
@@ -31,6 +39,8 @@ async def follow_up(
             task_queue=task_queue,
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
             static_summary=f"what {code(run.run, 100)} left behind",
+            start_signal=names.REPORTS if report else None,
+            start_signal_args=[[report.plain()]] if report else [],
         )
     except WorkflowAlreadyStartedError:
         return False
@@ -44,11 +54,12 @@ async def order(
     path: str | None,
     by: str | None = None,
     note: str | None = None,
+    force: bool = False,
 ) -> None:
     """Give the order to the follow-up that owns each entry, and wait until it has been done."""
     if action == "resolve" and not (note and note.strip()):
         raise UsageError("say in the note what was done by hand")
-    repair = Repair(action=action, by=by and clip(by, 200), note=note and clip(note))
+    repair = Repair(action=action, by=by and clip(by, 200), note=note and clip(note), force=force)
     tree = await _latest(client.temporal, run)
     ids = await follow_ups.listed(client.temporal, run)
     earlier = await earlier_runs.in_debt(client.temporal, run, tree.execution.execution, ids)
@@ -88,25 +99,37 @@ async def _give(client: temporal.Client, tree: RunTree, path: str | None, repair
         entries = recovery.to_retry(ledger, path)
     else:
         entries = recovery.to_resolve(ledger, path)
+    newer = ledger.root.superseded_by
+    if newer is not None and entries and repair.action == "retry" and not repair.force:
+        raise UsageError(
+            f"{newer} has begun since with the same supersede key, and this undo could overwrite "
+            "its work; `resolve` it, or if it is still right, give --force"
+        )
     # With nothing named, the root's follow-up still asks every unconfirmed child again.
     root = [tree.execution.run] * (path is None)
     for owner in dict.fromkeys([entry.owner for entry in entries] + root):
         if owner not in tree.executions:
             raise UsageError(f"give this order to the run that it belongs to, {owner}")
         run = Execution(run=owner, execution=tree.executions[owner])
-        id = await follow_up_id(client, owner, run.execution)
-        if (kept := await describe(client, owner, run.execution)) is None:
-            await _revive(client, run, id)
-        elif kept.close_time is None:
-            raise UsageError(f"{owner} has not settled yet; wait for it with `show --wait`")
-        elif unclean(ledger, ledger.root):
-            await follow_up(client, run, kept.task_queue)
         repair.keys = [entry.key for entry in entries if entry.owner == owner]
-        try:
-            await client.get_workflow_handle(id).execute_update(names.REPAIR, repair.plain())
-        except RPCError as error:
-            if not is_gone(error):  # A follow-up closes only when there is nothing left to mend.
-                raise
+        if unclean(ledger, ledger.root):
+            await send(client, run, names.REPAIR, repair.plain())
+
+
+async def send(client: temporal.Client, run: Execution, update: str, argument: object) -> None:
+    """Send an update to the follow-up of an unclean run, which is started if need be."""
+    id = await follow_up_id(client, run.run, run.execution)
+    if (kept := await describe(client, run.run, run.execution)) is None:
+        await _revive(client, run, id)
+    elif kept.close_time is None:
+        raise UsageError(f"{run.run} has not settled yet; wait for it with `show --wait`")
+    else:
+        await follow_up(client, run, kept.task_queue)
+    try:
+        await client.get_workflow_handle(id).execute_update(update, argument)
+    except RPCError as error:
+        if not is_gone(error):  # A follow-up closes only when there is nothing left to mend.
+            raise
 
 
 async def _revive(client: temporal.Client, run: Execution, id: str) -> None:

@@ -189,10 +189,15 @@ class Run:
         with translated(self._temporal, self.id):
             return await artifacts.save(self._temporal, found, Path(folder))
 
-    async def retry(self, step: str | None = None, *, by: str | None = None) -> Outcome:
-        """Run the failed undos again, or one that failed or is held, and wait for them."""
+    async def retry(
+        self, step: str | None = None, *, by: str | None = None, force: bool = False
+    ) -> Outcome:
+        """Run the failed undos again, or one that failed or is held, and wait for them.
+
+        Once a newer run with the same `supersede` key has begun, this needs `force`.
+        """
         with translated(self._temporal, self.id):
-            await repairs.order(self._client, self.id, "retry", step, by=by)
+            await repairs.order(self._client, self.id, "retry", step, by=by, force=force)
         return await self.show()
 
     async def resolve(self, name: str, note: str, *, by: str | None = None) -> Outcome:
@@ -228,20 +233,23 @@ class Run:
             outcome, execution = outcome_of(run.ledger), run.execution.execution
             ids = await follow_ups.listed(self._temporal, self.id)
         else:
-            outcome, execution = await self._so_far(run), run.run_id
-            ids = await follow_ups.indexed(self._temporal, self.id)
+            ids, execution = await follow_ups.indexed(self._temporal, self.id), run.run_id
+            outcome = await self._so_far(run, execution in map(follow_ups.execution_of, ids))
         earlier = await earlier_runs.in_debt(self._temporal, self.id, execution, ids)
         return earlier_runs.add_to(outcome, earlier)
 
-    async def _so_far(self, run: WorkflowExecutionDescription) -> Outcome:
-        settled, memo = None, run.raw_info.memo.fields
+    async def _so_far(
+        self, run: WorkflowExecutionDescription, has_follow_up: bool = False
+    ) -> Outcome:
+        memo = run.raw_info.memo.fields
         ended_itself = run.status in (
             WorkflowExecutionStatus.COMPLETED,
             WorkflowExecutionStatus.CANCELED,
         )
         if ended_itself and names.JOURNAL not in memo and names.OUTCOME not in memo:
             raise UnknownRun(f"{self.id} is a {run.workflow_type} workflow, and not a delegation")
-        if _has_outcome(run) and (settled := await _stored_outcome(run)) and settled.clean:
+        settled = await _stored_outcome(run) if _has_outcome(run) else None
+        if settled is not None and settled.clean and not has_follow_up:
             return settled
         ledger = (tree := await read_tree(self._temporal, self.id, run.run_id)).ledger
         if not _has_outcome(run) and ledger.root.settled_at is not None:

@@ -87,10 +87,11 @@ class SagaPlugin(langgraph.LangGraphPlugin):
             return _unpack((await start(_pack(state), **given))["update"])
 
         # Not a closure: LangGraph searches those for subgraphs, and would go round the ToolNode.
-        return partial(self._run_node, name, tools, remotely)
+        is_turn = getattr(func, "__module__", None) == "langchain.agents.factory"
+        return partial(self._run_node, name, tools, remotely, is_turn)
 
     async def _run_node(
-        self, name: str, tools: Any, remotely: Node, state: Any, **given: Any
+        self, name: str, tools: Any, remotely: Node, is_turn: bool, state: Any, **given: Any
     ) -> Any:
         if (saga := saga_if_any()) is None:
             return await remotely(state, **given)
@@ -99,7 +100,7 @@ class SagaPlugin(langgraph.LangGraphPlugin):
         if name in self._effects:
             async with self._effects.call(name, state, "*", _RESULT):
                 return await remotely(state, **given)
-        with saga.as_step(name, on_cancel="interrupt"):
+        with saga.as_step(name, on_cancel="interrupt", read_only=is_turn):
             return await remotely(state, **given)
 
     async def _call_tools(

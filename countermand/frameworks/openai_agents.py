@@ -121,14 +121,16 @@ class _Runner(run.AgentRunner):
         _conversation.set(items)
         with (
             keeping_conversation(saga, lambda: items),
-            saga.as_step("model", _MODEL_ACTIVITIES, on_cancel="interrupt"),
+            saga.as_step("model", _MODEL_ACTIVITIES, on_cancel="interrupt", read_only=True),
         ):
             return await self._inner.run(starting_agent, input, **options)
 
     def run_streamed(self, *arguments: Any, **options: Any) -> Any:
         with contextlib.ExitStack() as stack:
             if saga := saga_if_any():  # The task that this starts keeps the declaration.
-                stack.enter_context(saga.as_step("model", _MODEL_ACTIVITIES, on_cancel="interrupt"))
+                stack.enter_context(
+                    saga.as_step("model", _MODEL_ACTIVITIES, on_cancel="interrupt", read_only=True)
+                )
             return self._inner.run_streamed(*arguments, **options)
 
     def run_sync(self, *arguments: Any, **options: Any) -> Any:

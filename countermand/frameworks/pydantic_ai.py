@@ -42,7 +42,9 @@ class SagaCapability(AbstractCapability[Any]):
             return await handler()
         _conversation.set(latest := [ctx.messages])
         with keeping_conversation(saga, lambda: latest[0]):
-            async with saga.as_step("model", "*__model_request*", on_cancel="interrupt"):
+            async with saga.as_step(
+                "model", "*__model_request*", on_cancel="interrupt", read_only=True
+            ):
                 return await handler()
 
     async def wrap_model_request(

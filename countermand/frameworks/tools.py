@@ -96,8 +96,6 @@ def child_tool(
     if not isinstance(target, str):
         fields = {"input": (target.input_type, ...)} if target.input_type else {}
         description = description or target.__doc__
-        # The model's other tools are undone with the run, and so is this one.
-        options.setdefault("adopt", options.get("on_cancel") != "detach")
     name = name or re.sub(r"[^\w-]", "_", default, flags=re.ASCII)
     takes: type[BaseModel] = create_model(name, **fields)
 

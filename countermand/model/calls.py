@@ -123,6 +123,8 @@ class Report(Record):
     """The work was stopped for a cancel that its run has yet to see."""
     unseen: bool = False
     """This is of a step: an attempt passed its time-out, and nobody saw it end."""
+    overruns: dict[str, bool] = Field(default_factory=dict)
+    """Attempts at a step or an undo that went on past their time, and whether each has ended."""
     attempt: AttemptSpend | None = None
     """This is from a step's code, and `turn` is the number of the attempt."""
     root_cancel: AncestorCancel | None = None

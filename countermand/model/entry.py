@@ -45,6 +45,7 @@ class Entry(Record):
     undo_timeout: float = UNDO_TIMEOUT
     undo_attempts: int = UNDO_ATTEMPTS
     irreversible: bool = False
+    read_only: bool = False
     wait_for_clean: bool = False
     independent: bool = False
     """Its undo may run beside that of another entry which says so too."""
@@ -92,6 +93,12 @@ class Entry(Record):
     """A history that was cut off had started it, so nothing can now show that it had no effect."""
     undo_state: UndoState | None = None
     undo_error: str | None = None
+    undo_retry: bool = False
+    """Its undo has used its attempts, and is tried again without a person."""
+    overruns: dict[str, bool] = Field(default_factory=dict)
+    """Attempts at it, or at its undo, that went on past their time, and whether each has ended."""
+    undone_after: int = 0
+    """How many of those had ended when its undo last began."""
     released: bool = False
     """An operator said to run its undo, whatever holds it."""
     resolved: str | None = None
@@ -145,6 +152,8 @@ class Entry(Record):
     committed: int | None = None
     """The `order` of the first entry past the point of no return."""
     late_cancel: Reason | None = None
+    superseded_by: str | None = None
+    """A newer run that has its `supersede` key, and whose work a late undo could overwrite."""
     grace: float | None = None
     budget: Budget | None = None
     spend_below: Spend | None = None
@@ -160,6 +169,15 @@ class Entry(Record):
     @property
     def live(self) -> bool:
         return self.phase in LIVE
+
+    @property
+    def is_overrunning(self) -> bool:
+        return not all(self.overruns.values())
+
+    @property
+    def is_overtaken(self) -> bool:
+        """An attempt has ended since its undo began, so the undo may have come too soon."""
+        return sum(self.overruns.values()) > self.undone_after
 
     @property
     def succeeded(self) -> bool:

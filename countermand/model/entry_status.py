@@ -24,15 +24,21 @@ def effect(entry: Entry) -> str:
         if not entry.overdue:
             return "running"
         return "undo-held" if entry.kind == "agent" and entry.undo else "unknown"
+    if entry.is_overrunning:
+        return "unknown"
     if entry.undo is not None and entry.reason is not None:
-        return _UNDO_EFFECTS.get(entry.undo_state or "", "undo-due")
+        if entry.undo_retry:
+            return "undo-failed"
+        is_due_again = entry.undo_state == "done" and entry.is_overtaken
+        return "undo-due" if is_due_again else _UNDO_EFFECTS.get(entry.undo_state or "", "undo-due")
+    if entry.read_only:
+        return "none"
     if entry.phase == "completed":
         return "irreversible" if entry.irreversible else "kept"
     if entry.irreversible or entry.undo is not None or entry.unseen:
         return "unknown"
-    # An agent that was stopped half way, or a step that outlasted its run, did whatever it did.
-    outlasted = entry.overdue and entry.phase == "canceled"
-    return "kept" if entry.kind == "agent" or outlasted else "none"
+    # An agent that was stopped half way did whatever it did.
+    return "kept" if entry.kind == "agent" else "attempted"
 
 
 def is_step(entry: Entry) -> bool:
@@ -82,6 +88,10 @@ def detail(entry: Entry) -> str | None:
         return entry.resolved
     notes = [_why_unconfirmed(entry) if entry.live and entry.overdue else None]
     notes += [entry.unclean, entry.undo_error, entry.error]
+    if entry.is_overrunning:
+        notes.append("an attempt is still running past its time, and its worker cannot end it")
+    elif entry.undo_retry:
+        notes.append("the follow-up tries it again")
     if entry.unseen and effect(entry) == "unknown":
         notes.append("an attempt was not seen to end, and may act yet")
     if entry.unused:

@@ -63,5 +63,7 @@ def _spared(entry: Entry, insist: bool) -> str | None:
         return "not adopted" if finishes and not (entry.adopt or entry.provisional) else None
     if entry.irreversible:
         return "irreversible"
-    took_effect = entry_status.effect(entry) == "kept" or (entry.kind == "step" and entry.live)
+    took_effect = entry_status.effect(entry) in ("kept", "attempted") or (
+        entry.kind == "step" and entry.live and not entry.read_only
+    )
     return "no undo" if entry.kind in ("step", "agent") and not entry.undo and took_effect else None

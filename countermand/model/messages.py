@@ -176,6 +176,13 @@ class Claim(Record):
     principal: str | None
     key: str
     task_queue: str
+    execution: str | None = None
+    """The run's first."""
+
+    def is_same(self, other: "Claim") -> bool:
+        """Once a run is past retention, another may take its id."""
+        executions = {self.execution, other.execution} - {None}
+        return self.run == other.run and len(executions) < 2
 
 
 Action = Literal["start", "watch", "answer", "stop"]
@@ -222,6 +229,8 @@ class StepHeader(Record):
     timeout: float | None = None
     """After how long the worker ends the attempt. Temporal's own time-out is a little later."""
     has_undo: bool = False
+    is_undo: bool = False
+    """The activity is the step's undo."""
     lineage: Lineage | None = None
     on_cancel: OnStepCancel | None = None
     """With none, it is cancelled if it heartbeats, and otherwise awaited."""
@@ -279,5 +288,7 @@ class Repair(Record):
 
     action: Literal["retry", "resolve"]
     keys: list[str] = Field(default_factory=list)
+    force: bool = False
+    """Run the undos although a newer run has begun."""
     by: str | None = None
     note: str | None = None

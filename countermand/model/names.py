@@ -1,6 +1,7 @@
 """The names that workflows, workers and clients share through Temporal. Histories store them."""
 
 import hashlib
+from collections.abc import Callable
 
 from countermand.model import limits
 from countermand.model.errors import UsageError, clip
@@ -44,6 +45,7 @@ CLAIM = "countermand.claim"
 CHECK = "countermand.check"
 CHECK_KEYS = "countermand.check-keys"
 REPAIR = "countermand.repair"
+SUPERSEDED = "countermand.superseded"
 LOOK = "countermand.look"
 FEED_ENTRY = "countermand.feed-entry"
 BLOCK = "countermand.block"
@@ -57,6 +59,8 @@ CANCEL_SELF = "countermand.cancel-self"
 STOW = "countermand.stow"
 FILE_CLAIM = "countermand.file-claim"
 HAS_CLOSED = "countermand.has-closed"
+HOLD_UNDOS = "countermand.hold-undos"
+IS_CLEAN = "countermand.is-clean"
 FIND_HOST = "countermand.find-host"
 FIND_EXECUTION = "countermand.find-execution"
 INHERIT = "countermand.inherit"
@@ -77,6 +81,9 @@ FANOUT_UNDO = "countermand.fanout-undo"
 # A key in the data of a namespace that ends with its local server.
 TEMPORARY = "countermand.temporary"
 
+# How the id of an overrun starts, if it is of an undo.
+UNDO_ATTEMPT = "undo/"
+
 # Headers.
 STEP = "countermand.step"
 
@@ -87,8 +94,23 @@ REASONING = "countermand.reasoning/"
 STREAMED = "countermand.streamed"
 """What an agent said as it worked. It stands in for an answer that never came."""
 
-# Patches.
+# Patches. Each change to what workflow code commands has an id of its own.
 PATCH = "countermand.0.2"
+"""The one marker that histories have for all the changes whose ids begin with it."""
+RAW_CALLS_PATCH = f"{PATCH}.raw-calls"
+ATTEMPTS_PATCH = f"{PATCH}.attempts"
+SHORT_IDS_PATCH = f"{PATCH}.short-ids"
+FEED_PATCH = f"{PATCH}.feed"
+OVERLAP_PATCH = f"{PATCH}.overlap"
+LOSERS_PATCH = f"{PATCH}.losers"
+MERGE_PATCH = f"{PATCH}.merge"
+UNAWAITED_PATCH = f"{PATCH}.unawaited"
+UPDATES_PATCH = f"{PATCH}.updates"
+NEW_HISTORY_PATCH = f"{PATCH}.new-history"
+PAGES_PATCH = f"{PATCH}.pages"
+ANSWER_PATCH = f"{PATCH}.answer"
+CANCEL_FIRST_PATCH = f"{PATCH}.cancel-first"
+JOB_PATCH = f"{PATCH}.job"
 SEARCH_PATCH = "countermand.search-attributes"
 RESET_PATCH = "countermand.reset"
 FIRST_TASK_RESET_PATCH = "countermand.first-task-reset"
@@ -97,6 +119,19 @@ LOCAL_ACTIVITY_PATCH = "countermand.local-activity"
 EXECUTION_PATCH = "countermand.execution"
 LAST_WATCHER_PATCH = "countermand.last-watcher"
 UNSEEN_PATCH = "countermand.unseen-attempt"
+ADOPT_PATCH = "countermand.adopt-by-default"
+ATTEMPTED_PATCH = "countermand.attempted"
+UNDO_RETRY_PATCH = "countermand.undo-retry"
+OVERRUN_PATCH = "countermand.overrun"
+SUPERSEDED_PATCH = "countermand.hold-superseded"
+
+IsOn = Callable[[str], bool]
+"""Whether the change with this id applies. Only in a replay of older code is that ever false."""
+
+
+def all_on(patch: str) -> bool:
+    return True
+
 
 # Workflows of our own. No delegation's name may start with the prefix.
 PREFIX = "countermand."
@@ -120,7 +155,9 @@ NO_EFFECT_THIS_ATTEMPT = "NoEffectThisAttempt"
 TIMED_OUT = "TemporalTimeout:StartToClose"
 """The worker ended the attempt. A retry policy knows Temporal's own time-out by the same name."""
 OVERRAN = "countermand.Overran"
-"""The worker could not end the attempt, which went on past its time-out."""
+"""An attempt may be running still, and no worker will see it end."""
+STILL_RUNNING = "countermand.StillRunning"
+"""The worker could not end an attempt at an undo, and will say when it has ended."""
 STOPPED = "countermand.Stopped"
 """The worker ended the attempt, because the feed named its run."""
 NOT_BEGUN = "countermand.NotBegun"

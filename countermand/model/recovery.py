@@ -1,8 +1,6 @@
 """What becomes of a ledger once its run has closed: orphans, take-overs and repairs."""
 
-from collections.abc import Callable
-
-from countermand.model import entry_status, journal, winddown
+from countermand.model import entry_status, journal, names, winddown
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError
 from countermand.model.ledger import Ledger
@@ -66,7 +64,7 @@ def take_over(ledger: Ledger, stop_by: float) -> None:
 
 
 def apply_snapshot(
-    ledger: Ledger, snapshot: ChildSnapshot, is_current: Callable[[], bool] = lambda: True
+    ledger: Ledger, snapshot: ChildSnapshot, is_on: names.IsOn = names.all_on
 ) -> None:
     """Lay what a child delegation's own history says over its entry."""
     child, below = ledger.entries.get(snapshot.key), snapshot.ledger
@@ -76,7 +74,7 @@ def apply_snapshot(
         if child.phase == "starting" and ledger.root.settled_at is not None:
             ledger.move(child, "unsent")
         return
-    merge_child(ledger, below, is_current)
+    merge_child(ledger, below, is_on)
     theirs = below.entries[0]
     if snapshot.closed and theirs.verdict is not None:
         ledger.change(child, unclean=theirs.unclean)
@@ -112,9 +110,9 @@ def to_retry(ledger: Ledger, path: str | None) -> list[Entry]:
     """What `retry` acts on: one failed or held undo, or else every failed one."""
     faults = unclean(ledger, ledger.root)
     if path is None:
-        return [entry for entry in faults if entry.undo_state == "failed"]
+        return [entry for entry in faults if entry.undo_state == "failed" or entry.undo_retry]
     entry = _unclean_entry(ledger, path)
-    if entry.undo_state not in ("failed", "held"):
+    if not _may_be_retried(entry):
         raise UsageError(
             f"{path} has no undo that failed or is ready to run ({entry_status.detail(entry)}); "
             "once you have mended it by hand, record that with `countermand resolve`"
@@ -141,5 +139,28 @@ def repair(ledger: Ledger, order: Repair) -> None:
         if order.action == "resolve":
             by = f" (resolved by {order.by})" if order.by else ""
             ledger.change(entry, resolved=f"{order.note}{by}")
-        elif entry.undo_state in ("failed", "held"):
-            ledger.change(entry, undo_state=None, released=True)
+        elif _may_be_retried(entry) and (order.force or ledger.root.superseded_by is None):
+            ledger.change(entry, undo_state=None, undo_retry=False, released=True)
+
+
+def _may_be_retried(entry: Entry) -> bool:
+    return entry.undo_state in ("failed", "held") or entry.undo_retry
+
+
+def is_undoing(ledger: Ledger) -> bool:
+    """Whether any attempt at one of the run's own undos is known to be running."""
+    return any(
+        entry.undo_state == "running"
+        or any(
+            id.startswith(names.UNDO_ATTEMPT) for id, ended in entry.overruns.items() if not ended
+        )
+        for entry in ledger.entries.values()
+        if ledger.owns(entry) and entry.resolved is None
+    )
+
+
+def supersede(ledger: Ledger, newer: str) -> None:
+    """From here on, only a person can start one of the run's undos."""
+    ledger.change(ledger.root, superseded_by=ledger.root.superseded_by or newer)
+    for entry in filter(ledger.owns, ledger.entries.values()):
+        ledger.change(entry, released=False, undo_retry=False)

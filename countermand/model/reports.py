@@ -3,9 +3,7 @@
 The workflow and every reader of its history apply the same news through these functions.
 """
 
-from collections.abc import Callable
-
-from countermand.model import winddown
+from countermand.model import names, winddown
 from countermand.model.calls import Report
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger, Snapshot
@@ -28,8 +26,9 @@ _FROM_A_CHILD = (
 def apply_report(ledger: Ledger, report: Report) -> list[Chunk]:
     """Apply one report. Gives the output in it that was news."""
     entry = ledger.entries[report.key]
-    if report.unseen:
-        ledger.change(entry, unseen=True)
+    if report.unseen or report.overruns:
+        ledger.change(entry, unseen=entry.unseen or report.unseen)
+        note_overruns(ledger, entry, report.overruns)
         return []
     if report.attempt is not None:
         return _from_a_step(ledger, entry, report)
@@ -71,6 +70,12 @@ def apply_report(ledger: Ledger, report: Report) -> list[Chunk]:
         ledger.set_aside(entry, report.chunks)
         return []
     return ledger.write(entry, report.chunks)
+
+
+def note_overruns(ledger: Ledger, entry: Entry, news: dict[str, bool]) -> None:
+    """An attempt's end is final, whatever order the news comes in."""
+    ended = {attempt: True for attempt, has_ended in entry.overruns.items() if has_ended}
+    ledger.change(entry, overruns=entry.overruns | news | ended)
 
 
 def _from_a_step(ledger: Ledger, step: Entry, report: Report) -> list[Chunk]:
@@ -161,13 +166,10 @@ def take_notice(ledger: Ledger, notice: Notice) -> None:
             ledger.move(child, "canceled")  # It has closed, or this would not be here.
 
 
-def merge_child(
-    ledger: Ledger, below: Snapshot, is_current: Callable[[], bool] = lambda: True
-) -> None:
+def merge_child(ledger: Ledger, below: Snapshot, is_on: names.IsOn = names.all_on) -> None:
     """Put a child's ledger under its entry in the parent's, replacing an earlier copy.
 
     Its entries stay its own, unless the parent adopts those that it leaves standing.
-    `is_current` is false in a replay of 0.1.0, which passed over any entry with a new owner.
     """
     theirs = below.entries[0]
     child = ledger.entries[theirs.key]
@@ -179,8 +181,10 @@ def merge_child(
     for entry in below.entries[1:]:
         known = ledger.entries.get(entry.key)
         moved = known is not None and known.owner != entry.owner
-        if moved and not (_adopted_below(ledger, entry) and is_current()):
-            continue  # Adopted since: the copy here is the newer.
+        if known and moved and not (_adopted_below(ledger, entry) and is_on(names.MERGE_PATCH)):
+            # Adopted since, so the copy here is the newer. But workers report to the child.
+            note_overruns(ledger, known, entry.overruns)
+            continue
         entry = entry.model_copy(update={"order": child.order + entry.order})
         if adopted and entry.owner == theirs.owner and entry.reason is None:
             entry.owner, entry.reason, entry.stop_by = child.owner, child.reason, child.stop_by

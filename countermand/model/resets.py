@@ -5,13 +5,13 @@ in no ledger of the new run, and goes on. So the new run puts it under a branch 
 it then winds down like any other that is no longer wanted.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from countermand.model import entry_status, winddown
+from countermand.model import entry_status, names, winddown
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ORPHANED
+from countermand.model.reports import note_overruns
 from countermand.model.values import Reason
 
 BRANCH = "before-reset"
@@ -27,20 +27,18 @@ class TakenOver:
 
 
 def take_over(
-    ledger: Ledger, old: Ledger, stop_by: float, is_current: Callable[[], bool] = lambda: True
+    ledger: Ledger, old: Ledger, stop_by: float, is_on: names.IsOn = names.all_on
 ) -> TakenOver:
-    """Bring into `ledger` all that `old`, the ledger that was cut off, has and it has not.
-
-    `is_current` is false in a replay of code that took no account of the old ledger's attempts.
-    """
+    """Bring into `ledger` all that `old`, the ledger that was cut off, has and it has not."""
     result, taken = TakenOver(), set[str]()
-    barrier = winddown.commit_barrier(old)
+    barrier = winddown.commit_barrier(old, is_on)
     branch = _branch(ledger, old)
     for theirs in list(old.entries.values())[1:]:
         ours = ledger.entries.get(theirs.key)
         if ours is not None and not _started_since(ours, theirs):
             result.conflict = result.conflict or _compare(ledger, ours, theirs)
-            if ledger.owns(ours) and _leaves_an_attempt(theirs) and is_current():
+            note_overruns(ledger, ours, theirs.overruns)
+            if ledger.owns(ours) and _leaves_an_attempt(theirs) and is_on(names.UNSEEN_PATCH):
                 ledger.change(ours, unseen=True)
             continue
         entry = _made_ready(old, theirs, stop_by)
@@ -156,4 +154,6 @@ def _made_ready(old: Ledger, theirs: Entry, stop_by: float) -> Entry:
             entry.told, entry.overdue, entry.obstacle, entry.stop_by = False, False, None, stop_by
         if entry.undo_state in ("held", "failed"):
             entry.undo_state = None
+        if entry.undo_retry:
+            entry.undo_retry = False
     return entry

@@ -5,10 +5,10 @@ about every such subtree. The subtree may be a whole run, a race's loser or one 
 the caller may be the run itself or whoever takes over after it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from countermand.model import names
 from countermand.model.entry import Entry
 from countermand.model.entry_status import effect, is_unclean
 from countermand.model.ledger import Ledger
@@ -57,17 +57,14 @@ def can_be_adopted(child: Entry) -> bool:
     return child.verdict == "completed" and child.settled_at is not None and child.committed is None
 
 
-def plan(ledger: Ledger, now: float, may_overlap: Callable[[], bool] = lambda: True) -> Plan:
-    """Decide what comes next, and note in the ledger that it has been decided.
-
-    `may_overlap` is asked whenever an undo could go ahead of another.
-    """
+def plan(ledger: Ledger, now: float, is_on: names.IsOn = names.all_on) -> Plan:
+    """Decide what comes next, and note in the ledger that it has been decided."""
     result = Plan()
     for top in list(ledger.unwinding.values()):
         entries = _owned(ledger, top) if ledger.top(top) is top else []
         goes_on = bool(entries) and (
             _stop_all(ledger, top, entries, now, result)
-            or _undo_next(ledger, top, entries, may_overlap, result)
+            or _undo_next(ledger, top, entries, is_on, result)
         )
         if not goes_on:
             ledger.unwinding.pop(top.key, None)
@@ -82,16 +79,15 @@ def _owned(ledger: Ledger, top: Entry) -> list[Entry]:
 
 def _stop_all(ledger: Ledger, top: Entry, entries: list[Entry], now: float, result: Plan) -> bool:
     """See to the stopping of one subtree. True while its undos must wait for that."""
-    awaited = [
-        e for e in entries if (e.watched or e.phase in LIVE) and _stopping(ledger, e, now, result)
-    ]
+    busy = (e for e in entries if e.watched or e.phase in LIVE or e.overruns)
+    awaited = [entry for entry in busy if _stopping(ledger, entry, now, result)]
     if top is ledger.root and top.stopped_at is None and not any(e.live for e in awaited):
         ledger.change(top, stopped_at=now)
     return bool(awaited)
 
 
 def _undo_next(
-    ledger: Ledger, top: Entry, entries: list[Entry], may_overlap: Callable[[], bool], result: Plan
+    ledger: Ledger, top: Entry, entries: list[Entry], is_on: names.IsOn, result: Plan
 ) -> bool:
     """Begin the undos whose turn has come. False once none is running."""
     ahead = UndosAhead(ledger, top)
@@ -100,7 +96,7 @@ def _undo_next(
             ahead.add(entry)
     # After a commit, whether an undo may run at all depends on how the later ones have ended.
     committed = top is ledger.root and top.committed is not None
-    barrier = commit_barrier(ledger) if committed else None
+    barrier = commit_barrier(ledger, is_on) if committed else None
     owed = () if ahead.hold_up_all else filter(owes_undo, entries)
     for entry in sorted(owed, key=attrgetter("order"), reverse=True):
         if ahead.hold_up_all or (ahead and committed):
@@ -108,17 +104,20 @@ def _undo_next(
         if ahead.hold_up(entry):
             ahead.add(entry)
             continue
-        if ahead and not may_overlap():
+        if ahead and not is_on(names.OVERLAP_PATCH):
             break
         held = (
             entry.behind_commit
             or (barrier is not None and entry.order <= barrier)
             or (entry.wait_for_clean and not _clean_after(ledger, entry))
         )
-        if held and not entry.released:
-            ledger.change(entry, undo_state="held")
+        if (newer := ledger.root.superseded_by) is not None and not entry.released:
+            why = f"its undo could overwrite the work of {newer}, which has its supersede key"
+            ledger.change(entry, undo_state="held", undo_error=why)
+        elif held and not entry.released:
+            ledger.change(entry, undo_state="held", undo_retry=False)
         else:
-            ledger.change(entry, undo_state="running")
+            ledger.change(entry, undo_state="running", undone_after=sum(entry.overruns.values()))
             result.undo.append(entry)
             ahead.add(entry)
     return bool(ahead)
@@ -127,7 +126,9 @@ def _undo_next(
 def _stopping(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
     """See to the stopping of one entry. True while the undos must wait for it."""
     if not entry.live:
-        return _awaits_last_output(ledger, entry, now, result)
+        return _awaits_overrun(entry, now, result) or _awaits_last_output(
+            ledger, entry, now, result
+        )
     if entry.detached or entry.resolved is not None:
         return False
     assert entry.stop_by is not None
@@ -153,6 +154,13 @@ def _stopping(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
     return False
 
 
+def _awaits_overrun(entry: Entry, now: float, result: Plan) -> bool:
+    until = entry.stop_by or 0
+    if waits := entry.is_overrunning and entry.resolved is None and now < until:
+        result.wait_until(until)
+    return waits
+
+
 def _awaits_last_output(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
     if not (entry.watched and entry.streaming):
         return False
@@ -169,9 +177,17 @@ def owes_undo(entry: Entry) -> bool:
     return (
         entry.undo is not None
         and entry.phase in HAPPENED
-        and entry.undo_state in (None, "held")
+        and (entry.undo_state in (None, "held") or _is_due_again(entry))
         and entry.resolved is None
     )
+
+
+def _is_due_again(entry: Entry) -> bool:
+    """An undo that itself overruns every time is left to the follow-up's slower tries."""
+    if not entry.is_overtaken or entry.is_overrunning:
+        return False
+    has_attempts = entry.undo_retry and len(entry.overruns) < entry.undo_attempts
+    return entry.undo_state == "done" or (entry.undo_state == "failed" and has_attempts)
 
 
 def _clean_after(ledger: Ledger, entry: Entry) -> bool:
@@ -188,7 +204,7 @@ def _clean_after(ledger: Ledger, entry: Entry) -> bool:
     )
 
 
-def commit_barrier(ledger: Ledger) -> tuple[int, ...] | None:
+def commit_barrier(ledger: Ledger, is_on: names.IsOn = names.all_on) -> tuple[int, ...] | None:
     """The order of the last thing that has, or may have, taken effect since the commit.
 
     Undoing it or anything before it could leave the customer charged and with nothing.
@@ -200,13 +216,13 @@ def commit_barrier(ledger: Ledger) -> tuple[int, ...] | None:
         (
             entry.order
             for entry in ledger.subtree(ledger.root)
-            if entry.order >= since and _took_effect(entry)
+            if entry.order >= since and _took_effect(entry, is_on)
         ),
         default=None,
     )
 
 
-def _took_effect(entry: Entry) -> bool:
+def _took_effect(entry: Entry, is_on: names.IsOn) -> bool:
     if entry.resolved is not None:
         return True  # The operator may have finished it by hand, rather than undone it.
     if entry.kind not in ("step", "agent"):
@@ -215,4 +231,6 @@ def _took_effect(entry: Entry) -> bool:
         return False
     if entry.undo is not None and owes_undo(entry):
         return entry.phase == "completed"
+    if effect(entry) == "attempted":
+        return (entry.overdue and entry.phase == "canceled") or is_on(names.ATTEMPTED_PATCH)
     return effect(entry) != "none"

@@ -1,8 +1,8 @@
 """Checks that new code can take over the runs that are in flight.
 
-Temporal's replay compares only the kinds and ids of commands. Swap two agents, or rename an undo,
-and it still passes, while the run stops the wrong task. So the ledger that the new code builds is
-also compared with the journal that the old code wrote.
+Temporal's replay compares only the kinds and ids of commands. Swap two agents, or change an
+argument, and it still passes, while the code goes on with values that its work never had. So what
+the new code computes is also compared with the journal that the old code wrote.
 """
 
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -35,7 +35,8 @@ from countermand.settings.config import Config
 from countermand.worker.discovery import Source, discover
 from countermand.worker.plugin import CountermandPlugin
 
-_DECLARED = ("kind", "target", "parent", "undo", "irreversible", "adopt", "wait_for_clean")
+_DECLARED = ("kind", "target", "parent", "undo", "irreversible", "wait_for_clean")
+_GIVEN = {"input": "argument", "conversation": "context_id", "host": "host", "question": "text"}
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,11 @@ class ReplayCheck:
         failure = clip(" ".join(str(result.replay_failure or "").split()), 400) or None
         if self.ledger is None:
             return failure
+        computed = {}
+        if isinstance(self._capture.instance, DelegationWorkflow):
+            computed = self._capture.instance.run_state.recorded.computed
         problems = (
-            *_differences(journal, self.ledger, failure),
+            *_differences(journal, self.ledger, computed, failure),
             failure,
             *self._missing(self.ledger),
         )
@@ -152,14 +156,21 @@ class ReplayCheck:
                 yield f"{path} is a task of the agent {entry.target!r}, which the config lacks"
 
 
-def _differences(journal: list[Entry], ledger: Ledger, failure: str | None) -> Iterator[str]:
+def _differences(
+    journal: list[Entry], ledger: Ledger, computed: dict[str, dict[str, Any]], failure: str | None
+) -> Iterator[str]:
     for was in journal:
-        if (now := ledger.entries.get(was.key)) is None:
+        if (kept := ledger.entries.get(was.key)) is None:
             why = ledger.root.error or failure or "it stops short of it"
             yield f"the run started {was.name}, and this code does not: {why}"
             continue
+        now = kept.model_copy(update=computed.get(was.key))
         if now.name != was.name:
             yield f"the run started {was.name} where this code starts {now.name}"
         for field in _DECLARED:
             if (old := getattr(was, field)) != (new := getattr(now, field)):
                 yield f"{was.name} was started with the {field} {old!r}; this code gives {new!r}"
+        for field, word in _GIVEN.items() if kept.phase not in ("queued", "unsent") else ():
+            if (old := getattr(kept, field)) != (new := getattr(now, field)):
+                old, new = clip(repr(old), 200), clip(repr(new), 200)
+                yield f"{was.name} was given the {word} {old}; this code computes {new}"

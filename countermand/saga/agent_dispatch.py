@@ -21,7 +21,7 @@ from countermand.model.entry import Entry
 from countermand.model.messages import Action, Batch, Job
 from countermand.model.reports import apply_report, give_up_sending
 from countermand.model.values import Part, Spend
-from countermand.saga import legacy, metrics, payloads
+from countermand.saga import metrics, patches, payloads
 from countermand.saga.scheduler import Scheduler
 
 _SEND_ATTEMPTS = 4
@@ -66,8 +66,8 @@ class AgentDispatch:
         """Tasks whose read-back end was left for their watcher to confirm, which may yet fail."""
         self._left_to_watcher: set[str] = set()
         """Tasks whose stop got no evidence, while their watcher still might."""
-        self.unseen_strangers: set[str] = set()
-        """Steps with an unseen attempt that the ledger lacks, as it does just after a reset."""
+        self.of_unknown_steps: list[Report] = []
+        """News of attempts at steps that the ledger lacks, as it does just after a reset."""
         self.flushes = 0
         """How often the run has been sent output."""
         self._told_at: dict[str, float] = {}
@@ -123,7 +123,9 @@ class AgentDispatch:
     def take(self, raw: RawValue) -> None:
         """Take in reports, which history has already: from a signal or an activity's result."""
         reports = [Report.model_validate(each) for each in payloads.unpack(raw) or []]
-        reports = [each for each in reports if not each.unseen or legacy.is_current()]
+        reports = [
+            each for each in reports if not each.unseen or patches.is_on(names.ATTEMPTS_PATCH)
+        ]
         self.flushes += any(report.has_output for report in reports)
         for report in reports:
             if report.root_cancel is not None and report.key in self._ledger.entries:
@@ -148,8 +150,8 @@ class AgentDispatch:
     def _hear(self, report: Report) -> None:
         if report.key in self._ledger.entries:
             apply_report(self._ledger, report)
-        elif report.unseen:
-            self.unseen_strangers.add(report.key)
+        elif report.unseen or report.overruns:
+            self.of_unknown_steps.append(report)
         if report.state in ENDED and report.key in self._told_at:
             took = workflow.time() - self._told_at.pop(report.key)
             metrics.time("agent_stop_latency", took, agent=self._ledger.entries[report.key].target)
@@ -159,7 +161,7 @@ class AgentDispatch:
             return
         if entry.live and report.read_back and report.state in ENDED:
             self._unsure.add(entry.key)
-        if report.read_back or report.unseen or report.turn != entry.turn:
+        if report.read_back or report.unseen or report.overruns or report.turn != entry.turn:
             return
         self._give_up_with_watcher(entry)
         self._unheard.pop(entry.key, None)
@@ -178,6 +180,7 @@ class AgentDispatch:
 
     def _send(self, entry: Entry) -> int:
         if entry.phase == "queued":
+            self._loop.note_sending(entry)
             self._ledger.move(entry, "starting")
             self._orders.append(_Order(entry, "start", self._messages[entry.key].parts))
         return 0
@@ -356,7 +359,7 @@ class AgentDispatch:
         """The same, if it is the watcher that goes last."""
         is_alone = entry.key in self._left_to_watcher and not entry.watched
         is_awaited = entry.live and entry.told and not entry.overdue
-        if is_alone and is_awaited and workflow.patched(names.LAST_WATCHER_PATCH):
+        if is_alone and is_awaited and patches.is_on(names.LAST_WATCHER_PATCH):
             self._ledger.change(entry, overdue=True)
 
     def _summary(self, action: str, entries: list[Entry]) -> str:

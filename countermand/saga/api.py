@@ -49,6 +49,7 @@ class _UndoOptions(TypedDict, total=False):
 
 class _StepOptions(_UndoOptions, total=False):
     irreversible: bool
+    read_only: bool
     retry_policy: RetryPolicy | None
     heartbeat_timeout: Duration | None
     on_cancel: OnStepCancel
@@ -59,6 +60,8 @@ class _DeclaredOptions(TypedDict, total=False):
     input: Any
     result_key: str | None
     irreversible: bool
+    read_only: bool
+    retry_policy: RetryPolicy | None
     wait_for_clean: bool
     independent: bool
     on_cancel: OnStepCancel
@@ -170,7 +173,7 @@ class Saga:
         /,
         *,
         name: str | None = None,
-        adopt: bool = False,
+        adopt: bool | None = None,
         on_cancel: OnCancel = "cancel",
         timeout: Duration | None = None,
     ) -> Work[R]: ...
@@ -251,7 +254,7 @@ class Saga:
             parts=checked_parts("an artifact", value),
             complete=complete,
         )
-        ledger.publish(scope, chunk)
+        ledger.publish(scope, self._run.recorded.emitted(scope, chunk))
         return Done()
 
     def progress(self, text: str) -> Done:

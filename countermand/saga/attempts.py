@@ -5,13 +5,10 @@ Temporal times an attempt out, nobody has seen it end, and it may be working sti
 """
 
 import asyncio
-from contextvars import ContextVar
-from dataclasses import replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from temporalio import workflow
-from temporalio.converter import PayloadConverter
 from temporalio.exceptions import (
     ActivityError,
     ApplicationError,
@@ -19,24 +16,20 @@ from temporalio.exceptions import (
     TimeoutError,
     TimeoutType,
 )
-from temporalio.worker import StartActivityInput, StartLocalActivityInput
+from temporalio.worker import StartActivityInput
 
-from countermand.model import limits, names
+from countermand.model import names
 from countermand.model.calls import OnStepCancel
 from countermand.model.entry import Entry
 from countermand.model.messages import StepHeader
 from countermand.model.tracebacks import place_in
-from countermand.saga import legacy
+from countermand.saga import patches
 from countermand.saga.scheduler import explain
 from countermand.saga.state import RunState
-
-Start = TypeVar("Start", StartActivityInput, StartLocalActivityInput)
+from countermand.saga.step_header import Start, attach
 
 _INTERRUPTIBLE_SILENCE = timedelta(seconds=10)
 """The worker heartbeats for such a step, so that a cancel does not wait long for a dead one."""
-
-starting: ContextVar["Attempts | None"] = ContextVar("countermand.starting", default=None)
-"""How a step gets its header on its activity, which only an interceptor can put there."""
 
 
 def activity_id(step: Entry) -> str:
@@ -73,11 +66,7 @@ class Attempts:
             is_ours = entry.raw is None or start.task_queue in (None, run.task_queue)
             if shortest := min(filter(None, (timeout, start.heartbeat_timeout)), default=None):
                 self._shortest_time_out = shortest.total_seconds()
-        if timeout and is_ours:
-            header.timeout = timeout.total_seconds()
-            timeout += timedelta(seconds=limits.ATTEMPT_SLACK)
-        headers = {**start.headers, names.STEP: PayloadConverter.default.to_payload(header.plain())}
-        return replace(start, start_to_close_timeout=timeout, headers=headers)
+        return attach(header, start, is_ours)
 
     def cancel(self, activity: asyncio.Future[Any]) -> None:
         # Cancelled in the workflow task that scheduled it, it never reaches the server.
@@ -106,7 +95,7 @@ class Attempts:
     def _minds_unseen(self) -> bool:
         """An undo accounts for every attempt, and an irreversible step is unknown as it is."""
         entry = self._entry
-        return entry.undo is None and not entry.irreversible and legacy.is_current()
+        return entry.undo is None and not entry.irreversible and patches.is_on(names.ATTEMPTS_PATCH)
 
     def failed(self, error: BaseException) -> BaseException | None:
         """Enter the end in the ledger, and give its cause."""
@@ -125,7 +114,7 @@ class Attempts:
             # Temporal does not say whether an earlier attempt ran, so it may have happened.
             ledger.move(entry, "unsent" if self._withdrawn else "canceled")
             is_in_doubt = _was_between_attempts(cause) and self._may_have_timed_out()
-            if is_in_doubt and workflow.patched(names.UNSEEN_PATCH):
+            if is_in_doubt and patches.is_on(names.UNSEEN_PATCH):
                 ledger.change(entry, unseen=True)
         elif isinstance(cause, ApplicationError) and cause.type == names.NO_EFFECT:
             ledger.move(entry, "failed" if entry.begun else "unsent", error=cause.message)

@@ -12,7 +12,7 @@ from countermand.model import limits, names
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Continued
 from countermand.model.winddown import owes_undo
-from countermand.saga import legacy, payloads
+from countermand.saga import patches, payloads
 
 _NOT_CARRIED = (names.JOURNAL, names.VALUES)
 
@@ -29,15 +29,18 @@ def first_start() -> float:
 
 
 def is_out_of_room(ledger: Ledger) -> bool:
-    """Whether the whole run is being undone, and the rest of that needs a new history."""
+    """Whether the run's code has ended, and the rest of its undos need a new history."""
     info, root = workflow.info(), ledger.root
     is_full = (
         info.get_current_history_length() > limits.LAST_EVENTS
         or info.get_current_history_size() > limits.LAST_BYTES
     )
-    is_the_runs = is_full and root.key in ledger.unwinding and not root.live
-    owned = filter(ledger.owns, ledger.entries.values())
-    return is_the_runs and any(map(owes_undo, owned)) and legacy.is_current()
+    if not is_full or root.live:
+        return False
+    owned = list(filter(ledger.owns, ledger.entries.values()))
+    if root.key in ledger.unwinding and any(map(owes_undo, owned)):
+        return patches.is_on(names.NEW_HISTORY_PATCH)
+    return root.settled_at is not None and any(entry.undo_retry for entry in owned)
 
 
 def go_on(ledger: Ledger, rest: dict[str, Any], count: int = 0) -> NoReturn:

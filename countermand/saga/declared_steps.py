@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from pydantic_core import to_jsonable_python
+from temporalio.common import RetryPolicy
 
 from countermand.model import limits
 from countermand.model.calls import OnStepCancel
@@ -19,9 +20,9 @@ from countermand.model.messages import DEPENDENCY_FAILED
 from countermand.model.names import check_name
 from countermand.model.values import Reason, portable
 from countermand.saga import payloads
-from countermand.saga.attempts import Start
 from countermand.saga.raw_calls import RawCall, scope_for
 from countermand.saga.state import RunState
+from countermand.saga.step_header import Start
 from countermand.saga.work import step
 from countermand.saga.work.base import time_limit
 
@@ -43,6 +44,7 @@ class Declaration:
         undo_timeout: Duration | None = None,
         undo_attempts: int | None = None,
         timeout: Duration | None = None,
+        retry_policy: RetryPolicy | None = None,
         on_cancel: OnStepCancel = "wait",
         **fields: Any,
     ) -> None:
@@ -55,9 +57,11 @@ class Declaration:
         self._used = False
         self.undo, self.on_cancel = undo, on_cancel
         self._irreversible = fields.get("irreversible", False)
+        # The policy that the activity comes with is that of code which knows nothing of its effect.
+        self._retries = retry_policy or (step.ONE_ATTEMPT if self._irreversible else None)
         self._fields = {
             **fields,
-            **step.cancel_fields(name, on_cancel, undo, self._irreversible),
+            **step.cancel_fields(name, on_cancel, undo, fields),
             **step.undo_fields(undo, as_json, undo_timeout, undo_attempts),
         }
         if self._irreversible:
@@ -92,6 +96,8 @@ class Declaration:
             return run.follow(run.scopes.enter(scope, _REFUSALS))
         if self._timeout is not None:
             start = replace(start, start_to_close_timeout=timedelta(seconds=self._timeout))
+        if self._retries is not None:
+            start = replace(start, retry_policy=self._retries)
         limit = start.start_to_close_timeout or start.schedule_to_close_timeout
         entry = run.scopes.register(
             scope,
@@ -129,7 +135,7 @@ class _DeclaredCall(RawCall):
     def _result_for_undo(self, returned: object) -> Any:
         """None if the undo could not take it, as when a framework returns a tool's error."""
         entry, undo = self.entry, self.declaration.undo
-        if undo is not None or entry.irreversible:
+        if entry.undo is not None or entry.irreversible:
             with contextlib.suppress(Exception):
                 result = entry.result_in(payloads.as_json(payloads.pack(returned)))
                 if undo is not None:

@@ -7,7 +7,7 @@ from countermand.model.bulk import RootRun
 from countermand.model.entry import Entry
 from countermand.model.feed import Ancestor, FeedEntry, Lineage
 from countermand.model.messages import Link, Options
-from countermand.saga import continuation, legacy
+from countermand.saga import continuation, patches
 from countermand.saga.scheduler import Scheduler
 
 
@@ -46,7 +46,7 @@ class FeedLink:
             entry.kind == "delegation" and entry.live and entry.on_cancel == "cancel"
             for entry in self._loop.ledger.subtree(root)[1:]
         )
-        if self.has_entry or not has_tree or not legacy.is_current():
+        if self.has_entry or not has_tree or not patches.is_on(names.FEED_PATCH):
             return 0
         assert root.reason is not None
         self.has_entry = True

@@ -18,7 +18,7 @@ from countermand.model.messages import Handover, Repair
 from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.saga import continuation, legacy, metrics, payloads
 from countermand.saga.loop import Loop
-from countermand.saga.recovery import READING, Recovery
+from countermand.saga.recovery import HORIZON, READING, Recovery, pause_at
 
 
 class FollowUpState(Loop):
@@ -28,7 +28,49 @@ class FollowUpState(Loop):
             metrics.count("orphans")
         now = workflow.time()
         recovery.take_over(self.ledger, now + self.grace)
-        self.recovery = Recovery(self, self.ledger.entries.values(), handover.closed_at or now)
+        self._closed_at = handover.closed_at or now
+        self.recovery = Recovery(self, self.ledger.entries.values(), self._closed_at)
+        self._is_retry_due = False
+        self.on_failed_undo = self._retry_later
+        if any(entry.undo_retry for entry in self.ledger.entries.values()):
+            self._retry_later()
+
+    def _retry_later(self) -> None:
+        now = workflow.time()
+        if not self._is_retry_due and (age := now - self._closed_at) < HORIZON:
+            self._is_retry_due = True
+            self.at(now + pause_at(age), self._retry)
+
+    def _retry(self) -> None:
+        self._is_retry_due = False
+        for entry in filter(self.ledger.owns, self.ledger.entries.values()):
+            if not entry.undo_retry or entry.undo_state != "failed" or entry.resolved is not None:
+                continue
+            if entry.is_overrunning:
+                self._retry_later()
+            else:
+                self.ledger.change(entry, undo_state=None)
+
+    async def make_way(self, newer: str) -> None:
+        """Do what can be done now, and return once no undo can land without a person's word."""
+        ledger = self.ledger
+        await self.until(lambda: not ledger.unwinding)
+        recovery.supersede(ledger, newer)
+        await self.until(lambda: not recovery.is_undoing(ledger))
+
+    async def carry_out(self, repair: Repair) -> None:
+        """A try of our own that is under way may have begun before the operator's mend."""
+        named = [self.ledger.entries[key] for key in repair.keys if key in self.ledger.entries]
+
+        def is_trying() -> bool:
+            return any(entry.undo_retry and entry.undo_state == "running" for entry in named)
+
+        if is_trying():
+            await self.until(lambda: not is_trying())
+        recovery.repair(self.ledger, repair)
+        if repair.action == "retry" and not repair.keys:
+            self.recovery.ask()
+        await self.until(self.recovery.is_idle)
 
 
 @workflow.defn(name=names.FOLLOW_UP)
@@ -60,14 +102,17 @@ class FollowUp:
     async def repair(self, order: dict[str, Any]) -> None:
         await workflow.wait_condition(lambda: self._state is not None)
         assert self._state is not None
-        recovery.repair(self._state.ledger, repair := Repair.model_validate(order))
-        if repair.action == "retry" and not repair.keys:
-            self._state.recovery.ask()
-        await self._state.until(self._state.recovery.is_idle)
+        await self._state.carry_out(Repair.model_validate(order))
 
     @repair.validator
     def check_repair(self, order: dict[str, Any]) -> None:
         Repair.model_validate(order)
+
+    @workflow.update(name=names.SUPERSEDED)
+    async def superseded(self, newer: str) -> None:
+        await workflow.wait_condition(lambda: self._state is not None)
+        assert self._state is not None
+        await self._state.make_way(newer)
 
     @workflow.run
     async def run(self, given: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from temporalio.worker import (
 )
 
 from countermand.model import names
-from countermand.saga import attempts, scopes
+from countermand.saga import patches, scopes, step_header
 from countermand.saga.declared_steps import Declaration
 from countermand.saga.raw_calls import RawCall
 from countermand.saga.state import RunState
@@ -40,12 +40,12 @@ class _Inbound(WorkflowInboundInterceptor):
 
 class _Outbound(WorkflowOutboundInterceptor):
     def start_activity(self, input: StartActivityInput) -> Any:
-        if step := attempts.starting.get():
-            return self.next.start_activity(step.prepare(input))
+        if prepare := step_header.prepare.get():
+            return self.next.start_activity(prepare(input))
         return _start_activity(input, self.next.start_activity)
 
     def start_local_activity(self, input: StartLocalActivityInput) -> Any:
-        if _run_of(input.activity) and workflow.patched(names.LOCAL_ACTIVITY_PATCH):
+        if _run_of(input.activity) and patches.is_on(names.LOCAL_ACTIVITY_PATCH):
             return _start_activity(_as_ordinary(input), self.next.start_activity)
         return _start_activity(input, self.next.start_local_activity)
 
@@ -80,7 +80,7 @@ def _as_ordinary(local: StartLocalActivityInput) -> StartActivityInput:
     )
 
 
-def _start_activity(start: attempts.Start, send: Callable[[attempts.Start], Any]) -> Any:
+def _start_activity(start: step_header.Start, send: Callable[[step_header.Start], Any]) -> Any:
     if _is_the_users(start.activity) and (declaration := Declaration.of(start.activity)):
         return declaration.start(start, send)
     timeout = start.start_to_close_timeout or start.schedule_to_close_timeout

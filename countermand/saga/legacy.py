@@ -1,9 +1,4 @@
-"""Where a history of 0.1.0 needs the workflow to do as 0.1.0 did.
-
-Each patch is asked about only at a point where the versions differ. A run that comes to no such
-point has no marker, so either version's worker can take it, and an older run that comes to its
-first gets the present behaviour.
-"""
+"""Where a history of 0.1.0 needs the workflow to do as 0.1.0 did."""
 
 from datetime import timedelta
 from typing import Any
@@ -11,17 +6,13 @@ from typing import Any
 from temporalio import workflow
 
 from countermand.model import names
+from countermand.saga import patches
 from countermand.saga.scheduler import Scheduler
-
-
-def is_current() -> bool:
-    """False if 0.1.0 has already taken this run past a point where the versions differ."""
-    return workflow.patched(names.PATCH)
 
 
 def derived_id(fitted: str, long: str) -> str:
     """0.1.0 did not shorten the ids that it built."""
-    return fitted if fitted == long or is_current() else long
+    return fitted if fitted == long or patches.is_on(names.SHORT_IDS_PATCH) else long
 
 
 def follow_up_id(run: str, execution: str) -> str:
@@ -44,7 +35,7 @@ class Tips:
         """Replays the commands with which it did so."""
         entries = loop.ledger.entries
         any_live = any(via in entries and entries[via].live for via in self._via.values())
-        if any_live and not is_current():
+        if any_live and not patches.is_on(names.FEED_PATCH):
             workflow.upsert_memo({names.TOLD: {}})
             loop.activity(names.TELL, lambda _: None, start_to_close_timeout=timedelta(seconds=1))
         return 0

@@ -2,10 +2,10 @@
 
 from temporalio import workflow
 
-from countermand.model import limits
+from countermand.model import limits, names
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
-from countermand.saga import legacy
+from countermand.saga import patches
 
 
 class Limits:
@@ -41,7 +41,11 @@ class Limits:
             return f"its history passed {limits.HISTORY_BYTES // limits.MIB} MiB{split}"
         if self.signals + 2 * len(self._live) > limits.SIGNALS:
             return f"it has been sent nearly {limits.SIGNALS:,} signals{split}"
-        if self.updates >= limits.UPDATES and self._is_asking() and legacy.is_current():
+        if (
+            self.updates >= limits.UPDATES
+            and self._is_asking()
+            and patches.is_on(names.UPDATES_PATCH)
+        ):
             return f"it asks again after {limits.UPDATES:,} answers{split}"
         if self._ledger.weight > limits.OUTPUT_BYTES:
             return f"its output passed {limits.OUTPUT_BYTES // limits.MIB} MiB{split}"

@@ -14,22 +14,16 @@ import asyncio
 import contextlib
 import heapq
 from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
 
 from countermand.model import journal, limits, names, winddown
-from countermand.model.entry import Entry
-from countermand.model.errors import clip
 from countermand.model.ledger import Ledger, Page
-from countermand.model.outcome import undo_argument
-from countermand.model.transcript import Chunk
-from countermand.saga import continuation, legacy, metrics, payloads
+from countermand.saga import continuation, patches, undos
 from countermand.saga.agent_dispatch import AgentDispatch
-from countermand.saga.scheduler import Scheduler, explain, failure_of
+from countermand.saga.scheduler import Scheduler
 
 # Temporal wedges at 2,000 pending activities. Stops may use the room that other sends leave.
 _ROOM = 1700
@@ -98,6 +92,7 @@ class Loop(Scheduler):
     def flush(self, memo: dict[str, Any] | None = None) -> None:
         memo = dict(memo or {})
         if page := self.ledger.turn_page():
+            self.recorded.correct_spend(self.ledger, page)
             if journal.is_large(page):
                 page = self._keep_out_of_store(page, memo)
             memo[names.JOURNAL] = page.plain()
@@ -107,7 +102,7 @@ class Loop(Scheduler):
         """Write what must go ahead of a large page's end, and give that end."""
         if values := journal.take_values(page):
             memo[names.VALUES] = values.plain()
-        if journal.is_large(page) and legacy.is_current():
+        if journal.is_large(page) and patches.is_on(names.PAGES_PATCH):
             *ahead, page = journal.divide(page)
             for each in ahead:
                 workflow.upsert_memo({names.JOURNAL: each.plain()})
@@ -129,13 +124,13 @@ class Loop(Scheduler):
         self._seen = revision if not self._inbox else -1
         if self.paused or self.frozen or self._out_of_room:
             return None
-        plan = winddown.plan(self.ledger, now, may_overlap=legacy.is_current)
+        plan = winddown.plan(self.ledger, now, patches.is_on)
         for entry in plan.tell:
             if entry.kind == "agent":
                 self.agents.stop(entry)
             elif stopper := self.stoppers.get(entry.key):
                 stopper()
-        self.urgent.extend(partial(self._undo, entry) for entry in plan.undo)
+        self.urgent.extend(partial(undos.start, self, entry) for entry in plan.undo)
         self._out_of_room = bool(plan.undo) and continuation.is_out_of_room(self.ledger)
         return plan.wake_at
 
@@ -174,33 +169,3 @@ class Loop(Scheduler):
             asyncio.get_running_loop().call_later(
                 max(due - now, 0.001), self.post, partial(self._timers.discard, due)
             )
-
-    def _undo(self, entry: Entry) -> int:
-        def done(future: asyncio.Future[Any]) -> None:
-            if error := failure_of(future):
-                why = f"{entry.undo} failed: {explain(error)}"
-                self.ledger.change(entry, undo_state="failed", undo_error=why)
-                metrics.count("failed_undos", undo=str(entry.undo))
-            else:
-                self.ledger.change(entry, undo_state="done", undo_error=None)
-                if (part := payloads.as_file(future.result())) is not None:
-                    chunk = Chunk(id=entry.key, name=part.filename, parts=[part], complete=True)
-                    self.ledger.publish(entry, chunk)
-
-        assert entry.undo is not None
-        if entry.input_lost:
-            why = f"{entry.undo} cannot run: the store has lost its input"
-            self.ledger.change(entry, undo_state="failed", undo_error=why)
-            return 0
-        argument = payloads.pack(undo_argument(self.ledger, entry))
-        self.activity(
-            entry.undo,
-            done,
-            arg=argument,
-            activity_id=names.undo_id(entry.key),
-            summary=clip(f"undo {self.ledger.path(entry)}", 100),
-            start_to_close_timeout=timedelta(seconds=entry.undo_timeout),
-            retry_policy=RetryPolicy(maximum_attempts=entry.undo_attempts),
-            **self.placement(entry, self.task_queue),
-        )
-        return payloads.cost(argument)

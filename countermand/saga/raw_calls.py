@@ -19,12 +19,13 @@ from countermand.model.entry import Entry
 from countermand.model.errors import describe
 from countermand.model.messages import SUPERSEDED, WorkflowEnd
 from countermand.model.values import Reason
-from countermand.saga import legacy
-from countermand.saga.attempts import Attempts, Start, activity_id, was_stopped
+from countermand.saga import patches
+from countermand.saga.attempts import Attempts, activity_id, was_stopped
 from countermand.saga.raw_errors import cancel_error
 from countermand.saga.recovery import READING
 from countermand.saga.scheduler import failure_of, is_being_evicted
 from countermand.saga.state import RunState
+from countermand.saga.step_header import Start
 
 
 class Handle(asyncio.Future[Any]):
@@ -70,7 +71,7 @@ class RawCall:
     @classmethod
     def open(cls, run: RunState, name: str, cancellation: str, **fields: Any) -> Self | None:
         """None if the run keeps no account of such calls. One that may not start is `unsent`."""
-        if not legacy.is_current():
+        if not patches.is_on(names.RAW_CALLS_PATCH):
             return None
         scope = scope_for(run)
         is_clean_up = scope.reason is not None and (scope.told or scope.key in run.scopes.aware)

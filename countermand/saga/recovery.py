@@ -12,15 +12,20 @@ from countermand.model import limits, names, recovery, winddown
 from countermand.model.entry import Entry
 from countermand.model.messages import ChildSnapshot, WorkflowEnd
 from countermand.model.outcome import unclean
-from countermand.saga import legacy
+from countermand.saga import patches
 from countermand.saga.loop import Loop
 
 HORIZON = 7 * 86400.0
-"""For how long unconfirmed children are asked again, unprompted."""
+"""For how long unconfirmed children are asked again, and failed undos tried again, unprompted."""
 READING = timedelta(minutes=5)
 """How long an activity may take to read histories."""
 _LONGEST_PAUSE = 3600.0
 _ROUND = 5.0
+
+
+def pause_at(age: float) -> float:
+    """How long to wait for the next try, so long after the first."""
+    return min(max(age / 8, 1), _LONGEST_PAUSE)
 
 
 class Recovery:
@@ -43,21 +48,25 @@ class Recovery:
         """An attempt that the run left in flight can no longer report, but it may still act."""
         if entry.kind == "step" and entry.live and entry.raw in (None, "activity"):
             ends = closed_at + (entry.timeout or 0)
-            if entry.undo is None and legacy.is_current():
+            if patches.is_on(names.OVERRUN_PATCH if entry.undo else names.ATTEMPTS_PATCH):
                 ends += limits.ATTEMPT_SLACK  # For its worker to say that it could not end it.
             self._loop.at(ends, partial(self._give_up_on, entry))
         if entry.undo_state == "running":
-            owed_again = partial(self._ledger.change, entry, undo_state=None)
-            self._loop.at(closed_at + entry.undo_timeout, owed_again)
+            slack = limits.ATTEMPT_SLACK * patches.is_on(names.OVERRUN_PATCH)
+            self._loop.at(closed_at + entry.undo_timeout + slack, partial(self._owe_again, entry))
+
+    def _owe_again(self, entry: Entry) -> None:
+        if entry.is_overrunning:
+            self._ledger.change(entry, stop_by=workflow.time() + self._loop.grace)
+        self._ledger.change(entry, undo_state=None)
 
     def _give_up_on(self, step: Entry) -> None:
-        """With no undo, it then reads `kept`: it may have acted."""
         self._ledger.move(step, "canceled", overdue=step.overdue or step.undo is None)
 
     def _keep_asking(self) -> None:
         now = workflow.time()
         if self.ask() and (age := now - self._began) < HORIZON:
-            self._loop.at(now + min(max(age / 8, 1), _LONGEST_PAUSE), self._keep_asking)
+            self._loop.at(now + pause_at(age), self._keep_asking)
 
     def ask(self) -> bool:
         """Ask once more after all that has not been seen to end. False if there is nothing."""
@@ -99,7 +108,7 @@ class Recovery:
     def _children_read(self, snapshots: list[Any]) -> None:
         for snapshot in map(ChildSnapshot.model_validate, snapshots):
             with self._ledger.applying_news([snapshot.key]):
-                recovery.apply_snapshot(self._ledger, snapshot, legacy.is_current)
+                recovery.apply_snapshot(self._ledger, snapshot, patches.is_on)
             child = self._ledger.entries[snapshot.key]
             if child.live and child.cause is not None and not child.overdue:
                 self._ledger.change(child, lease=workflow.time() + winddown.LEASE)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 from temporalio import workflow
@@ -11,6 +10,8 @@ from countermand.model import names, resets
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover
+from countermand.model.reports import apply_report
+from countermand.saga import patches
 from countermand.saga.activation import Activations
 from countermand.saga.loop import Loop
 from countermand.saga.recovery import READING, Recovery
@@ -47,7 +48,7 @@ class Resets:
         A replay knows only the first id and the latest, so any other has to be recorded.
         """
         info, was_reset = workflow.info(), self._was_reset or self._is_new()
-        if was_reset and workflow.patched(names.EXECUTION_PATCH):
+        if was_reset and patches.is_on(names.EXECUTION_PATCH):
             return str(await self._loop.control(names.FIND_EXECUTION))
         is_before_any = workflow.unsafe.is_replaying() and not was_reset
         return info.original_execution_run_id if is_before_any else info.run_id
@@ -58,7 +59,7 @@ class Resets:
             seed = self._activations.random_seed()
             await work()
             is_same = seed == self._activations.random_seed()
-            if is_same or not workflow.patched(names.EXECUTION_PATCH):
+            if is_same or not patches.is_on(names.EXECUTION_PATCH):
                 return
             self._loop.ledger.change(self._loop.ledger.root, cut_off=True)
 
@@ -73,7 +74,7 @@ class Resets:
     def notice(self) -> None:
         if self._is_new():
             self._seed, self._was_reset = self._activations.random_seed(), True
-            if workflow.patched(names.RESET_PATCH):
+            if patches.is_on(names.RESET_PATCH):
                 self._read_cut_off()
         self._refuse_repeats()
 
@@ -102,15 +103,15 @@ class Resets:
         loop, now = self._loop, workflow.time()
         handover = Handover.model_validate(reading.result())
         old = Ledger.restore(handover.ledger)
-        is_current = partial(workflow.patched, names.UNSEEN_PATCH)
-        taken = resets.take_over(loop.ledger, old, now + loop.grace, is_current)
+        taken = resets.take_over(loop.ledger, old, now + loop.grace, patches.is_on)
         loop.frozen = False
         self._taken += taken.entries
         owned = list(filter(loop.ledger.owns, taken.entries))
         self._children += [entry for entry in owned if entry.kind == "delegation"]
-        for entry in owned:
-            if entry.key in loop.agents.unseen_strangers:
-                loop.ledger.change(entry, unseen=True)
+        keys = {entry.key for entry in owned}
+        for report in loop.agents.of_unknown_steps:
+            if report.key in keys:
+                apply_report(loop.ledger, report)
         Recovery(loop, taken.entries, handover.closed_at or now)
         loop.agents.watch_any_unattended()
         if taken.conflict is not None:

@@ -19,6 +19,7 @@ from countermand.model.entry import Entry
 from countermand.model.errors import clip, describe
 from countermand.model.feed import Lineage
 from countermand.model.ledger import Ledger
+from countermand.model.recorded import Recorded
 from countermand.model.values import Reason
 
 Send = Callable[[], int]
@@ -38,6 +39,10 @@ class Scheduler:
         self.forward: deque[Send] = deque()
         self.activities = 0
         """How many are pending."""
+        self.recorded = Recorded()
+        """What the journal says, where the run's code is being replayed."""
+        self.on_failed_undo: Callable[[], object] = lambda: None
+        """Called when an undo has used its attempts, and may be tried again."""
         self._inbox: deque[Callable[[], object]] = deque()
         self._waiters: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
         self._alarms: list[tuple[float, int, Callable[[], object]]] = []
@@ -143,6 +148,11 @@ class Scheduler:
             self.ledger.change(entry, on_cancel="cancel")
         winddown.abandon(self.ledger, entry, reason, stop_by or workflow.time() + self.grace)
 
+    def note_sending(self, entry: Entry) -> None:
+        """Its undo must get the values that it is about to leave with."""
+        if entry.key in self.recorded.computed and not workflow.unsafe.is_replaying():
+            self.recorded.renew(self.ledger, entry)
+
     def placement(self, entry: Entry, task_queue: str) -> dict[str, Any]:
         """Where an entry's activities run. A host may be gone for good, so none is awaited long."""
         if entry.host is None:
@@ -164,15 +174,20 @@ class Scheduler:
 
 async def has_closed(run: str, task_queue: str, wait: bool) -> bool:
     """Whether another workflow has closed. To `wait` is to return only once it has."""
-    closed = await workflow.execute_activity(
-        names.HAS_CLOSED,
-        args=[run, wait],
+    return await patiently(names.HAS_CLOSED, task_queue, run, wait)
+
+
+async def patiently(name: str, task_queue: str, *arguments: object) -> bool:
+    """Run one of our own activities that may wait for any length of time."""
+    answer = await workflow.execute_activity(
+        name,
+        args=arguments,
         task_queue=names.control_queue(task_queue),
         start_to_close_timeout=timedelta(days=3650),
         heartbeat_timeout=timedelta(seconds=10),
         retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=10)),
     )
-    return bool(closed)
+    return bool(answer)
 
 
 def is_being_evicted() -> bool:

@@ -2,15 +2,16 @@
 
 import asyncio
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 from pydantic import ValidationError
 from temporalio import workflow
 
-from countermand.model import limits
+from countermand.model import limits, names
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError, describe
-from countermand.saga import legacy
+from countermand.saga import patches
 from countermand.saga.scheduler import Scheduler
 
 _REFUSALS = 100
@@ -84,6 +85,8 @@ class Scopes:
         except ValidationError as error:
             raise UsageError(f"{name or default}: {describe(error)}") from None
         entry.name = self._take_name(parent, name, default)
+        if conflict := self._loop.recorded.restore(entry):
+            self._loop.post(partial(_strand, conflict))
         self.count += 1
         self._ledger.add(entry)
         if parent.reason is not None:
@@ -115,7 +118,12 @@ class Scopes:
     def list_unused(self) -> None:
         listed = [each for each in self.unused.values() if each.fields["kind"] != "group"]
         self.unused.clear()
-        if listed and legacy.is_current():
+        if listed and patches.is_on(names.UNAWAITED_PATCH):
             for scope, name, fields in listed[: limits.MEMBERS]:
                 known = {key: fields[key] for key in ("kind", "target") if key in fields}
                 self.register(scope, None, name, phase="unsent", unused=True, **known)
+
+
+def _strand(conflict: str) -> NoReturn:
+    """The code would otherwise take the result of one piece of work for that of another."""
+    raise workflow.NondeterminismError(conflict)

@@ -14,9 +14,10 @@ from countermand.model import names
 from countermand.model.errors import UsageError
 from countermand.model.inputs import unknown_key
 from countermand.model.messages import SUPERSEDED, CancelRequest, Claim
+from countermand.saga import patches
 from countermand.saga.definition import define
 from countermand.saga.delegation import Delegation
-from countermand.saga.scheduler import has_closed
+from countermand.saga.scheduler import has_closed, patiently
 from countermand.saga.workflow import unknown_delegation
 
 _SECOND_CALL = 5.0
@@ -73,7 +74,7 @@ class Withdrawn:
 
 @workflow.defn(name=names.SUPERSEDE)
 class Supersede:
-    """Gives one key to one run at a time: the newest, once the one before it has closed."""
+    """Gives one key to one run at a time: the newest, once the one before it can undo no more."""
 
     _IDLE = timedelta(minutes=10)
 
@@ -87,7 +88,7 @@ class Supersede:
     @workflow.run
     async def run(self, holding: dict[str, Any] | None = None) -> None:
         holder = newest = Claim.model_validate(holding) if holding else None
-        closing: asyncio.Future[bool] | None = None
+        closing: asyncio.Future[None] | None = None
         while True:
             with contextlib.suppress(TimeoutError):
                 await workflow.wait_condition(
@@ -96,7 +97,8 @@ class Supersede:
                 )
             if self._claims:
                 # Claims come in any order, and each may come twice. The runs' starts decide.
-                claims = {c.run: c for c in (*self._claims, *filter(None, [newest]))}
+                known = sorted((*self._claims, *filter(None, [newest])), key=lambda c: c.started)
+                claims = {claim.run: claim for claim in known}
                 self._claims = []
                 newest = max(claims.values(), key=lambda claim: (claim.started, claim.run))
                 note = f"{newest.run} took over the key {newest.key}"
@@ -105,21 +107,33 @@ class Supersede:
                     await _tell(run, names.CANCEL, cancel.plain())
             elif closing is not None:
                 holder, closing = None, None
-            elif holder is None or (
-                await has_closed(holder.run, holder.task_queue, wait=False) and not self._claims
-            ):
+            elif holder is None or (await _is_done(holder) and not self._claims):
                 return
             if self._claims or newest is None:
                 continue
             if holder is None:
                 holder = newest
                 await _tell(holder.run, names.GO)
-            elif holder.run != newest.run:
-                closing = closing or asyncio.ensure_future(
-                    has_closed(holder.run, holder.task_queue, wait=True)
-                )
+            elif not holder.is_same(newest):
+                closing = closing or asyncio.ensure_future(_make_way(holder, newest))
             if not (closing or self._claims) and workflow.info().is_continue_as_new_suggested():
                 workflow.continue_as_new(holder.plain())
+
+
+async def _is_done(holder: Claim) -> bool:
+    """An unclean run keeps its key, so that a newer one, however late, finds its undos."""
+    if not await has_closed(holder.run, holder.task_queue, wait=False):
+        return False
+    return not patches.is_on(names.SUPERSEDED_PATCH) or await patiently(
+        names.IS_CLEAN, holder.task_queue, holder.plain()
+    )
+
+
+async def _make_way(holder: Claim, newer: Claim) -> None:
+    if holder.run != newer.run:
+        await has_closed(holder.run, holder.task_queue, wait=True)
+    if patches.is_on(names.SUPERSEDED_PATCH):
+        await patiently(names.HOLD_UNDOS, holder.task_queue, holder.plain(), newer.run)
 
 
 async def _tell(run: str, signal: str, *arguments: object) -> None:

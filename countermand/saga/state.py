@@ -25,7 +25,7 @@ from countermand.model.messages import (
 )
 from countermand.model.reports import take_notice
 from countermand.model.values import Identity, Reason
-from countermand.saga import continuation, legacy
+from countermand.saga import continuation, legacy, patches, replays
 from countermand.saga.activation import Activations
 from countermand.saga.delegation import Delegation
 from countermand.saga.feed_link import FeedLink
@@ -74,6 +74,8 @@ class RunState(Loop):
         """Set if it has continued as new. The rest of its ledger comes with its arguments."""
         self.root = root = self.before.root if self.before else root
         super().__init__(Ledger(root), grace)
+        if delegation is not None:
+            self.recorded = replays.recorded()
         self.next_start: dict[str, Any] | None = None
         """Once its code has asked to continue as new, this has the `input`."""
         self.scopes = Scopes(self)
@@ -90,6 +92,8 @@ class RunState(Loop):
         self.deadline: float | None = self.link.deadline if self.link else None
         self.awaits_parent = False
         """A worker has brought it an ancestor's cancel, and its parent's has yet to come."""
+        self.adopts = False
+        """It has started a child delegation since those came to be adopted by default."""
         self._native_cancel_seen = False
         self._holds_notice = False
         if self.options.deadline is not None:
@@ -226,7 +230,8 @@ class RunState(Loop):
             return  # A reset repeats the signals of the history that it cut off.
         with self.ledger.applying_news([notice.key]):
             take_notice(self.ledger, notice)
-        if notice.ledger is not None:
+        # A wind-down that needs more room for adopted undos goes on in a new history.
+        if notice.ledger is not None and not self.adopts:
             self.limits.count_adopted(self.ledger.entries[notice.key])
 
     def publish(self, memo: dict[str, Any]) -> None:
@@ -240,7 +245,7 @@ class RunState(Loop):
         Telling the parent is left to the loop. It depends on whether the last notice has arrived,
         which a replay may show before the update or after it.
         """
-        self._holds_notice = self.parent_link is not None and legacy.is_current()
+        self._holds_notice = self.parent_link is not None and patches.is_on(names.ANSWER_PATCH)
         self.flush()
         self._holds_notice = False
 
@@ -250,11 +255,15 @@ class RunState(Loop):
         """Act on what the loop has not been woken for."""
         self.notice_native_cancel()
         is_wanted = self.root.verdict is None and not self._native_cancel_seen
-        if is_wanted and self._activations.cancel is not None and legacy.is_current():
+        if (
+            is_wanted
+            and self._activations.cancel is not None
+            and patches.is_on(names.CANCEL_FIRST_PATCH)
+        ):
             self._take_native_cancel(self._activations.cancel)
         self.resets.notice()
         mistake, self.scopes.thrown_away = self.scopes.thrown_away, None
-        if mistake is not None and legacy.is_current():
+        if mistake is not None and patches.is_on(names.UNAWAITED_PATCH):
             self.fail(mistake)
 
     def scope(self) -> Entry:

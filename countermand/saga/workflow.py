@@ -176,6 +176,7 @@ class DelegationWorkflow:
                 principal=run.options.principal,
                 key=run.options.supersede,
                 task_queue=info.task_queue,
+                execution=info.first_execution_run_id,
             )
             run.follow(run.control(names.FILE_CLAIM, claim.plain()))
         await run.until(lambda: self._goes >= needed)
@@ -214,6 +215,7 @@ class DelegationWorkflow:
         snapshot.entries[0] = root.model_copy(update={"result": result})
         final = Ledger.restore(snapshot)
         outcome = self._outcome = outcome_of(final)
+        outcome.warnings = [*(outcome.warnings or ()), *run.recorded.warnings(final)] or None
         outcome.timing.missed = metrics.missed(outcome.timing) or None
         metrics.settled(final, bool(outcome.clean), run.link is None, run.agents.spent_when_told)
         run.flush({**memo, names.OUTCOME: outcome.model_dump(mode="json")})
@@ -226,7 +228,10 @@ class DelegationWorkflow:
         await self._shielded(store_part(run, snapshot))
         await run.drive(run.is_over)
         for entry in snapshot.entries:
-            entry.unclean = run.ledger.entries[entry.key].unclean or entry.unclean
+            now = run.ledger.entries[entry.key]
+            entry.unclean = now.unclean or entry.unclean
+            if now.is_overrunning:
+                entry.overruns = now.overruns
         return snapshot
 
     async def _get_cancelled(self) -> None:

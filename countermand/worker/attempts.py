@@ -1,4 +1,4 @@
-"""Ends a step's attempt at a cancel or its time-out, and reports one that nobody saw end.
+"""Ends an attempt at its time-out, and a step's at a cancel. Reports one that nobody saw end.
 
 Temporal only stops waiting for an attempt that times out. Left alone, it would go on working.
 """
@@ -23,17 +23,15 @@ from temporalio.worker import (
     Interceptor,
 )
 
-from countermand.client import repairs
 from countermand.client.attempts import find_pending, was_unseen
-from countermand.client.rpc import follow_up_id, is_gone
+from countermand.client.rpc import is_gone
 from countermand.model import limits, names
 from countermand.model.calls import Report
-from countermand.model.messages import Execution, StepHeader
+from countermand.model.messages import StepHeader
+from countermand.worker.overruns import TIMED_OUT, Overrun, send_report
 from countermand.worker.registry import KnownCancel, LiveWork, step_name
 from countermand.worker.state import WorkerState
 from countermand.worker.step_reports import StepReports
-
-_TIMED_OUT = "activity StartToClose timeout"
 
 _threads: ContextVar[set[asyncio.Future[Any]]] = ContextVar("countermand.threads")
 """What the current attempt has running in threads, which no cancel of its task can stop."""
@@ -79,10 +77,11 @@ class _Attempt(ActivityInboundInterceptor):
         self._interruptible = False
         self._live: LiveWork | None = None
         self._cancel: Callable[[], object] = lambda: None
+        self._overrun: Overrun | None = None
         self._stopped = False
 
     def init(self, outbound: ActivityOutboundInterceptor) -> None:
-        self._heartbeats = _Heartbeats(outbound, self._stop_if_cancelled)
+        self._heartbeats = _Heartbeats(outbound, self._heartbeat)
         super().init(self._heartbeats)
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
@@ -95,6 +94,8 @@ class _Attempt(ActivityInboundInterceptor):
             await self._report_last_attempt(step)
         if not info.is_local and time.time() > info.started_time.timestamp() + limits.ATTEMPT_SLACK:
             await self._refuse_if_given_up()
+        if step.is_undo:
+            return await self._within_time(step, input)
         if step.lineage is None or info.is_local:
             return await self._attempt(step, input)
         self._cancel, self._interruptible = canceller(self.next), step.on_cancel == "interrupt"
@@ -132,6 +133,11 @@ class _Attempt(ActivityInboundInterceptor):
         if run.close_time is not None or pending is None or pending.attempt != info.attempt:
             raise ApplicationError("Temporal had given this attempt up before it could begin")
 
+    def _heartbeat(self) -> None:
+        if self._overrun is not None:
+            self._overrun.heartbeat()
+        self._stop_if_cancelled()
+
     def _heard_cancel(self) -> bool:
         return self._live is not None and self._live.heard is not None
 
@@ -155,7 +161,7 @@ class _Attempt(ActivityInboundInterceptor):
 
     async def _attempt(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
         info, context = activity.info(), copy_context()
-        helpers = [] if step.has_undo else [asyncio.create_task(self._report_overrun(step))]
+        helpers = []
         if self._interruptible:
             helpers.append(asyncio.create_task(self._heartbeats.keep_beating()))
 
@@ -168,49 +174,33 @@ class _Attempt(ActivityInboundInterceptor):
             ) as buffer:
                 buffer.learn(step.flushes, step.history_bytes)
                 async with StepReports(self._client, step, buffer, is_cancelled).relayed():
-                    return await self._within(step.timeout, input)
+                    return await self._within_time(step, input)
         finally:
             for helper in helpers:
                 helper.cancel()
 
-    async def _within(self, timeout: float | None, input: ExecuteActivityInput) -> Any:
+    async def _within_time(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
         _track_threads(asyncio.get_running_loop())
-        threads: set[asyncio.Future[Any]] = set()
-        _threads.set(threads)
-        ended = False
-        async with asyncio.timeout(timeout) as limit:
+        overrun = self._overrun = Overrun(self._client, step)
+        async with overrun.watched(), asyncio.timeout(step.timeout) as limit:
+            token = _threads.set(overrun.threads)
             try:
                 result = await super().execute_activity(input)
             except asyncio.CancelledError:
-                ended = not threads
-                while threads:
+                while overrun.threads:
                     with contextlib.suppress(asyncio.CancelledError):
-                        await asyncio.wait(threads)
+                        await asyncio.wait(overrun.threads)
                 if not limit.expired():
                     raise
+            finally:
+                _threads.reset(token)
         if limit.expired():
-            raise ApplicationError(_TIMED_OUT, type=names.TIMED_OUT if ended else names.OVERRAN)
+            raise ApplicationError(TIMED_OUT, type=names.TIMED_OUT)
         return result
 
-    async def _report_overrun(self, step: StepHeader) -> None:
-        """An open run would learn of it from Temporal. A follow-up has no other way."""
-        if step.timeout is not None:
-            await asyncio.sleep(step.timeout + limits.ATTEMPT_SLACK / 2)
-            with contextlib.suppress(RPCError):
-                await self._report_unseen(step)
-
     async def _report_unseen(self, step: StepHeader) -> None:
-        client, info = self._client, activity.info()
-        run = Execution(run=info.workflow_id or "", execution=info.workflow_run_id or "")
-        reports = [Report(key=step.key, unseen=True).plain()]
-        try:
-            await client.get_workflow_handle(run.run).signal(names.REPORTS, reports)
-        except RPCError as error:
-            if not is_gone(error):
-                raise
-            await repairs.follow_up(client, run, step.task_queue)
-            follow_up = await follow_up_id(client, run.run, run.execution)
-            await client.get_workflow_handle(follow_up).signal(names.REPORTS, reports)
+        report = Report(key=step.key, unseen=True)
+        await send_report(self._client, activity.info().workflow_id or "", report)
 
 
 def _stopped(kind: str) -> ApplicationError:

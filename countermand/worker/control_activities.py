@@ -12,7 +12,15 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.client import child_workflows, follow_ups, orphans, repairs, resets, stranded
+from countermand.client import (
+    child_workflows,
+    follow_ups,
+    orphans,
+    repairs,
+    resets,
+    stranded,
+    superseding,
+)
 from countermand.client.attempts import find_pending, was_unseen
 from countermand.client.client import file_claim
 from countermand.client.history import History
@@ -22,6 +30,7 @@ from countermand.model import names, recovery
 from countermand.model.entry import Entry
 from countermand.model.errors import describe
 from countermand.model.messages import ChildSnapshot, Claim, Execution, Handover
+from countermand.model.outcome import unclean
 from countermand.model.values import Part
 from countermand.settings.converter import store_failure, store_part
 from countermand.step.context import heartbeats
@@ -44,6 +53,8 @@ class ControlActivities:
             self.store_part,
             self.file_claim,
             self.has_closed,
+            self.hold_undos,
+            self.is_clean,
             self.find_host,
             self.find_execution,
             self.inherit,
@@ -85,6 +96,16 @@ class ControlActivities:
                 return True
             raise
 
+    @activity.defn(name=names.HOLD_UNDOS)
+    async def hold_undos(self, holder: dict[str, Any], newer: str) -> None:
+        with heartbeats():
+            await superseding.hold_undos(activity.client(), Claim.model_validate(holder), newer)
+
+    @activity.defn(name=names.IS_CLEAN)
+    async def is_clean(self, holder: dict[str, Any]) -> bool:
+        with heartbeats():
+            return await superseding.is_clean(activity.client(), Claim.model_validate(holder))
+
     @activity.defn(name=names.FIND_HOST)
     async def find_host(self, _: None) -> str:
         return self._host
@@ -104,6 +125,8 @@ class ControlActivities:
                 raise ApplicationError("the run was reset, and carries on", non_retryable=True)
             history = await History(client, run.run, run.execution).read()
             await resets.complete(client, history, history.ledger)
+            if not unclean(history.ledger, history.ledger.root):
+                await superseding.hold_if_keyed(client, run, history.ledger)
             return await _hand_over(client, history, history.handover())
 
     @activity.defn(name=names.READ_CUT_OFF)

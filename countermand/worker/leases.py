@@ -90,7 +90,7 @@ class Leases:
     @activity.defn(name=names.LIST_LEASES)
     async def list_leases(self) -> None:
         if self._liveness is not None and not self._liveness.done():
-            self._liveness.set_result(_handle(bypassing_store(self._client)))
+            self._liveness.set_result(handle_of_activity(bypassing_store(self._client)))
             activity.raise_complete_async()
 
     @activity.defn(name=names.END_LEASES)
@@ -161,7 +161,7 @@ class Leases:
 
     async def _keep(self, work: asyncio.Task[Any]) -> None:
         """Do for a leased activity what the SDK would have done."""
-        handle = _handle(self._client)
+        handle = handle_of_activity(self._client)
         beating = asyncio.create_task(self._beat(handle, work))
         try:
             await asyncio.wait([work])
@@ -223,7 +223,7 @@ class Leases:
         return await asyncio.wait_for(self._liveness, 30)
 
 
-def _handle(client: Client) -> AsyncActivityHandle:
+def handle_of_activity(client: Client) -> AsyncActivityHandle:
     info = activity.info()
     context = ActivitySerializationContext(
         namespace=info.namespace,

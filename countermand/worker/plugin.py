@@ -4,17 +4,18 @@ import asyncio
 import contextlib
 import itertools
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from temporalio.client import Client, ClientConfig
+from temporalio.client import Client, ClientConfig, WorkflowHistory
 from temporalio.converter import DataConverter
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import (
     PollerBehaviorSimpleMaximum,
+    Replayer,
     ReplayerConfig,
     Worker,
     WorkerConfig,
@@ -41,7 +42,7 @@ from countermand.saga.work.step import activity_name
 from countermand.settings import config as settings
 from countermand.settings import store
 from countermand.settings.converter import extend, extended, for_our_messages
-from countermand.worker import namespace, sandbox, send_records, webhooks
+from countermand.worker import namespace, replays, sandbox, send_records, webhooks
 from countermand.worker.agent_activities import AgentActivities
 from countermand.worker.agent_pool import AgentPool
 from countermand.worker.attempts import AttemptInterceptor
@@ -149,6 +150,14 @@ class CountermandPlugin(SimplePlugin):
         self._add_workflows(config)
         return config
 
+    @contextlib.asynccontextmanager
+    async def run_replayer(
+        self, replayer: Replayer, histories: AsyncIterator[WorkflowHistory], next: Any
+    ) -> AsyncIterator[Any]:
+        with contextlib.ExitStack() as stack:
+            async with next(replayer, replays.with_journals(replayer, histories, stack)) as results:
+                yield results
+
     def _make_agent(self, name: str, identity: Identity | None) -> Agent:
         """The cancel explorer wraps what this gives."""
         return self._config.make_agent(name, discover(self._sources).adapters.values(), identity)
@@ -171,6 +180,7 @@ class CountermandPlugin(SimplePlugin):
         config = worker.config(active_config=True)
         state = [i.state for i in config["interceptors"] if isinstance(i, AttemptInterceptor)][-1]
         _allow_long_tasks(worker)
+        replays.offer_journals(worker)
         stages: list[list[Worker]] = []
         tasks: list[asyncio.Future[None]] = []
         async with contextlib.AsyncExitStack() as stack:

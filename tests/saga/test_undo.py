@@ -78,7 +78,12 @@ async def test_a_failed_undo_holds_only_those_that_wait_for_clean(fleet, book):
     book.failing |= {"+plain", "-c"}
     outcome = await (await fleet.start(three, True)).outcome()
     assert book.log == ["+a", "+b", "+c", "-b"]
-    assert effects(outcome) == {"a": "undo-held", "b": "undone", "c": "undo-failed", "act": "none"}
+    assert effects(outcome) == {
+        "a": "undo-held",
+        "b": "undone",
+        "c": "undo-failed",
+        "act": "attempted",
+    }
     assert outcome.clean is False
 
 

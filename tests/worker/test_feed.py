@@ -254,7 +254,7 @@ async def test_a_deep_step_that_heartbeats_is_stopped_at_once_with_no_fallback(f
         PASSED_ON.set()
     outcome = await run.outcome()
     assert early.reason.by == "shop" and book.log == ["cancelled: True"]
-    assert outcome.clean and effects(outcome.children[0]) == {"grind": "none"}
+    assert outcome.clean and effects(outcome.children[0]) == {"grind": "attempted"}
 
 
 async def test_a_worker_that_takes_a_watch_over_learns_why_the_task_ended(

@@ -16,10 +16,10 @@ from pydantic import (
 )
 from temporalio import workflow
 
-from countermand.model import limits
+from countermand.model import limits, names
 from countermand.model.durations import Seconds
 from countermand.model.values import portable
-from countermand.saga import legacy
+from countermand.saga import patches
 
 MOST_CALLS = 1000
 _SWITCHES = ("yes", "no", "true", "false", "on", "off")
@@ -28,7 +28,11 @@ _NOTHING = ("none", "null", "nil", "nothing", "n/a", "na", "-", "skip", "never",
 
 def _minds_new_rules() -> bool:
     """A run that 0.1.0 took must still replay."""
-    return not workflow.in_workflow() or workflow.unsafe.is_read_only() or legacy.is_current()
+    return (
+        not workflow.in_workflow()
+        or workflow.unsafe.is_read_only()
+        or patches.is_on(names.JOB_PATCH)
+    )
 
 
 def _name(text: str) -> str:

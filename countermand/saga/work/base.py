@@ -66,6 +66,7 @@ class Work(Call[T]):
     def _launch_if_wanted(self) -> int:
         if self._entry.phase != "queued" or not self._run.admit(self._entry):
             return 0
+        self._run.note_sending(self._entry)
         try:
             return self._launch()
         except Exception as error:

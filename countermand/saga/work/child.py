@@ -17,7 +17,7 @@ from countermand.model import limits, names
 from countermand.model.errors import describe
 from countermand.model.markdown import code
 from countermand.model.messages import CancelRequest, Link, Options
-from countermand.saga import legacy, payloads, visibility
+from countermand.saga import legacy, patches, payloads, visibility
 from countermand.saga.delegation import Delegation
 from countermand.saga.scheduler import failure_of
 from countermand.saga.state import RunState
@@ -34,8 +34,11 @@ class ChildWork(Work[T]):
         delegation: Delegation[Any, T],
         argument: object,
         name: str | None = None,
+        adopt: bool | None = None,
         **fields: Any,
     ) -> None:
+        self._is_by_default = adopt is None
+        fields["adopt"] = fields.get("on_cancel") != "detach" if adopt is None else adopt
         self._delegation = delegation
         self._argument = pack_argument(delegation.name, argument, delegation.input_type)
         super().__init__(
@@ -53,9 +56,15 @@ class ChildWork(Work[T]):
         if len(run_id.encode()) > limits.ID_BYTES:
             run.overflow(f"the id of {entry.name} would be longer than {limits.ID_BYTES} bytes")
             return 0
+        if entry.on_cancel != "detach":
+            run.adopts = patches.is_on(names.ADOPT_PATCH)
+            if self._is_by_default and not run.adopts:
+                self._ledger.change(entry, adopt=False)
         stoppable = entry.on_cancel == "cancel"
         contender = run.is_contender(entry)
-        provisional = contender and entry.on_cancel != "detach" and legacy.is_current()
+        provisional = (
+            contender and entry.on_cancel != "detach" and patches.is_on(names.LOSERS_PATCH)
+        )
         link = Link(
             key=entry.key,
             depth=depth,

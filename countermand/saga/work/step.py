@@ -21,9 +21,10 @@ from countermand.model.ledger import Ledger
 from countermand.model.transcript import Chunk
 from countermand.model.values import Part
 from countermand.saga import payloads
-from countermand.saga.attempts import Attempts, activity_id, starting
+from countermand.saga.attempts import Attempts, activity_id
 from countermand.saga.scheduler import failure_of
 from countermand.saga.state import RunState
+from countermand.saga.step_header import preparing
 from countermand.saga.work.base import Work, time_limit
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ T = TypeVar("T")
 NO_ARGUMENT: Any = object()
 STEP_TIMEOUT = 60.0
 STEP_RETRIES = RetryPolicy(maximum_attempts=3)
+ONE_ATTEMPT = RetryPolicy(maximum_attempts=1)
 
 
 @dataclass(frozen=True)
@@ -95,13 +97,15 @@ def undo_fields(
 
 
 def cancel_fields(
-    name: str, on_cancel: OnStepCancel, undo: object, irreversible: bool
+    name: str, on_cancel: OnStepCancel, undo: object, declared: dict[str, Any]
 ) -> dict[str, Any]:
     """What the ledger keeps of a step's `on_cancel`."""
     if on_cancel not in typing.get_args(OnStepCancel):
         raise UsageError(f"a step's on_cancel is 'wait' or 'interrupt', not {on_cancel!r}")
-    if undo is not None and irreversible:
+    if undo is not None and declared.get("irreversible"):
         raise UsageError(f"{name} cannot both have an undo and be irreversible")
+    if declared.get("read_only") and (undo is not None or declared.get("irreversible")):
+        raise UsageError(f"{name} is read_only, so it can have no undo and is not irreversible")
     return {"interrupt": True} if on_cancel == "interrupt" else {}
 
 
@@ -156,10 +160,12 @@ class StepWork(Work[T]):
                 f"{takes.name} takes {takes.required} arguments, and a step gave it {given}; "
                 "a step passes at most one, so put several in a model"
             )
-        fields |= cancel_fields(takes.name, on_cancel, undo, fields.get("irreversible", False))
+        fields |= cancel_fields(takes.name, on_cancel, undo, fields)
         self._arguments = [pack_argument(takes.name, argument, takes.arguments[0])] if given else []
         self._heartbeat = time_limit("heartbeat_timeout", heartbeat_timeout)
-        self._retries = retry_policy or STEP_RETRIES
+        self._retries = retry_policy or (
+            ONE_ATTEMPT if fields.get("irreversible") else STEP_RETRIES
+        )
         self._retries.apply_to_proto(RetryPolicyMessage())  # Raises if the policy is invalid.
         raw = self._arguments[0] if given else None
         super().__init__(
@@ -181,8 +187,7 @@ class StepWork(Work[T]):
     def _launch(self) -> int:
         run, entry = self._run, self._entry
         self._attempts = Attempts(run, entry, "interrupt" if entry.interrupt else None)
-        token = starting.set(self._attempts)
-        try:
+        with preparing(self._attempts.prepare):
             activity = run.activity(
                 self._takes.name,
                 self._finished,
@@ -195,8 +200,6 @@ class StepWork(Work[T]):
                 cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
                 **run.placement(entry, run.task_queue),
             )
-        finally:
-            starting.reset(token)
         run.stoppers[entry.key] = lambda: self._attempts.cancel(activity)
         self._ledger.move(entry, "running")
         return payloads.cost(*self._arguments)

@@ -65,11 +65,13 @@ async def hurried(saga: Saga, step: str) -> None:
 async def test_an_attempt_is_ended_at_its_time_out(fleet, book):
     outcome = await (await fleet.start(hurried, "awaits")).outcome()
     assert book.log == ["ended"]
-    assert outcome.clean and effects(outcome) == {"step": "none"}
+    assert outcome.clean and effects(outcome) == {"step": "attempted"}
 
 
 async def test_an_attempt_that_cannot_be_ended_is_unknown(fleet, book):
-    runs = [await fleet.start(hurried, step) for step in ("in_thread", "synchronous", "deaf")]
+    runs = [
+        await fleet.start(hurried, step, grace=0.1) for step in ("in_thread", "synchronous", "deaf")
+    ]
     outcomes = [await run.outcome() for run in runs]
     may_end.set()
     assert [(o.clean, effects(o)) for o in outcomes] == [(False, {"step": "unknown"})] * 3
@@ -98,11 +100,11 @@ async def test_no_effect_speaks_only_for_its_own_attempt(fleet, book):
     assert outcome.clean and effects(outcome) == {"pay": "undone"}
 
 
-async def test_an_attempt_that_nobody_saw_end_is_unknown_unless_a_later_one_succeeds(fleet, book):
-    runs = [await fleet.start(retried, then) for then in ("declines", "succeeds")]
+async def test_an_attempt_that_still_runs_is_unknown_whatever_a_later_one_does(fleet, book):
+    runs = [await fleet.start(retried, then, grace=0.1) for then in ("declines", "succeeds")]
     outcomes = [await run.outcome() for run in runs]
     may_end.set()
-    assert [(o.clean, effects(o)["pay"]) for o in outcomes] == [(False, "unknown"), (True, "kept")]
+    assert [(o.clean, effects(o)["pay"]) for o in outcomes] == [(False, "unknown")] * 2
 
 
 DAEMON = """

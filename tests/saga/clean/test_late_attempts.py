@@ -96,7 +96,7 @@ async def test_a_time_out_just_before_the_cancel_is_not_missed(fleet, taken):
     await asyncio.sleep(TIMEOUT)  # Any sooner, and the run would have no need to check.
     await run.cancel()
     outcome = await run.outcome()
-    expected = (True, "none") if taken == "never" else (False, "unknown")
+    expected = (True, "attempted") if taken == "never" else (False, "unknown")
     assert (outcome.clean, effects(outcome)["work"]) == expected
 
 

@@ -45,7 +45,7 @@ async def slow_rival(saga: Saga) -> None:
 
     async def winner(saga: Saga) -> None:
         await saga.ask("Win?", name="win")
-        await saga.delegate(booking, "winner")
+        await saga.delegate(booking, "winner", adopt=False)
 
     await saga.race(saga.branch(rival), saga.branch(winner))
     await saga.ask("Go on?", name="last")

@@ -90,7 +90,7 @@ async def test_an_activity_is_cancelled_and_one_started_after_the_cancel_is_clea
     outcome = await run.outcome()
     assert sorted(book.log) == ["+clean-up", "beat ended"]
     assert (outcome.state, outcome.clean) == ("canceled", True)
-    assert effects(outcome) == {"beat": "none", "act": "kept"}
+    assert effects(outcome) == {"beat": "attempted", "act": "kept"}
 
 
 @delegation
@@ -128,7 +128,7 @@ async def test_a_local_activity_is_listed_and_ended(fleet, book):
     await run.cancel()
     outcome = await run.outcome()
     assert book.log == ["+first", "beat ended"]
-    assert outcome.clean and effects(outcome) == {"act": "kept", "beat": "none"}
+    assert outcome.clean and effects(outcome) == {"act": "kept", "beat": "attempted"}
 
 
 @workflow.defn(sandboxed=False)

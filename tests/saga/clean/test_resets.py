@@ -29,7 +29,7 @@ async def tour(saga: Saga, deep: bool) -> None:
     await do(saga, "card")
     await do(saga, "room")
     if deep:
-        await saga.delegate(leg, False)
+        await saga.delegate(leg, False, adopt=False)
     await (saga.delegate(leg, True) if deep else ask(saga, "guide", undo=recall))
 
 
@@ -145,7 +145,7 @@ async def final(saga: Saga, how: str) -> None:
     if how == "below":
         await saga.delegate(final, "commit")
     elif how == "not adopted":
-        await saga.delegate(final, "kept")
+        await saga.delegate(final, "kept", adopt=False)
         await ask(saga, "guide")
     elif how == "kept":
         await do(saga, "paid")

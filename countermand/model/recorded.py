@@ -1,0 +1,86 @@
+"""What a run's journal says that its code did, for a replay of that code to hold to.
+
+Temporal's replay compares only the kinds and ids of commands. So code that draws a random id, or
+that a deploy has changed, can replay with other values than its work was given. The journal has
+the real ones.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
+
+from countermand.model.entry import Entry
+from countermand.model.ledger import Ledger, Page
+from countermand.model.transcript import Chunk
+from countermand.model.values import Spend
+
+_FACTS = (
+    *("target", "input", "host", "conversation"),
+    *("undo", "result_key", "irreversible", "read_only", "adopt"),
+)
+"""What was done, and how it is reversed. Time-outs and the like are for today's code to say."""
+_OF_A_QUESTION = ("question", "choices")
+
+
+class Recorded:
+    def __init__(self, pages: Iterable[Page] = ()) -> None:
+        self.computed: dict[str, dict[str, Any]] = {}
+        """By key: what the replay gave, for the fields in which the journal's value was kept."""
+        self._entries: dict[str, dict[str, Any]] = {}
+        self._chunks: dict[tuple[str, str], Chunk] = {}
+        self._spends: defaultdict[str, deque[Any]] = defaultdict(deque)
+        for page in pages:
+            for change in page.changes:
+                if "kind" in change or change["key"] in self._entries:
+                    self._entries.setdefault(change["key"], {}).update(change)
+                if "spend" in change:
+                    self._spends[change["key"]].append(change["spend"])
+            for _, report in page.output:
+                self._chunks |= {(report.key, chunk.id): chunk for chunk in report.chunks}
+        self._names = {(each.get("parent"), each.get("name")) for each in self._entries.values()}
+
+    def restore(self, entry: Entry) -> str | None:
+        """Give a new entry what it had. If the code now does other work here, say so."""
+        if (written := self._entries.pop(entry.key, None)) is None:
+            return None
+        was = Entry.model_validate(written)
+        is_renamed = entry.name != was.name and entry.raw is None
+        if entry.kind != was.kind or (is_renamed and (entry.parent, entry.name) in self._names):
+            return f"the run started {was.name} where this code starts {entry.name}"
+        facts = _FACTS + _OF_A_QUESTION * (entry.kind == "question")
+        differing = [name for name in facts if getattr(entry, name) != getattr(was, name)]
+        differing += ["context_id"] * ("conversation" in differing) + ["name"] * is_renamed
+        was.context_id = was.conversation
+        for name in differing:
+            self.computed.setdefault(entry.key, {})[name] = getattr(entry, name)
+            setattr(entry, name, getattr(was, name))
+            if name not in written:
+                entry.model_fields_set.discard(name)
+        return None
+
+    def renew(self, ledger: Ledger, entry: Entry) -> None:
+        """For work that leaves only after the replay, and so with the values of the replay."""
+        computed = self.computed.pop(entry.key, {})
+        computed.pop("name", None)
+        ledger.change(entry, **computed)
+
+    def emitted(self, scope: Entry, chunk: Chunk) -> Chunk:
+        return self._chunks.pop((scope.key, chunk.id), chunk)
+
+    def correct_spend(self, ledger: Ledger, page: Page) -> None:
+        """A page has each scope's total, and a replay writes the same pages in the same order."""
+        for change in page.changes if self._spends else ():
+            if "spend" in change and (totals := self._spends.get(change["key"])):
+                total = totals.popleft()
+                with ledger.quietly():
+                    spend = None if total is None else Spend.model_validate(total)
+                    ledger.change(ledger.entries[change["key"]], spend=spend)
+
+    def warnings(self, ledger: Ledger) -> list[str]:
+        changed = [key for key, computed in self.computed.items() if "input" in computed]
+        paths = ", ".join(ledger.path(ledger.entries[key]) for key in changed[:5])
+        warning = (
+            f"on a replay, its code computed another argument for {paths}: undos get the one that "
+            "was really given, but the code has gone on with the other"
+        )
+        return [warning] if changed else []

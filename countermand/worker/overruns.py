@@ -1,0 +1,168 @@
+"""Tells a run of an attempt that is still running when its time is up, and later of its end.
+
+A worker cannot end a thread, or code that ignores a cancel. But it knows of them, and Temporal
+does not: it would start a retry, or the undo, as though the attempt were over.
+"""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import math
+import threading
+import time
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
+
+from countermand.client import repairs, rpc
+from countermand.model import limits, names
+from countermand.model.calls import Report
+from countermand.model.errors import describe
+from countermand.model.messages import Execution, StepHeader
+from countermand.worker.leases import handle_of_activity
+
+TIMED_OUT = "activity StartToClose timeout"
+_LEEWAY = limits.ATTEMPT_SLACK / 2
+"""How long an attempt has to end, once it has been cancelled or has returned."""
+_BLOCKED = 0.25
+
+logger = logging.getLogger(__name__)
+
+_watched: set["Overrun"] = set()
+_tasks: set[asyncio.Task[None]] = set()
+
+
+class Overrun:
+    """Watches the current attempt."""
+
+    def __init__(self, client: Client, step: StepHeader) -> None:
+        info = activity.info()
+        self.threads: set[asyncio.Future[Any]] = set()
+        """What the attempt has running in threads, which no cancel of its task can stop."""
+        self._client, self._step, self._info = client, step, info
+        self._handle = handle_of_activity(client)
+        self._began = self._beat = time.monotonic()
+        self._is_told = False
+
+    def heartbeat(self) -> None:
+        self._beat = time.monotonic()
+
+    @contextlib.asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        """The run has heard of anything that goes on, before it learns of the attempt's end."""
+        _watch_from_a_thread()
+        _watched.add(self)
+        watching = asyncio.create_task(self._watch())
+        is_lost = False
+        try:
+            yield
+        except ApplicationError as error:
+            is_lost = error.type == names.OVERRAN
+            raise
+        finally:
+            _watched.discard(self)
+            watching.cancel()
+            is_late = self._step.has_undo and time.monotonic() > self._due()
+            if is_lost or is_late or self._is_told or self.threads:
+                ending = _in_background(self._report_end(is_lost, is_late))
+                while not ending.done():
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await asyncio.wait([ending])
+
+    def is_overlooked(self) -> bool:
+        return not self._is_told and time.monotonic() > self._due() + _BLOCKED
+
+    async def give_up(self) -> None:
+        """Failing the attempt ahead of Temporal's time-out keeps that for attempts nobody sees."""
+        self._is_told = True
+        await self._report(has_ended=False)
+        if self._info.is_local or time.monotonic() < self._own_time_out():
+            return
+        is_undo = self._step.is_undo
+        kind = names.STILL_RUNNING if is_undo else names.TIMED_OUT
+        with contextlib.suppress(RPCError):
+            await self._handle.fail(ApplicationError(TIMED_OUT, type=kind, non_retryable=is_undo))
+
+    def _own_time_out(self) -> float:
+        return self._began + (self._step.timeout or math.inf) + _LEEWAY
+
+    def _due(self) -> float:
+        """The first of its time-outs."""
+        info = self._info
+        waited = (info.started_time - info.scheduled_time).total_seconds()
+        timeouts = (
+            (self._began, info.start_to_close_timeout),
+            (self._began - waited, info.schedule_to_close_timeout),
+            (self._beat, info.heartbeat_timeout),
+        )
+        times = [since + timeout.total_seconds() for since, timeout in timeouts if timeout]
+        return min([self._own_time_out(), *times])
+
+    async def _watch(self) -> None:
+        while (left := self._due() - time.monotonic()) > 0:
+            await asyncio.sleep(min(left, 3600))
+        await self.give_up()
+
+    async def _report_end(self, is_lost: bool, is_late: bool) -> None:
+        if self.threads:
+            await asyncio.wait(self.threads, timeout=_LEEWAY)
+        if is_lost or self.threads:
+            await self._report(has_ended=False)
+            if not is_lost:
+                _in_background(self._outlast_threads())
+        elif is_late or self._is_told:
+            await self._report(has_ended=True)
+
+    async def _outlast_threads(self) -> None:
+        while self.threads:
+            await asyncio.wait(self.threads)
+        await self._report(has_ended=True)
+
+    async def _report(self, has_ended: bool) -> None:
+        info = self._info
+        kind = names.UNDO_ATTEMPT if self._step.is_undo else ""
+        attempt = f"{kind}{info.workflow_run_id}/{info.scheduled_time.timestamp()}/{info.attempt}"
+        report = Report(key=self._step.key, overruns={attempt: has_ended})
+        while True:
+            try:
+                return await send_report(self._client, info.workflow_id or "", report)
+            except RPCError as error:
+                fields = {"run": info.workflow_id, "error": describe(error)}
+                logger.warning("an overrun was not reported yet", extra={"fields": fields})
+                await asyncio.sleep(1)
+
+
+async def send_report(client: Client, run: str, report: Report) -> None:
+    """To the run, or once it has closed, to its follow-up."""
+    try:
+        await client.get_workflow_handle(run).signal(names.REPORTS, [report.plain()])
+    except RPCError as error:
+        if not rpc.is_gone(error):
+            raise
+        if (closed := await rpc.describe(client, run)) is not None:
+            last = Execution(run=run, execution=closed.run_id)
+            await repairs.follow_up(client, last, closed.task_queue, report=report)
+
+
+def _in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    _tasks.add(task := asyncio.create_task(work))
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+@functools.cache
+def _watch_from_a_thread() -> None:
+    """An async step that blocks holds up its event loop, while other workers go on without it."""
+
+    async def watch() -> None:
+        while True:
+            await asyncio.sleep(_BLOCKED)
+            for each in filter(Overrun.is_overlooked, _watched.copy()):
+                _in_background(each.give_up())
+
+    threading.Thread(target=lambda: asyncio.run(watch()), name="overruns", daemon=True).start()

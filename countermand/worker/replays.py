@@ -1,0 +1,81 @@
+"""Reads a run's journal before its code is replayed, in a worker and in a Replayer."""
+
+import contextlib
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
+
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.bridge.proto.workflow_activation import WorkflowActivation
+from temporalio.client import WorkflowHistory
+from temporalio.converter import DataConverter, WorkflowSerializationContext
+from temporalio.worker import Replayer, Worker
+
+from countermand.model import journal, names
+from countermand.model.ledger import Page
+from countermand.saga import replays
+from countermand.settings.converter import store_failure
+
+
+def offer_journals(worker: Worker) -> None:
+    """The SDK has no public way to wait for something before a replay."""
+    config, inner = worker.config(active_config=True), worker._workflow_worker
+    assert inner is not None
+    client, handle = config["client"], inner._handle_activation
+    delegations = {each.name for w in config["workflows"] if (each := vars(w).get("delegation"))}
+
+    async def with_journal(act: WorkflowActivation) -> None:
+        starts = (job.initialize_workflow for job in act.jobs if act.is_replaying)
+        start = next((each for each in starts if each.workflow_type in delegations), None)
+        if start is None:
+            return await handle(act)
+        run = client.get_workflow_handle(start.workflow_id, run_id=act.run_id)
+        events = run.fetch_history_events(page_size=1000)
+        pages = await _read(events, client.data_converter, client.namespace, run.id)
+        with replays.offering(act.run_id, pages):
+            return await handle(act)
+
+    vars(inner)["_handle_activation"] = with_journal
+
+
+async def with_journals(
+    replayer: Replayer, histories: AsyncIterator[WorkflowHistory], stack: contextlib.ExitStack
+) -> AsyncIterator[WorkflowHistory]:
+    """A Replayer takes the next history only when it has finished with the last."""
+    config = replayer.config(active_config=True)
+    async for history in histories:
+        stack.close()
+        events = _in_turn(history.events)
+        pages = await _read(
+            events, config["data_converter"], config["namespace"], history.workflow_id
+        )
+        stack.enter_context(replays.offering(history.run_id, pages))
+        yield history
+
+
+async def _in_turn(events: Iterable[HistoryEvent]) -> AsyncIterator[HistoryEvent]:
+    for event in events:
+        yield event
+
+
+async def _read(
+    events: AsyncIterable[HistoryEvent], converter: DataConverter, namespace: str, run: str
+) -> replays.Journal:
+    converter = converter.with_context(WorkflowSerializationContext(namespace, run))
+    try:
+        return [page async for event in events if (page := await _page(event, converter))]
+    except Exception as error:
+        return store_failure(error) or error
+
+
+async def _page(event: HistoryEvent, converter: DataConverter) -> Page | None:
+    memo = event.workflow_properties_modified_event_attributes.upserted_memo.fields
+    if names.JOURNAL not in memo:
+        return None
+    page = journal.read(*await converter.decode([memo[names.JOURNAL]]))
+    if names.VALUES in memo:
+        try:
+            journal.put_back(page, journal.read(*await converter.decode([memo[names.VALUES]])))
+        except Exception as error:
+            # No undo depends on output, and a result comes from its activity's own event.
+            if not store_failure(error) or any("input" in each for each in page.apart.values()):
+                raise
+    return page
