@@ -322,7 +322,7 @@ class Turn:
     def _why_not_gone(self) -> str:
         if self._tree.unguarded:
             return "the process that kept track of the agent's was killed, so some may be left"
-        return "some of the agent's processes have outlived SIGKILL"
+        return "some of the agent's processes could not be killed"
 
     def _explain(self, trouble: str) -> str:
         stderr = self._stderr.line(500)

@@ -4,7 +4,9 @@
 
 It starts the agent on its own standard streams, and kills every descendant when it is told to or
 when the worker dies. On Linux it is a subreaper: orphans become its children, so having no child
-proves that the whole tree is gone. Elsewhere it knows only the process groups that it has seen.
+proves that the whole tree is gone. Elsewhere it knows the tree by the process groups that it has
+seen, and by a variable that all its processes inherit. They inherit the end of a pipe too, so that
+one which it cannot find still shows that the tree is not gone.
 
 From the worker it reads one line of JSON (what to run) and then one-byte orders. To the worker it
 writes lines of JSON. It imports only the standard library, so that it starts fast.
@@ -35,6 +37,7 @@ _LINUX = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _TICK = 0.25
+_MARK = "COUNTERMAND_TREE"
 
 
 def _prctl(option: int, value: int) -> None:
@@ -43,16 +46,22 @@ def _prctl(option: int, value: int) -> None:
         raise OSError(ctypes.get_errno(), "this kernel cannot keep track of an agent's processes")
 
 
+def _ps(*options: str) -> list[str]:
+    listing = subprocess.run(["/bin/ps", "-A", *options], capture_output=True, check=True)
+    return listing.stdout.decode(errors="replace").split("\n")[:-1]
+
+
+def _marked(mark: str) -> set[int]:
+    """The processes that have this value of the variable."""
+    with_variables = "-E" if sys.platform == "darwin" else "e"
+    rows = (line.split() for line in _ps(with_variables, "-ww", "-o", "pid=,command="))
+    return {int(row[0]) for row in rows if f"{_MARK}={mark}" in row and row[0].isdigit()}
+
+
 def _processes() -> list[tuple[int, int, int]]:
     """The id, parent and group of every process."""
     if not _LINUX:
-        listing = subprocess.run(
-            ["/bin/ps", "-A", "-o", "pid=,ppid=,pgid=,stat="],
-            capture_output=True,
-            text=True,
-            check=True,
-        )
-        rows = (line.split() for line in listing.stdout.splitlines())
+        rows = (line.split() for line in _ps("-o", "pid=,ppid=,pgid=,stat="))
         return [(int(row[0]), int(row[1]), int(row[2])) for row in rows if row[3][0] != "Z"]
     table = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
@@ -70,6 +79,9 @@ class _Reaper:
         self._agent: subprocess.Popen[bytes] | None = None
         self._groups: set[int] = set()
         self._signalled = False
+        self._mark = os.urandom(6).hex()
+        self._held: int | None = None
+        """A pipe whose other end only the tree has."""
 
     def run(self) -> None:
         order = None
@@ -125,6 +137,10 @@ class _Reaper:
         self._signalled |= number != signal.SIGCHLD
 
     def _spawn(self, command: list[str], env: dict[str, str], cwd: str) -> None:
+        inherited = []
+        if not _LINUX:
+            self._held, theirs = os.pipe()
+            env, inherited = {**env, _MARK: self._mark}, [theirs]
         try:
             _prctl(_PR_SET_CHILD_SUBREAPER, 1)
             # In a session of its own, every process group of the tree holds only the tree.
@@ -132,6 +148,7 @@ class _Reaper:
                 command,
                 env=env,
                 cwd=cwd,
+                pass_fds=inherited,
                 start_new_session=True,
                 preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
             )
@@ -140,6 +157,8 @@ class _Reaper:
         else:
             self._groups = {self._agent.pid}
             self._tell(pid=self._agent.pid)
+        for descriptor in inherited:
+            os.close(descriptor)
         # The streams are the agent's now, and must close when its side does.
         null = os.open(os.devnull, os.O_RDWR)
         for stream in (0, 1, 2):
@@ -153,8 +172,13 @@ class _Reaper:
                     self._agent = None
                     self._tell(exit=os.waitstatus_to_exitcode(child[1]))
         except ChildProcessError:
-            return _LINUX or not self._survey()
+            return _LINUX or not (self._survey() or self._is_held())
         return False
+
+    def _is_held(self) -> bool:
+        if self._held is None:
+            return False
+        return not select.select([self._held], [], [], 0)[0] or bool(os.read(self._held, 65536))
 
     def _survey(self) -> set[int]:
         """The process groups of the tree."""
@@ -162,6 +186,7 @@ class _Reaper:
         members = {os.getpid()}
         if not _LINUX:
             members |= {pid for pid, _, group in table if group in self._groups}
+            members |= _marked(self._mark)
         while found := {pid for pid, parent, _ in table if parent in members} - members:
             members |= found
         self._groups = {group for pid, _, group in table if pid in members} - {os.getpgrp()}

@@ -1,6 +1,7 @@
 """What is left, and what is claimed, when the process that holds an agent is lost."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,16 +11,17 @@ import time
 import psutil
 import pytest
 
+from countermand.agents.acp import turn
 from countermand.agents.processes import exit_records, reaper
 from countermand.testing.acp import SimulatedACPAgent
-from tests.agents.acp.harness import adapter, collect, new_call, stop_call, until
+from tests.agents.acp.harness import Task, adapter, collect, new_call, stop_call, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper")
 
 HOLDER = """
 import asyncio, sys
 from countermand.model.calls import Call
-from tests.agents.acp.harness import adapter, collect
+from tests.agents.acp.harness import Task, adapter, collect
 asyncio.run(collect(adapter(sys.argv[2:]).start(Call.model_validate_json(sys.argv[1]))))
 """
 
@@ -101,7 +103,8 @@ async def test_nothing_is_claimed_when_the_reaper_itself_is_killed(begin):
         await until(lambda: not agent.alive())
 
 
-async def test_without_a_subreaper_the_process_groups_are_still_ended(tmp_path, monkeypatch):
+@pytest.fixture
+def no_subreaper(tmp_path, monkeypatch):
     if not os.path.exists("/bin/ps"):
         pytest.skip("needs ps")
     script = tmp_path / "reaper.py"
@@ -110,10 +113,37 @@ async def test_without_a_subreaper_the_process_groups_are_still_ended(tmp_path, 
         "code.__globals__['_LINUX'] = False; code()"
     )
     monkeypatch.setattr(reaper, "__file__", str(script))
-    agent = SimulatedACPAgent(tmp_path / "log")
+
+
+@pytest.mark.heavy
+async def test_without_a_subreaper_a_daemon_out_of_reach_is_not_taken_for_gone(
+    tmp_path, no_subreaper, monkeypatch
+):
+    monkeypatch.setattr(turn, "KILL", 0.5)
+    hides = f"import os; os.setsid(); os.execve({shutil.which('sleep')!r}, ['sleep', '600'], {{}})"
+    script = '("$1" -S -c "$0" & echo $! > daemon); shift; exec "$@"'
+    agent = SimulatedACPAgent(tmp_path / "log", "wait:go")
+    shell = ["/bin/sh", "-c", script, hides, sys.executable]
+    task = Task(adapter([*shell, *agent.command]), new_call(tmp_path))
+    await until(lambda: agent.events("step"))
+    daemon = psutil.Process(int((tmp_path / "daemon").read_text()))
+    try:
+        await until(lambda: daemon.name() == "sleep")
+        (tmp_path / "go").touch()
+        end = await task.end()
+    finally:
+        daemon.kill()
+    assert (end.state, end.fault) == (None, "some of the agent's processes could not be killed")
+    assert (await task.stop()).killed
+
+
+async def test_without_a_subreaper_groups_and_daemons_are_still_ended(tmp_path, no_subreaper):
+    agent = SimulatedACPAgent(tmp_path / "log", "daemon:written")
     shell = ["/bin/sh", "-c", 'trap "" TERM; sleep 600 & echo $! > child; exec "$@"', "sh"]
     reports = await collect(adapter([*shell, *agent.command]).start(new_call(tmp_path)))
-    assert reports[-1].state == "completed"
+    for pid in (left := agent.alive()):
+        os.kill(pid, signal.SIGKILL)
+    assert (reports[-1].state, left) == ("completed", [])
     child = int((tmp_path / "child").read_text())
     assert child not in [
         p.pid for p in psutil.process_iter(["status"]) if p.info["status"] != "zombie"
