@@ -127,6 +127,8 @@ class Report(Record):
     """Attempts at a step or an undo that went on past their time, and whether each has ended."""
     attempt: AttemptSpend | None = None
     """This is from a step's code, and `turn` is the number of the attempt."""
+    undo_run: str | None = None
+    """This run sends an undo message for the entry, and `usage` is what that has cost."""
     root_cancel: AncestorCancel | None = None
     """With an end or a fault: this cancel may have caused it, so the run must wind down too."""
 

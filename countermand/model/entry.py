@@ -39,6 +39,8 @@ class Entry(Record):
     spend: Spend | None = None
     attempts: dict[int, AttemptSpend] = Field(default_factory=dict)
     """For a step, by number: the attempts that have reported. `spend` is their sum."""
+    undo_spend: dict[str, Spend | None] = Field(default_factory=dict)
+    """By the id of each run that sent an undo message for it. None is not known."""
 
     # What was declared.
     undo: str | None = None
@@ -110,6 +112,7 @@ class Entry(Record):
     protocol: str | None = None
     task_id: str | None = None
     context_id: Annotated[str, Field(min_length=1)] | None = None
+    cwd: str | None = None
     conversation: str | None = None
     """The `context_id` that the code gave."""
     turn: int = 0

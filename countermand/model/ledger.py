@@ -147,7 +147,7 @@ class Ledger:
     def spent(self, scope: Entry) -> Spend:
         total = Spend()
         for entry in self.subtree(scope):
-            for amount in (entry.spend, entry.spend_below):
+            for amount in (entry.spend, entry.spend_below, *entry.undo_spend.values()):
                 if amount is not None:
                     total += amount
         return total

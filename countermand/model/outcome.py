@@ -204,7 +204,8 @@ def undo_argument(ledger: Ledger, entry: Entry) -> dict[str, Any]:
     assert entry.reason is not None
     reason = entry.reason.model_dump(mode="json")
     whose = ledger.root.identity.plain() if ledger.root.identity else {}
-    return {**undo_values(ledger, entry), "step_key": entry.key, "reason": reason, **whose}
+    where = entry.model_dump(include={"host", "cwd"}, exclude_none=True)
+    return {**undo_values(ledger, entry), "step_key": entry.key, "reason": reason, **whose, **where}
 
 
 def source_of(ledger: Ledger, entry: Entry, chunk: Chunk) -> str:
@@ -291,6 +292,8 @@ def _cost(ledger: Ledger) -> Cost:
 
 def _is_unreported(entry: Entry) -> bool:
     """Whether it may have spent more than the ledger knows."""
+    if None in entry.undo_spend.values():
+        return True
     if entry.kind == "agent":
         return entry.spend is None
     if entry.kind == "delegation":

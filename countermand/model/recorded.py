@@ -48,6 +48,7 @@ class Recorded:
         if entry.kind != was.kind or (is_renamed and (entry.parent, entry.name) in self._names):
             return f"the run started {was.name} where this code starts {entry.name}"
         facts = _FACTS + _OF_A_QUESTION * (entry.kind == "question")
+        facts += ("cwd",) * ("cwd" in written)  # Version 0.2.0 did not write it.
         differing = [name for name in facts if getattr(entry, name) != getattr(was, name)]
         differing += ["context_id"] * ("conversation" in differing) + ["name"] * is_renamed
         was.context_id = was.conversation

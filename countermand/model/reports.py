@@ -26,6 +26,10 @@ _FROM_A_CHILD = (
 def apply_report(ledger: Ledger, report: Report) -> list[Chunk]:
     """Apply one report. Gives the output in it that was news."""
     entry = ledger.entries[report.key]
+    if report.undo_run is not None:
+        spend = report.usage or entry.undo_spend.get(report.undo_run)
+        ledger.change(entry, undo_spend=entry.undo_spend | {report.undo_run: spend})
+        return []
     if report.unseen or report.overruns:
         ledger.change(entry, unseen=entry.unseen or report.unseen)
         note_overruns(ledger, entry, report.overruns)

@@ -232,3 +232,6 @@ class Undo(Generic[Input, Result]):
     principal: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     """Like `principal`, those of the run."""
+    host: str | None = None
+    cwd: str | None = None
+    """Like `host`, what the work was given."""

@@ -1,5 +1,6 @@
 """The activities that deal with agents."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -47,7 +48,7 @@ class AgentActivities:
 
     async def aclose(self) -> None:
         await self._shared.early_stops.aclose()
-        await self._agents.aclose()
+        await asyncio.gather(self._agents.aclose(), self._buffers.aclose())
 
     @contextmanager
     def _batch_work(self, batch: Batch) -> Iterator[AgentBatch]:

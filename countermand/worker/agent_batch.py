@@ -128,6 +128,7 @@ class AgentBatch:
         while not taking.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([taking])
+        self._buffer.see_that_it_arrives(taking.result())
         return taking.result()
 
     # Leaving. None of it cancels a remote task: another worker picks up the watch.

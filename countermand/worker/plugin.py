@@ -30,6 +30,7 @@ from countermand.model.values import Identity
 from countermand.saga import metrics
 from countermand.saga.blocks import Blocks
 from countermand.saga.bulk_cancel import BulkCancelWorkflow
+from countermand.saga.courier import Courier
 from countermand.saga.delegation import Delegation
 from countermand.saga.followup import FollowUp, Sweep
 from countermand.saga.interceptor import CallInterceptor
@@ -242,7 +243,7 @@ def _side_workers(
             control,
             agents + ControlActivities(queue, host).all() + state.control_activities(),
             polls=10,
-            workflows=[StopStranded, BulkCancelWorkflow, Blocks, Liveness],
+            workflows=[StopStranded, BulkCancelWorkflow, Blocks, Liveness, Courier],
         ),
         _side_worker(main, names.host_queue(control, host), agents),
         _side_worker(main, state.own_queue, [*agents, state.leases.list_leases]),

@@ -3,18 +3,25 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from weakref import WeakSet
 
+from temporalio import activity
 from temporalio.client import Client
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
-from countermand.client.rpc import follow_up_id, is_gone
+from countermand.client import late_reports, rpc
+from countermand.client.attempts import find_pending
 from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.errors import describe
+from countermand.model.messages import Execution
 from countermand.model.transcript import coalesce
 from countermand.settings.converter import bypassing_store, storing_over, with_converter
+from countermand.step.context import heartbeats
 
 PROMPTLY = 0.03
 """Long enough for a burst of task ids or ends to share a signal, or an activity's result."""
@@ -22,6 +29,9 @@ _INLINE_HISTORY = 2 * limits.MIB
 _SMALL = 2048
 _LARGE = limits.INLINE_BYTES // 8
 """A weight counts characters, and JSON can take six bytes for one."""
+_RESULT_WAIT = 0.5
+_PARTING = 5.0
+"""How long a worker that stops goes on trying to deliver."""
 _IDS = {"key", "turn", "read_back", "protocol", "task_id", "context_id", "holder"}
 
 logger = logging.getLogger(__name__)
@@ -30,11 +40,14 @@ logger = logging.getLogger(__name__)
 class ReportBuffer:
     def __init__(self, client: Client, run: str, execution: str) -> None:
         self.closed = False
-        """The run has closed, so reports go to its follow-up."""
+        """The run has closed, so reports go to whoever answers for it now."""
         self.stopping = asyncio.Event()
         """The run itself has been seen to wind down."""
         self._client = client
-        self._run, self._execution = run, execution
+        self._run = Execution(run=run, execution=execution)
+        self._by_courier = False
+        """Earlier reports went that way, and later ones must not overtake them."""
+        self._leaving = asyncio.Event()
         self._pending: list[Report] = []
         self._latest: dict[tuple[str, bool], Report] = {}
         self._named: set[tuple[str, str]] = set()
@@ -85,6 +98,42 @@ class ReportBuffer:
                 return [report.model_copy(update={"chunks": []}) for report in wanted]
             return wanted
 
+    def see_that_it_arrives(self, result: list[Report]) -> None:
+        """For the current activity's result, which Temporal drops if the run closes first."""
+        if result:
+            self._in_background(self._resend_if_dropped(activity.info().activity_id, result))
+
+    async def _resend_if_dropped(self, activity_id: str, result: list[Report]) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._leaving.wait(), _RESULT_WAIT)
+            try:
+                run = await rpc.describe(self._client, self._run.run, self._run.execution)
+            except RPCError:
+                await asyncio.sleep(_RESULT_WAIT)
+                continue
+            # What a run left pending stays so for good.
+            if run is None or find_pending(run, activity_id) is None:
+                return None
+            if run.close_time is not None:
+                self.closed, self._pending[:0] = True, result
+                return await self.flush()
+            if self._leaving.is_set():
+                return None
+
+    async def aclose(self) -> None:
+        """Deliver what is left, as the worker stops."""
+        self._leaving.set()
+        try:
+            async with asyncio.timeout(_PARTING):
+                while self._pending or self._tasks:
+                    await asyncio.gather(self.flush(), *self._tasks)
+                    await asyncio.sleep(0.1 * bool(self._pending))
+        except TimeoutError:
+            logger.warning("reports may be lost", extra={"fields": {"run": self._run.run}})
+        if self._timer is not None:
+            self._timer.cancel()
+
     async def flush(self) -> None:
         async with self._sending:
             if self._timer is not None:
@@ -97,7 +146,9 @@ class ReportBuffer:
                     await self._send_ids(reports)
                 await self._signal(reports, self._storing_client())
             except Exception as error:
-                logger.warning("reports were not delivered yet", extra=_fields(self._run, error))
+                logger.warning(
+                    "reports were not delivered yet", extra=_fields(self._run.run, error)
+                )
                 self._pending[:0] = reports
                 self._send_in(1)
             else:
@@ -139,19 +190,20 @@ class ReportBuffer:
             self._timer = loop.call_later(delay, self._start_flush)
 
     def _start_flush(self) -> None:
-        self._tasks.add(task := asyncio.create_task(self.flush()))
+        self._in_background(self.flush())
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
     async def _signal(self, reports: list[Report], client: Client) -> None:
-        plain = [report.plain() for report in reports]
+        run = self._run
         if not self.closed:
-            run = client.get_workflow_handle(self._run, run_id=self._execution)
-            self.closed = not await _delivered(run.signal(names.REPORTS, plain))
-        if self.closed:
-            id = await follow_up_id(client, self._run, self._execution)
-            if not await _delivered(client.get_workflow_handle(id).signal(names.REPORTS, plain)):
-                # There may be a follow-up by the next flush, and output must reach it with no gap.
-                self._pending[:0] = reports
+            self.closed = not await late_reports.signal(client, run.run, run.execution, reports)
+        if self.closed and not self._by_courier:
+            self._by_courier = not await late_reports.deliver(client, run, reports)
+        if self._by_courier:
+            await late_reports.send_by_courier(client, run, reports)
 
 
 class ReportBuffers:
@@ -161,11 +213,14 @@ class ReportBuffers:
         self._client = client
         self._buffers: dict[str, ReportBuffer] = {}
         self._users: Counter[str] = Counter()
+        self._all: WeakSet[ReportBuffer] = WeakSet()
+        """One that nobody uses lives on while it has something to deliver."""
 
     @contextmanager
     def of(self, run: str, execution: str) -> Iterator[ReportBuffer]:
         if execution not in self._buffers:
             self._buffers[execution] = ReportBuffer(self._client, run, execution)
+            self._all.add(self._buffers[execution])
         self._users[execution] += 1
         try:
             yield self._buffers[execution]
@@ -174,15 +229,17 @@ class ReportBuffers:
             if not self._users[execution]:
                 del self._users[execution], self._buffers[execution]
 
+    async def aclose(self) -> None:
+        await asyncio.gather(*(buffer.aclose() for buffer in list(self._all)))
 
-async def _delivered(signal: Awaitable[None]) -> bool:
-    try:
-        await signal
-    except RPCError as error:
-        if is_gone(error):
-            return False
-        raise
-    return True
+    @activity.defn(name=names.DELIVER)
+    async def deliver(self, given: dict[str, Any]) -> None:
+        reports = [Report.model_validate(each) for each in given["reports"]]
+        run = Execution.model_validate(given["run"])
+        with heartbeats():
+            if not await late_reports.deliver(self._client, run, reports):
+                why = "the run has yet to take over what its reset cut off"
+                raise ApplicationError(why, category=ApplicationErrorCategory.BENIGN)
 
 
 def _continues(last: Report, report: Report) -> bool:

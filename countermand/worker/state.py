@@ -39,7 +39,12 @@ class WorkerState:
         self.buffers = ReportBuffers(client)
 
     def control_activities(self) -> list[Callable[..., Any]]:
-        return [self.blocks.check, self.leases.end_leases, self.cancel_matching]
+        return [
+            self.blocks.check,
+            self.leases.end_leases,
+            self.cancel_matching,
+            self.buffers.deliver,
+        ]
 
     @contextlib.asynccontextmanager
     async def kept_current(self) -> AsyncIterator[None]:

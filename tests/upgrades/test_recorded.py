@@ -21,6 +21,7 @@ from countermand.model.outcome import Step, outcome_of, walk
 from countermand.ops.replay import ReplayCheck
 from countermand.saga.blocks import Blocks
 from countermand.saga.bulk_cancel import BulkCancelWorkflow
+from countermand.saga.courier import Courier
 from countermand.saga.liveness import Liveness
 from countermand.saga.stranded import StopStranded
 from countermand.settings.config import load
@@ -37,7 +38,7 @@ from tests.upgrades.recordings import (
 )
 from tests.upgrades.releases import COMMITS
 
-ON_THE_CONTROL_QUEUE = [Blocks, BulkCancelWorkflow, Liveness, StopStranded]
+ON_THE_CONTROL_QUEUE = [Blocks, BulkCancelWorkflow, Courier, Liveness, StopStranded]
 
 
 def case(path):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from pydantic import BaseModel
-from temporalio import activity
+from temporalio import activity, workflow
 
 from countermand.builtin.fanout import undo
 from countermand.builtin.fanout.job import Call, Job
@@ -66,6 +66,7 @@ def _work(saga: Saga, call: Call) -> Work[Reply]:
         "name": call.label,
         "timeout": call.timeout,
         "context_id": call.context_id,
+        **workflow.memo_value(names.PLACE, {}),
     }
     if call.undo is None:
         return saga.delegate(call.agent, call.message, **common)

@@ -53,6 +53,7 @@ class TaskWork(Work[Reply]):
             check_name(default_name or agent),
             kind="agent",
             target=check_name(agent),
+            cwd=self._cwd,
             **fields,
         )
 
