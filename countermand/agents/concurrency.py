@@ -7,7 +7,7 @@ from typing import Any
 
 from countermand.agents.base import Reports
 from countermand.agents.errors import AgentError
-from countermand.agents.secrets.reports import scrubbed
+from countermand.agents.scrubbed_reports import scrubbed
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Report
 

@@ -29,10 +29,11 @@ async def deliver(client: Client, run: Execution, reports: list[Report]) -> bool
                 return True
         elif successor := await _successor(client, found):
             execution = successor
+        elif orphans.is_orphan(found) and found.workflow_type != names.FOLLOW_UP:
+            orphan = Execution(run=run.run, execution=execution)
+            await repairs.follow_up(client, orphan, found.task_queue, reports=reports)
+            return True
         else:
-            if orphans.is_orphan(found) and found.workflow_type != names.FOLLOW_UP:
-                orphan = Execution(run=run.run, execution=execution)
-                await repairs.follow_up(client, orphan, found.task_queue)
             break
     # With no follow-up open, the run is clean, and its Outcome is final.
     await signal(client, await follow_up_id(client, run.run, execution), None, reports)

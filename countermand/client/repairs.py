@@ -1,5 +1,6 @@
 """Hands a closed run to its follow-up, and passes an operator's repairs on to it."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from temporalio import client as temporal
@@ -25,11 +26,11 @@ async def follow_up(
     run: Execution,
     task_queue: str,
     handover: Handover | None = None,
-    report: Report | None = None,
+    reports: Sequence[Report] = (),
 ) -> bool:
     """Start the one follow-up that a run can have. False if it has been started before.
 
-    A `report` goes with the start, or else to the follow-up that is open.
+    Any `reports` go with the start, or else to the follow-up that is open.
     """
     try:
         await client.start_workflow(
@@ -39,8 +40,8 @@ async def follow_up(
             task_queue=task_queue,
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
             static_summary=f"what {code(run.run, 100)} left behind",
-            start_signal=names.REPORTS if report else None,
-            start_signal_args=[[report.plain()]] if report else [],
+            start_signal=names.REPORTS if reports else None,
+            start_signal_args=[[report.plain() for report in reports]] if reports else [],
         )
     except WorkflowAlreadyStartedError:
         return False

@@ -146,7 +146,7 @@ async def send_report(client: Client, run: str, report: Report) -> None:
             raise
         if (closed := await rpc.describe(client, run)) is not None:
             last = Execution(run=run, execution=closed.run_id)
-            await repairs.follow_up(client, last, closed.task_queue, report=report)
+            await repairs.follow_up(client, last, closed.task_queue, reports=[report])
 
 
 def _in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

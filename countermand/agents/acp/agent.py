@@ -11,7 +11,7 @@ from countermand.agents.acp.turn import KILL, OUTLIVED, Turn
 from countermand.agents.base import Reports
 from countermand.agents.processes import exit_records
 from countermand.agents.processes.exit_records import ExitRecord
-from countermand.agents.secrets.reports import scrubbed
+from countermand.agents.scrubbed_reports import scrubbed
 from countermand.agents.user_credentials import NoCredentials
 from countermand.model.calls import Call, Report, TaskState
 from countermand.model.errors import ConfigError, UsageError, clip

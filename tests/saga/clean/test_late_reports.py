@@ -3,8 +3,9 @@
 import asyncio
 
 import pytest
+from temporalio import activity
 
-from countermand import Saga, delegation
+from countermand import Saga, current_step, delegation
 from countermand.testing import Behaviour
 from tests.agents.a2a.stubs import greeting, stub
 from tests.support.fleet import eventually, reset, shown, stops
@@ -80,6 +81,23 @@ async def test_a_task_that_is_named_after_a_reset_cut_it_off_is_stopped(fleet, a
     agent.reply_now()
     await shown(run, lambda outcome: outcome.clean)
     assert agent.working == []
+
+
+@activity.defn
+async def outlast_the_run(_: None) -> None:
+    await activity.client().get_workflow_handle(activity.info().workflow_id).terminate()
+    current_step().spend(usd="2")
+    current_step().emit("receipt", "paid")
+
+
+@delegation
+async def paying(saga: Saga) -> None:
+    await saga.step(outlast_the_run, None)
+
+
+async def test_what_a_step_says_after_its_run_was_terminated_is_kept(fleet):
+    outcome = await shown(await fleet.start(paying), lambda outcome: outcome.artifacts)
+    assert (outcome.artifacts[0].text, outcome.spend.usd) == ("paid", 2)
 
 
 @delegation
