@@ -12,7 +12,7 @@ from temporalio.client import WorkflowExecution
 
 from countermand.agents.a2a.metadata import KEY
 from countermand.agents.a2a.wire import Json, part_0_3, part_1_0, present
-from countermand.client import artifacts, cancels
+from countermand.client import artifacts, cancels, continued
 from countermand.client.client import Client
 from countermand.client.rpc import translated
 from countermand.model import names
@@ -31,6 +31,8 @@ class Origin(Record):
     message_id: str | None = None
     digest: str | None = None
     """Of its parts: in `tasks/send` nothing else tells a repeat from an answer."""
+    input: list[Any] | None = None
+    """The run's arguments if they are small, for they outlast its first history here."""
 
 
 class ArtifactIds:
@@ -161,7 +163,8 @@ async def read(client: Client, id: str, with_artifacts: bool = True) -> TaskView
     requested = await cancels.standing(run) == "already-canceling"
     canceling = not outcome.settled and (requested or outcome.state == "canceling")
     since = (await cancels.status_of(run)).canceled_at
-    time = datetime.fromtimestamp(since, UTC) if since and canceling else run.start_time
+    started = await continued.first_start(run)
+    time = datetime.fromtimestamp(since, UTC) if since and canceling else started
     time = (outcome.settled and run.close_time) or time
     found, ids = {}, ArtifactIds()
     for each in outcome.artifacts if with_artifacts else ():

@@ -12,14 +12,14 @@ from temporalio import client as temporal
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from countermand.client import blocks, feed, selectors
+from countermand.client import blocks, feed, listing_lag, selectors
 from countermand.client.cancels import status_of
 from countermand.client.connection import Connection
 from countermand.client.rpc import in_parallel, is_gone, until_closed
 from countermand.client.run import Run
 from countermand.model import limits, names
 from countermand.model.bulk import Block, BulkCancel, Selector
-from countermand.model.errors import UsageError, describe
+from countermand.model.errors import Unavailable, UsageError, describe
 from countermand.model.feed import FeedEntry
 from countermand.model.forecast import Forecast
 from countermand.model.messages import CancelRequest
@@ -30,8 +30,13 @@ _AT_ONCE = 24
 _TURN = 0.5
 """A run keeps its turn until it has closed, or for this long. Workflow tasks that queued for a
 second would each lose their worker's cache, and be replayed."""
+_BEHIND = "Temporal's listing is too far behind to say which runs match"
 
 Progress = Callable[[int, int], object]
+
+
+class ListingBehind(Unavailable):
+    """Its message is fit for any caller."""
 
 
 class Answered(Record):
@@ -81,12 +86,19 @@ async def cancel_all(
         return await _foresee(client, order)
     if block:
         await _block(client, order)
-    order.time = await _record(client.temporal, order)
+    order.blocks = block
+    id, order.time = await _record(client.temporal, order)
     await write_to_feed(client.temporal, order)
-    await asyncio.sleep(limits.BLOCK_DELAY if block else selectors.LISTING_LAG)
-    runs = await selectors.covered(client.temporal, order, closed_too=True)
+    try:
+        patience = None if wait else listing_lag.PATIENCE
+        await listing_lag.catch_up(client.temporal, id, patience, order.window)
+    except TimeoutError:
+        raise ListingBehind(
+            f"the cancel is recorded and goes on, but {_BEHIND}; repeat it later for the list"
+        ) from None
     if wait:
-        return await _wait(client, [run.id for run in runs], progress)
+        return await _wait(client, order, progress)
+    runs = await selectors.covered(client.temporal, order, closed_too=True)
     return BulkReceipt(runs=[Answered(id=r.id, answer=await _answer(r, order)) for r in runs])
 
 
@@ -112,15 +124,15 @@ async def _block(client: Connection, order: BulkCancel) -> None:
     await blocks.change(client.temporal, client.task_queue, block)
 
 
-async def _record(client: temporal.Client, order: BulkCancel) -> float:
-    """From here on it is durable. Gives the time by Temporal's clock."""
+async def _record(client: temporal.Client, order: BulkCancel) -> tuple[str, float]:
+    """From here on it is durable. Gives its workflow's id, and the time by Temporal's clock."""
     recorded = await client.start_workflow(
         names.BULK_CANCEL,
         order.model_copy(update={"time": 0}).plain(),
         id=f"{names.BULK_CANCEL}/{uuid.uuid4()}",
         task_queue=names.control_queue(order.task_queue),
     )
-    return (await recorded.describe()).start_time.timestamp()
+    return recorded.id, (await recorded.describe()).start_time.timestamp()
 
 
 async def _answer(run: WorkflowExecution, order: BulkCancel) -> str:
@@ -138,23 +150,33 @@ async def _foresee(client: Connection, order: BulkCancel) -> BulkReceipt:
     async def foresee(run: WorkflowExecution) -> Foreseen:
         return Foreseen(id=run.id, **dict(await Run(client, run.id).forecast()))
 
+    marker = await listing_lag.start_marker(client.temporal)
+    try:
+        await listing_lag.catch_up(client.temporal, marker, listing_lag.PATIENCE)
+    except TimeoutError:
+        raise ListingBehind(f"{_BEHIND}; try again later") from None
     runs = await selectors.covered(client.temporal, order)
     return BulkReceipt(runs=[*await in_parallel(foresee, runs)])
 
 
-async def _wait(client: Connection, ids: list[str], progress: Progress | None) -> BulkReceipt:
-    done = 0
+async def _wait(client: Connection, order: BulkCancel, progress: Progress | None) -> BulkReceipt:
+    """The list is read again once all have settled, until it has no more."""
+    ids: dict[str, None] = {}
+    settled: dict[str, Settled] = {}
 
-    async def settle(id: str) -> Settled:
-        nonlocal done
+    async def settle(id: str) -> None:
         outcome = await Run(client, id).outcome()
-        done += 1
+        settled[id] = Settled(id=id, state=outcome.state, clean=bool(outcome.clean))
         if progress is not None:
-            progress(done, len(ids))
-        return Settled(id=id, state=outcome.state, clean=bool(outcome.clean))
+            progress(len(settled), len(ids))
 
-    runs = await in_parallel(settle, ids)
-    return BulkReceipt(clean=all(run.clean for run in runs), runs=[*runs])
+    while True:
+        found = await selectors.covered(client.temporal, order, closed_too=True, but=ids)
+        if not found:
+            runs = [settled[id] for id in ids]
+            return BulkReceipt(clean=all(run.clean for run in runs), runs=[*runs])
+        ids |= {run.id: None for run in found}
+        await in_parallel(settle, [run.id for run in found])
 
 
 async def carry_out(client: temporal.Client, order: BulkCancel, progress: Progress) -> None:

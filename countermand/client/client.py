@@ -1,5 +1,7 @@
 """Connects to Temporal and starts runs."""
 
+import hashlib
+import json
 import uuid
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -13,7 +15,6 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from countermand.client import bulk, continued, listing, namespace, orphans
 from countermand.client.connection import Connection
-from countermand.client.history import History
 from countermand.client.rpc import check_id, translated
 from countermand.client.run import Run
 from countermand.model import names
@@ -114,7 +115,13 @@ class Client(Connection):
         store.note_delegations(self.temporal.data_converter, [name])
         with translated(self.temporal):
             try:
-                await self._start(run.id, name, input, options, memo or {})
+                await self._start(
+                    run.id,
+                    name,
+                    input,
+                    options,
+                    {**(memo or {}), names.INPUT_DIGEST: _digest(value)},
+                )
             except WorkflowAlreadyStartedError:
                 await self._check_same(run.id, name, value)
             if supersede is not None:
@@ -225,19 +232,17 @@ class Client(Connection):
 
     async def _check_same(self, id: str, name: str, value: Any) -> None:
         latest = await self.temporal.get_workflow_handle(id).describe()
-        handle = self.temporal.get_workflow_handle(
-            id, run_id=await continued.earliest(self.temporal, latest)
-        )
-        events = handle.fetch_history_events(page_size=1)
-        started = (await anext(events)).workflow_execution_started_event_attributes
-        if started.workflow_type.name == names.WITHDRAWN:
+        if latest.workflow_type == names.WITHDRAWN:
             return
-        history = History(self.temporal, id)
-        first = [await history.decode(payload) for payload in started.input.payloads] or [None]
-        is_past_retention = names.CONTINUED in started.memo.fields  # The first input is gone.
-        is_same_input = is_past_retention or to_jsonable_python(first) == [value]
-        if started.workflow_type.name != name or not is_same_input:
-            differs = "other input" if started.workflow_type.name == name else "another delegation"
+        if (first := await continued.first_input(self.temporal, latest)) is not None:
+            is_same_input = to_jsonable_python(first) == [value]
+        else:  # A run that came through another door has no digest, and is taken to be the same.
+            is_same_input = await latest.memo_value(names.INPUT_DIGEST, None) in (
+                None,
+                _digest(value),
+            )
+        if latest.workflow_type != name or not is_same_input:
+            differs = "other input" if latest.workflow_type == name else "another delegation"
             raise UsageError(f"the id {id!r} was already used for {differs}; choose a new id")
 
     async def _claim(self, id: str, name: str, options: Options) -> None:
@@ -255,6 +260,11 @@ class Client(Connection):
                 execution=run.raw_info.first_run_id,
             )
             await file_claim(self.temporal, claim)
+
+
+def _digest(input: Any) -> str:
+    """It tells a repeat from another start once the first input is past retention."""
+    return hashlib.sha256(json.dumps(input, sort_keys=True).encode()).hexdigest()[:32]
 
 
 async def file_claim(client: temporal.Client, claim: Claim) -> None:

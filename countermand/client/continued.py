@@ -1,10 +1,18 @@
 """A run that has continued as new is several executions to Temporal, and one run to its callers."""
 
 from datetime import UTC, datetime
+from typing import Any
 
-from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
+from temporalio.api.history.v1 import WorkflowExecutionStartedEventAttributes
+from temporalio.client import (
+    Client,
+    WorkflowExecution,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+)
+from temporalio.service import RPCError
 
-from countermand.client.rpc import describe
+from countermand.client.rpc import decode, describe, is_gone
 from countermand.model import names
 
 NOT_CONTINUED = "ExecutionStatus != 'ContinuedAsNew'"
@@ -23,15 +31,37 @@ async def first_start(run: WorkflowExecution) -> datetime:
     return datetime.fromtimestamp(before["started"], UTC) if before else run.start_time
 
 
-async def earliest(client: Client, run: WorkflowExecution) -> str:
-    """The first of the run's executions that Temporal still has."""
-    execution, memo = run.run_id, run.raw_info.memo.fields
-    while names.CONTINUED in memo:
-        events = client.get_workflow_handle(run.id, run_id=execution).fetch_history_events(
-            page_size=1
-        )
-        started = (await anext(events)).workflow_execution_started_event_attributes
-        if (before := await describe(client, run.id, started.continued_execution_run_id)) is None:
+async def earliest(client: Client, run: WorkflowExecution, since: float = 0) -> str:
+    """The first of the run's executions that Temporal still has, or the one open at `since`."""
+    while names.CONTINUED in run.raw_info.memo.fields and run.start_time.timestamp() > since:
+        started = await _start_of(client, run.id, run.run_id)
+        before = started and await describe(client, run.id, started.continued_execution_run_id)
+        if before is None or before.run_id == run.run_id:
             break
-        execution, memo = before.run_id, before.raw_info.memo.fields
-    return execution
+        run = before
+    return run.run_id
+
+
+async def first_input(client: Client, run: WorkflowExecutionDescription) -> list[Any] | None:
+    """The arguments that the run was started with. None if they are past retention.
+
+    Those of a later execution are not the caller's: they hold the ledger.
+    """
+    is_later = names.CONTINUED in run.raw_info.memo.fields
+    execution = run.raw_info.first_run_id if is_later else run.run_id
+    if (started := await _start_of(client, run.id, execution)) is None:
+        return None
+    return [await decode(client, run.id, payload) for payload in started.input.payloads] or [None]
+
+
+async def _start_of(
+    client: Client, run: str, execution: str
+) -> WorkflowExecutionStartedEventAttributes | None:
+    """None if the execution is past retention."""
+    events = client.get_workflow_handle(run, run_id=execution).fetch_history_events(page_size=1)
+    try:
+        return (await anext(events)).workflow_execution_started_event_attributes
+    except RPCError as error:
+        if is_gone(error):
+            return None
+        raise

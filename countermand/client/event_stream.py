@@ -10,11 +10,15 @@ from dataclasses import dataclass, field
 
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
+from temporalio.service import RPCError
 
+from countermand.client import continued
 from countermand.client.history import History, kind
 from countermand.client.long_polls import LongPolls
+from countermand.client.rpc import describe, is_gone
 from countermand.model.errors import UsageError, clip
 from countermand.model.events import Event
+from countermand.model.messages import Execution
 
 END = "end"
 """The offset of the last event."""
@@ -46,8 +50,7 @@ class EventStream:
 
     async def events(self, run: str, execution: str) -> AsyncGenerator[Event, None]:
         """Ends when the root has closed."""
-        history = History(self._client, run, execution)
-        root = asyncio.create_task(self._follow(history, history.events(wait=True), ""))
+        root = asyncio.create_task(self._follow_run(run, execution, "", asyncio.Event()))
         item: asyncio.Future[_Item] | None = None
         try:
             while not (root.done() and self._queue.empty()):
@@ -71,20 +74,38 @@ class EventStream:
         item.event.offset = str(item.count) if alone else base64.urlsafe_b64encode(packed).decode()
         return item.event
 
-    async def _follow_child(self, history: History, path: str, closed: asyncio.Event) -> None:
-        async with contextlib.aclosing(self._polls.follow(history, closed)) as records:
-            await self._follow(history, records, path)
+    async def _follow_run(self, run: str, first: str, path: str, closed: asyncio.Event) -> None:
+        """From the execution `first` on, passing over those that are past retention."""
+        execution: str | None = first
+        while execution is not None:
+            history = History(self._client, run, execution)
+            records = self._polls.follow(history, closed) if path else history.events(wait=True)
+            try:
+                async with contextlib.aclosing(records):
+                    await self._follow(history, records, path)
+                return
+            except RPCError as error:
+                if not is_gone(error):
+                    raise
+            execution = await self._next_kept(history, history.first_execution or first)
+
+    async def _next_kept(self, gone: History, first: str) -> str | None:
+        latest = await describe(self._client, gone.run)
+        if latest is None or latest.raw_info.first_run_id != first:
+            return None
+        found = await continued.earliest(self._client, latest)
+        return found if found != gone.execution else None
 
     async def _follow(
         self, history: History, records: AsyncIterator[tuple[HistoryEvent, list[Event]]], path: str
     ) -> None:
         count, skip, ended = 0, self._skip.get(path, 0), []
-        waiting: dict[str, History] = {}
+        waiting: dict[str, Execution] = {}
         children: dict[str, asyncio.Task[None]] = {}
         closed: dict[str, asyncio.Event] = {}
         try:
             async for record, events in records:
-                if (child := _child_in(record, history, self._client)) is not None:
+                if (child := _child_in(record, history)) is not None:
                     name = _join(path, history.path_of_child(child.run) or "")
                     if "started" in kind(record):
                         waiting[name] = child
@@ -104,7 +125,7 @@ class EventStream:
                 if count >= skip:
                     for name, child in waiting.items():
                         closed[name] = asyncio.Event()
-                        following = self._follow_child(child, name, closed[name])
+                        following = self._follow_run(child.run, child.execution, name, closed[name])
                         children[name] = asyncio.create_task(following)
                     waiting = {}
         finally:
@@ -113,14 +134,14 @@ class EventStream:
             await asyncio.gather(*children.values(), return_exceptions=True)
 
 
-def _child_in(record: HistoryEvent, parent: History, client: Client) -> History | None:
+def _child_in(record: HistoryEvent, parent: History) -> Execution | None:
     """The child delegation that this event says has started or closed."""
     if not kind(record).startswith("child_workflow_execution_"):
         return None
     child = getattr(record, kind(record)).workflow_execution
     if parent.path_of_child(child.workflow_id) is None:
         return None
-    return History(client, child.workflow_id, child.run_id)
+    return Execution(run=child.workflow_id, execution=child.run_id)
 
 
 def _join(path: str, name: str) -> str:

@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Mapping
+import math
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from temporalio.api.common.v1 import Payload
@@ -128,12 +129,14 @@ class History:
             parent=self.parent,
         )
 
-    async def read(self) -> "History":
-        async for _ in self.events(wait=False):
+    async def read(self, until: float = math.inf) -> "History":
+        async for _ in self.events(wait=False, until=until):
             pass
         return self
 
-    async def events(self, wait: bool) -> AsyncIterator[tuple[HistoryEvent, list[Event]]]:
+    async def events(
+        self, wait: bool, until: float = math.inf
+    ) -> AsyncGenerator[tuple[HistoryEvent, list[Event]], None]:
         """Each of Temporal's events, with ours that it stands for. To `wait` is to follow it."""
         if self.execution is None:
             self.execution = (await self._client.get_workflow_handle(self.run).describe()).run_id
@@ -141,6 +144,8 @@ class History:
         while read != self.execution:
             handle = self._client.get_workflow_handle(self.run, run_id=(read := self.execution))
             async for event in handle.fetch_history_events(wait_new_event=wait, page_size=1000):
+                if time_of(event) > until:
+                    return
                 self.heard = []
                 try:
                     told = await self._take(event)

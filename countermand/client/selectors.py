@@ -3,23 +3,21 @@
 import asyncio
 import difflib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from datetime import UTC, datetime, timedelta
 
 from temporalio import client as temporal
 from temporalio.client import WorkflowExecution
 
-from countermand.client import continued, namespace, orphans
+from countermand.client import continued, listing_lag, namespace, orphans
 from countermand.client.connection import Connection
+from countermand.client.history import History
 from countermand.client.queries import can_match, quoted
-from countermand.client.read_tree import read_tree
 from countermand.client.rpc import describe, in_parallel
-from countermand.model import labels, names
+from countermand.model import labels, names, recovery
 from countermand.model.bulk import BulkCancel, RootRun
 from countermand.model.errors import UsageError
 
-LISTING_LAG = 1.0
-"""How long Temporal usually takes, at most, to list a new run."""
 _CONTINUING = timedelta(minutes=1)
 _SAMPLE = 200
 
@@ -46,24 +44,37 @@ async def label_conditions(client: temporal.Client, wanted: dict[str, str]) -> l
 
 
 async def covered(
-    client: temporal.Client, order: BulkCancel, closed_too: bool = False
+    client: temporal.Client, order: BulkCancel, closed_too: bool = False, but: Container[str] = ()
 ) -> list[WorkflowExecution]:
     """The open runs. With `closed_too`, also those that have closed since the cancel."""
-    found = {run.id: run async for run in _listed(client, order, closed_too)}
+    found = {run.id: run async for run in _listed(client, order, closed_too) if run.id not in but}
     if (agent := order.selector.agent) is None:
         return [*found.values()]
 
     async def has_task(run: WorkflowExecution) -> bool:
-        ledger = (await read_tree(client, run.id, run.run_id)).ledger
-        stopped_since = (ledger.root.canceled_at or 0) >= order.time
-        return any(
-            entry.live or (entry.caught and stopped_since)
-            for entry in ledger.entries.values()
-            if entry.kind == "agent" and entry.target == agent
-        )
+        if (kept := await describe(client, run.id, run.run_id)) is None:
+            return False
+        moments = {order.time, order.time + order.window}
+        return any([await _had_task(client, kept, agent, moment) for moment in moments])
 
     matches = await in_parallel(has_task, found.values())
     return [run for run, match in zip(found.values(), matches, strict=True) if match]
+
+
+async def _had_task(
+    client: temporal.Client, run: WorkflowExecution, agent: str, moment: float
+) -> bool:
+    """Judged by history, so that the cancel and its reply agree, however late either reads it."""
+    history = History(client, run.id, await continued.earliest(client, run, since=moment))
+    ledger = (await history.read(until=moment)).ledger
+    for entry in ledger.subtree(ledger.root)[1:]:
+        if entry.live and entry.kind == "agent" and entry.target == agent:
+            return True
+    for child in recovery.unsettled_children(ledger):
+        below = await describe(client, child.run_id or "") if child.live else None
+        if below is not None and await _had_task(client, below, agent, moment):
+            return True
+    return False
 
 
 async def _listed(
@@ -91,7 +102,10 @@ async def _listed(
                 continue
             if not continued.has_continued(run):
                 yield run
-            elif (latest := await describe(client, run.id)) and latest.close_time is None:
+            elif (latest := await describe(client, run.id)) and (
+                latest.close_time is None
+                or (closed_too and latest.close_time.timestamp() >= order.time)
+            ):
                 yield latest
 
 
@@ -105,7 +119,7 @@ async def check_spelling(client: Connection, order: BulkCancel) -> None:
     if agent is not None and agents and agent not in agents:
         told = client.config.unknown_agent(agent)  # A gateway's caller is not shown the config.
         raise UsageError(f"there is no agent called {agent!r}" if order.reach else told)
-    for pause in (0, LISTING_LAG):
+    for pause in (0, listing_lag.USUAL):
         await asyncio.sleep(pause)
         async for _ in _listed(client.temporal, order, closed_too=False, page_size=10):
             return

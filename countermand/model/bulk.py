@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from countermand.model import limits
 from countermand.model.labels import Labels
 from countermand.model.values import Reason, Record
 
@@ -67,10 +68,17 @@ class BulkCancel(Record):
     reach: Reach | None = None
     time: float = 0
     """When Temporal recorded it. It covers the runs that had started by then."""
+    blocks: bool = False
+    """A block was set with it."""
+
+    @property
+    def window(self) -> float:
+        """It also covers the runs that start this much later, which a block may not yet stop."""
+        return limits.BLOCK_DELAY if self.blocks else 0
 
     def covers(self, run: RootRun) -> bool:
         in_reach = self.reach is None or self.reach.includes(run)
-        return run.started <= self.time and self.selector.matches(run) and in_reach
+        return run.started <= self.time + self.window and self.selector.matches(run) and in_reach
 
 
 class Block(Record):

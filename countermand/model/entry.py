@@ -135,6 +135,8 @@ class Entry(Record):
     """Its question may be settled elsewhere."""
     question_id: str | None = None
     choices: list[str] = Field(default_factory=list)
+    answer_keys: list[str] = Field(default_factory=list)
+    """The ids of the updates that answered it. Temporal forgets them with each history."""
 
     # A delegation: the run itself, or a child.
     run_id: str | None = None

@@ -17,6 +17,7 @@ IDENTITY = "countermand.identity"
 PLACE = "countermand.place"
 """For a run that sends an undo message: the `host` and `cwd` of the work that it undoes."""
 CONTINUED = "countermand.continued"
+INPUT_DIGEST = "countermand.input-digest"
 STATUS = "countermand.status"
 JOURNAL = "countermand.journal"
 VALUES = "countermand.values"
@@ -150,6 +151,7 @@ FEED = "countermand.feed"
 BLOCKS = "countermand.blocks"
 BULK_CANCEL = "countermand.bulk-cancel"
 COURIER = "countermand.courier"
+LISTING_MARKER = "countermand.listing-marker"
 LIVENESS = "countermand.liveness"
 VALUE = "countermand.value"
 
@@ -244,6 +246,10 @@ def feed_id(task_queue: str) -> str:
 
 def blocks_id(task_queue: str) -> str:
     return fitted(f"{BLOCKS}/{task_queue}")
+
+
+def blocks_copy_id(task_queue: str) -> str:
+    return fitted(f"{BLOCKS}/{task_queue}", _SCHEDULE_ID_BYTES)
 
 
 def stop_stranded_id(execution: str) -> str:

@@ -10,7 +10,7 @@ from countermand.model import names
 from countermand.model.bulk import BulkCancel
 
 _PAUSES = (0, 2, 10, 60)
-"""Temporal lists a new run only after a while, so the list is read again after each of these."""
+"""One of Temporal's shards may list its runs after the others, so the list is read again."""
 
 
 @workflow.defn(name=names.BULK_CANCEL, sandboxed=False)
@@ -19,8 +19,8 @@ class BulkCancelWorkflow:
     async def run(self, given: dict[str, Any]) -> None:
         order = BulkCancel.model_validate(given)
         order.time = workflow.info().workflow_start_time.timestamp()
-        # Later on, a live task on the agent is one that began after the cancel.
-        for pause in _PAUSES[:2] if order.selector.agent else _PAUSES:
+        # To select by agent is to read the history of every open run, so it is done less often.
+        for pause in _PAUSES[: 3 if order.blocks else 2] if order.selector.agent else _PAUSES:
             if pause:
                 await workflow.sleep(pause)
             await workflow.execute_activity(

@@ -9,7 +9,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.client import Client
 
-from countermand.client.blocks import BlockReader
+from countermand.client.blocks import BlockKeeper
 from countermand.model import bulk, limits, names
 from countermand.model.bulk import Block, RootRun
 from countermand.model.messages import CancelRequest
@@ -20,7 +20,7 @@ _REFRESH = 1.0
 
 class KnownBlocks:
     def __init__(self, client: Client, task_queue: str, registry: Registry) -> None:
-        self._reader = BlockReader(client, task_queue)
+        self._keeper = BlockKeeper(client, task_queue)
         self._registry = registry
         self._blocks: list[Block] = []
         self._read_at = -math.inf
@@ -45,13 +45,15 @@ class KnownBlocks:
             async with self._reading:
                 if not self._is_newer_than(older_than):
                     began = time.monotonic()
-                    self._blocks, self._read_at = await self._reader.read(), began
+                    self._blocks, self._read_at = await self._keeper.read(), began
 
     async def keep_fresh(self) -> None:
         while True:
             await asyncio.sleep(_REFRESH)
             with contextlib.suppress(Exception):  # The copy expires, and whoever needs it asks.
                 await self.refresh(0)
+                async with self._reading:
+                    await self._keeper.mend()
 
     def _is_newer_than(self, seconds: float) -> bool:
         return time.monotonic() - self._read_at < seconds

@@ -9,7 +9,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.client import Client
 
-from countermand.client import bulk
+from countermand.client import bulk, listing_lag
 from countermand.model import names
 from countermand.model.bulk import BulkCancel
 from countermand.saga import blocks
@@ -72,4 +72,7 @@ class WorkerState:
             await bulk.write_to_feed(client, order)  # Its caller may have died first.
             await asyncio.sleep(_FEED_LAG)
             await self.early_stops.until_done(_TELLS_FIRST)
+            if not await listing_lag.is_listed(client, own := activity.info().workflow_id or ""):
+                await bulk.carry_out(client, order, note)  # Those that are listed need not wait.
+                await listing_lag.until_listed(client, own)
             await bulk.carry_out(client, order, note)

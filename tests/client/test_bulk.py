@@ -1,11 +1,16 @@
 """Labels, bulk cancels and blocks."""
 
 import asyncio
+import time
+from types import SimpleNamespace
 
 import pytest
+from temporalio.client import WorkflowExecutionAsyncIterator
 
-from countermand import ChildFailed, Saga, UsageError, delegation
+from countermand import ChildFailed, Saga, Unavailable, UsageError, delegation
+from countermand.client import listing_lag
 from countermand.model import names
+from countermand.saga import bulk_cancel
 from countermand.testing import Behaviour
 from tests.support.fleet import eventually, shown, stops
 from tests.support.steps import do
@@ -175,3 +180,80 @@ async def test_a_selector_that_is_empty_or_misspelt_is_refused(fleet, agent, boo
     for arguments in ([], ["--label", "tenant"], ["an-id", "--label", "tenant=acme"]):
         assert (await fleet.cli("cancel", *arguments)).code == 2
     assert len(agent.working) == 1
+
+
+@pytest.fixture
+def late_listing(monkeypatch):
+    """Temporal lists no workflow until `late_listing.seconds` after its start."""
+    fetch, lag = WorkflowExecutionAsyncIterator.fetch_next_page, SimpleNamespace(seconds=0)
+
+    async def fetch_late(self, **options):
+        await fetch(self, **options)
+        known = time.time() - lag.seconds
+        self._current_page = [e for e in self._current_page if e.start_time.timestamp() < known]
+
+    monkeypatch.setattr(WorkflowExecutionAsyncIterator, "fetch_next_page", fetch_late)
+    return lag
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("feed_fault", ["sound", "dead"])
+async def test_a_wait_covers_a_run_that_is_listed_late(fleet, book, late_listing, monkeypatch):
+    monkeypatch.setattr(bulk_cancel, "_PAUSES", (0,))  # As if the lag outlasted them all.
+    book.failing.add("-young")
+    late_listing.seconds = 3
+    await working(fleet, "young", labels=ACME)
+    receipt = await (await fleet.client()).cancel_all(labels=ACME, wait=True)
+    assert (receipt.clean, by_name(map(dict, receipt.runs), "clean")) == (False, {"young": False})
+
+
+@pytest.mark.heavy
+async def test_with_no_worker_up_the_reply_has_a_run_that_is_listed_late(fleet, late_listing):
+    client, late_listing.seconds = await fleet.client(), 3
+    run = await client.start(errand, "young", labels=ACME)
+    for dry_run in (True, False):
+        receipt = await client.cancel_all(labels=ACME, dry_run=dry_run)
+        assert [(each.id, each.answer) for each in receipt.runs] == [(run.id, "accepted")]
+
+
+@pytest.mark.heavy
+async def test_a_listing_that_never_catches_up_gives_no_reply(fleet, late_listing, monkeypatch):
+    monkeypatch.setattr(listing_lag, "PATIENCE", 0.5)
+    client, late_listing.seconds = await fleet.client(), 3600
+    await client.start(errand, "young", labels=ACME)
+    with pytest.raises(Unavailable, match="the cancel is recorded"):
+        await client.cancel_all(labels=ACME)
+
+
+@pytest.mark.heavy
+async def test_by_agent_it_spares_a_task_that_began_after_it(fleet, agent, book, late_listing):
+    book.hold("+later")
+    before = await working(fleet, "before")
+    later, client = await fleet.start(errand, "later"), await fleet.client()
+    late_listing.seconds = 2
+    cancelling = asyncio.create_task(client.cancel_all(agent="agent", wait=True))
+    query = f"TaskQueue = '{names.control_queue(fleet.queue)}'"
+
+    async def count(condition):
+        both = f"{query} AND WorkflowType = '{names.BULK_CANCEL}' AND {condition}"
+        return (await client.temporal.count_workflows(both)).count
+
+    await eventually(lambda: count("ExecutionStatus = 'Running'"))
+    book.release()
+    assert [each.id for each in (await cancelling).runs] == [before.id]
+    await eventually(lambda: count("ExecutionStatus = 'Completed'"))
+    assert (await later.show()).state == "working"
+
+
+@pytest.mark.heavy
+async def test_no_run_slips_between_a_cancel_and_its_block(fleet, agent, book, monkeypatch):
+    monkeypatch.setattr("countermand.worker.blocks._REFRESH", 3600)  # Each copy runs its full time.
+    await fleet.serve(errand)
+    client, runs = await fleet.client(), []
+    blocking = asyncio.create_task(client.cancel_all("abuse", labels=ACME, block=True))
+    while not blocking.done():
+        runs.append(await client.start(errand, f"run-{len(runs)}", labels=ACME))
+        await asyncio.wait([blocking], timeout=0.2)
+    for run in runs:
+        await shown(run, lambda outcome: outcome.clean)
+    assert not agent.working and not book.standing

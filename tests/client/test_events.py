@@ -6,7 +6,9 @@ import json
 import pytest
 
 from countermand import Saga, UsageError, delegation
+from countermand.client.rpc import describe
 from countermand.testing import Behaviour
+from tests.support.retention import expire
 from tests.support.steps import ask, do
 
 
@@ -69,3 +71,53 @@ async def test_a_watch_resumes_after_any_event_with_nothing_lost_or_repeated(fle
 
     done = await fleet.cli("watch", run.id, "--json", "--offset", events[-3].offset)
     assert [json.loads(line)["type"] for line in done.out.splitlines()] == ["state", "outcome"]
+
+
+@delegation
+async def laps(saga: Saga, left: int) -> None:
+    saga.progress(f"lap {left}")
+    if left:
+        await saga.continue_as_new(left - 1)
+
+
+@delegation
+async def season(saga: Saga, again: bool) -> None:
+    if again:
+        await saga.continue_as_new(False)
+    await saga.delegate(laps, 0, name="short")
+    await saga.delegate(laps, 2, name="long")
+    await saga.ask("Go on?")
+
+
+@pytest.mark.heavy
+async def test_every_reader_goes_on_past_what_temporal_has_removed(fleet):
+    await fleet.serve(season, laps)
+    run, temporal = await fleet.start(season, True), (await fleet.client()).temporal
+
+    async def until_question(offset=None):
+        found = []
+        async for event in run.events(offset):
+            found.append(event)
+            if event.type == "question":
+                break
+        return found
+
+    def is_gone(event):
+        return event.type == "progress" and (event.source, event.text) in (
+            ("short", "lap 0"),
+            ("long", "lap 2"),
+        )
+
+    before = await until_question()
+    await expire(temporal, f"{run.id}/short")
+    for id in (run.id, f"{run.id}/long"):
+        await expire(temporal, id, (await describe(temporal, id)).raw_info.first_run_id)
+    assert [e.text for e in await until_question() if e.type == "progress"] == ["lap 1", "lap 0"]
+    for index, event in enumerate(before[:-1]):
+        expected = [essence(later) for later in before[index + 1 :] if not is_gone(later)]
+        assert sorted(map(essence, await until_question(event.offset))) == sorted(expected)
+    assert [child.state for child in (await run.show()).children] == ["completed"] * 2
+    assert (await run.forecast()).answer == "accepted"
+    assert ("continued", "long") in [(each.what, each.source) for each in (await run.audit()).lines]
+    await run.answer("yes")
+    assert [event async for event in run.events(before[-1].offset)][-1].outcome.clean

@@ -52,6 +52,8 @@ async def serve(
         raise HttpError(
             400, str(error) if isinstance(error, A2AError) else describe(error)
         ) from None
+    except bulk.ListingBehind as error:
+        raise HttpError(503, str(error)) from None
     except Unavailable:
         raise HttpError(503, "Temporal cannot be reached; the request is safe to repeat") from None
 

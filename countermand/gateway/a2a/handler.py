@@ -5,6 +5,7 @@ import base64
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Iterator
+from datetime import UTC
 from typing import Any, TypeVar
 
 from a2a import types
@@ -17,10 +18,9 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 
 from countermand.agents.a2a.wire import Json
-from countermand.client import a2a_task
+from countermand.client import a2a_task, continued
 from countermand.client.a2a_task import TaskView
 from countermand.client.client import Client
-from countermand.client.history import History
 from countermand.gateway.a2a import inputs, webhooks
 from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.errors import safe_errors
@@ -110,6 +110,8 @@ class Handler(RequestHandler):
                     if await self._tasks.describe(id) is None:
                         return None  # Temporal's index still has what its retention has removed.
                     view = await a2a_task.read(self._client, id, params.include_artifacts)
+                    if view.time < params.status_timestamp_after.ToDatetime(UTC):
+                        return None  # Temporal's index gives the start of its latest execution.
                     return await self._task(view, exchange, history)
 
             page = await self._tasks.page(exchange, params)
@@ -197,19 +199,17 @@ class Handler(RequestHandler):
 
     async def _task(self, view: TaskView, exchange: RequestContext, history: bool) -> types.Task:
         task = view.task()
-        if history and view.origin.message_id:
-            parts = await self._first_message(view.outcome.id)
+        if history and view.origin.message_id and (parts := await self._first_message(view)):
             task["history"] = [view.message(view.origin.message_id, "user", parts)]
         return _proto(task, types.Task(), exchange)
 
-    async def _first_message(self, id: str) -> list[Part]:
-        events = self._client.temporal.get_workflow_handle(id).fetch_history_events(page_size=1)
-        started = (await anext(events)).workflow_execution_started_event_attributes
-        given, memo = started.input.payloads, started.memo.fields
-        decode = History(self._client.temporal, id).decode
-        return inputs.as_sent(
-            await decode(given[0]) if given else None,
-            await decode(memo[names.A2A_PARTS]) if names.A2A_PARTS in memo else None,
+    async def _first_message(self, view: TaskView) -> list[Part] | None:
+        """None if it was large, and the run's first history is past retention."""
+        temporal = self._client.temporal
+        run = await temporal.get_workflow_handle(view.outcome.id).describe()
+        given = view.origin.input or await continued.first_input(temporal, run)
+        return (
+            inputs.as_sent(given[0], await run.memo_value(names.A2A_PARTS, None)) if given else None
         )
 
 

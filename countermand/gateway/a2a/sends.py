@@ -1,6 +1,7 @@
 """Takes a message: it starts a run, repeats an earlier send, or answers a question."""
 
 import contextlib
+import json
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from temporalio.service import RPCError
 
 from countermand.builtin.fanout.delegation import fanout
 from countermand.builtin.fanout.job import Job
-from countermand.client import a2a_task
+from countermand.client import a2a_task, earlier_runs, follow_ups
 from countermand.client.a2a_task import Origin, TaskView
 from countermand.client.client import Client
 from countermand.client.read_tree import read_tree
@@ -29,6 +30,8 @@ from countermand.model.outcome import Outcome
 from countermand.worker.webhooks import Target
 
 _LONGEST_ID = 1000
+_KEPT_INPUT_BYTES = 4096
+"""An input this small is copied to the memo, of which Temporal's index has room for 64 kB."""
 
 
 @dataclass
@@ -102,7 +105,10 @@ class Sends:
         labels, earlier = inputs.labels(exchange), await self._tasks.describe(id)
         if earlier is not None and not await self._may_repeat(exchange, earlier):
             raise used
+        if earlier is None and await self._is_in_debt(id):
+            raise used
         origin = Origin(context_id=context, message_id=message.message_id, digest=_digest(message))
+        origin.input = [value] if len(json.dumps(value)) <= _KEPT_INPUT_BYTES else None
         memo: dict[str, Any] = {names.A2A_ORIGIN: origin.plain()}
         if texts := inputs.beside_input(message, value):
             memo[names.A2A_PARTS] = texts
@@ -128,6 +134,11 @@ class Sends:
             return Accepted(run)
         outcome = Outcome(id=id, delegation=run.workflow_type, state="working")
         return Accepted(run, TaskView(outcome, origin, run.start_time, False, {}))
+
+    async def _is_in_debt(self, id: str) -> bool:
+        """A new task would show what the last one with this id has left, whoever's that was."""
+        ids = await follow_ups.indexed(self._client.temporal, id)
+        return bool(await earlier_runs.in_debt(self._client.temporal, id, "", ids))
 
     async def _may_repeat(
         self, exchange: RequestContext, run: WorkflowExecutionDescription
@@ -158,6 +169,8 @@ class Sends:
     async def _was_answered(self, id: str, key: str) -> bool:
         """A repeat must not answer the next question, wherever in the tree that is asked."""
         entries = (await read_tree(self._client.temporal, id)).ledger.entries.values()
+        if any(key in entry.answer_keys for entry in entries):
+            return True
         for owner in {e.owner for e in entries if e.kind == "question" or e.answered}:
             try:
                 handle = self._client.temporal.get_workflow_handle(owner)

@@ -6,6 +6,7 @@ from typing import Any
 from mcp import MCPError, Method, types
 from mcp.server import Server
 
+from countermand.client import continued
 from countermand.client.run import Run
 from countermand.gateway.mcp import questions, results
 from countermand.gateway.mcp.errors import explained
@@ -87,7 +88,7 @@ class Tasks:
         found = await self._runs.describe(run)
         return {
             "taskId": run.id,
-            "createdAt": found.start_time.isoformat(),
+            "createdAt": (await continued.first_start(found)).isoformat(),
             "lastUpdatedAt": (found.close_time or datetime.now(UTC)).isoformat(),
             "ttlMs": None,
             "pollIntervalMs": _POLL_MS,

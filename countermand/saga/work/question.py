@@ -52,7 +52,13 @@ class QuestionWork(Work[Answer]):
 
 
 def deliver(run: RunState, entry: Entry, answer: Answer) -> None:
-    """Give an open question its answer."""
+    """Give an open question its answer, unless that has answered an earlier one."""
+    if (update := workflow.current_update_info()) is not None:
+        # What a reset has cut off is unwanted, and its answers may be given again.
+        wanted = (each for each in run.ledger.entries.values() if each.reason is None)
+        if any(update.id in each.answer_keys for each in wanted):
+            return
+        run.ledger.change(entry, answer_keys=[*entry.answer_keys, update.id])
     value: Any = choose(entry, answer.value)
     if entry.kind == "agent":
         run.agents.answer(entry, as_parts(value))
