@@ -27,6 +27,7 @@ def dev(
 
     async def main() -> int:
         from countermand.ops.local_server import local_temporal
+        from countermand.settings import webhook_key
         from countermand.settings.config import load
         from countermand.worker import logs
         from countermand.worker.discovery import discover
@@ -38,6 +39,7 @@ def dev(
         settings.check_agents()
         found = discover(sources)
         options.make_folder("--data", data)
+        webhook_key.keep_in(data / "webhook.key", settings)
         database = data / "temporal.db"
         async with (
             local_temporal(port=temporal_port, ui_port=ui_port, database=database) as server,

@@ -111,6 +111,15 @@ def artifact_line(artifact: Artifact) -> Text:
     )
 
 
+def shows_all_of_result(result: str) -> bool:
+    return clip(result) == result
+
+
+def shows_all_of(artifact: Artifact) -> bool:
+    is_text = all(part.text is not None for part in artifact.parts)
+    return is_text and sum(len(part.text or "") + 1 for part in artifact.parts) <= _PREVIEW
+
+
 def preview(parts: list[Part]) -> str:
     texts = (
         part.text

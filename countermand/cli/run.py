@@ -83,6 +83,8 @@ def run(
             outcome, cancelled = await _follow_to_end(started, delay)
             for saved in await started.save_artifacts(out) if out else ():
                 output.note(f"Wrote {saved.path}")
+            if local:
+                await _keep_output(started, outcome, json, has_files=out is not None)
             code = output.report(outcome, json, cancelled, advise=not local)
             if not outcome.clean:
                 worker = " ".join(["countermand worker", *modules, "--task-queue", queue])
@@ -94,6 +96,38 @@ def run(
             return code
 
     output.execute(main())
+
+
+async def _keep_output(run: "Run", outcome: "Outcome", as_json: bool, has_files: bool) -> None:
+    """The local Temporal is about to end, and with it whatever has not been printed or written."""
+    import json
+    import tempfile
+
+    from countermand.cli import render
+    from countermand.model.errors import UsageError
+    from countermand.settings.store import data_folder
+
+    if as_json:
+        if not has_files and any(part.ref for each in outcome.artifacts for part in each.parts):
+            outcome.artifacts = await run.artifacts()
+        return
+    result = json.dumps(outcome.result, ensure_ascii=False)
+    lacks_result = not render.shows_all_of_result(result)
+    lacks_artifacts = not (has_files or all(map(render.shows_all_of, outcome.artifacts)))
+    if not (lacks_result or lacks_artifacts):
+        return
+    try:
+        (runs := data_folder() / "runs").mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="", dir=runs))
+        if lacks_result:
+            (folder / "result.json").write_text(result + "\n", encoding="utf-8")
+        if lacks_artifacts:
+            await run.save_artifacts(folder)
+        output.note(f"The whole output is in {folder}")
+    except (OSError, UsageError) as error:
+        output.note(f"The whole output follows, because it cannot be written to a file: {error}")
+        outcome.artifacts = await run.artifacts()
+        output.document(outcome.model_dump(mode="json"))
 
 
 def _read_job(text: str | None, settings: "Config") -> Any:

@@ -1,6 +1,8 @@
 """Checks all that a fleet depends on, and says how to mend what is wrong."""
 
 import asyncio
+import contextlib
+import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from shlex import quote
 from typing import Any
@@ -20,7 +22,7 @@ from countermand.model.errors import CountermandError, Unavailable, describe
 from countermand.model.values import Part, Record
 from countermand.saga.visibility import KEYS, LABELS, type_name
 from countermand.settings.config import Config
-from countermand.settings.converter import fetch, store_part
+from countermand.settings.converter import discard, fetch, store_part
 
 _PATIENCE = 15
 _CLOUD = (".tmprl.cloud", ".api.temporal.io")
@@ -151,9 +153,12 @@ async def _blocks(client: Client) -> str:
 
 
 async def _store(client: Client) -> str:
-    converter, part = client.temporal.data_converter, Part(text="countermand doctor")
-    if await fetch(converter, await store_part(converter, part)) != part:
+    # A new value, because a store need not write one that it has.
+    converter, part = client.temporal.data_converter, Part(text=f"doctor {uuid.uuid4()}")
+    if await fetch(converter, reference := await store_part(converter, part)) != part:
         raise Unavailable("what was read back is not what was written")
+    with contextlib.suppress(Unavailable):  # Only a clean-up needs the right to delete.
+        await discard(converter, reference)
     assert converter.external_storage is not None
     return f"wrote to and read from {converter.external_storage.drivers[-1]}"
 

@@ -130,6 +130,8 @@ async def local_temporal(
         command += ["--search-attribute", f"{key.name}={type_name(key)}"]
     if database is not None:
         database.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):
+            database.chmod(0o600)
         command += ["--db-filename", str(database)]
     with tempfile.TemporaryFile() as output:
         # In a session of its own, so that Ctrl-C cancels the run and leaves its server standing.
@@ -139,6 +141,7 @@ async def local_temporal(
             stdout=output,
             stderr=output,
             start_new_session=True,
+            umask=0o077,  # Its database holds every value of every run.
             preexec_fn=_die_with_parent(),
         )
         try:

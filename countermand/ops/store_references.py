@@ -33,6 +33,8 @@ from countermand.client.rpc import in_parallel, is_gone
 from countermand.model import names
 from countermand.model.errors import Unavailable
 from countermand.settings.store.content import DIGEST, ContentStore, Namespace
+from countermand.settings.store.folder import SET_FOLDER, Folder
+from countermand.settings.store.temporal import InTemporal
 
 # Every `ref` is a reference payload in base64, and so begins with that payload's encoding.
 _REF_START = Payload(metadata={"encoding": b"json/protobuf"}).SerializeToString()
@@ -59,6 +61,7 @@ class References:
         self.digests: set[str] = set()
         self.workflows = 0
         self._stores = {store.name(): store for store in stores}
+        self._is_default = isinstance(stores[-1], InTemporal)
         self._codecs = codecs
         self._followed: set[tuple[str, str]] = set()
 
@@ -138,9 +141,14 @@ class References:
         try:
             content = await store.find(digest[0])
         except Exception as error:
-            if store.is_missing(error):
-                return  # It is lost, or it is in the store of another fleet.
-            raise
+            if not store.is_missing(error):
+                raise
+            if isinstance(store, Folder) and SET_FOLDER in text and self._is_default:
+                raise Unavailable(
+                    f"{holder.name} has values in a folder, which may refer to this store; "
+                    "use the config that has `store.folder`"
+                ) from None
+            return  # It is lost, or it is in the store of another fleet.
         if hashlib.sha256(content).hexdigest() != digest[0]:
             raise Unavailable(f"{digest[0]} in {store} is damaged; restore it, or delete it")
         # Whoever holds a value of ours, what is inside it must be known.

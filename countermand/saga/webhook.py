@@ -17,7 +17,7 @@ class Subscription(Record):
     run: str
     execution: str
     target: Part
-    """A reference into the store: a webhook's URL and credentials never enter history."""
+    """A reference into the store: a webhook's URL and credentials never enter this history."""
     told: str = ""
     """The stamp of the status that was last posted."""
 

@@ -68,6 +68,7 @@ class Config(Section):
     """Names the workers that share a disk. By default it is the machine's name."""
 
     _document: Document | None = PrivateAttr(default=None)
+    _webhook_key: str | None = PrivateAttr(default=None)
 
     def error(self, at: tuple[str | int, ...], message: str) -> ConfigError:
         """An error that names the file, the line and the key."""

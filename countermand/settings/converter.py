@@ -6,6 +6,7 @@ import pkgutil
 import sys
 from dataclasses import replace
 
+from pydantic_core import from_json
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.contrib.pydantic import PydanticPayloadConverter
@@ -20,7 +21,7 @@ from countermand.model import limits
 from countermand.model.errors import Unavailable, UsageError, describe
 from countermand.model.values import Part
 from countermand.settings.config import Config
-from countermand.settings.store import Namespace, for_all_over, storage, used_from
+from countermand.settings.store import Namespace, for_all_over, storage, stores_of, used_from
 from countermand.settings.store.content import Source
 
 _ENCODINGS = tuple(PydanticPayloadConverter().converters.values())
@@ -114,9 +115,24 @@ async def store_part(converter: DataConverter, part: Part) -> Part:
     )
 
 
+async def discard(converter: DataConverter, part: Part) -> None:
+    """Remove what a reference stands for. Nothing else may refer to the same content."""
+    reference = from_json(_reference(part).data)
+    for store in stores_of(converter):
+        if store.name() == reference["driverName"]:
+            try:
+                await store.discard(reference["claimData"]["sha256"])
+            except Exception as error:
+                raise Unavailable(f"cannot delete from {store}: {describe(error)}") from None
+
+
+def _reference(part: Part) -> Payload:
+    return Payload.FromString(base64.urlsafe_b64decode(part.ref or ""))
+
+
 async def fetch(converter: DataConverter, part: Part) -> Part:
     """The part that a reference stands for. Any other part is itself."""
     if part.ref is None:
         return part
-    [value] = await converter.decode([Payload.FromString(base64.urlsafe_b64decode(part.ref))])
+    [value] = await converter.decode([_reference(part)])
     return Part.model_validate(value)

@@ -43,6 +43,7 @@ from countermand.saga.work.step import activity_name
 from countermand.settings import config as settings
 from countermand.settings import store
 from countermand.settings.converter import extend, extended, for_our_messages
+from countermand.settings.webhook_key import WebhookKey
 from countermand.worker import namespace, replays, sandbox, send_records, webhooks
 from countermand.worker.agent_activities import AgentActivities
 from countermand.worker.agent_pool import AgentPool
@@ -143,7 +144,7 @@ class CountermandPlugin(SimplePlugin):
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
         converter = config.get("data_converter") or DataConverter.default
         if (storage := converter.external_storage) is None:
-            namespace = self._namespace or _Replayed(config.get("namespace"))
+            namespace = _Replayed(config.get("namespace"), self._namespace, self._sources)
             storage = store.used_from(namespace, store.storage(self._config.store))
         converter = replace(converter, external_storage=store.read_only(storage))
         config["data_converter"] = extend(converter, self._config)
@@ -193,7 +194,7 @@ class CountermandPlugin(SimplePlugin):
                     namespace.prepared(config["client"], config["task_queue"], self._config)
                 )
                 await stack.enter_async_context(state.kept_current())
-                stages = _side_workers(config, agents.all(), state)
+                stages = _side_workers(config, agents.all(), state, WebhookKey(self._config))
                 tasks = [asyncio.ensure_future(w.run()) for stage in stages for w in stage]
                 tasks.append(asyncio.ensure_future(next(worker)))
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -208,15 +209,20 @@ class CountermandPlugin(SimplePlugin):
 
 
 class _Replayed:
-    """A replayer has no client. If it needs a value, the TEMPORAL_* settings say where to look."""
+    """A replayer has no client. It reads values through the plugin's, or connects as workers do."""
 
-    def __init__(self, namespace: str | None) -> None:
-        self._options = {} if namespace in (None, _NO_NAMESPACE) else {"namespace": namespace}
-        self._client: Client | None = None
+    def __init__(
+        self, name: str | None, known: store.Namespace | None, sources: Sequence[Source]
+    ) -> None:
+        self._name = None if name == _NO_NAMESPACE else name
+        self._known = known
+        self._sources = sources
 
     async def client(self) -> Client:
-        self._client = self._client or await connect_temporal(**self._options, interceptors=[])
-        return self._client
+        if self._known is None:
+            client = await connect_temporal(plugins=discover(self._sources).client_plugins)
+            self._known = store.Namespace(client.namespace, client.service_client)
+        return Client(self._known.service, namespace=self._name or self._known.name)
 
 
 def _allow_long_tasks(worker: Worker) -> None:
@@ -227,13 +233,14 @@ def _allow_long_tasks(worker: Worker) -> None:
 
 
 def _side_workers(
-    main: WorkerConfig, agents: list[Callable[..., Any]], state: WorkerState
+    main: WorkerConfig, agents: list[Callable[..., Any]], state: WorkerState, key: WebhookKey
 ) -> list[list[Worker]]:
     """In the order of their shutdown: while watchers drain, what they hold can still be stopped."""
     queue, host = main["task_queue"], state.host
     watch, control = names.watch_queue(queue), names.control_queue(queue)
+    watching = agents + webhooks.activities(state.leases, key)
     first = [
-        _side_worker(main, watch, agents + webhooks.activities(state.leases), polls=4, heartbeat=8),
+        _side_worker(main, watch, watching, polls=4, heartbeat=8),
         _side_worker(main, names.host_queue(watch, host), agents, heartbeat=8),
         _host_worker(main, names.host_queue(queue, host)),
     ]

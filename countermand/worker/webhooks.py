@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from secrets import token_hex
 from typing import Any
 
 from pydantic_core import to_json
@@ -19,10 +22,12 @@ from countermand.model.values import Part, Record
 from countermand.saga.webhook import News, Subscription
 from countermand.settings.config import Config
 from countermand.settings.converter import fetch, store_part
+from countermand.settings.webhook_key import WebhookKey
 from countermand.step.context import heartbeats
 from countermand.worker.leases import Leases
 
 _REPLY_SECONDS = 15
+_posting = ContextVar("countermand.posting", default=False)
 
 
 class Target(Record):
@@ -36,13 +41,18 @@ class Target(Record):
     old: bool = False
     """Its owner speaks A2A 0.3."""
 
-    async def put_away(self, converter: DataConverter, salt: str) -> Part:
-        """A reference is a hash of the content, so a short secret could be found without `salt`."""
-        return await store_part(converter, Part(data={**self.plain(), "salt": salt}))
+    async def put_away(self, converter: DataConverter, key: WebhookKey) -> Part:
+        """Each call makes a value of its own, which can be discarded and cannot be guessed."""
+        if key:
+            return await store_part(converter, Part(text=key.encrypt(self.model_dump_json())))
+        return await store_part(converter, Part(data={**self.plain(), "salt": token_hex()}))
 
     @classmethod
-    async def behind(cls, converter: DataConverter, reference: Part) -> "Target":
-        return cls.model_validate((await fetch(converter, reference)).data)
+    async def behind(cls, converter: DataConverter, key: WebhookKey, reference: Part) -> "Target":
+        part = await fetch(converter, reference)
+        if part.text is not None:
+            return cls.model_validate_json(key.decrypt(part.text))
+        return cls.model_validate(part.data)
 
     def headers(self) -> dict[str, str]:
         headers = {"Content-Type": "application/json"}
@@ -53,14 +63,18 @@ class Target(Record):
         return headers
 
 
-def activities(leases: Leases) -> list[Callable[..., Any]]:
+def activities(leases: Leases, key: WebhookKey) -> list[Callable[..., Any]]:
     """These wait on others for long, so they run on the watch queue and hold no step's slot."""
 
     @activity.defn(name=names.AWAIT_NEWS)
     async def leased(given: dict[str, Any]) -> dict[str, Any]:
         return await leases.run(await_news(given))
 
-    return [leased, post_news]
+    @activity.defn(name=names.POST_NEWS)
+    async def post(given: dict[str, Any]) -> dict[str, Any]:
+        return await post_news(given, key)
+
+    return [leased, post]
 
 
 async def await_news(given: dict[str, Any]) -> dict[str, Any]:
@@ -78,8 +92,7 @@ async def await_news(given: dict[str, Any]) -> dict[str, Any]:
         stopping.cancel()
 
 
-@activity.defn(name=names.POST_NEWS)
-async def post_news(given: dict[str, Any]) -> dict[str, Any]:
+async def post_news(given: dict[str, Any], key: WebhookKey) -> dict[str, Any]:
     """Each attempt posts the task as it stands then."""
     subscription, client = Subscription.model_validate(given), _client()
     with _attending(), heartbeats():
@@ -87,7 +100,7 @@ async def post_news(given: dict[str, Any]) -> dict[str, Any]:
             raise UnknownRun
         view = await a2a_task.read(client, subscription.run)
         if view.resting:
-            target = await Target.behind(client.temporal.data_converter, subscription.target)
+            target = await Target.behind(client.temporal.data_converter, key, subscription.target)
             await _post(target, view.task(old=True) if target.old else {"task": view.task()})
     return _news(view).plain()
 
@@ -116,6 +129,9 @@ async def _post(target: Target, body: Any) -> None:
     import httpx  # Slow to import, and many workers never need it.
 
     content = to_json(body, inf_nan_mode="null")
+    for name in ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy"):
+        logging.getLogger(name).addFilter(_is_not_of_a_post)
+    before = _posting.set(True)
     try:
         async with (
             asyncio.timeout(_REPLY_SECONDS),
@@ -125,8 +141,15 @@ async def _post(target: Target, body: Any) -> None:
             fault = None if reply.is_success else f"answered HTTP {reply.status_code}"
     except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
         fault = f"gave no answer ({type(error).__name__})"
+    finally:
+        _posting.reset(before)
     if fault:
         raise ApplicationError(f"the webhook {fault}")
+
+
+def _is_not_of_a_post(record: logging.LogRecord) -> bool:
+    """httpx logs each URL, and a worker with the plugin has its program's own log levels."""
+    return not _posting.get()
 
 
 def _client() -> Client:

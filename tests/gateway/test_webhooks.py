@@ -1,7 +1,13 @@
+import base64
+import contextlib
+import json
 import logging
+import re
+from functools import partial
 
 import pytest
 
+from countermand.client.rpc import describe
 from countermand.gateway.a2a.app import Gateway
 from countermand.gateway.a2a.server import serving
 from countermand.testing import Behaviour
@@ -15,10 +21,24 @@ pytestmark = pytest.mark.heavy
 CREATE, LIST = "CreateTaskPushNotificationConfig", "ListTaskPushNotificationConfigs"
 
 
+KEY = "0123456789abcdef" * 2
+
+
+async def digest_in(temporal, slot):
+    memo = await (await temporal.get_workflow_handle(slot).describe()).memo()
+    reference = base64.urlsafe_b64decode(memo["countermand.webhook"]["ref"])
+    return re.search(rb"[0-9a-f]{64}", reference)[0].decode()
+
+
+@pytest.mark.parametrize("store", ["folder", "temporal"])
 async def test_the_end_is_retried_until_taken_with_the_gateway_gone_and_no_secret_on_record(
-    site, fleet, agent, receiver, caplog
+    site, fleet, agent, receiver, caplog, monkeypatch, store
 ):
-    caplog.set_level(logging.DEBUG, logger="temporalio")
+    if store == "temporal":
+        del fleet.config["store"]
+        monkeypatch.setenv("COUNTERMAND_WEBHOOK_KEY", KEY)
+    for logger in ("temporalio", "httpx", "httpcore"):
+        caplog.set_level(logging.DEBUG, logger=logger)
     agent.behaviour, receiver.status = Behaviour(then="wait"), 307
     hook = {
         "url": f"{receiver.url}/7?key=SECRET-1",
@@ -33,6 +53,7 @@ async def test_the_end_is_retried_until_taken_with_the_gateway_gone_and_no_secre
         await client.run(id).cancel("budget-exceeded")
         await eventually(lambda: "the webhook answered HTTP 307" in caplog.text)
     receiver.status = 200
+    monkeypatch.setenv("COUNTERMAND_WEBHOOK_KEY", f"{KEY[::-1]},{KEY}")
     await fleet.serve(delegations)
 
     path, headers, body = await receiver.post(1)
@@ -45,7 +66,10 @@ async def test_the_end_is_retried_until_taken_with_the_gateway_gone_and_no_secre
     assert headers["x-a2a-notification-token"] == "SECRET-2"
     assert headers["authorization"] == "Bearer SECRET-3"
     run = await client.temporal.get_workflow_handle(id).describe()
-    for recorded in (id, f"countermand.webhook/{run.run_id}/0"):
+    holders = [id, slot := f"countermand.webhook/{run.run_id}/0"]
+    if store == "temporal":
+        holders.append(f"countermand.value/{await digest_in(client.temporal, slot)}")
+    for recorded in holders:
         history = await client.temporal.get_workflow_handle(recorded).fetch_history()
         assert not any(b"SECRET" in event.SerializeToString() for event in history.events)
     assert receiver.turned_away and "SECRET" not in caplog.text
@@ -103,3 +127,59 @@ async def test_a_webhook_off_the_allow_list_is_refused_before_the_run_starts(sit
         assert error.code == -32602
     id = (await echo.send("1", wait=False))["id"]
     assert [task["id"] for task in await echo.lists(1)] == [id]
+
+
+@pytest.mark.parametrize("store", ["folder", "temporal"])
+async def test_the_secrets_of_a_webhook_go_when_it_is_replaced_or_deleted(
+    site, fleet, receiver, monkeypatch, store
+):
+    if store == "temporal":
+        del fleet.config["store"]
+        monkeypatch.setenv("COUNTERMAND_WEBHOOK_KEY", KEY)
+    await site.open(worker=False)
+    echo, temporal = site.caller("echo"), (await fleet.client()).temporal
+    id = (await echo.send("1", wait=False))["id"]
+    slot = f"countermand.webhook/{(await describe(temporal, id)).run_id}/0"
+
+    async def is_gone(digest):
+        in_temporal = await describe(temporal, f"countermand.value/{digest}")
+        return not (in_temporal or list(fleet.folder.rglob(digest)))
+
+    digests = []
+    for token in ("first", "second"):
+        await echo.rpc(CREATE, taskId=id, id="a", url=receiver.url, token=token)
+        digests.append(await digest_in(temporal, slot))
+        assert not await is_gone(digests[-1])
+    await echo.rpc("DeleteTaskPushNotificationConfig", taskId=id, id="a")
+    for digest in digests:
+        await eventually(partial(is_gone, digest))
+
+
+@pytest.mark.parametrize("key", ["", "too short"])
+async def test_a_gateway_with_no_safe_place_for_secrets_says_so(site, fleet, receiver, key):
+    del fleet.config["store"]
+    done = await fleet.cli("gateway", delegations.__name__, env={"COUNTERMAND_WEBHOOK_KEY": key})
+    assert done.code == 2 and "COUNTERMAND_WEBHOOK_KEY" in done.err and "Traceback" not in done.err
+
+
+async def test_dev_keeps_a_webhook_through_a_restart_with_no_setting_and_no_secret_on_disk(
+    site, fleet, receiver, tmp_path
+):
+    del fleet.config["store"]
+
+    @contextlib.asynccontextmanager
+    async def dev():
+        options = ("--port", 0, "--temporal-port", 0, "--ui-port", 0, "--data", tmp_path / "data")
+        process = await fleet.process("dev", delegations.__name__, "--json", *options)
+        yield site.caller("interview", url=json.loads(await process.stdout.readline())["gateway"])
+        process.terminate()
+        await process.wait()
+
+    async with dev() as interview:
+        id = (await interview.send("hi", hook={"url": receiver.url, "token": "SECRET"}))["id"]
+    async with dev() as interview:
+        await interview.rpc("CancelTask", id=id)
+        await eventually(lambda: "canceled" in [state(body["task"]) for *_, body in receiver.posts])
+    assert receiver.posts[-1][1]["x-a2a-notification-token"] == "SECRET"
+    for path in (tmp_path / "data").iterdir():
+        assert b"SECRET" not in path.read_bytes() and not path.stat().st_mode & 0o077

@@ -1,6 +1,7 @@
 """`clean-store`, judged by the store's files and by whether runs can still be read."""
 
 import asyncio
+import contextlib
 import os
 import time
 import uuid
@@ -8,14 +9,17 @@ from datetime import timedelta
 
 import pytest
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
-from temporalio.client import Schedule, ScheduleActionStartWorkflow, ScheduleSpec
+from temporalio.api.workflowservice.v1 import (
+    DeleteWorkflowExecutionRequest,
+    RegisterNamespaceRequest,
+)
+from temporalio.client import Client, Schedule, ScheduleActionStartWorkflow, ScheduleSpec
 
-from countermand import Part, Saga, Unavailable, delegation
+from countermand import Part, Saga, Unavailable, UsageError, connect, delegation
 from countermand.client.rpc import describe
 from countermand.ops.store_cleanup import clean
 from countermand.settings.converter import fetch, store_part
-from countermand.settings.store import Folder
+from countermand.settings.store import Folder, stores_of
 from countermand.testing import Behaviour, local_temporal
 from tests.support.fleet import Fleet, eventually
 from tests.support.steps import ask, do
@@ -216,6 +220,15 @@ async def test_it_changes_nothing_until_it_can_read_all_who_use_the_store(fleet,
     assert not files(fleet) and (await fleet.cli("clean-store")).code == 0
 
 
+async def test_without_the_config_that_names_the_folder_it_changes_nothing(fleet):
+    client = await fleet.client()
+    await listed(client.temporal, (await client.start(hold, {"padding": "x" * BIG})).id)
+    with pytest.raises(Unavailable, match=r"`store.folder`.*nothing was changed"):
+        await clean(
+            (await connect(await fleet.temporal.connect(), config={})).temporal, older_than=0
+        )
+
+
 async def test_a_damaged_value_stops_it(fleet):
     temporal = await serve(fleet)
     await listed(temporal, (await fleet.start(hold, {"part": await unused(temporal)})).id)
@@ -223,3 +236,82 @@ async def test_a_damaged_value_stops_it(fleet):
     path.write_bytes(b"")
     with pytest.raises(Unavailable, match=r"is damaged.*nothing was changed"):
         await clean(temporal, older_than=0)
+
+
+async def test_a_namespace_that_has_never_had_a_worker_keeps_its_input(fleet, tmp_path):
+    temporal = await serve(fleet)
+    request = RegisterNamespaceRequest(namespace="other")
+    request.workflow_execution_retention_period.FromTimedelta(timedelta(days=1))
+    await temporal.workflow_service.register_namespace(request)
+    other = await Client.connect(fleet.temporal.address, namespace="other")
+
+    async def start():
+        with contextlib.suppress(UsageError, Unavailable):  # A new namespace takes a moment.
+            client = await connect(other, config=fleet.config_file)
+            return await client.start(hold, {"padding": "x" * BIG})
+
+    await listed(other, (await eventually(start)).id)
+    needed = files(fleet).keys()
+    await clean_twice(fleet)
+    assert needed and files(fleet).keys() == needed
+
+
+async def test_a_local_temporal_keeps_its_values_for_as_long_as_it_runs(fleet):
+    temporal = await serve(fleet)
+    async with local_temporal(ui_port=None) as server:
+        await unused((await connect(await server.connect(), config=fleet.config_file)).temporal)
+        [record] = [
+            p for p in fleet.folder.glob("store/namespaces/*") if server.address in p.read_text()
+        ]
+        os.utime(record, (time.time() + 3600,) * 2)
+        assert (await clean(temporal, older_than=0)).kept.values == 1
+    os.utime(record)
+    assert (await clean(temporal, older_than=0)).set_aside.values == 1 and not record.exists()
+
+
+async def test_values_that_are_older_than_the_record_of_writers_are_left_to_a_person(fleet):
+    (fleet.folder / "store/aa").mkdir(parents=True)
+    (fleet.folder / "store/aa" / ("a" * 64)).write_text("from a client of 0.2.0")
+    await serve(fleet)
+    assert (await clean_twice(fleet))["unattributed"]["values"] == len(files(fleet)) == 1
+    await clean_twice(fleet, "--unattributed")
+    assert not files(fleet)
+
+
+async def test_in_temporal_it_removes_what_is_unused_and_renews_what_was_terminated(
+    fleet, monkeypatch
+):
+    del fleet.config["store"]
+    monkeypatch.setenv("XDG_DATA_HOME", str(fleet.folder))
+    (old := fleet.folder / "countermand/store/aa" / ("a" * 64)).parent.mkdir(parents=True)
+    old.write_text("from a client of 0.2.0")
+    temporal = (await fleet.client()).temporal
+    store, parts = stores_of(temporal.data_converter)[-1], [Part(text=c * 600_000) for c in "abc"]
+    held, late, _ = [await store_part(temporal.data_converter, part) for part in parts]
+
+    async def has(values, aside):
+        async def check():
+            return [len(await store.contents(a)) for a in ("", "set-aside")] == [values, aside]
+
+        await eventually(check)
+
+    async def start(part):
+        await listed(temporal, (await (await fleet.client()).start(hold, {"part": part})).id)
+
+    await start(held)
+    await has(6, 0)
+    assert (await fleet.cli("clean-store", "--json")).json["kept"]["values"] == 3
+    assert (await clean(temporal, older_than=0)).set_aside.values == 2
+    await has(2, 4)
+    assert await fetch(temporal.data_converter, late) == parts[1]
+    await start(late)
+    report = await clean(temporal, older_than=0)
+    assert (report.put_back.values, report.removed.values) == (1, 1)
+    await has(4, 0)
+    for piece in await store.contents(""):
+        await temporal.get_workflow_handle(f"countermand.value/{piece.name}").terminate()
+    await has(0, 0)
+    await clean(temporal, older_than=0)
+    await has(4, 0)
+    assert [await fetch(temporal.data_converter, each) for each in (held, late)] == parts[:2]
+    assert old.exists()

@@ -22,12 +22,17 @@ from countermand.client.rpc import is_gone
 from countermand.gateway.a2a.inputs import invalid
 from countermand.gateway.a2a.tasks import digest
 from countermand.model import names
+from countermand.model.errors import Lost
 from countermand.model.values import Part
 from countermand.saga.webhook import Subscription
+from countermand.settings.converter import discard, store_failure
+from countermand.settings.webhook_key import WebhookKey
 from countermand.worker.webhooks import Target
 
 SLOTS = 5
 _MEMO = "countermand.webhook"
+_FORMER = "countermand.former-webhook"
+"""What a slot held before, so that a request which is repeated can finish discarding it."""
 _LONGEST = 4096
 
 
@@ -36,12 +41,18 @@ class _Slot:
     id: str
     used: bool = False
     target: Target | None = None
+    reference: Part | None = None
+    former: Part | None = None
 
 
 class Webhooks:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._allowed = [httpx.URL(url) for url in client.config.gateway.webhooks]
+        self._converter = client.temporal.data_converter
+        self._key = WebhookKey(client.config)
+        if self._allowed:
+            self._key.check(self._converter)
 
     def check_offered(self) -> None:
         if not self._allowed:
@@ -79,7 +90,7 @@ class Webhooks:
         """Putting the same one again changes nothing, so it is not posted to twice."""
         execution = run.raw_info.first_run_id
         while True:
-            slots = await self._slots(run)
+            slots = await self._tidy_slots(run)
             same = [slot for slot in slots if slot.target and slot.target.id == target.id]
             free = [slot for slot in slots if slot.target is None]
             if same and same[0].target == target:
@@ -87,15 +98,15 @@ class Webhooks:
             if not (same or free):
                 raise invalid("id", f"a task has at most {SLOTS} webhooks; delete one")
             slot = (same or free)[0]
-            reference = await target.put_away(self._client.temporal.data_converter, execution)
+            reference = await target.put_away(self._converter, self._key)
             try:
                 subscription = Subscription(run=run.id, execution=execution, target=reference)
                 return await self._fill(slot, subscription, replace=bool(same))
             except WorkflowAlreadyStartedError:
-                continue  # Another request took the slot first.
+                await discard(self._converter, reference)  # Another request took the slot first.
 
     async def delete(self, run: WorkflowExecutionDescription, id: str) -> None:
-        for slot in await self._slots(run):
+        for slot in await self._tidy_slots(run):
             if slot.target and slot.target.id == id:
                 await self._fill(slot, None, replace=True)
 
@@ -108,7 +119,10 @@ class Webhooks:
             task_queue=self._client.task_queue,
             id_reuse_policy=reuse.ALLOW_DUPLICATE if slot.used else reuse.REJECT_DUPLICATE,
             id_conflict_policy=conflict.TERMINATE_EXISTING if replace else conflict.FAIL,
-            memo={_MEMO: subscription and subscription.target.plain()},
+            memo={
+                _MEMO: subscription and subscription.target.plain(),
+                _FORMER: slot.reference and slot.reference.plain(),
+            },
         )
         if subscription is None:
             # A closed workflow's memo cannot change, so an empty one marks the slot as free.
@@ -118,12 +132,20 @@ class Webhooks:
             except RPCError as error:
                 if not is_gone(error):
                     raise
+        if slot.reference:
+            await discard(self._converter, slot.reference)
+
+    async def _tidy_slots(self, run: WorkflowExecutionDescription) -> list[_Slot]:
+        slots = await self._slots(run)
+        for former in filter(None, (slot.former for slot in slots)):
+            await discard(self._converter, former)
+        return slots
 
     async def _slots(self, run: WorkflowExecutionDescription) -> list[_Slot]:
         ids = (f"{names.WEBHOOK}/{run.raw_info.first_run_id}/{number}" for number in range(SLOTS))
         return await asyncio.gather(*map(self._slot, ids))
 
-    async def _slot(self, id: str) -> _Slot:
+    async def _slot(self, id: str, tried: str | None = None) -> _Slot:
         temporal = self._client.temporal
         try:
             found = await temporal.get_workflow_handle(id).describe()
@@ -131,10 +153,18 @@ class Webhooks:
             if is_gone(error):
                 return _Slot(id)
             raise
-        if not (reference := await found.memo_value(_MEMO, None)):
-            return _Slot(id, used=True)
-        target = await Target.behind(temporal.data_converter, Part.model_validate(reference))
-        return _Slot(id, used=True, target=target)
+        slot, memo = _Slot(id, used=True), await found.memo()
+        slot.reference, slot.former = (
+            Part.model_validate(memo[key]) if memo.get(key) else None for key in (_MEMO, _FORMER)
+        )
+        try:
+            if slot.reference:
+                slot.target = await Target.behind(self._converter, self._key, slot.reference)
+        except Exception as error:
+            if found.run_id == tried or not isinstance(store_failure(error), Lost):
+                raise
+            return await self._slot(id, found.run_id)  # It may have been replaced just now.
+        return slot
 
 
 def shown(task: str, target: Target) -> TaskPushNotificationConfig:

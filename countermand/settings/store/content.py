@@ -109,13 +109,16 @@ class ContentStore(StorageDriver):
                 await self.keep(digest, content)
             except Exception as error:
                 raise Unavailable(f"cannot write to {self}: {describe(error)}") from None
-            claims.append(StorageDriverClaim({"sha256": digest}))
+            claims.append(StorageDriverClaim(self.claim(digest)))
         return claims
 
     async def retrieve(
         self, context: StorageDriverRetrieveContext, claims: Sequence[StorageDriverClaim]
     ) -> list[Payload]:
         return [await self._fetch(claim.claim_data.get("sha256", "")) for claim in claims]
+
+    def claim(self, digest: str) -> dict[str, str]:
+        return {"sha256": digest}
 
     async def keep(self, digest: str, content: bytes) -> None:
         await self.put(digest, content)

@@ -17,6 +17,10 @@ def data_folder() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "countermand"
 
 
+SET_FOLDER = "set-folder"
+"""A key in the references that 0.1.0 and 0.2.0 did not make. Such a value may refer to Temporal."""
+
+
 class Folder(SharedStore):
     def __init__(self, path: Path, former: "Folder | None" = None) -> None:
         """What is not in this folder is looked for in the `former` one."""
@@ -29,6 +33,9 @@ class Folder(SharedStore):
 
     def name(self) -> str:
         return "countermand.folder"
+
+    def claim(self, digest: str) -> dict[str, str]:
+        return {**super().claim(digest), SET_FOLDER: "1"}
 
     async def find(self, digest: str) -> bytes:
         try:
@@ -121,8 +128,9 @@ class Folder(SharedStore):
         granted = root.st_mode & (stat.S_ISGID | stat.S_IRWXG) if is_shared else 0
         # Some mounts have one owner and mode for all their files, and refuse a change.
         with contextlib.suppress(OSError):
-            path.chmod(most & stat.S_IRWXU)
-            if granted:
-                if path.stat().st_gid != root.st_gid:
+            try:
+                if granted and path.stat().st_gid != root.st_gid:
                     os.chown(path, -1, root.st_gid)
-                path.chmod(most & (stat.S_IRWXU | granted))
+            except PermissionError:
+                granted = 0  # It would go to another group.
+            path.chmod(most & (stat.S_IRWXU | granted))
