@@ -17,7 +17,8 @@ from google.protobuf.message import Message
 from pydantic_core import from_json
 from temporalio.api.common.v1 import Payload
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.client import Client, WorkflowExecution
+from temporalio.api.workflowservice.v1 import DescribeActivityExecutionRequest
+from temporalio.client import ActivityExecution, Client, WorkflowExecution
 from temporalio.converter import (
     ActivitySerializationContext,
     PayloadCodec,
@@ -25,7 +26,7 @@ from temporalio.converter import (
     WithSerializationContext,
     WorkflowSerializationContext,
 )
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from countermand.client import orphans
 from countermand.client.history import kind
@@ -79,6 +80,40 @@ class References:
                 break
         async for schedule in await client.list_schedules():
             await self._read_schedule(client, schedule.id)
+        try:
+            activities = [each async for each in client.list_activities("")]
+        except RPCError as error:
+            if error.status != RPCStatusCode.UNIMPLEMENTED:
+                raise
+            activities = []  # This server runs none outside a workflow.
+        await in_parallel(lambda each: self._read_activity(client, each), activities, _AT_ONCE)
+
+    async def _read_activity(self, client: Client, activity: ActivityExecution) -> None:
+        request = DescribeActivityExecutionRequest(
+            namespace=client.namespace,
+            activity_id=activity.activity_id,
+            run_id=activity.activity_run_id or "",
+            include_input=True,
+            include_outcome=True,
+            include_heartbeat_details=True,
+            include_last_failure=True,
+        )
+        try:
+            found = await client.workflow_service.describe_activity_execution(request, retry=True)
+        except RPCError as error:
+            if is_gone(error):
+                return
+            raise
+        context = ActivitySerializationContext(
+            namespace=client.namespace,
+            activity_id=activity.activity_id,
+            activity_type=activity.activity_type,
+            activity_task_queue=activity.task_queue,
+            workflow_id=None,
+            workflow_type=None,
+            is_local=False,
+        )
+        await self._read(found, _Holder(f"the activity {activity.activity_id}", False, [context]))
 
     async def _read_run(self, client: Client, run: WorkflowExecution) -> None:
         handle, contexts = client.get_workflow_handle(run.id, run_id=run.run_id), _Contexts(run)

@@ -40,6 +40,7 @@ for name in ("first", "second"):
     run = client.start("double", name)
     report(
         result=run.outcome().result,
+        large=client.start("double", name * 50_000).outcome().result == name * 100_000,
         inherited=waiting.show().id == waiting.id,
         iterator=refusal(lambda: next(events)),
         runtime=refusal(pinned.runs),

@@ -33,6 +33,7 @@ async def errand(saga: Saga) -> None:
 
 @pytest.fixture
 async def client(fleet):
+    del fleet.config["store"]
     await fleet.serve(errand)
     return countermand.connect_sync(
         target_host=fleet.temporal.address, task_queue=fleet.queue, config=fleet.config_file
@@ -102,5 +103,5 @@ async def test_it_works_on_both_sides_of_a_fork(client, fleet):
     assert parent == {"result": "hello parent"}
     assert {child["result"] for child in children} == {"firstfirst", "secondsecond"}
     for child in children:
-        assert child["inherited"] and "before a fork" in child["iterator"]
+        assert child["large"] and child["inherited"] and "before a fork" in child["iterator"]
         assert "was forked" in child["runtime"] and "was forked" in child["plain"]

@@ -229,6 +229,19 @@ async def test_without_the_config_that_names_the_folder_it_changes_nothing(fleet
         )
 
 
+async def test_it_keeps_the_input_of_an_activity_that_is_in_no_workflow(fleet):
+    temporal, minute = (await fleet.client()).temporal, timedelta(minutes=1)
+    await temporal.start_activity(
+        "theirs", "x" * BIG, id="alone", task_queue="theirs", start_to_close_timeout=minute
+    )
+
+    async def is_listed():
+        return (await temporal.count_activities("")).count
+
+    await eventually(is_listed)
+    assert (await clean(temporal, older_than=0)).kept.values == 1
+
+
 async def test_a_damaged_value_stops_it(fleet):
     temporal = await serve(fleet)
     await listed(temporal, (await fleet.start(hold, {"part": await unused(temporal)})).id)

@@ -18,7 +18,7 @@ from countermand import CountermandPlugin, Part, Saga, Undo, delegation
 from countermand.settings.converter import fetch, store_part
 from countermand.settings.store import stores_of
 from countermand.settings.store.temporal import InTemporal
-from countermand.testing import Behaviour, local_temporal
+from countermand.testing import Behaviour, explore, local_temporal
 from tests.support.fleet import eventually, shown
 
 
@@ -253,3 +253,12 @@ async def test_the_most_output_that_an_agent_may_give_outlives_its_worker(fleet,
     assert (await run.outcome()).clean
     said = "".join(entry.detail for entry in agent.entries("chunk"))
     assert digest((await run.artifacts())[0].text) == digest(said)
+
+
+@pytest.mark.heavy
+async def test_the_explorer_needs_no_store(fleet):
+    def check(outcome):
+        return outcome.state != "completed" or outcome.result == noise(200_000)
+
+    await explore(tome, 200_000, check=check, config={}, temporal=fleet.temporal)
+    assert not list(fleet.folder.glob("disk-*/countermand"))
