@@ -243,13 +243,14 @@ def artifacts(
 
     async def main() -> int:
         from countermand.cli.render import artifact_line
+        from countermand.client.run import but_for_its_result
 
         run = (await options.connect(config)).run(id)
         if out is not None:
             saved = await run.save_artifacts(out)
             lines = [plain(str(each.path)) for each in saved]
         else:
-            listed = (await run.show()).artifacts
+            listed = (await but_for_its_result(run.show())).artifacts
             lines = [artifact_line(each).plain for each in listed]
         if json:
             output.document(listed if out is None else saved)

@@ -16,7 +16,7 @@ from countermand.client import blocks, feed, listing_lag, selectors
 from countermand.client.cancels import status_of
 from countermand.client.connection import Connection
 from countermand.client.rpc import in_parallel, is_gone, until_closed
-from countermand.client.run import Run
+from countermand.client.run import Run, but_for_its_result
 from countermand.model import limits, names
 from countermand.model.bulk import Block, BulkCancel, Selector
 from countermand.model.errors import Unavailable, UsageError, describe
@@ -165,7 +165,7 @@ async def _wait(client: Connection, order: BulkCancel, progress: Progress | None
     settled: dict[str, Settled] = {}
 
     async def settle(id: str) -> None:
-        outcome = await Run(client, id).outcome()
+        outcome = await but_for_its_result(Run(client, id).outcome())
         settled[id] = Settled(id=id, state=outcome.state, clean=bool(outcome.clean))
         if progress is not None:
             progress(len(settled), len(ids))

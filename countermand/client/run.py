@@ -1,10 +1,11 @@
 """A handle on one run."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
 from temporalio.client import (
     WorkflowExecutionDescription,
     WorkflowExecutionStatus,
@@ -34,11 +35,14 @@ from countermand.model.errors import Lost, TooLate, UnknownRun, UsageError, clip
 from countermand.model.events import Event
 from countermand.model.forecast import Forecast, forecast
 from countermand.model.messages import CLIENT_REQUESTED, Answer, CancelRequest, Receipt
-from countermand.model.outcome import Outcome, outcome_of
+from countermand.model.outcome import Outcome, faults, outcome_of
 from countermand.model.questions import addressee, choose
 from countermand.model.recovery import path_at_home
 from countermand.model.values import Artifact
 from countermand.settings.converter import store_failure
+
+_UNREAD = object()
+_PAST_RETENTION = "its result is not known: the run has passed Temporal's retention"
 
 
 class Run:
@@ -179,13 +183,13 @@ class Run:
 
     async def artifacts(self) -> list[Artifact]:
         """The artifacts so far, with each reference to the store replaced by its content."""
-        found = (await self.show()).artifacts
+        found = (await but_for_its_result(self.show())).artifacts
         with translated(self._temporal, self.id):
             return [await artifacts.resolve(self._temporal, artifact) for artifact in found]
 
     async def save_artifacts(self, folder: Path | str) -> list[Saved]:
         """Write the artifacts so far to files below `folder`, overwriting nothing."""
-        found = (await self.show()).artifacts
+        found = (await but_for_its_result(self.show())).artifacts
         with translated(self._temporal, self.id):
             return await artifacts.save(self._temporal, found, Path(folder))
 
@@ -236,7 +240,14 @@ class Run:
             ids, execution = await follow_ups.indexed(self._temporal, self.id), run.run_id
             outcome = await self._so_far(run, execution in map(follow_ups.execution_of, ids))
         earlier = await earlier_runs.in_debt(self._temporal, self.id, execution, ids)
-        return earlier_runs.add_to(outcome, earlier)
+        outcome = earlier_runs.add_to(outcome, earlier)
+        if not isinstance(run, RunTree):
+            if outcome.result is _UNREAD:
+                rest = outcome.model_copy(update={"result": None})
+                outcome.result = await self._returned(run, rest)
+        elif outcome.state == "completed" and outcome.result is None:
+            outcome.warnings = [*(outcome.warnings or ()), _PAST_RETENTION]
+        return outcome
 
     async def _so_far(
         self, run: WorkflowExecutionDescription, has_follow_up: bool = False
@@ -262,13 +273,41 @@ class Run:
         if settled is not None:
             outcome.result, outcome.timing = settled.result, settled.timing
             outcome.artifacts = artifacts.keep_references(outcome.artifacts, settled.artifacts)
-        elif _has_outcome(run):
-            outcome.warnings = [*(outcome.warnings or ()), "the store has lost the result"]
+        elif _has_outcome(run) and outcome.state == "completed":
+            outcome.result = _UNREAD
         return outcome
+
+    async def _returned(self, run: WorkflowExecutionDescription, rest: Outcome) -> Any:
+        """The workflow's own result, which is kept apart from the Outcome."""
+        try:
+            handle = self._temporal.get_workflow_handle(self.id, run_id=run.run_id)
+            return to_jsonable_python(await handle.result(follow_runs=False))
+        except Exception as error:
+            if isinstance(lost := store_failure(error), Lost):
+                raise ResultLost(rest, lost) from None
+            raise
+
+
+class ResultLost(Lost):
+    """An Outcome with no result would read as that of a run which returned None."""
+
+    def __init__(self, rest: Outcome, cause: Lost) -> None:
+        unclean = ", ".join(f"{path} is {fault}" for path, fault in faults(rest))
+        verdict = "is clean" if rest.clean else f"is not clean ({clip(unclean, 500)})"
+        super().__init__(f"{rest.id} completed and {verdict}, but its result is lost: {cause}")
+        self.rest = rest
+
+
+async def but_for_its_result(reading: Awaitable[Outcome]) -> Outcome:
+    """For a caller that has no use for the result."""
+    try:
+        return await reading
+    except ResultLost as lost:
+        return lost.rest
 
 
 async def _stored_outcome(run: WorkflowExecutionDescription) -> Outcome | None:
-    """None if the store has lost it. The run's history says the same, less the result."""
+    """None if the store has lost it. The run's history says the same."""
     try:
         return Outcome.model_validate(await run.memo_value(names.OUTCOME))
     except Exception as error:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from temporalio import activity
 
-from countermand import Saga, delegation
+from countermand import Saga, Unavailable, delegation
 from countermand.model import limits, names
 from countermand.testing import Behaviour
 from tests.support import steps
@@ -146,3 +146,20 @@ async def test_a_task_whose_first_event_cannot_be_stored_is_still_stopped(fleet,
     (tmp_path / "store").unlink()
     outcome = await run.outcome()
     assert outcome.clean and outcome.children[0].task_id == agent.task().id
+
+
+@delegation
+async def answering(saga: Saga, size: int) -> str:
+    for letter in "ab":
+        saga.emit(letter, letter * 100_000)
+    return "x" * size
+
+
+async def test_a_result_that_cannot_be_read_is_never_taken_for_none(fleet, tmp_path):
+    short, long = [await fleet.start(answering, size) for size in (1, 200_000)]
+    await short.outcome(), await long.outcome()
+    shutil.rmtree(tmp_path / "store")
+    assert (await short.outcome()).result == "x"
+    for read in (long.outcome, long.show):
+        with pytest.raises(Unavailable, match="completed and is clean, but its result is lost"):
+            await read()
