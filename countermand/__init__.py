@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from countermand.saga.workflow import current_saga
     from countermand.step.commands import run_command
     from countermand.step.context import NoEffect, step_key
+    from countermand.step.declarations import Effect
+    from countermand.step.effects import effect
     from countermand.step.running_step import RunningStep, current_step
     from countermand.worker.plugin import CountermandPlugin
     from countermand.worker.serve import serve
@@ -52,6 +54,8 @@ _HOMES = {
     "step.context": "NoEffect step_key",
     "step.running_step": "RunningStep current_step",
     "saga.workflow": "current_saga",
+    "step.declarations": "Effect",
+    "step.effects": "effect",
     "step.commands": "run_command",
     "worker.plugin": "CountermandPlugin",
     "worker.serve": "serve",
@@ -70,6 +74,7 @@ __all__ = [
     "CountermandError",
     "CountermandPlugin",
     "Delegation",
+    "Effect",
     "Event",
     "NoEffect",
     "Outcome",
@@ -95,6 +100,7 @@ __all__ = [
     "current_saga",
     "current_step",
     "delegation",
+    "effect",
     "run_command",
     "send_undo",
     "serve",

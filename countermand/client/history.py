@@ -18,6 +18,7 @@ from temporalio.converter import (
 
 from countermand.model import journal, names, recovery
 from countermand.model.calls import Report
+from countermand.model.effect_calls import EffectCall, take_unseen
 from countermand.model.entry import Entry
 from countermand.model.errors import Lost, Unavailable, clip
 from countermand.model.events import Event, EventBuilder
@@ -90,6 +91,8 @@ class History:
         self._early: list[HistoryEvent] = []
         self._unjournaled: list[HistoryEvent] = []
         self._stopped: set[str] = set()
+        self._effect_calls: list[HistoryEvent] = []
+        """Those that the workflow has yet to see."""
 
     @property
     def ledger(self) -> Ledger:
@@ -203,6 +206,7 @@ class History:
                 return await self._page(fields)
         elif what == "workflow_task_completed_event_attributes":
             self.failure, self.cancels, self._just_reset = None, [], False
+            self._effect_calls = []
         elif what == "workflow_task_failed_event_attributes":
             self._task_failed(event)
         elif what == "workflow_execution_cancel_requested_event_attributes":
@@ -280,6 +284,8 @@ class History:
             with contextlib.suppress(Exception):  # As in the workflow, it counts regardless.
                 value = await self.decode(signal.input.payloads[0])
             self.cancels.append(CancelRequest.read(value))
+        if signal.signal_name == names.EFFECT:
+            self._effect_calls.append(event)
         if signal.signal_name not in (names.REPORTS, names.NOTICE):
             return []
         if self.builder.ledger is None:
@@ -359,6 +365,12 @@ class History:
         """Count the steps and undos that ended after the workflow's code last ran."""
         assert self.closed_at is not None
         ledger = self._own_ledger()
+        for event in self._effect_calls:
+            try:
+                [payload] = event.workflow_execution_signaled_event_attributes.input.payloads
+                take_unseen(ledger, EffectCall.model_validate(await self.decode(payload)))
+            except Exception as error:
+                self._leave_out(event, error)
         done = {self._scheduled(event).activity_id: event for event in self._unjournaled}
         for entry in ledger.entries.values():
             if entry.undo_state == "running" and names.undo_id(entry.key) in done:

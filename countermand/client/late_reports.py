@@ -31,7 +31,8 @@ async def deliver(client: Client, run: Execution, reports: list[Report]) -> bool
             execution = successor
         elif orphans.is_orphan(found) and found.workflow_type != names.FOLLOW_UP:
             orphan = Execution(run=run.run, execution=execution)
-            await repairs.follow_up(client, orphan, found.task_queue, reports=reports)
+            first = (names.REPORTS, [report.plain() for report in reports])
+            await repairs.follow_up(client, orphan, found.task_queue, signal=first)
             return True
         else:
             break

@@ -1,6 +1,5 @@
 """Hands a closed run to its follow-up, and passes an operator's repairs on to it."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 from temporalio import client as temporal
@@ -14,7 +13,6 @@ from countermand.client.history import History
 from countermand.client.read_tree import RunTree, read_follow_up, read_tree
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names, recovery
-from countermand.model.calls import Report
 from countermand.model.errors import UsageError, clip
 from countermand.model.markdown import code
 from countermand.model.messages import Execution, Handover, Repair
@@ -26,11 +24,11 @@ async def follow_up(
     run: Execution,
     task_queue: str,
     handover: Handover | None = None,
-    reports: Sequence[Report] = (),
+    signal: tuple[str, object] | None = None,
 ) -> bool:
     """Start the one follow-up that a run can have. False if it has been started before.
 
-    Any `reports` go with the start, or else to the follow-up that is open.
+    A `signal`, with its argument, goes with the start, or else to the follow-up that is open.
     """
     try:
         await client.start_workflow(
@@ -40,8 +38,8 @@ async def follow_up(
             task_queue=task_queue,
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
             static_summary=f"what {code(run.run, 100)} left behind",
-            start_signal=names.REPORTS if reports else None,
-            start_signal_args=[[report.plain() for report in reports]] if reports else [],
+            start_signal=signal[0] if signal else None,
+            start_signal_args=signal[1:] if signal else [],
         )
     except WorkflowAlreadyStartedError:
         return False

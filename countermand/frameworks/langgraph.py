@@ -20,9 +20,9 @@ from pydantic_core import from_json, to_jsonable_python
 from temporalio import langgraph
 from temporalio.common import RetryPolicy
 
-from countermand import Delegation, UsageError, current_saga
+from countermand import Delegation, Effect, UsageError, current_saga
 from countermand.frameworks.mcp import Listing, Undos, server_tools
-from countermand.frameworks.tools import ChildTool, Effect, Effects, child_tool, saga_if_any
+from countermand.frameworks.tools import ChildTool, Effects, child_tool, saga_if_any
 from countermand.frameworks.turns import ModelTurn, keeping_conversation
 
 __all__ = ["SagaPlugin", "delegate_tool", "invoke"]

@@ -35,9 +35,9 @@ from temporalio.converter import DataConverter
 from temporalio.exceptions import ActivityError
 from temporalio.openai_agents import OpenAIAgentsPlugin, OpenAIPayloadConverter
 
-from countermand import Delegation, NoEffect, UsageError
+from countermand import Delegation, Effect, NoEffect, UsageError
 from countermand.frameworks.mcp import Listing, Undos, server_tools
-from countermand.frameworks.tools import ChildTool, Effect, Effects, child_tool, saga_if_any
+from countermand.frameworks.tools import ChildTool, Effects, child_tool, saga_if_any
 from countermand.frameworks.turns import ModelTurn, keeping_conversation
 
 __all__ = ["SagaPlugin", "delegate_tool"]

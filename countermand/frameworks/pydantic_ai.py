@@ -18,9 +18,9 @@ from pydantic_ai.models import Model, ModelRequestContext, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 from temporalio import activity
 
-from countermand import Delegation
+from countermand import Delegation, Effect
 from countermand.frameworks.mcp import Listing, Undos, server_tools
-from countermand.frameworks.tools import ChildTool, Effect, Effects, child_tool, saga_if_any
+from countermand.frameworks.tools import ChildTool, Effects, child_tool, saga_if_any
 from countermand.frameworks.turns import ModelTurn, keeping_conversation
 
 __all__ = ["SagaCapability", "delegate_tool"]

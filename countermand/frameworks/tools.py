@@ -5,28 +5,12 @@ import json
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ValidationError, create_model
 from pydantic_core import to_json, to_jsonable_python
 
-from countermand import ChildFailed, Delegation, Saga, UsageError, current_saga
-
-
-@dataclass(frozen=True, kw_only=True)
-class Effect:
-    """What a tool does to the world, and so how each call of it is run."""
-
-    undo: Callable[..., object] | None = None
-    """An activity that takes `Undo[arguments, result]`."""
-    irreversible: bool = False
-    approve: bool = False
-    """Ask a person before each call. A no cancels the run."""
-    on_cancel: Literal["wait", "interrupt"] = "wait"
-    timeout: timedelta | float | str | None = None
-    in_workflow: bool = False
-    """The tool is workflow code, which acts through `current_saga()`."""
+from countermand import ChildFailed, Delegation, Effect, Saga, UsageError, current_saga
 
 
 class Effects:

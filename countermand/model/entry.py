@@ -48,6 +48,8 @@ class Entry(Record):
     undo_attempts: int = UNDO_ATTEMPTS
     irreversible: bool = False
     read_only: bool = False
+    undeclared: bool = False
+    """It is a tool, and nobody has said what it does to the world."""
     wait_for_clean: bool = False
     independent: bool = False
     """Its undo may run beside that of another entry which says so too."""
@@ -71,6 +73,12 @@ class Entry(Record):
     input_lost: bool = False
     result_lost: bool = False
     """The store no longer has the value."""
+    function: str | None = None
+    """The `@effect` function of which this step is one call."""
+    digest: str | None = None
+    """Of a tool's name and arguments."""
+    attempt: float | None = None
+    """For a call inside a step: when the attempt that made it began."""
     raw: RawCall | None = None
     """The code made this step with one of Temporal's own calls, and not through its Saga."""
     unused: bool = False
@@ -82,6 +90,8 @@ class Entry(Record):
     stop_by: float | None = None
     caught: bool = False
     """It was under way when the wind-down reached it."""
+    wound_down: bool = False
+    """It is `undeclared`, and a scope around it is no longer wanted."""
     told: bool = False
     overdue: bool = False
     """Nothing waits for it any longer, though it has not been seen to end."""
@@ -174,6 +184,11 @@ class Entry(Record):
     @property
     def live(self) -> bool:
         return self.phase in LIVE
+
+    @property
+    def is_scope(self) -> bool:
+        """Whether what is below it has names of its own, and a path that goes through it."""
+        return self.kind in ("delegation", "branch")
 
     @property
     def is_overrunning(self) -> bool:

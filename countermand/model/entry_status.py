@@ -33,6 +33,8 @@ def effect(entry: Entry) -> str:
         return "undo-due" if is_due_again else _UNDO_EFFECTS.get(entry.undo_state or "", "undo-due")
     if entry.read_only:
         return "none"
+    if entry.wound_down:
+        return "unknown"
     if entry.phase == "completed":
         return "irreversible" if entry.irreversible else "kept"
     if entry.irreversible or entry.undo is not None or entry.unseen:
@@ -94,6 +96,11 @@ def detail(entry: Entry) -> str | None:
         notes.append("the follow-up tries it again")
     if entry.unseen and effect(entry) == "unknown":
         notes.append("an attempt was not seen to end, and may act yet")
+    if entry.wound_down and effect(entry) == "unknown":
+        notes.append(
+            "it ran, and declares no effect; say that it has an undo, is read_only or is "
+            "irreversible, with @effect or in `effects`"
+        )
     if entry.unused:
         notes.append("not started: it was never awaited")
     if entry.result_lost:

@@ -113,16 +113,16 @@ class Ledger:
             yield entry
 
     def members(self, scope: Entry) -> Iterator[Entry]:
-        """What was started in a scope, looking through gathers and races."""
+        """What was started in a scope, looking through gathers and races, and into steps."""
         for entry in self._children[scope.key]:
-            if entry.kind == "group":
-                yield from self.members(entry)
-            else:
+            if entry.kind != "group":
                 yield entry
+            if not entry.is_scope:
+                yield from self.members(entry)
 
     def path(self, entry: Entry) -> str:
         """Such as `east/acme`. The root's is empty."""
-        line = [entry, *self.ancestors(entry)][:-1]
+        line = [entry, *(each for each in self.ancestors(entry) if each.is_scope)][:-1]
         return "/".join(each.name for each in reversed(line) if each.kind != "group")
 
     def find(self, path: str) -> Entry | None:

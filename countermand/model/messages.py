@@ -229,6 +229,11 @@ class StepHeader(Record):
     timeout: float | None = None
     """After how long the worker ends the attempt. Temporal's own time-out is a little later."""
     has_undo: bool = False
+    function: str | None = None
+    """The `@effect` function of which the step is one call."""
+    is_contender: bool = False
+    execution: str | None = None
+    """The one that scheduled it. After a reset, Temporal hands the step out for another."""
     is_undo: bool = False
     """The activity is the step's undo."""
     lineage: Lineage | None = None

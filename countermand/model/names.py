@@ -25,6 +25,8 @@ OUTCOME = "countermand.outcome"
 A2A_ORIGIN = "countermand.a2a"
 A2A_PARTS = "countermand.a2a-parts"
 LEDGER = "countermand.ledger"
+EFFECTS = "countermand.effects"
+"""Set once a step of the run has called an `@effect` function."""
 TOLD = "countermand.told"
 """Like TIPS and TELL, it is only in the histories of 0.1.0."""
 
@@ -41,6 +43,8 @@ CANCELING_SINCE = "CountermandCancelingSince"
 CANCEL = "cancel"
 ANSWER = "answer"
 REPORTS = "countermand.reports"
+EFFECT = "countermand.effect"
+EFFECT_STANDING = "countermand.effect-standing"
 NOTICE = "countermand.notice"
 TIPS = "countermand.tips"
 GO = "countermand.go"
@@ -79,6 +83,7 @@ END_LEASES = "countermand.end-leases"
 AWAIT_NEWS = "countermand.await-news"
 POST_NEWS = "countermand.post-news"
 DELIVER = "countermand.deliver"
+RUN_EFFECT = "countermand.run-effect"
 FANOUT_CHECK = "countermand.fanout-check"
 FANOUT_UNDO = "countermand.fanout-undo"
 
@@ -87,6 +92,9 @@ TEMPORARY = "countermand.temporary"
 
 # How the id of an overrun starts, if it is of an undo.
 UNDO_ATTEMPT = "undo/"
+
+# The attribute that an `@effect` function has.
+EFFECT_MARK = "__countermand_effect__"
 
 # Headers.
 STEP = "countermand.step"
@@ -128,6 +136,7 @@ ATTEMPTED_PATCH = "countermand.attempted"
 UNDO_RETRY_PATCH = "countermand.undo-retry"
 OVERRUN_PATCH = "countermand.overrun"
 SUPERSEDED_PATCH = "countermand.hold-superseded"
+FAILED_VALUE_PATCH = "countermand.failed-value"
 
 IsOn = Callable[[str], bool]
 """Whether the change with this id applies. Only in a replay of older code is that ever false."""

@@ -265,11 +265,17 @@ def _child(ledger: Ledger, entry: Entry) -> Child:
         clean=None if open_yet else not unclean(ledger, entry),
         steps=steps,
         children=children,
-        effect=entry_status.effect(entry) if entry.undo or entry.resolved is not None else None,
+        effect=entry_status.effect(entry) if _has_effect(entry) else None,
         reason=entry.cause or (entry.reason if stop or entry.live else None),
         spend=spent if spent != Spend() else None,
         error_at=entry.error_at,
     )
+
+
+def _has_effect(child: Entry) -> bool:
+    """Of any other, nothing is known but that it ran."""
+    declares = child.undo or child.irreversible or child.read_only or child.undeclared
+    return bool(declares) or child.resolved is not None
 
 
 def _cost(ledger: Ledger) -> Cost:

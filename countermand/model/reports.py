@@ -190,8 +190,10 @@ def merge_child(ledger: Ledger, below: Snapshot, is_on: names.IsOn = names.all_o
             note_overruns(ledger, known, entry.overruns)
             continue
         entry = entry.model_copy(update={"order": child.order + entry.order})
-        if adopted and entry.owner == theirs.owner and entry.reason is None:
+        if adopted and entry.owner == theirs.owner and winddown.is_left_standing(entry):
             entry.owner, entry.reason, entry.stop_by = child.owner, child.reason, child.stop_by
+            if entry.undeclared and child.reason is not None:
+                entry.wound_down = True
         if known is None:
             ledger.add(entry)
         else:

@@ -46,10 +46,17 @@ def abandon(ledger: Ledger, top: Entry, reason: Reason, stop_by: float) -> None:
             ledger.change(entry, reason=reason, stop_by=stop_by)
             if entry.phase == "queued":
                 ledger.move(entry, "starting" if entry.in_doubt else "unsent")
+        if entry.undeclared and entry is not top:
+            ledger.change(entry, wound_down=True)
         if entry.provisional and can_be_adopted(entry):
             for below in ledger.subtree(entry)[1:]:
-                if below.owner == entry.run_id and below.reason is None:
+                if below.owner == entry.run_id and is_left_standing(below):
                     ledger.change(below, owner=entry.owner)
+
+
+def is_left_standing(entry: Entry) -> bool:
+    """Whether its own run has done nothing about it."""
+    return entry.reason is None or entry.undeclared
 
 
 def can_be_adopted(child: Entry) -> bool:

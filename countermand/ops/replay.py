@@ -32,6 +32,7 @@ from countermand.saga.followup import FollowUp
 from countermand.saga.work.step import activity_name
 from countermand.saga.workflow import DelegationWorkflow
 from countermand.settings.config import Config
+from countermand.step import effects
 from countermand.worker.discovery import Source, discover
 from countermand.worker.plugin import CountermandPlugin
 
@@ -93,7 +94,11 @@ class ReplayCheck:
         self.ledger: Ledger | None = None
         """What the latest replay built."""
         self._delegations = {*found.delegations, *(each.name for each in served.DELEGATIONS)}
-        self._activities = {*found.activities, *map(activity_name, served.activities(config))}
+        self._activities = {
+            *found.activities,
+            *map(activity_name, effects.undos()),
+            *map(activity_name, served.activities(config)),
+        }
         self._agents = config.agents
         self._namespace = namespace
         self._capture = _InstanceCapture()

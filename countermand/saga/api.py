@@ -61,6 +61,9 @@ class _DeclaredOptions(TypedDict, total=False):
     result_key: str | None
     irreversible: bool
     read_only: bool
+    undeclared: bool
+    function: Callable[..., object] | None
+    failure_in: Callable[[Any], str | None] | None
     retry_policy: RetryPolicy | None
     wait_for_clean: bool
     independent: bool
@@ -72,6 +75,9 @@ class _DeclaredOptions(TypedDict, total=False):
 
 class _TaskOptions(_UndoOptions, total=False):
     default_name: str | None
+    read_only: bool
+    irreversible: bool
+    undeclared: bool
     on_cancel: OnCancel
     context_id: str | None
     cwd: str | None
@@ -298,10 +304,7 @@ class Saga:
             if answer.value == "yes":
                 return
             reason = Reason(code=DECLINED, by=answer.by, note=clip(question, 500))
-        if run.root.committed is None:
-            run.cancel(reason)
-        else:
-            run.fail(f"it was not approved ({reason.code}): {reason.note}", reason.code)
+        run.decline(reason)
         raise run.scopes.cancel_for(run.scope())
 
     # The token.

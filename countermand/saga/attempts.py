@@ -58,6 +58,8 @@ class Attempts:
         header.lineage = run.lineage(entry)
         header.on_cancel, header.flushes = self._on_cancel, run.agents.flushes
         header.history_bytes = workflow.info().get_current_history_size()
+        header.function, header.execution = entry.function, workflow.info().run_id
+        header.is_contender = run.is_contender(entry)
         is_ours = True
         if isinstance(start, StartActivityInput):
             if entry.interrupt and start.heartbeat_timeout is None:

@@ -12,14 +12,14 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from temporalio.common import RetryPolicy
 
-from countermand.model import limits
+from countermand.model import limits, names
 from countermand.model.calls import OnStepCancel
 from countermand.model.durations import Duration
+from countermand.model.effect_calls import keep_result
 from countermand.model.errors import UsageError, clip
-from countermand.model.messages import DEPENDENCY_FAILED
 from countermand.model.names import check_name
-from countermand.model.values import Reason, portable
-from countermand.saga import payloads
+from countermand.model.values import portable
+from countermand.saga import patches, payloads
 from countermand.saga.raw_calls import RawCall, scope_for
 from countermand.saga.state import RunState
 from countermand.saga.step_header import Start
@@ -45,6 +45,8 @@ class Declaration:
         undo_attempts: int | None = None,
         timeout: Duration | None = None,
         retry_policy: RetryPolicy | None = None,
+        function: Callable[..., object] | None = None,
+        failure_in: Callable[[Any], str | None] | None = None,
         on_cancel: OnStepCancel = "wait",
         **fields: Any,
     ) -> None:
@@ -58,7 +60,12 @@ class Declaration:
         self.undo, self.on_cancel = undo, on_cancel
         self._irreversible = fields.get("irreversible", False)
         # The policy that the activity comes with is that of code which knows nothing of its effect.
-        self._retries = retry_policy or (step.ONE_ATTEMPT if self._irreversible else None)
+        is_once = self._irreversible or fields.get("undeclared")
+        self._retries = retry_policy or (step.ONE_ATTEMPT if is_once else None)
+        self._arguments = None if fields.get("read_only") else input
+        self.failure_in = failure_in
+        if (declared := getattr(function, names.EFFECT_MARK, None)) is not None:
+            fields["function"] = declared.id
         self._fields = {
             **fields,
             **step.cancel_fields(name, on_cancel, undo, fields),
@@ -98,6 +105,10 @@ class Declaration:
             start = replace(start, start_to_close_timeout=timedelta(seconds=self._timeout))
         if self._retries is not None:
             start = replace(start, retry_policy=self._retries)
+        fields = dict(self._fields)
+        if self._arguments is not None:
+            arguments = to_jsonable_python(self._arguments, fallback=str)
+            fields["digest"] = run.repeats.admit(self._name, arguments)
         limit = start.start_to_close_timeout or start.schedule_to_close_timeout
         entry = run.scopes.register(
             scope,
@@ -107,7 +118,7 @@ class Declaration:
             target=start.activity,
             phase="starting",
             timeout=limit and limit.total_seconds(),
-            **self._fields,
+            **fields,
         )
         if not run.admit(entry):
             run.ledger.move(entry, "unsent")
@@ -122,14 +133,18 @@ class Declaration:
 class _DeclaredCall(RawCall):
     declaration: Declaration
 
-    async def _activity_ended(self, end: asyncio.Future[Any]) -> None:
-        run, entry = self._run, self.entry
-        if entry.phase == "completed":
-            step.keep_result(run.ledger, entry, self._result_for_undo(end.result()))
-        elif entry.reason is None:
-            note = clip(f"{entry.name} failed: {entry.error}", 500)
-            run.abandon(entry, Reason(code=DEPENDENCY_FAILED, note=note))
-            await run.until(lambda: self._scope.reason or not run.ledger.is_unwinding(entry))
+    def _returned(self, value: object) -> None:
+        """A framework may hand a tool's failure back as a value."""
+        ledger, failure_in = self._run.ledger, self.declaration.failure_in
+        failure = failure_in and failure_in(value)
+        if failure and patches.is_on(names.FAILED_VALUE_PATCH):
+            ledger.move(self.entry, "failed", error=clip(failure))
+        elif ledger.move(self.entry, "completed"):
+            keep_result(ledger, self.entry, self._result_for_undo(value))
+
+    async def _activity_ended(self) -> None:
+        if self.entry.phase != "completed":
+            await self._wind_down()
         self._cancelled |= self._scope.reason is not None
 
     def _result_for_undo(self, returned: object) -> Any:

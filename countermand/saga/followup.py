@@ -13,6 +13,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import FailureError
 
 from countermand.model import names, recovery
+from countermand.model.effect_calls import EffectCall, take_end
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover, Repair
 from countermand.model.outcome import Outcome, outcome_of, unclean
@@ -92,6 +93,13 @@ class FollowUp:
             self._early.append(reports)
         else:
             self._state.agents.take(reports)
+
+    @workflow.signal(name=names.EFFECT, unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
+    async def effect(self, call: dict[str, Any]) -> None:
+        """The end of a call that was under way as the run closed."""
+        await workflow.wait_condition(lambda: self._state is not None)
+        assert self._state is not None
+        take_end(self._state.ledger, EffectCall.model_validate(call))
 
     @workflow.signal(name=names.LOOK)
     def look(self) -> None:

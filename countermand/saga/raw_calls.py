@@ -16,8 +16,8 @@ from temporalio.exceptions import CancelledError, NexusOperationError, TimeoutEr
 from countermand.model import limits, names
 from countermand.model.calls import OnStepCancel
 from countermand.model.entry import Entry
-from countermand.model.errors import describe
-from countermand.model.messages import SUPERSEDED, WorkflowEnd
+from countermand.model.errors import clip, describe
+from countermand.model.messages import DEPENDENCY_FAILED, SUPERSEDED, WorkflowEnd
 from countermand.model.values import Reason
 from countermand.saga import patches
 from countermand.saga.attempts import Attempts, activity_id, was_stopped
@@ -116,15 +116,27 @@ class RawCall:
                 run.notice_native_cancel()
                 self._cancelled |= was_stopped(error)
             else:
-                run.ledger.move(entry, "completed")
-            await self._activity_ended(end)
+                self._returned(end.result())
+            await self._activity_ended()
             self._pass_on(end, self._result)
 
         self._run_beside(watch())
         return self._result
 
-    async def _activity_ended(self, end: asyncio.Future[Any]) -> None:
+    def _returned(self, value: object) -> None:
+        self._run.ledger.move(self.entry, "completed")
+
+    async def _activity_ended(self) -> None:
         """The ledger has its end, and the code that awaits it does not yet."""
+        if self.entry.phase != "completed" and self._run.ledger.children(self.entry):
+            await self._wind_down()  # It has called `@effect` functions.
+
+    async def _wind_down(self) -> None:
+        run, entry = self._run, self.entry
+        if entry.reason is None:
+            note = clip(f"{entry.name} failed: {entry.error}", 500)
+            run.abandon(entry, Reason(code=DEPENDENCY_FAILED, note=note))
+            await run.until(lambda: self._scope.reason or not run.ledger.is_unwinding(entry))
 
     async def start_other(self, send: Callable[[], Awaitable[Any]]) -> Any:
         """A child workflow or a Nexus operation, which has a handle only once it has started."""

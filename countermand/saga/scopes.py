@@ -76,7 +76,7 @@ class Scopes:
     def register(self, parent: Entry, name: str | None, default: str, **fields: Any) -> Entry:
         try:
             entry = Entry(
-                key=f"{self.key_prefix}.{self.count + 1}",
+                key=fields.pop("key", f"{self.key_prefix}.{self.count + 1}"),
                 parent=parent.key,
                 order=(self.count + 1,),
                 owner=self._ledger.root.owner,
@@ -94,7 +94,7 @@ class Scopes:
         return entry
 
     def _take_name(self, parent: Entry, name: str | None, default: str) -> str:
-        scope = next(e for e in (parent, *self._ledger.ancestors(parent)) if e.kind != "group")
+        scope = next(e for e in (parent, *self._ledger.ancestors(parent)) if e.is_scope)
         taken = self._names.setdefault(scope.key, {})
         if name is not None and name in taken and (raw := self._raw_call_named(scope, name)):
             self._ledger.change(raw, name=self._take_name(scope, None, name))

@@ -33,6 +33,7 @@ from countermand.saga.limits import Limits
 from countermand.saga.loop import Loop
 from countermand.saga.parent_link import ChildLedgers, ParentLink
 from countermand.saga.recovery import Recovery
+from countermand.saga.repeats import Repeats
 from countermand.saga.resets import Resets
 from countermand.saga.scopes import Scopes
 from countermand.saga.visibility import Visibility
@@ -80,6 +81,7 @@ class RunState(Loop):
         """Once its code has asked to continue as new, this has the `input`."""
         self.scopes = Scopes(self)
         self.limits = Limits(self.ledger)
+        self.repeats = Repeats(self.ledger)
         self.feed = FeedLink(self, self.link, self.options)
         self.visibility = Visibility(self.ledger, self.options.principal)
         self._activations = Activations()
@@ -132,6 +134,13 @@ class RunState(Loop):
         if self.root.verdict is None:
             self.ledger.change(self.root, error=error)
             self._unwind("failed", Reason(code=code, note=clip(error, 500)), None)
+
+    def decline(self, reason: Reason) -> None:
+        """An approval was not given. After a commit there is no cancel, so the run fails."""
+        if self.root.committed is None:
+            self.cancel(reason)
+        else:
+            self.fail(f"it was not approved ({reason.code}): {reason.note}", reason.code)
 
     def overflow(self, limit: str) -> None:
         """Past a limit there is no going on, not even after a commit."""

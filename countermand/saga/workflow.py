@@ -11,6 +11,7 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 
 from countermand.model import limits, names
+from countermand.model.effect_calls import EffectCall, standing
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError, describe
 from countermand.model.ledger import Ledger, Snapshot
@@ -27,6 +28,7 @@ from countermand.model.values import Part, portable
 from countermand.saga import blocks, continuation, legacy, metrics, payloads
 from countermand.saga.api import Saga
 from countermand.saga.delegation import Delegation
+from countermand.saga.effect_calls import EffectCalls
 from countermand.saga.scheduler import has_closed
 from countermand.saga.scopes import in_library
 from countermand.saga.state import RunState
@@ -43,6 +45,7 @@ class DelegationWorkflow:
 
     def __init__(self) -> None:
         self._run = RunState(self.delegation)
+        self._effect_calls = EffectCalls(self._run)
         self._goes = 0
         self._result = payloads.NOTHING
         self._json: Any = None
@@ -73,6 +76,15 @@ class DelegationWorkflow:
     def reports(self, reports: RawValue) -> None:
         self._run.limits.signals += 1
         self._run.agents.take(reports)
+
+    @workflow.signal(name=names.EFFECT)
+    def effect(self, raw: RawValue) -> None:
+        self._run.limits.signals += 1
+        self._effect_calls.take(EffectCall.model_validate(payloads.unpack(raw)))
+
+    @workflow.query(name=names.EFFECT_STANDING)
+    def effect_standing(self, call: dict[str, Any]) -> dict[str, Any]:
+        return standing(self._run.ledger, EffectCall.model_validate(call)).plain()
 
     @workflow.signal(name=names.NOTICE)
     def notice(self, raw: RawValue) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
@@ -10,15 +11,28 @@ from temporalio.exceptions import ApplicationError
 from countermand.model import names
 from countermand.model.errors import UsageError
 
+effect_key: ContextVar[str | None] = ContextVar("countermand.effect-key", default=None)
+
+
+@contextmanager
+def keyed(key: str) -> Iterator[None]:
+    """The block is a call of an `@effect` function, which has this key."""
+    token = effect_key.set(key)
+    try:
+        yield
+    finally:
+        effect_key.reset(token)
+
 
 def step_key() -> str:
     """This step's idempotency key: the same on every attempt, and unique across runs.
 
-    Its undo finds the same in `Undo.step_key`. Inside an undo, this gives the undo's own key.
+    Its undo finds the same in `Undo.step_key`. An undo, and each call of an `@effect`
+    function, has a key of its own.
     """
     if not activity.in_activity():
         raise UsageError("step_key() and current_step() are for use inside an activity")
-    return activity.info().activity_id
+    return effect_key.get() or activity.info().activity_id
 
 
 class NoEffect(ApplicationError):
@@ -29,8 +43,10 @@ class NoEffect(ApplicationError):
     """
 
     def __init__(self, message: str) -> None:
+        self.call = effect_key.get()
+        """The call of an `@effect` function that raised it. It says nothing of the code around."""
         is_retry = activity.in_activity() and activity.info().attempt > 1
-        kind = names.NO_EFFECT_THIS_ATTEMPT if is_retry else names.NO_EFFECT
+        kind = names.NO_EFFECT_THIS_ATTEMPT if is_retry or self.call else names.NO_EFFECT
         super().__init__(message, type=kind, non_retryable=True)
 
 

@@ -4,10 +4,10 @@ Temporal only stops waiting for an attempt that times out. Left alone, it would 
 """
 
 import asyncio
-import contextlib
+import inspect
 import time
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -28,13 +28,13 @@ from countermand.client.rpc import is_gone
 from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.messages import StepHeader
-from countermand.worker.overruns import TIMED_OUT, Overrun, send_report
+from countermand.step import effects, threads
+from countermand.worker import blocking
+from countermand.worker.effect_calls import EffectCalls
+from countermand.worker.overruns import TIMED_OUT, Overrun, send
 from countermand.worker.registry import KnownCancel, LiveWork, step_name
 from countermand.worker.state import WorkerState
 from countermand.worker.step_reports import StepReports
-
-_threads: ContextVar[set[asyncio.Future[Any]]] = ContextVar("countermand.threads")
-"""What the current attempt has running in threads, which no cancel of its task can stop."""
 
 
 class AttemptInterceptor(Interceptor):
@@ -78,6 +78,7 @@ class _Attempt(ActivityInboundInterceptor):
         self._live: LiveWork | None = None
         self._cancel: Callable[[], object] = lambda: None
         self._overrun: Overrun | None = None
+        self._calls: EffectCalls | None = None
         self._stopped = False
 
     def init(self, outbound: ActivityOutboundInterceptor) -> None:
@@ -85,6 +86,8 @@ class _Attempt(ActivityInboundInterceptor):
         super().init(self._heartbeats)
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        effects.recorder.set(None)
+        self._context = copy_context()
         if names.STEP not in input.headers:
             return await super().execute_activity(input)
         header = PayloadConverter.default.from_payload(input.headers[names.STEP])
@@ -108,7 +111,9 @@ class _Attempt(ActivityInboundInterceptor):
                     raise _stopped(names.STOPPED if is_retry else names.NOT_BEGUN)
                 return await self._attempt(step, input)
             except (asyncio.CancelledError, CancelledError):
-                if self._stopped:
+                # A worker that shuts down cancels its attempts too, and those are tried again.
+                has_refused = self._calls and self._calls.has_refused
+                if self._stopped or (has_refused and not _is_shutting_down()):
                     raise _stopped(names.STOPPED) from None
                 raise
             finally:
@@ -141,9 +146,14 @@ class _Attempt(ActivityInboundInterceptor):
     def _heard_cancel(self) -> bool:
         return self._live is not None and self._live.heard is not None
 
+    def _is_cancelled(self) -> bool:
+        return self._heard_cancel() or self._context.copy().run(activity.is_cancelled)
+
     def _stop_if_cancelled(self) -> None:
         """An attempt that heartbeats is taken to be ready for a cancel, as in Temporal."""
         is_ready = self._interruptible or self._heartbeats.details is not None
+        if self._calls is not None and self._heard_cancel():
+            self._calls.interrupt()
         if is_ready and self._heard_cancel() and not self._stopped:
             self._stopped = True
             self._cancel()
@@ -160,47 +170,58 @@ class _Attempt(ActivityInboundInterceptor):
                     raise
 
     async def _attempt(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
-        info, context = activity.info(), copy_context()
-        helpers = []
+        info, helpers = activity.info(), []
         if self._interruptible:
             helpers.append(asyncio.create_task(self._heartbeats.keep_beating()))
-
-        def is_cancelled() -> bool:
-            return self._heard_cancel() or context.copy().run(activity.is_cancelled)
 
         try:
             with self._state.buffers.of(
                 info.workflow_id or "", info.workflow_run_id or ""
             ) as buffer:
                 buffer.learn(step.flushes, step.history_bytes)
-                async with StepReports(self._client, step, buffer, is_cancelled).relayed():
+                async with StepReports(self._client, step, buffer, self._is_cancelled).relayed():
                     return await self._within_time(step, input)
         finally:
             for helper in helpers:
                 helper.cancel()
 
     async def _within_time(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
-        _track_threads(asyncio.get_running_loop())
         overrun = self._overrun = Overrun(self._client, step)
         async with overrun.watched(), asyncio.timeout(step.timeout) as limit:
-            token = _threads.set(overrun.threads)
             try:
-                result = await super().execute_activity(input)
+                with threads.tracked(overrun.threads):
+                    result = await self._run(step, overrun, input)
             except asyncio.CancelledError:
-                while overrun.threads:
-                    with contextlib.suppress(asyncio.CancelledError):
-                        await asyncio.wait(overrun.threads)
-                if not limit.expired():
+                await threads.outlast(overrun.threads)
+                if not limit.expired() and not overrun.is_timed_out():
                     raise
-            finally:
-                _threads.reset(token)
+                raise ApplicationError(TIMED_OUT, type=names.TIMED_OUT) from None
         if limit.expired():
             raise ApplicationError(TIMED_OUT, type=names.TIMED_OUT)
         return result
 
+    async def _run(self, step: StepHeader, overrun: Overrun, input: ExecuteActivityInput) -> Any:
+        run = partial(self.next.execute_activity, input)
+        if step.is_undo:
+            return await run()
+        info, served = activity.info(), self._state.activities
+        calls = self._calls = EffectCalls(self._client, step, overrun, served, self._is_cancelled)
+        effects.recorder.set(calls)
+        if info.attempt > 1 or step.execution not in (None, info.workflow_run_id):
+            described = None if effects.declared_here else await describe_own_run(self._client)
+            if described is None or names.EFFECTS in described.raw_info.memo.fields:
+                await calls.after_earlier_attempts()
+        is_async = inspect.iscoroutinefunction(input.fn)
+        return await (blocking.giving_way(run) if is_async and effects.any_is_sync() else run())
+
     async def _report_unseen(self, step: StepHeader) -> None:
         report = Report(key=step.key, unseen=True)
-        await send_report(self._client, activity.info().workflow_id or "", report)
+        await send(self._client, activity.info().workflow_id or "", names.REPORTS, [report.plain()])
+
+
+def _is_shutting_down() -> bool:
+    why = activity.cancellation_details()
+    return why is not None and why.worker_shutdown
 
 
 def _stopped(kind: str) -> ApplicationError:
@@ -228,20 +249,3 @@ async def describe_own_run(client: Client) -> WorkflowExecutionDescription:
     info = activity.info()
     run = client.get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
     return await run.describe()
-
-
-def _track_threads(loop: asyncio.AbstractEventLoop) -> None:
-    """A synchronous activity and `asyncio.to_thread` both go through this method of the loop."""
-    run_in_executor: Callable[..., asyncio.Future[Any]] = loop.run_in_executor
-    if "run_in_executor" in vars(loop):
-        return
-
-    def tracked(*arguments: Any) -> asyncio.Future[Any]:
-        thread = run_in_executor(*arguments)
-        if (threads := _threads.get(None)) is None:
-            return thread
-        threads.add(thread)
-        thread.add_done_callback(threads.discard)
-        return asyncio.shield(thread)
-
-    vars(loop)["run_in_executor"] = tracked

@@ -22,8 +22,9 @@ from temporalio.service import RPCError
 from countermand.client import repairs, rpc
 from countermand.model import limits, names
 from countermand.model.calls import Report
-from countermand.model.errors import describe
+from countermand.model.errors import Unavailable, describe
 from countermand.model.messages import Execution, StepHeader
+from countermand.step.threads import Threads
 from countermand.worker.leases import handle_of_activity
 
 TIMED_OUT = "activity StartToClose timeout"
@@ -42,7 +43,7 @@ class Overrun:
 
     def __init__(self, client: Client, step: StepHeader) -> None:
         info = activity.info()
-        self.threads: set[asyncio.Future[Any]] = set()
+        self.threads: Threads = set()
         """What the attempt has running in threads, which no cancel of its task can stop."""
         self._client, self._step, self._info = client, step, info
         self._handle = handle_of_activity(client)
@@ -73,6 +74,12 @@ class Overrun:
                 while not ending.done():
                     with contextlib.suppress(asyncio.CancelledError):
                         await asyncio.wait([ending])
+
+    def is_timed_out(self) -> bool:
+        return time.monotonic() >= min(self._due(), self._own_time_out() - _LEEWAY)
+
+    def is_over(self) -> bool:
+        return self not in _watched or self.is_timed_out()
 
     def is_overlooked(self) -> bool:
         return not self._is_told and time.monotonic() > self._due() + _BLOCKED
@@ -128,25 +135,30 @@ class Overrun:
         kind = names.UNDO_ATTEMPT if self._step.is_undo else ""
         attempt = f"{kind}{info.workflow_run_id}/{info.scheduled_time.timestamp()}/{info.attempt}"
         report = Report(key=self._step.key, overruns={attempt: has_ended})
-        while True:
-            try:
-                return await send_report(self._client, info.workflow_id or "", report)
-            except RPCError as error:
-                fields = {"run": info.workflow_id, "error": describe(error)}
-                logger.warning("an overrun was not reported yet", extra={"fields": fields})
-                await asyncio.sleep(1)
+        await send_late(self._client, info.workflow_id or "", names.REPORTS, [report.plain()])
 
 
-async def send_report(client: Client, run: str, report: Report) -> None:
-    """To the run, or once it has closed, to its follow-up."""
+async def send_late(client: Client, run: str, signal: str, argument: object) -> None:
+    """Like `send`, but for however long it takes."""
+    while True:
+        try:
+            return await send(client, run, signal, argument)
+        except (RPCError, Unavailable) as error:
+            fields = {"run": run, "error": describe(error)}
+            logger.warning("an attempt's news was not delivered yet", extra={"fields": fields})
+            await asyncio.sleep(1)
+
+
+async def send(client: Client, run: str, signal: str, argument: object) -> None:
+    """Signal the run, or once it has closed, its follow-up."""
     try:
-        await client.get_workflow_handle(run).signal(names.REPORTS, [report.plain()])
+        await client.get_workflow_handle(run).signal(signal, argument)
     except RPCError as error:
         if not rpc.is_gone(error):
             raise
         if (closed := await rpc.describe(client, run)) is not None:
             last = Execution(run=run, execution=closed.run_id)
-            await repairs.follow_up(client, last, closed.task_queue, reports=[report])
+            await repairs.follow_up(client, last, closed.task_queue, signal=(signal, argument))
 
 
 def _in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -44,6 +44,7 @@ from countermand.settings import config as settings
 from countermand.settings import store
 from countermand.settings.converter import extend, extended, for_our_messages
 from countermand.settings.webhook_key import WebhookKey
+from countermand.step import effects
 from countermand.worker import namespace, replays, sandbox, send_records, webhooks
 from countermand.worker.agent_activities import AgentActivities
 from countermand.worker.agent_pool import AgentPool
@@ -125,11 +126,11 @@ class CountermandPlugin(SimplePlugin):
             AttemptInterceptor(client, state),
         ]
         metrics.objectives[config["task_queue"]] = self._config.objective
-        own = [*(config.get("activities") or ()), *served.activities(self._config), collect]
-        taken = {activity_name(each) for each in own}
-        config["activities"] = own + [
-            a for name, a in found.activities.items() if name not in taken
-        ]
+        own: list[Callable[..., Any]] = [*(config.get("activities") or ()), collect]
+        own += [*served.activities(self._config), effects.run_as_step]
+        for each in (*effects.undos(), *found.activities.values(), *own):
+            state.activities[activity_name(each)] = each
+        config["activities"] = own + [a for a in state.activities.values() if a not in own]
         if config.get("activity_executor") is None:
             slots = config.get("max_concurrent_activities") or 100
             config["activity_executor"] = ThreadPoolExecutor(slots)
@@ -187,6 +188,7 @@ class CountermandPlugin(SimplePlugin):
         tasks: list[asyncio.Future[None]] = []
         async with contextlib.AsyncExitStack() as stack:
             try:
+                stack.enter_context(effects.in_a_worker())
                 agents = AgentActivities(state)
                 stack.push_async_callback(agents.aclose)
                 stack.callback(FailedTasks(worker, config["client"]).close)

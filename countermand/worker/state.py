@@ -31,6 +31,8 @@ class WorkerState:
         self._where = (client.namespace, task_queue)
         self.host = host
         self.agents = agents
+        self.activities: dict[str | None, Callable[..., Any]] = {}
+        """By name, those that it serves on its own task queue."""
         self.own_queue = names.holder_queue(task_queue, f"{host}-{uuid.uuid4().hex[:8]}")
         self.registry = Registry(client, task_queue)
         self.blocks = KnownBlocks(client, task_queue, self.registry)

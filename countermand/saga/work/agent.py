@@ -7,13 +7,14 @@ from pydantic_core import to_jsonable_python
 
 from countermand.model import names, undo_messages
 from countermand.model.durations import Duration
+from countermand.model.entry import Entry
 from countermand.model.errors import UsageError
 from countermand.model.names import check_name
 from countermand.model.outcome import reply_of
 from countermand.model.values import Reply, checked_parts, portable
 from countermand.saga.state import RunState
 from countermand.saga.work.base import Work, time_limit
-from countermand.saga.work.step import undo_fields
+from countermand.saga.work.step import check_one_kind, refuse_in_contest, undo_fields
 
 
 class TaskWork(Work[Reply]):
@@ -35,6 +36,9 @@ class TaskWork(Work[Reply]):
             raise UsageError("detached work is left running, so it takes no undo")
         if message is None:
             raise UsageError(f"delegate() needs a message for the agent {agent!r}")
+        check_one_kind(agent, undo, fields)
+        if fields.get("undeclared") or fields.get("irreversible"):
+            fields["digest"] = run.repeats.admit(agent, to_jsonable_python(message, fallback=str))
         if fields.get("context_id") is not None:
             fields["conversation"] = fields["context_id"]
         self._parts = checked_parts("a message", message)
@@ -56,6 +60,11 @@ class TaskWork(Work[Reply]):
             cwd=self._cwd,
             **fields,
         )
+
+    def _open(self, parent: Entry) -> None:
+        if self._fields.get("irreversible"):
+            refuse_in_contest(self._run, parent, self._default_name)
+        super()._open(parent)
 
     def _launch(self) -> int:
         return self._run.agents.start(self._entry, self._parts, self._cwd, self._set_time_limit())

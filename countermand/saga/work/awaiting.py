@@ -89,7 +89,7 @@ class Call(Coroutine[Any, Any, T], Generic[T]):
             self._coroutine.close()
 
 
-class _MethodCall(Call[T]):
+class MethodCall(Call[T]):
     def __init__(
         self, run: RunState, method: str, body: Callable[[], Coroutine[Any, Any, T]]
     ) -> None:
@@ -105,7 +105,7 @@ def must_be_awaited(
 ) -> Callable[Concatenate[Self, P], Coroutine[Any, Any, T]]:
     @wraps(method)
     def call(saga: Self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
-        return _MethodCall(saga._run, method.__name__, lambda: method(saga, *args, **kwargs))
+        return MethodCall(saga._run, method.__name__, lambda: method(saga, *args, **kwargs))
 
     return call
 

@@ -15,11 +15,9 @@ from temporalio.common import RawValue, RetryPolicy
 
 from countermand.model.calls import OnStepCancel
 from countermand.model.durations import Duration
+from countermand.model.effect_calls import keep_result
 from countermand.model.entry import UNDO_ATTEMPTS, UNDO_TIMEOUT, Entry
 from countermand.model.errors import StepFailed, UsageError, clip, describe
-from countermand.model.ledger import Ledger
-from countermand.model.transcript import Chunk
-from countermand.model.values import Part
 from countermand.saga import payloads
 from countermand.saga.attempts import Attempts, activity_id
 from countermand.saga.scheduler import failure_of
@@ -79,18 +77,25 @@ def undo_fields(
     """What the ledger keeps of an undo. One that could never be called is refused here, in time."""
     if undo is None:
         return {}
+    options = undo_options(undo, timeout, attempts)
+    try:
+        try_undo(undo, value := argument(), None)
+    except Exception as error:
+        why = f"the undo {options['undo']} cannot take this: {describe(error)}"
+        raise UsageError(why) from None
+    return {**options, "input": value}
+
+
+def undo_options(
+    undo: Callable[..., Any], timeout: Duration | None, attempts: int | None
+) -> dict[str, Any]:
     takes = signature(undo)
     if not takes.arguments or takes.required > 1:
         raise UsageError(f"the undo {takes.name} must take one argument, an Undo")
     if attempts is not None and not (isinstance(attempts, int) and 1 <= attempts <= 1000):
         raise UsageError(f"undo_attempts must be between 1 and 1000, not {attempts!r}")
-    try:
-        try_undo(undo, value := argument(), None)
-    except Exception as error:
-        raise UsageError(f"the undo {takes.name} cannot take this: {describe(error)}") from None
     return {
         "undo": takes.name,
-        "input": value,
         "undo_timeout": time_limit("undo_timeout", timeout) or UNDO_TIMEOUT,
         "undo_attempts": attempts or UNDO_ATTEMPTS,
     }
@@ -102,11 +107,15 @@ def cancel_fields(
     """What the ledger keeps of a step's `on_cancel`."""
     if on_cancel not in typing.get_args(OnStepCancel):
         raise UsageError(f"a step's on_cancel is 'wait' or 'interrupt', not {on_cancel!r}")
+    check_one_kind(name, undo, declared)
+    return {"interrupt": True} if on_cancel == "interrupt" else {}
+
+
+def check_one_kind(name: str, undo: object, declared: dict[str, Any]) -> None:
     if undo is not None and declared.get("irreversible"):
         raise UsageError(f"{name} cannot both have an undo and be irreversible")
     if declared.get("read_only") and (undo is not None or declared.get("irreversible")):
         raise UsageError(f"{name} is read_only, so it can have no undo and is not irreversible")
-    return {"interrupt": True} if on_cancel == "interrupt" else {}
 
 
 def pack_argument(what: str, value: object, hint: Any) -> RawValue:
@@ -126,14 +135,6 @@ def refuse_in_contest(run: RunState, scope: Entry, name: str) -> None:
         )
 
 
-def keep_result(ledger: Ledger, step: Entry, result: Any) -> None:
-    """For its undo, or as the record of what cannot be undone."""
-    if step.undo is not None:
-        ledger.change(step, result=result)
-    elif step.irreversible:
-        ledger.publish(step, Chunk(id=step.name, parts=[Part(data=result)], complete=True))
-
-
 class StepWork(Work[T]):
     _failure = StepFailed
 
@@ -144,6 +145,7 @@ class StepWork(Work[T]):
         argument: object,
         *,
         name: str | None = None,
+        default_name: str | None = None,
         undo: Callable[..., Any] | None = None,
         undo_timeout: Duration | None = None,
         undo_attempts: int | None = None,
@@ -171,7 +173,7 @@ class StepWork(Work[T]):
         super().__init__(
             run,
             name,
-            takes.name,
+            default_name or takes.name,
             kind="step",
             target=takes.name,
             timeout=time_limit("timeout", timeout) or STEP_TIMEOUT,
@@ -181,7 +183,7 @@ class StepWork(Work[T]):
 
     def _open(self, parent: Entry) -> None:
         if self._fields.get("irreversible"):
-            refuse_in_contest(self._run, parent, self._takes.name)
+            refuse_in_contest(self._run, parent, self._default_name)
         super()._open(parent)
 
     def _launch(self) -> int:

@@ -1,0 +1,163 @@
+"""What a function does to the world, and what the ledger keeps of a call of it."""
+
+import inspect
+import json
+import typing
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+from pydantic_core import to_json, to_jsonable_python
+
+from countermand.model import limits, names
+from countermand.model.durations import Duration
+from countermand.model.errors import UsageError, describe
+from countermand.model.values import Undo, portable
+from countermand.saga.work import step
+from countermand.saga.work.base import time_limit
+
+_FRAMEWORKS = (
+    *("pydantic_ai.", "agents.run_context", "agents.tool_context", "langchain", "langgraph"),
+    *("google.adk.", "agno.", "crewai.", "strands.", "llama_index.", "mcp.server.", "fastmcp."),
+)
+"""An argument of one of their types is the framework's context, and none of the model's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effect:
+    """What a tool does to the world, and so how each call of it is run."""
+
+    undo: Callable[..., object] | None = None
+    """An activity that takes `Undo[arguments, result]`."""
+    read_only: bool = False
+    irreversible: bool = False
+    approve: bool = False
+    """Ask a person before each call. A no cancels the run."""
+    on_cancel: Literal["wait", "interrupt"] = "wait"
+    timeout: Duration | None = None
+    undo_timeout: Duration | None = None
+    undo_attempts: int | None = None
+    in_workflow: bool = False
+    """The tool is workflow code, which acts through `current_saga()`."""
+
+    @staticmethod
+    def of(function: object) -> "Effect | None":
+        """What `@effect` has declared of this function, if anything."""
+        declared = getattr(function, names.EFFECT_MARK, None)
+        return declared.effect if isinstance(declared, Declared) else None
+
+    @property
+    def is_declared(self) -> bool:
+        return self.undo is not None or self.read_only or self.irreversible
+
+    def check(self, name: str) -> None:
+        """Raise unless a tool called `name` could be run so."""
+        try:
+            step.cancel_fields("it", self.on_cancel, self.undo, vars(self))
+            time_limit("timeout", self.timeout)
+            if self.undo is not None:
+                step.undo_options(self.undo, self.undo_timeout, self.undo_attempts)
+                takes = step.signature(self.undo).arguments[0]
+                if (typing.get_origin(takes) or takes) not in (None, Any, Undo):
+                    raise UsageError(f"its undo must take an Undo, and takes {takes}")
+        except UsageError as error:
+            raise UsageError(f"the effect of {name}: {error}") from None
+
+    def question(self, name: str, arguments: Any) -> str:
+        return f"Run {name} with {json.dumps(arguments, ensure_ascii=False)}?"
+
+
+class Declared:
+    """A function with its Effect."""
+
+    def __init__(self, function: Callable[..., Any], effect: Effect, omit: Collection[str]) -> None:
+        self.function, self.effect = function, effect
+        self.name = function.__name__.strip("<>")[: limits.NAME_LENGTH - 8]
+        self.id = f"{function.__module__}:{function.__qualname__}"
+        self.signature = inspect.signature(function)
+        self._omitted = {"self", "cls", *omit}
+        if not effect.is_declared:
+            raise UsageError(
+                f"the effect of {self.name}: give undo=, read_only=True or irreversible=True"
+            )
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError(f"the effect of {self.name}: a generator has no one result to undo")
+        if unknown := set(omit) - self.signature.parameters.keys():
+            raise UsageError(f"the effect of {self.name}: it has no argument {min(unknown)!r}")
+        effect.check(self.name)
+
+    @cached_property
+    def hints(self) -> dict[str, Any]:
+        # Not read until needed, for they may name what is defined further down the module.
+        try:
+            return typing.get_type_hints(self.function)
+        except NameError:
+            return {}
+
+    @cached_property
+    def _undo_takes(self) -> TypeAdapter[Any]:
+        undo = self.effect.undo
+        return TypeAdapter((undo and step.signature(undo).arguments[0]) or Any)
+
+    def arguments(self, given: inspect.BoundArguments) -> dict[str, Any]:
+        """By name, as JSON. Raises unless its undo could take them."""
+        found: dict[str, Any] = {}
+        for name, parameter in self.signature.parameters.items():
+            value = given.arguments.get(name, parameter.default)
+            if value is parameter.empty or self.omits(name, value):
+                continue
+            try:
+                value = _as_json(value)
+            except Exception:
+                if name not in given.arguments:
+                    continue
+                raise UsageError(
+                    f"{self.name} was not run: its argument {name!r} is a {type(value).__name__}, "
+                    f"which is not JSON; if no undo needs it, give @effect omit=[{name!r}]"
+                ) from None
+            found |= value if parameter.kind == parameter.VAR_KEYWORD else {name: value}
+        if why := self._misfit(found, None):
+            raise UsageError(f"{self.name} was not run: its undo cannot take its arguments: {why}")
+        return found
+
+    def omits(self, name: str, value: object) -> bool:
+        hint = self.hints.get(name)
+        types = (type(value), typing.get_origin(hint) or hint)
+        modules = (getattr(each, "__module__", "") for each in types)
+        return name in self._omitted or any(each.startswith(_FRAMEWORKS) for each in modules)
+
+    def result(self, arguments: dict[str, Any], returned: object) -> Any:
+        """As JSON. None where nothing needs it, or where its undo could not take it."""
+        try:
+            result = None if self.effect.read_only else _as_json(returned)
+        except Exception:
+            return None
+        return None if self._misfit(arguments, result) else result
+
+    def _misfit(self, arguments: dict[str, Any], result: Any) -> str | None:
+        trial = {"input": arguments, "result": result, "step_key": "", "reason": {"code": ""}}
+        try:
+            self._undo_takes.validate_json(to_json(trial))
+        except Exception as error:
+            return describe(error)
+        return None
+
+    def entry(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The fields of a call's entry."""
+        effect = self.effect
+        fields = {"kind": "step", "phase": "running", "name": self.name, "target": self.name}
+        flags = {"irreversible": effect.irreversible, "read_only": effect.read_only}
+        flags["interrupt"] = effect.on_cancel == "interrupt"
+        undo: dict[str, Any] = {}
+        if effect.undo is not None:
+            undo = step.undo_options(effect.undo, effect.undo_timeout, effect.undo_attempts)
+            undo["input"] = arguments
+        return {**fields, **{name: True for name, is_set in flags.items() if is_set}, **undo}
+
+
+def _as_json(value: object) -> Any:
+    if isinstance(value, Iterator):
+        raise TypeError  # To write it down would be to use it up.
+    return portable(to_jsonable_python(value))

@@ -1,0 +1,335 @@
+"""Makes the `@effect` calls of one attempt at a step, each only once its run has it on record.
+
+A call may come from any thread or event loop, and the worker's own may be blocked by its caller.
+So a call needs only Temporal to begin and to end. Only to wait for an undo, or for a person, does
+it need the run's workflow to answer.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import inspect
+import itertools
+import time
+import traceback
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from temporalio import activity
+from temporalio.api.enums.v1 import PendingActivityState
+from temporalio.client import Client, WorkflowExecutionDescription
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
+
+from countermand.client import cancels
+from countermand.client.attempts import find_pending
+from countermand.client.rpc import is_gone
+from countermand.model import effect_calls, names
+from countermand.model.durations import seconds
+from countermand.model.effect_calls import EffectCall, End, Standing
+from countermand.model.errors import UsageError, clip, describe
+from countermand.model.messages import StepHeader
+from countermand.model.questions import APPROVAL
+from countermand.model.tracebacks import place_in
+from countermand.saga.work.step import signature
+from countermand.step import context, threads
+from countermand.step.declarations import Declared
+from countermand.step.effects import Arguments
+from countermand.worker import blocking
+from countermand.worker.overruns import Overrun, send_late
+
+_QUERY_WAIT = timedelta(seconds=5)
+_LONGEST_PAUSE = 2.0
+_UNWANTED = "its caller stopped waiting"
+
+Hook = Callable[[str, str], Coroutine[Any, Any, None]]
+hook: ContextVar[Hook | None] = ContextVar("countermand.effect-hook", default=None)
+"""For the cancel explorer. It gets `before` or `after`, and the call's key."""
+
+
+@dataclass
+class _Call:
+    declared: Declared
+    arguments: dict[str, Any]
+    key: str
+    is_unwanted: bool = False
+
+    @property
+    def digest(self) -> str:
+        return effect_calls.digest(self.declared.id, self.arguments)
+
+
+class EffectCalls:
+    def __init__(
+        self,
+        client: Client,
+        step: StepHeader,
+        overrun: Overrun,
+        activities: Mapping[str | None, object],
+        is_cancelled: Callable[[], bool],
+    ) -> None:
+        self.has_refused = False
+        """It has raised the cancel."""
+        self._client, self._step, self._overrun = client, step, overrun
+        self._activities, self._is_cancelled = activities, is_cancelled
+        self._info, self._loop = activity.info(), asyncio.get_running_loop()
+        self._run = client.get_workflow_handle(
+            self._info.workflow_id or "", run_id=self._info.workflow_run_id
+        )
+        self._numbers = itertools.count(1)
+        self._itself = [step.function]
+        self._standing: dict[str, str] = {}
+        """By digest, what is left of each call that failed and was not undone."""
+        self._interruptible: set[Callable[[], object]] = set()
+
+    async def after_earlier_attempts(self) -> None:
+        """Return once their calls have been undone. Raises if one cannot be."""
+        if (standing := await self._ask(None)).is_busy:
+            await self._signal(self._message(None))
+            standing = await self._until_settled(None)
+            if standing.is_cancelled:
+                raise self._refusal()
+        if standing.left is not None:
+            why = f"an attempt did not complete, and it is not tried again, for {standing.left}"
+            raise ApplicationError(why, non_retryable=True)
+
+    def interrupt(self) -> None:
+        for cancel in self._interruptible.copy():
+            cancel()
+
+    async def call(self, declared: Declared, given: Arguments) -> Any:
+        if self._is_the_step(declared):
+            return await declared.function(*given.args, **given.kwargs)
+        call = self._new_call(declared, given)
+        with self._counted():
+            # In a task of its own, so that no cancel can come between the call and its record.
+            acting: list[asyncio.Task[Any]] = []
+            recorded = asyncio.create_task(self._record(call, given, acting))
+            cancel = None
+            while not recorded.done():
+                try:
+                    await asyncio.wait([recorded])
+                except asyncio.CancelledError as error:
+                    cancel, call.is_unwanted = error, True
+                    is_awaited = declared.effect.on_cancel == "wait" and self._is_cancelled()
+                    if acting and (not is_awaited or self._overrun.is_timed_out()):
+                        acting[0].cancel()
+            if cancel is None:
+                return recorded.result()
+            recorded.cancelled() or recorded.exception()  # Or asyncio would log it as unseen.
+            raise cancel
+
+    def call_sync(self, declared: Declared, given: Arguments) -> Any:
+        if self._is_the_step(declared):
+            return declared.function(*given.args, **given.kwargs)
+        call, timeout = self._new_call(declared, given), declared.effect.timeout
+        # Temporal ends a synchronous activity by raising in its thread, at any instruction.
+        with self._counted(), activity.shield_thread_cancel_exception():
+            blocking.wait(self._begin(call))
+            try:
+                if hook.get():
+                    blocking.wait(_pass("before", call))
+                began = time.monotonic()
+                with context.keyed(call.key):
+                    result = declared.function(*given.args, **given.kwargs)
+                if inspect.iscoroutine(result):
+                    result.close()
+                    raise UsageError(f"{declared.name} gave a coroutine, so it must be async")
+                if timeout is not None and time.monotonic() - began > seconds(timeout):
+                    raise _timed_out(declared)
+                if hook.get():
+                    blocking.wait(_pass("after", call))
+            except BaseException as error:
+                blocking.wait(self._failed(call, error))
+                raise
+            blocking.wait(self._completed(call, result))
+            return result
+
+    def _is_the_step(self, declared: Declared) -> bool:
+        """A step may stand for one call of this function, which is then not recorded again."""
+        undo = declared.effect.undo
+        if undo is not None and self._activities.get(name := signature(undo).name) != undo:
+            raise UsageError(
+                f"{declared.name} was not run: this worker does not serve its undo as {name!r}; "
+                "define that at the top of a module which it serves, under a name of its own"
+            )
+        with contextlib.suppress(ValueError):
+            self._itself.remove(declared.id)
+            return True
+        return False
+
+    def _new_call(self, declared: Declared, given: Arguments) -> _Call:
+        if declared.effect.irreversible and self._step.is_contender:
+            raise UsageError(
+                f"{declared.name} is irreversible, so it cannot be part of a race or a quorum, "
+                "whose losers are undone; run it once the winner is known"
+            )
+        attempt = f"{(self._info.workflow_run_id or '')[-8:]}-{self._info.attempt}"
+        key = f"{self._step.key}.{attempt}-{next(self._numbers)}"
+        call = _Call(declared, declared.arguments(given), key)
+        if left := self._standing.get(call.digest):
+            raise UsageError(effect_calls.refusal(declared.name, left))
+        return call
+
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        """The attempt has not ended until this call has, wherever it runs."""
+        ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+        waited = asyncio.wrap_future(ended, loop=self._loop)
+        waited.add_done_callback(self._overrun.threads.discard)
+        self._overrun.threads.add(waited)
+        try:
+            yield
+        finally:
+            ended.set_result(None)
+
+    async def _record(self, call: _Call, given: Arguments, acting: list[asyncio.Task[Any]]) -> Any:
+        await self._begin(call)
+        own_threads: threads.Threads = set()
+        with context.keyed(call.key), threads.tracked(own_threads):
+            acting.append(task := asyncio.create_task(_act(call, given)))
+
+        def cancel() -> None:
+            self.has_refused = True
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+        if call.declared.effect.on_cancel == "interrupt":
+            self._interruptible.add(cancel)
+        try:
+            result = await task
+        except BaseException as error:
+            await threads.outlast(own_threads)
+            await self._failed(call, error)
+            raise
+        finally:
+            self._interruptible.discard(cancel)
+        await self._completed(call, result)
+        return result
+
+    async def _begin(self, call: _Call) -> None:
+        """Raises the cancel, unless the call is in the run's history and is still wanted."""
+        declared, parent = call.declared, {"parent": context.effect_key.get()}
+        if declared.effect.approve:
+            text = clip(declared.effect.question(declared.name, call.arguments), 20_000)
+            question = {"kind": "question", "name": "approval", "phase": "waiting", **parent}
+            key = f"{call.key}.approval"
+            await self._announce(key, {**question, "question": text, "choices": APPROVAL})
+            if (await self._until_settled(key, call)).is_cancelled:
+                raise self._refusal()
+        try:
+            await self._announce(call.key, declared.entry(call.arguments) | parent)
+            # Only now: if the attempt still counts, any later one will find this call.
+            if not await self._is_wanted(await self._run.describe()) or call.is_unwanted:
+                raise self._refusal(call)
+        except BaseException:
+            await self._end(call, End(phase="unsent"))
+            raise
+
+    async def _announce(self, key: str, entry: dict[str, Any]) -> None:
+        if self._is_over():
+            raise self._refusal()
+        await self._signal(self._message(key, entry=entry))
+
+    def _is_over(self) -> bool:
+        return self.has_refused or self._is_cancelled() or self._overrun.is_over()
+
+    async def _is_wanted(self, run: WorkflowExecutionDescription) -> bool:
+        pending, status = find_pending(run, self._info.activity_id), await cancels.status_of(run)
+        return (
+            pending is not None
+            and pending.attempt == self._info.attempt
+            and pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
+            and run.close_time is None
+            and status.state != "canceling"
+            and await cancels.standing(run) != "already-canceling"
+            and not self._is_over()
+        )
+
+    def _refusal(self, call: _Call | None = None) -> asyncio.CancelledError:
+        """A call that only its own caller gave up says nothing of the rest of the attempt."""
+        is_own = (call is not None and call.is_unwanted) or self._overrun.is_timed_out()
+        self.has_refused |= not is_own
+        return asyncio.CancelledError()
+
+    async def _completed(self, call: _Call, returned: object) -> None:
+        end = End(phase="completed", result=call.declared.result(call.arguments, returned))
+        if not call.is_unwanted:
+            await self._end(call, end)
+        if call.is_unwanted:  # Its caller takes it for a failure.
+            end.error = None if self._is_cancelled() else _UNWANTED
+            await self._undone(call, end)
+
+    async def _failed(self, call: _Call, error: BaseException) -> None:
+        had_no_effect = isinstance(error, context.NoEffect) and error.call == call.key
+        why = clip(error.message) if isinstance(error, ApplicationError) else describe(error)
+        end = End(phase="unsent" if had_no_effect else "failed", error=why)
+        end.error_at = place_in("".join(traceback.format_tb(error.__traceback__)))
+        await self._undone(call, end)
+
+    async def _undone(self, call: _Call, end: End) -> None:
+        await self._end(call, end)
+        if (standing := await self._until_settled(call.key)).is_cancelled:
+            raise self._refusal()
+        if standing.left is not None:
+            self._standing[call.digest] = standing.left
+
+    async def _end(self, call: _Call, end: End) -> None:
+        message = self._message(call.key, end=end)
+        await send_late(self._client, self._run.id, names.EFFECT, message.plain())
+
+    def _message(self, key: str | None, **fields: Any) -> EffectCall:
+        began = self._info.started_time.timestamp()
+        return EffectCall(step=self._step.key, attempt=began, key=key, **fields)
+
+    async def _signal(self, message: EffectCall) -> None:
+        try:
+            await self._run.signal(names.EFFECT, message.plain())
+        except RPCError as error:
+            if is_gone(error):
+                raise self._refusal() from None
+            raise
+
+    async def _ask(self, key: str | None) -> Standing:
+        asked = self._message(key).plain()
+        answer = await self._run.query(names.EFFECT_STANDING, asked, rpc_timeout=_QUERY_WAIT)
+        return Standing.model_validate(answer)
+
+    async def _until_settled(self, key: str | None, call: _Call | None = None) -> Standing:
+        began = time.monotonic()
+        while not self._is_over():
+            if call is not None and call.is_unwanted:
+                await send_late(self._client, self._run.id, names.EFFECT, self._withdrawal(key))
+                raise self._refusal(call)
+            with contextlib.suppress(RPCError):
+                if not (standing := await self._ask(key)).is_busy or standing.is_cancelled:
+                    return standing
+            await asyncio.sleep(min(0.01 + (time.monotonic() - began) / 8, _LONGEST_PAUSE))
+        return Standing(is_cancelled=True)
+
+    def _withdrawal(self, key: str | None) -> dict[str, Any]:
+        return self._message(key, end=End(phase="failed", error=_UNWANTED)).plain()
+
+
+async def _act(call: _Call, given: Arguments) -> Any:
+    timeout = call.declared.effect.timeout
+    await _pass("before", call)
+    try:
+        async with asyncio.timeout(None if timeout is None else seconds(timeout)) as limit:
+            result = await call.declared.function(*given.args, **given.kwargs)
+    except TimeoutError as error:
+        raise (_timed_out(call.declared) if limit.expired() else error) from error.__cause__
+    await _pass("after", call)
+    return result
+
+
+async def _pass(moment: str, call: _Call) -> None:
+    if (explorer := hook.get()) is not None:
+        await explorer(moment, call.key)
+
+
+def _timed_out(declared: Declared) -> TimeoutError:
+    limit = seconds(declared.effect.timeout)
+    return TimeoutError(f"{declared.name} took longer than its timeout of {limit:g}s")
