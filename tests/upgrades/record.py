@@ -31,8 +31,10 @@ def source_of(package):
 def names_in_use():
     source = "".join(source_of(PACKAGE).values())
     defined = re.findall(r"(?:workflow\.defn\(name=|define\()names\.(\w+)", source)
+    ids = [id for name, id in vars(names).items() if name.endswith("PATCH")]
     return {
-        "patches": sorted(id for name, id in vars(names).items() if name.endswith("PATCH")),
+        # Those that begin with the first have its marker, and none of their own.
+        "patches": sorted(id for id in ids if not id.startswith(f"{names.PATCH}.")),
         "workflows": sorted(getattr(names, name) for name in defined),
     }
 
@@ -79,6 +81,8 @@ def main():
     parser.add_argument("--loaded", action="store_true", help="do not take the code from git")
     options = parser.parse_args()
     version, folder = options.version, recordings.RECORDED / options.version
+    if version == "0.1.0":
+        parser.error("the scenes need the features of 0.2.0 or later")
     if version in releases.COMMITS:
         with tempfile.TemporaryDirectory() as scratch:
             code = releases.extract(version, Path(scratch))
