@@ -34,6 +34,9 @@ def _arguments() -> argparse.Namespace:
         "--pieces", type=int, default=1, help="each has a new fleet, and the next seed"
     )
     parser.add_argument("--resets", type=float, default=RESETS, help="the share of runs to reset")
+    parser.add_argument(
+        "--folder", action="store_true", help="share a folder as the store, and break that too"
+    )
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument(
         "--bug",
@@ -66,7 +69,14 @@ def main() -> int:
     for seed in range(given.seed, given.seed + given.pieces):
         upgrade, before = not (given.quick or given.bug), len(findings.violations)
         piece = Piece(
-            seed, given.runs, given.faults, given.workers, upgrade, given.bug, given.resets
+            seed,
+            given.runs,
+            given.faults,
+            given.workers,
+            upgrade,
+            given.bug,
+            given.resets,
+            given.folder,
         )
         folder = Path(tempfile.mkdtemp(prefix="countermand-chaos-"))
         say(f"seed {seed}: {piece.runs} runs, {piece.faults} faults, in {folder}")

@@ -1,14 +1,17 @@
 """Bugs to put in the workers, to show that the checker finds them.
 
-All but the first two are false cleans that Countermand once had.
+All but the first two are faults that Countermand once had.
 """
 
 import asyncio
 import subprocess
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
+
+from temporalio.worker import Worker
 
 from countermand.agents.a2a import errors
 from countermand.agents.adapter import AdapterCalls
@@ -16,6 +19,7 @@ from countermand.agents.errors import AgentError
 from countermand.agents.user_credentials import NoCredentials
 from countermand.model import names
 from countermand.model.calls import Report
+from countermand.saga import patches
 from dev.chaos.plans import Script
 from dev.chaos.program import steps
 
@@ -27,6 +31,7 @@ class Bug:
     shows_in: Callable[[Script], object]
     """Picks the scripts that can bring it out, so that a few runs are enough."""
     complaint: str
+    is_false_clean: bool = True
 
     def put_in(self) -> None:
         for target, value in self.replaces.items():
@@ -66,6 +71,10 @@ def _refusal_is_unsent(
     return real(calls, name, error)
 
 
+def _all_but_adoption(patch: str, real: names.IsOn = patches.is_on) -> bool:
+    return patch != names.ADOPT_PATCH and real(patch)
+
+
 def _begins_with(**fields: object) -> Callable[[Script], bool]:
     """A run that is left alone, and so is sure to get through its first node."""
     return lambda s: s.ending == "none" and fields.items() <= vars(s.plan.members[0]).items()
@@ -74,11 +83,18 @@ def _begins_with(**fields: object) -> Callable[[Script], bool]:
 def _races_children(script: Script) -> bool:
     first = script.plan.members[0]
     return _begins_with(kind="race")(script) and all(
-        member.kind == "child" and not member.undo for member in first.members
+        member.kind == "child" and member.adopt is False for member in first.members
     )
 
 
+def _fails_after_a_child(script: Script) -> bool:
+    child, last = script.plan.members[0], script.plan.members[-1]
+    books = all(member.kind == "hold" for member in child.members)
+    return _begins_with(kind="child", adopt=None)(script) and books and last.kind == "raise"
+
+
 _STANDS, _WORKS = "which the program did not mean to keep", "was still working"
+_NO_OVERRUNS = {"countermand.worker.overruns.Overrun._report": _nothing_later}
 _SAGA, _AGENTS = "countermand.saga", "countermand.agents"
 BUGS = {
     "no-undo": Bug(
@@ -108,6 +124,7 @@ BUGS = {
         {
             f"{_SAGA}.attempts.Attempts._minds_unseen": _never,
             "countermand.worker.attempts._Attempt._report_unseen": _nothing_later,
+            **_NO_OVERRUNS,
         },
         lambda s: s.plan.members[0].kind == "thread" and s.plan.members[0].seconds > 1,
         _WORKS,
@@ -144,5 +161,28 @@ BUGS = {
         {f"{_AGENTS}.adapter.AdapterCalls._error": _refusal_is_unsent},
         lambda s: _begins_with(agent="jobs")(s) and s.options["principal"] == "unlucky",
         "clean, but",
+    ),
+    "undo-gets-the-replayed-argument": Bug(
+        {
+            "countermand.model.recorded.Recorded.restore": _nothing,
+            # With no cache each workflow task is a replay, so no worker has to be killed.
+            "countermand.worker.serve.Worker": partial(Worker, max_cached_workflows=0),
+        },
+        lambda s: _begins_with(kind="hold", varies=True)(s) and s.has(kind="raise"),
+        _STANDS,
+    ),
+    "child-is-not-adopted": Bug(
+        {f"{_SAGA}.patches.is_on": _all_but_adoption}, _fails_after_a_child, _STANDS
+    ),
+    "later-attempt-hides-a-thread": Bug(
+        _NO_OVERRUNS,
+        lambda s: _begins_with(kind="late-hold", seconds=17)(s) and s.has(kind="raise"),
+        _STANDS,
+    ),
+    "undo-follows-a-newer-run": Bug(
+        {"countermand.client.superseding.hold_undos": _nothing_later},
+        lambda s: (s.ending, s.plan.members[0].kind) == ("supersede", "balky-hold"),
+        "after a newer run had begun",
+        is_false_clean=False,
     ),
 }

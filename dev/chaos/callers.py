@@ -6,6 +6,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx
@@ -16,6 +17,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from countermand import Outcome, Run, TooLate, Unavailable, UsageError
 from countermand.model.names import fitted
+from dev.chaos.checker.evidence import NEWER
 from dev.chaos.fleet import Fleet
 from dev.chaos.plans import Script, child_paths
 from dev.chaos.program.delegations import planned
@@ -47,15 +49,18 @@ class Caller:
         self.id: str = script.options.get("id", "")
         self.record: dict[str, Any] = {
             "name": script.name,
-            "plan": script.plan.model_dump(),
+            "plan": script.plan.model_dump(exclude={"kept"}),
             "ending": script.ending,
+            "is_old": script.is_old,
             "resets": 0,
             "approved": False,
             "accepted": False,
             "readings": [],
             "returned": {},
+            "started_by_release": [],
+            "forced_at": None,
         }
-        self.is_open = False
+        self.is_open = self.is_superseded = self._was_retried = False
         self._script = script
         self._fleet = fleet
         self._world = world
@@ -85,9 +90,18 @@ class Caller:
             answering.cancel()
         self.is_open = False
 
-    async def look_again(self, retry: bool) -> None:
+    async def look_again(self) -> None:
         """Read the Outcome with its follow-up laid over it."""
-        await self._read(self.run.retry if retry else self.run.show)
+        await self._read(self.run.show)
+
+    async def retry(self) -> None:
+        """A superseded run is first asked without force, to which no undo may yield."""
+        force = self.is_superseded and self._was_retried
+        self._was_retried = True
+        if force and self.record["forced_at"] is None:
+            self.record["forced_at"] = time.time()
+        with contextlib.suppress(*[UsageError, TooLate] * (self.is_superseded and not force)):
+            await self._read(partial(self.run.retry, force=force))
 
     async def read_children(self) -> None:
         """Note what each child delegation returned, if Temporal has it as completed."""
@@ -96,6 +110,18 @@ class Caller:
                 child = self._child(path)
                 if (await insist(child.describe)).status == WorkflowExecutionStatus.COMPLETED:
                     self.record["returned"][name] = await child.result()
+                    if self._script.is_old and await self._began(child) < self._fleet.upgraded_at:
+                        self.record["started_by_release"].append(name)
+
+    async def _began(self, child: WorkflowHandle[Any, Any]) -> float:
+        """When its parent asked for it. Temporal may have started it much later."""
+        start = (await child.fetch_history()).events[0].workflow_execution_started_event_attributes
+        parent = start.parent_workflow_execution
+        handle = self._fleet.client.temporal.get_workflow_handle(
+            parent.workflow_id, run_id=parent.run_id
+        )
+        asking = (await handle.fetch_history()).events[start.parent_initiated_event_id - 1]
+        return asking.event_time.ToMilliseconds() / 1000
 
     def _child(self, path: str) -> WorkflowHandle[Any, Any]:
         """A child's id is made from its parent's, which may have been shortened."""
@@ -111,6 +137,8 @@ class Caller:
         said = outcome.model_dump(mode="json")
         for part in (part for artifact in said["artifacts"] for part in artifact["parts"]):
             part["text"] = part.get("text") and part["text"][:10_000]
+        if said["result"]:
+            said["result"] = [name.rstrip() for name in said["result"]]
         if not readings or readings[-1]["outcome"] != said:
             readings.append({"outcome": said, "time": now})
 
@@ -197,7 +225,9 @@ class Caller:
                     return "bulk cancels"
                 case "supersede":
                     options: dict[str, Any] = script.options | {"id": f"after-{script.name}"}
-                    await client.start(planned, Node(kind="branch"), **options)
+                    first = Node(kind="hold", label=f"{script.name}:{NEWER}")
+                    await client.start(planned, Node(kind="branch", members=[first]), **options)
+                    self.is_superseded = True
                     return "runs superseded"
                 case "cancel-child":
                     with contextlib.suppress(UsageError):  # It has not come that far.

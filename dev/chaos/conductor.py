@@ -40,9 +40,10 @@ class Piece:
     faults: int
     workers: int = 2
     upgrade: bool = False
-    """The first tenth of the runs meets a rolling upgrade from the released version."""
+    """The first tenth of the runs begins under the released version."""
     bug: str | None = None
     resets: float = plans.RESETS
+    has_folder: bool = False
 
     @property
     def old_runs(self) -> int:
@@ -70,7 +71,9 @@ async def conduct(
     """Add what one piece shows to the findings."""
     async with (
         World(Random(piece.seed), findings.tally) as world,
-        Fleet(folder, world, piece.workers, piece.bug, piece.old_runs > 0) as fleet,
+        Fleet(
+            folder, world, piece.workers, piece.bug, piece.old_runs > 0, piece.has_folder
+        ) as fleet,
         httpx.AsyncClient(timeout=60, trust_env=False) as http,
     ):
         callers = [Caller(script, fleet, world, http) for script in piece.scripts()]
@@ -97,7 +100,7 @@ async def _storm(
     """The faults are spread over the runs, not over time, so a slow machine gets as many."""
     dealer = Faults(fleet, callers, piece.seed, findings.faults)
     room, turns = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_FAULTS_AT_ONCE)
-    dealt, upgraded, attending = 0, 0, []
+    dealt, attending = 0, []
 
     async def make_room(run: asyncio.Task[None]) -> None:
         await asyncio.wait([run], timeout=_SLOW)
@@ -110,10 +113,8 @@ async def _storm(
                 attending.append(tasks.create_task(caller.attend(findings.tally)))
                 tasks.create_task(make_room(attending[-1]))
                 await asyncio.sleep(0.05)
-                while fleet.is_old and number >= piece.old_runs * (upgraded + 1) / piece.workers:
-                    await dealer.upgrade(upgraded)
-                    upgraded += 1
-                    fleet.is_old = upgraded < piece.workers
+                if number == piece.old_runs:
+                    await dealer.upgrade()
                 while dealt < number * piece.faults // len(callers):
                     await turns.acquire()
                     fault = faults.create_task(dealer.inject(dealt))
@@ -130,14 +131,15 @@ async def _mend(callers: Sequence[Caller], world: World, seconds: float) -> None
     forgotten, room = set(world.forgotten), asyncio.Semaphore(8)
 
     async def see_through(caller: Caller) -> None:
-        readings, retry = caller.record["readings"], False
+        readings, look = caller.record["readings"], caller.look_again
         while not readings[-1]["outcome"]["clean"]:
             async with room:
-                await caller.look_again(retry)
+                await look()
             if not (ends := list(leftovers.unfinished(readings[-1]["outcome"], forgotten))):
                 return
-            # Retrying a failed undo is an operator's job. It also asks lost children again.
-            retry = any("undo-failed" in end or "unconfirmed" in end for end in ends)
+            # A retry asks lost children again sooner. A failed undo must need none.
+            is_waiting = any("unconfirmed" in end for end in ends)
+            look = caller.retry if is_waiting or caller.is_superseded else caller.look_again
             world.finish_work()
             await asyncio.sleep(2)
 

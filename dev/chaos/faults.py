@@ -15,7 +15,7 @@ from temporalio.service import RPCError
 from countermand import CountermandError
 from countermand.model.names import feed_id
 from dev.chaos.callers import Caller
-from dev.chaos.fleet import Fleet, Process
+from dev.chaos.fleet import RELEASED, Fleet, Process
 from dev.chaos.worker import DEAD_FEED, FULL_STORE
 
 Fault = Callable[[Random], Awaitable[None]]
@@ -55,9 +55,10 @@ class Faults:
             "clocks skewed": self._skew,
             "deploys that do not replay": self._deploy_badly,
             "feed dead": self._kill_feed,
-            "store full": partial(self._switch, FULL_STORE),
-            "store missing": self._hide_store,
         }
+        if fleet.has_folder:
+            self._all["store full"] = partial(self._switch, FULL_STORE)
+            self._all["store missing"] = self._hide_store
 
     async def inject(self, number: int) -> None:
         """Faults are dealt like cards: one of each kind, then three more kills of a worker."""
@@ -71,13 +72,12 @@ class Faults:
         await self._all[name](dice)
         self._tally[name] += 1
 
-    async def upgrade(self, number: int) -> None:
-        """Put today's code in the place of one worker of the released version."""
-        async with self._busy[worker := self._fleet.workers[number]]:
-            await worker.end(signal.SIGTERM)
-            self._fleet.install(number)
-            await worker.start()
-        self._tally["workers upgraded from 0.1.0"] += 1
+    async def upgrade(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            for process in (*self._fleet.workers, self._fleet.gateway):
+                await stack.enter_async_context(self._busy[process])
+            await self._fleet.upgrade()
+        self._tally[f"upgrades from {RELEASED}"] += 1
 
     # Workers
 

@@ -2,30 +2,29 @@
 
 import asyncio
 import contextlib
-import io
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
-import tarfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
+from unittest.mock import patch
 
 import countermand
 from countermand.ops.local_server import LocalTemporal, free_port
 from countermand.testing import local_temporal
-from dev.chaos.program import delegations
+from dev.chaos.program import adapter, delegations
 from dev.chaos.relay import Relay
-from dev.chaos.world.manners import SIMULATED
 from dev.chaos.world.world import World
+from tests.upgrades import releases
 
 ROOT = Path(__file__).parents[2]
-RELEASED = "eb02bf9"
-"""The commit of version 0.1.0."""
+RELEASED = "0.2.0"
 DRAIN = 3
 _TRIES = 30
 _SERVER = (
@@ -44,7 +43,10 @@ def _lasting_port() -> int:
 
 @dataclass(eq=False)
 class Process:
-    """A Python program that prints a line once it is up. Its fields count from its next start."""
+    """A Python program that prints a line once it is up. Its fields count from its next start.
+
+    Each start gets an empty disk of its own, as a new container does.
+    """
 
     log: Path
     environment: dict[str, str]
@@ -54,6 +56,8 @@ class Process:
     _process: asyncio.subprocess.Process | None = None
 
     async def start(self, **variables: str) -> None:
+        shutil.rmtree(disk := self.log.with_suffix(".disk"), ignore_errors=True)
+        variables["XDG_DATA_HOME"] = str(disk)
         for _ in range(_TRIES):  # It gives up while Temporal is down.
             with self.log.open("ab") as log:
                 self._process = process = await asyncio.create_subprocess_exec(
@@ -97,7 +101,11 @@ class Fleet:
     size: int
     bug: str | None = None
     is_old: bool = False
-    """Whether any worker is still of the released version."""
+    """Whether the workers and the gateway are still of the released version."""
+    has_folder: bool = False
+    """Whether the config names a folder for the store. Otherwise no two processes share a disk."""
+    upgraded_at: float = 0
+    """A time at which the last old worker had stopped, and no new one had started."""
     workers: list[Process] = field(default_factory=list)
     relays: list[Relay] = field(default_factory=list)
     """Each worker reaches Temporal through its own."""
@@ -105,11 +113,16 @@ class Fleet:
     async def __aenter__(self) -> Self:
         self._port, gateway_port = _lasting_port(), _lasting_port()
         self._temporal, self._stack = contextlib.AsyncExitStack(), contextlib.AsyncExitStack()
-        config = self._write_config("countermand.yaml", self.world.settings())
+        settings = {"agents": self.world.settings(), "sweep_every": 10}
+        settings |= {"store": {"folder": "store"}} if self.has_folder else {}
+        (config := self.folder / "countermand.yaml").write_text(json.dumps(settings))
         serve = ["countermand", "gateway", delegations.__name__, "--port", str(gateway_port)]
-        self.gateway = Process(self.folder / "gateway.log", self._environment(self._port), serve)
+        self.gateway = Process(self.folder / "gateway.log", {}, serve)
         self.gateway_url = f"http://127.0.0.1:{gateway_port}/a2a/agents/planned"
         async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(
+                patch.dict(os.environ, XDG_DATA_HOME=str(self.folder / "client.disk"))
+            )
             stack.push_async_callback(self.kill_temporal)
             server = await self.start_temporal()
             self.client = await countermand.connect(
@@ -118,7 +131,7 @@ class Fleet:
             for number in range(self.size):
                 self.relays.append(await stack.enter_async_context(Relay(self._port)))
                 self.workers.append(Process(self.folder / f"worker-{number + 1}.log", {}, []))
-                (self._install_old if self.is_old else self.install)(number)
+            self._install()
             async with asyncio.TaskGroup() as starting:
                 for process in (*self.workers, self.gateway):
                     stack.push_async_callback(process.end)
@@ -129,32 +142,24 @@ class Fleet:
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
-    def install(self, number: int) -> None:
-        """Make a worker run today's code."""
-        worker = self.workers[number]
-        worker.environment = self._environment(self.relays[number].port)
-        worker.arguments = ["dev.chaos.worker", *filter(None, [self.bug])]
+    async def upgrade(self) -> None:
+        """Stop the released version, and only then start today's code."""
+        processes = (*self.workers, self.gateway)
+        await asyncio.gather(*(process.end(signal.SIGTERM) for process in processes))
+        self.is_old, self.upgraded_at = False, time.time()
+        self._install()
+        await asyncio.gather(*(process.start() for process in processes))
 
-    def _install_old(self, number: int) -> None:
-        archive = ["git", "archive", RELEASED, "countermand"]
-        packed = subprocess.run(archive, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
-        with tarfile.open(fileobj=io.BytesIO(packed)) as files:
-            files.extractall(self.folder / "released", filter="data")
-        agents = {name: self.world.settings()[name] for name in (*SIMULATED, "coder")}
-        for settings in agents.values():
-            settings.pop("lost_task", None)
-        worker = self.workers[number]
-        worker.environment = self._environment(self.relays[number].port) | {
-            "PYTHONPATH": f"{self.folder / 'released'}{os.pathsep}{ROOT}",
-            "COUNTERMAND_CONFIG": str(self._write_config("released.yaml", agents)),
-        }
-        worker.arguments = ["countermand", "worker", delegations.__name__, "--json"]
-        worker.arguments += ["--drain", str(DRAIN)]
-
-    def _write_config(self, name: str, agents: object) -> Path:
-        settings = {"agents": agents, "store": {"folder": "store"}, "sweep_every": 10}
-        (path := self.folder / name).write_text(json.dumps(settings))
-        return path
+    def _install(self) -> None:
+        arguments, code = ["dev.chaos.worker", *filter(None, [self.bug])], {}
+        if self.is_old:
+            released = releases.extract(RELEASED, self.folder / "released")
+            code = {"PYTHONPATH": f"{released}{os.pathsep}{ROOT}"}
+            arguments = ["countermand", "worker", delegations.__name__, adapter.__name__]
+            arguments += ["--json", "--drain", str(DRAIN)]
+        self.gateway.environment = self._environment(self._port) | code
+        for worker, relay in zip(self.workers, self.relays, strict=True):
+            worker.environment, worker.arguments = self._environment(relay.port) | code, arguments
 
     def _environment(self, temporal: int) -> dict[str, str]:
         # Whatever Temporal the user has configured, this keeps to its own.

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from dev.chaos.program.delegations import THREAD_TIMEOUT
 from dev.chaos.program.node import Kind, Node
-from dev.chaos.world.manners import BEYOND_0_1, MANNERS, SIMULATED
+from dev.chaos.world.manners import MANNERS, SIMULATED
 
 T = TypeVar("T")
 
@@ -29,8 +29,10 @@ RESETS = 0.07
 """The share of runs that are reset."""
 _NOT_SURE_TO_END = ("none", "terminate-child", "cancel-child", "budget")
 
-# Each table gives weights. The first of each pair is all that version 0.1.0 could do.
-_OLD_ENDINGS: dict[Ending, float] = {
+_BALLAST = 200_000
+
+# Each table gives weights.
+_ENDINGS: dict[Ending, float] = {
     "none": 6,
     "client": 6,
     "gateway": 2,
@@ -41,12 +43,15 @@ _OLD_ENDINGS: dict[Ending, float] = {
     "terminate-child": 1,
     "cancel-child": 1,
     "budget": 1,
-    "supersede": 1,
+    "supersede": 1.5,
+    "bulk": 1,
 }
-_ENDINGS: dict[Ending, float] = _OLD_ENDINGS | {"bulk": 1}
-_OLD_LEAVES: dict[Kind, float] = {"hold": 16, "task": 22}
-_LEAVES: dict[Kind, float] = _OLD_LEAVES | {
+_LEAVES: dict[Kind, float] = {
+    "hold": 16,
+    "task": 22,
     "bulky-hold": 1.5,
+    "late-hold": 1,
+    "balky-hold": 2,
     "declined-hold": 0.5,
     "tool": 2,
     "turn": 2,
@@ -56,10 +61,23 @@ _LEAVES: dict[Kind, float] = _OLD_LEAVES | {
     "local-activity": 1,
     "workflow": 1,
 }
-_OLD_TREES: dict[Kind, float] = {"gather": 6, "race": 4, "quorum": 1, "branch": 3, "child": 4}
-_TREES: dict[Kind, float] = _OLD_TREES | {"loop": 2}
-_OLD_AGENTS: dict[str, float] = {**dict.fromkeys(SIMULATED, 8), "coder": 2}
-_AGENTS = _OLD_AGENTS | {"jobs": 4, "tools": 2, "resends": 0.5, "forks": 0.5}
+_OLD_LEAVES: dict[Kind, float] = _LEAVES | {"bulky-hold": 0, "late-hold": 0}
+_TREES: dict[Kind, float] = {
+    "gather": 6,
+    "race": 4,
+    "quorum": 1,
+    "branch": 3,
+    "child": 5,
+    "loop": 2,
+}
+_AGENTS: dict[str, float] = {
+    **dict.fromkeys(SIMULATED, 8),
+    "coder": 2,
+    "jobs": 4,
+    "tools": 2,
+    "resends": 0.5,
+    "forks": 0.5,
+}
 _RACERS: dict[Kind, float] = {"hold": 2, "task": 4, "branch": 1, "child": 2}
 """A race gives only its winner's result, from which these can be told apart."""
 
@@ -77,6 +95,8 @@ class Script:
     reset: float | None = None
     """It is reset before its ending, to a point this far into its history."""
     approves: bool = True
+    is_old: bool = False
+    """It begins under the workers of the release before this one."""
     options: dict[str, Any] = field(default_factory=dict)
     """For `client.start`."""
 
@@ -85,25 +105,28 @@ class Script:
 
 
 def draw(seed: int, number: int, old: bool = False, resets: float = RESETS) -> Script:
-    """An `old` script is one that version 0.1.0 can run, and is right about."""
+    """An `old` script is one that 0.2.0 can run, and is right about.
+
+    It has no large value, which 0.2.0 would leave on a disk that no later worker has.
+    """
     dice, name = Random(f"{seed}/{number}"), f"run-{number}"
-    ending = _pick(dice, _OLD_ENDINGS if old else _ENDINGS)
+    ending = _pick(dice, _ENDINGS)
     # Work that never ends by itself shows a lost cancel, so it needs a run that is sure to get one.
     drawer = _Drawer(dice, name, endless=ending not in _NOT_SURE_TO_END, old=old)
     plan = drawer.root(with_child=ending.endswith("-child"))
     leaves = sum(not node.members and node.label != "" for node in plan.walk())
     after = 0 if dice.random() < 0.05 else dice.randint(1, leaves)
     script = Script(name, plan, ending, after, dice.choice([0, 0.02, 0.1, 0.5]) * dice.random())
-    script.approves = dice.random() < 0.7
+    script.approves, script.is_old = dice.random() < 0.7, old
     script.child = dice.choice([*child_paths(plan).values()] or [None])
-    if not old and dice.random() < resets:
+    if dice.random() < resets:
         script.reset = dice.choice([0, dice.random()])
     if ending != "gateway":
-        script.options = _options(dice, script, number, old)
+        script.options = _options(dice, script, number)
     return script
 
 
-def _options(dice: Random, script: Script, number: int, old: bool) -> dict[str, Any]:
+def _options(dice: Random, script: Script, number: int) -> dict[str, Any]:
     options: dict[str, Any] = {"id": script.name}
     match script.ending:
         case "deadline":
@@ -112,12 +135,11 @@ def _options(dice: Random, script: Script, number: int, old: bool) -> dict[str, 
             options["budget"] = {"tokens": 15 * script.after + 5}
         case "supersede":
             options["supersede"] = script.name
-    if not old:
-        options["principal"] = dice.choice(["ann", "bob", "unlucky"])
-        if dice.random() < 0.05:
-            options["id"] = script.name.ljust(240, "x")
-        if script.ending == "bulk" or (script.reset is None and dice.random() < 0.2):
-            options["labels"] = {"tenant": f"tenant-{number // 20}"}
+    options["principal"] = dice.choice(["ann", "bob", "unlucky"])
+    if dice.random() < 0.05:
+        options["id"] = script.name.ljust(240, "x")
+    if script.ending == "bulk" or (script.reset is None and dice.random() < 0.2):
+        options["labels"] = {"tenant": f"tenant-{number // 20}"}
     return options
 
 
@@ -145,11 +167,14 @@ class _Drawer:
         members = [self._any(0, False) for _ in range(self._dice.randint(2, 3))]
         if with_child:
             members.insert(1, self._node("child", 0, False))
-        if not self._old and self._chance(0.08):
+        if self._chance(0.08):
             members.insert(self._dice.randint(1, len(members) - 1), Node(kind="continue"))
         tails: dict[Kind | None, float] = {None: 10, "commit": 5, "approve": 3, "raise": 3}
-        tails["forgotten-approve"] = 0 if self._old else 0.4
-        return Node(kind="branch", members=members + self._tail(_pick(self._dice, tails)))
+        tails["forgotten-approve"] = 0.4
+        root = Node(kind="branch", members=members + self._tail(_pick(self._dice, tails)))
+        # This makes both its input and its result large.
+        root.kept = ["ballast".ljust(_BALLAST)] if self._lately(0.04) else []
+        return root
 
     def _tail(self, kind: Kind | None) -> list[Node]:
         if kind in (None, "raise"):
@@ -160,27 +185,37 @@ class _Drawer:
     def _chance(self, chance: float) -> bool:
         return self._dice.random() < chance
 
+    def _lately(self, chance: float) -> bool:
+        """The chance of what an old script never has."""
+        return self._chance(chance) and not self._old
+
     def _new(self, kind: Kind) -> Node:
-        return Node(kind=kind, label=f"{self._run}:{kind}-{next(self._numbers)}")
+        node = Node(kind=kind, label=f"{self._run}:{kind}-{next(self._numbers)}")
+        if kind.endswith("hold") or kind in ("tool", "task"):
+            node.varies = self._lately(0.5)
+        node.read_only = kind == "turn" and self._lately(0.5)
+        return node
 
     def _any(self, depth: int, in_contest: bool) -> Node:
         weights = _OLD_LEAVES if self._old else _LEAVES
         if depth <= self._dice.randint(0, 1):
-            weights = weights | (_OLD_TREES if self._old else _TREES)
+            weights = weights | _TREES
         return self._node(_pick(self._dice, weights), depth, in_contest)
 
     def _node(self, kind: Kind, depth: int, in_contest: bool) -> Node:
         dice = self._dice
-        node = self._new("branch" if kind == "child" and in_contest and self._old else kind)
+        node = self._new(kind)
         node.caught = self._chance(0.6)
         match node.kind:
             case "branch" | "child":
                 node.members = [self._any(depth + 1, in_contest) for _ in range(dice.randint(1, 2))]
-                node.undo = self._chance(0.6)
+                if node.kind == "child":
+                    node.adopt = dice.choice([None, None, None, True, False])
                 if node.kind == "child" and not in_contest and self._chance(0.1):
                     node.members += self._tail("commit")
             case "gather":
-                node.members = [self._any(depth + 1, in_contest) for _ in range(2)]
+                size, node.limit = dice.choice([(2, None), (2, None), (2, 1), (3, 1), (3, 2)])
+                node.members = [self._any(depth + 1, in_contest) for _ in range(size)]
             case "race" | "quorum":
                 node.members = self._contenders(2 if kind == "race" else 3, depth + 1)
             case "loop":
@@ -189,7 +224,11 @@ class _Drawer:
                 self._task(node)
             case "hold":
                 node.order = dice.choice(["", "", "", "wait_for_clean"])
-                node.order = "independent" if not self._old and self._chance(0.25) else node.order
+                node.order = "independent" if self._chance(0.25) else node.order
+            case "bulky-hold":
+                node.ballast = dice.choice([0, _BALLAST])
+            case "late-hold":
+                node.seconds = THREAD_TIMEOUT + dice.choice([2, 6, 9, 16])
             case "thread":
                 node.seconds = dice.choice([0.2, 0.2, 0.2, THREAD_TIMEOUT + 5])
             case "turn" | "activity" | "local-activity" | "workflow":
@@ -217,12 +256,12 @@ class _Drawer:
         return turn
 
     def _task(self, task: Node) -> None:
-        task.agent = _pick(self._dice, _OLD_AGENTS if self._old else _AGENTS)
+        task.agent = _pick(self._dice, _AGENTS)
         manners = [
             manner
             for manner in MANNERS[task.agent]
             if (self._endless or not manner.startswith("endless"))
-            and not (self._old and manner in BEYOND_0_1)
+            and not (self._old and manner == "bulky")
         ]
         task.manner = self._dice.choice(manners) if self._chance(0.6) else manners[0]
         task.undo = self._chance(0.6)

@@ -20,8 +20,9 @@ IN_CI = ("no-undo", "no-cancel")
 async def test_a_fleet_with_this_bug_is_caught(tmp_path, bug):
     findings = Findings()
     await conduct(Piece(seed=1, runs=8, faults=0, workers=1, bug=bug), tmp_path, findings)
-    false_cleans = [each for each in findings.violations if "clean, but" in each]
-    assert any(BUGS[bug].complaint in each for each in false_cleans), findings.violations
+    kind = "clean, but" if BUGS[bug].is_false_clean else ""
+    found = [each for each in findings.violations if kind in each]
+    assert any(BUGS[bug].complaint in each for each in found), findings.violations
 
 
 @pytest.mark.parametrize(

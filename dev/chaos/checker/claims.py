@@ -1,8 +1,9 @@
 """What an Outcome says of the run and of each step and task must be true, clean or not."""
 
+import math
 from collections.abc import Iterator
 
-from dev.chaos.checker.evidence import Deeds, Json, Reading, Run, by_name, is_open
+from dev.chaos.checker.evidence import Deeds, Json, Reading, Run, by_name, is_open, ref_in
 
 _MAY_BEGIN_AGAIN = ("resends", "forks")
 
@@ -12,9 +13,25 @@ def each_began_once(run: Run) -> Iterator[str]:
         once_only = done.is_task and done.node["agent"] not in _MAY_BEGIN_AGAIN
         if once_only and len(done.work) > 1 + run.resets:
             yield f"{name} was started {len(done.work)} times"
-        keys = len(done.holds | done.voids | done.letters)
+        keys = len({key.partition("@")[2] for key in done.holds | done.voids | done.letters})
         if keys > 1 + run.resets * (done.node["kind"] != "letter"):
             yield f"{name} reached the bank under {keys} keys"
+
+
+def each_undo_got_what_was_done(run: Run) -> Iterator[str]:
+    """After a reset, an undo may be for a start that reached nobody, beside one that did."""
+    for name, done in run.deeds.items():
+        real = {work.ref for work in done.work} if done.is_task else set(map(ref_in, done.holds))
+        given = set(map(ref_in, done.letters if done.is_task else done.voids))
+        if real and not run.resets and (wrong := given - real):
+            yield f"the undo of {name} was given the ref {min(wrong)}, where it had {min(real)}"
+
+
+def no_undo_follows_a_newer_run(run: Run) -> Iterator[str]:
+    began, forced = min(run.newer.holds.values(), default=math.inf), run.forced_at or math.inf
+    for name, done in run.deeds.items():
+        if not run.is_old and any(began < arrived < forced for arrived in done.undos_arrived):
+            yield f"{name} was undone after a newer run had begun"
 
 
 def its_end_is_true(run: Run) -> Iterator[str]:
@@ -41,12 +58,20 @@ def each_item_is_true(run: Run, reading: Reading) -> Iterator[str]:
             yield f"{name} is called kept, but never happened"
         if "irreversible" in effects and not done.letters:
             yield f"{name} is called irreversible, but never happened"
-        has_effect = done.happened and (done.is_task or not done.work)
+        if "attempted" in effects and (done.node["read_only"] or _has_undo(done.node)):
+            yield f"{name} is called attempted, though it is read-only or has an undo"
+        # Of a step with no undo that did not complete, 0.2.0 said `none`.
+        is_excused = done.node["read_only"] or (run.is_old and done.work and not done.is_task)
+        has_effect = done.happened and not is_excused
         is_final = not any(is_open(reading.outcome, path) for path, _ in declared[name])
         if has_effect and set(effects) == {"none"} and is_final and not run.resets:
             yield f"{name} is said to have had no effect, but had one"
         for path, child in declared[name] if done.is_task else ():
             yield from _task_is_true(run, done, child, output.get(path, ""), reading.time)
+
+
+def _has_undo(node: Json) -> bool:
+    return bool(node["kind"].endswith("hold") or node["kind"] in ("tool", "task"))
 
 
 def _task_is_true(run: Run, done: Deeds, child: Json, text: str, time: float) -> Iterator[str]:

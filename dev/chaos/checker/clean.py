@@ -15,7 +15,8 @@ _RAW = ("activity", "local-activity", "workflow")
 def loose_in_fact(run: Run, outcome: Json, time: float) -> Iterator[str]:
     """Work that went on after `time`, and effects that stood then or came later, unwanted."""
     wanted = set(outcome["result"] or ()) if outcome["state"] == "completed" else set()
-    allowed = wanted | _of_children_left_alone(run)
+    allowed = wanted | _meant_to_stand(run, run.plan)
+    wanted |= set() if run.resets else _meant_to_stand(run, run.plan, in_contests=False)
     for name, done in run.deeds.items():
         if _works_on(run, done, outcome, time):
             yield f"{name} was still working"
@@ -34,15 +35,19 @@ def loose_in_fact(run: Run, outcome: Json, time: float) -> Iterator[str]:
         yield "its letter was sent without approval"
 
 
-def _of_children_left_alone(run: Run) -> set[str]:
-    """A child delegation that completed keeps its effects, if it committed or was not adopted."""
-    return {
-        kept
-        for name, result in run.returned.items()
-        if not (child := run.deeds[name].node)["undo"]
-        or any(member["kind"] == "commit" for member in child["members"])
-        for kept in result
-    }
+def _meant_to_stand(run: Run, scope: Json, in_contests: bool = True) -> set[str]:
+    """What completed child delegations keep, whatever becomes of their parents."""
+    kept = set(run.returned.get(name_of(scope), ()) if _stands_alone(run, scope) else ())
+    for member in scope["members"] if in_contests or scope["kind"] not in _CONTESTS else ():
+        kept |= _meant_to_stand(run, member, in_contests)
+    return kept
+
+
+def _stands_alone(run: Run, child: Json) -> bool:
+    """It committed, or its plan says `adopt=False`, which for 0.2.0 was the default."""
+    has_old_default = child["adopt"] is None and name_of(child) in run.started_by_release
+    commits = any(member["kind"] == "commit" for member in child["members"])
+    return child["adopt"] is False or has_old_default or commits
 
 
 def _keeps_any(run: Run, member: Json, time: float) -> bool:

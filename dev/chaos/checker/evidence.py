@@ -1,12 +1,15 @@
 """The evidence, sorted by run and by the name of each node of its plan."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
+
+NEWER = "newer"
+"""The name of the one step of a run that supersedes another."""
 
 
 class Work(NamedTuple):
@@ -16,6 +19,7 @@ class Work(NamedTuple):
     completed: bool
     text: str
     read_back: bool
+    ref: str = ""
 
 
 class Reading(NamedTuple):
@@ -25,7 +29,10 @@ class Reading(NamedTuple):
 
 @dataclass
 class Deeds:
-    """All that the other sides did for one node. The bank's entries are times, by key."""
+    """All that the other sides did for one node.
+
+    The bank's entries are times, by key. A key is `LABEL~REF@STEP_KEY`, or has no `~REF`.
+    """
 
     node: Json
     work: list[Work] = field(default_factory=list)
@@ -33,6 +40,7 @@ class Deeds:
     voids: dict[str, float] = field(default_factory=dict)
     letters: dict[str, float] = field(default_factory=dict)
     """An irreversible step sends one, and so does the undo of a task."""
+    undos_arrived: list[float] = field(default_factory=list)
 
     @property
     def is_task(self) -> bool:
@@ -50,8 +58,9 @@ class Deeds:
         if not self.is_task:
             return sum(self.voids.get(key, math.inf) >= time for key in self.holds)
         # The agent that takes an answer as a new task has one effect for all of them.
-        tasks = len(self.work[:1] if self.node["agent"] == "forks" else self.work)
-        return max(tasks - self.undone(time), 0) if self.node["undo"] else 0
+        tasks = self.work[:1] if self.node["agent"] == "forks" else self.work
+        undone = Counter(ref_in(key) for key, at in self.letters.items() if at < time)
+        return (Counter(task.ref for task in tasks) - undone).total() if self.node["undo"] else 0
 
 
 @dataclass
@@ -59,16 +68,24 @@ class Run:
     name: str
     plan: Json
     ending: str
+    is_old: bool
+    """It began under 0.2.0."""
     resets: int
     approved: bool
     accepted: bool
     """The caller was told that its cancel was in time."""
     returned: dict[str, list[str]]
     """What each child delegation returned, if Temporal has it as completed."""
+    started_by_release: list[str]
+    """Those of them that a worker of 0.2.0 started."""
+    forced_at: float | None
+    """When an operator forced the undos of a superseded run."""
     readings: list[Reading]
     forgotten: set[str]
     logs_end: float
     deeds: dict[str, Deeds] = field(default_factory=dict)
+    newer: Deeds = field(default_factory=lambda: Deeds({"kind": "hold"}))
+    """What the run that superseded it did."""
 
 
 def runs_in(evidence: Json) -> list[Run]:
@@ -79,12 +96,28 @@ def runs_in(evidence: Json) -> list[Run]:
         runs.append(run := Run(**record | shared | {"readings": readings}))
         for node in filter(name_of, nodes(run.plan)):
             deeds[node["label"]] = run.deeds[name_of(node)] = Deeds(node)
+        deeds[f"{run.name}:{NEWER}"] = run.newer
     for work in evidence["work"]:
-        deeds[work["label"]].work.append(Work(*(work[name] for name in Work._fields)))
-    for time, kind, key in evidence["bank"]:
-        done = deeds[key.partition("@")[0]]
-        {"hold": done.holds, "void": done.voids, "letter": done.letters}.get(kind, {})[key] = time
+        fields = {name: work[name] for name in Work._fields if name in work}
+        deeds[_label_in(work["label"])].work.append(Work(**fields, ref=ref_in(work["label"])))
+    for arrived, time, kind, key in evidence["bank"]:
+        done = deeds[_label_in(key)]
+        if kind == "post":
+            done.voids.pop(key, None)  # Only a later retraction undoes it.
+        books = {"hold": done.holds, "post": done.holds, "letter": done.letters}
+        books |= {"void": done.voids, "retract": done.voids}
+        books.get(kind, {}).setdefault(key, time)
+        if kind in ("void", "retract") or (kind == "letter" and done.is_task):
+            done.undos_arrived.append(arrived)
     return runs
+
+
+def _label_in(key: str) -> str:
+    return key.partition("@")[0].partition("~")[0]
+
+
+def ref_in(key: str) -> str:
+    return key.partition("@")[0].partition("~")[2]
 
 
 def name_of(node: Json) -> str:

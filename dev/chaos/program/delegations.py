@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import uuid
 from collections.abc import Awaitable
 from datetime import timedelta
 from typing import Any
@@ -12,7 +13,19 @@ from temporalio.exceptions import ActivityError, ChildWorkflowError, is_cancelle
 
 from countermand import Saga, Work, WorkFailed, delegation
 from dev.chaos.program.node import Node
-from dev.chaos.program.steps import ATTEMPT, command, hold, recall, thread, turn, void, work, write
+from dev.chaos.program.steps import (
+    ATTEMPT,
+    command,
+    hold,
+    post,
+    recall,
+    retract,
+    thread,
+    turn,
+    void,
+    work,
+    write,
+)
 
 GRACE = 5
 THREAD_TIMEOUT = 1
@@ -102,24 +115,36 @@ def _gave(member: Node, result: Any) -> bool:
     return member.kind == "task" and getattr(result, "name", None) == member.name
 
 
+def _argument(node: Node) -> Node:
+    ref = uuid.uuid4().hex[:8] if node.varies else ""
+    return node.model_copy(update={"ref": ref, "padding": " " * node.ballast})
+
+
 def _work(saga: Saga, node: Node) -> Work[Any]:
-    name = node.name
-    order: dict[str, Any] = {node.order: True} if node.order else {}
+    name, node = node.name, _argument(node)
+    tries = 1 if node.kind == "balky-hold" else 5
+    undoing: dict[str, Any] = {"undo_timeout": ATTEMPT, "undo_attempts": tries}
+    # The release before this one runs plans too, so an option is named only where a plan has it.
+    options: dict[str, Any] = {node.order: True} if node.order else {}
+    options |= node.model_dump(include={"adopt", "read_only"}, exclude_defaults=True)
     match node.kind:
-        case "hold" | "bulky-hold" | "declined-hold":
+        case "hold" | "bulky-hold" | "declined-hold" | "balky-hold":
             return saga.step(
-                hold, node, name=name, undo=void, timeout=ATTEMPT, undo_timeout=ATTEMPT, **order
+                hold, node, name=name, undo=void, timeout=ATTEMPT, **undoing, **options
             )
+        case "late-hold":
+            return saga.step(post, node, name=name, undo=retract, timeout=THREAD_TIMEOUT, **undoing)
         case "letter":
             return saga.step(write, node, name=name, irreversible=True, timeout=ATTEMPT)
         case "turn":
-            return saga.step(turn, node, name=name, on_cancel="interrupt", timeout=2 * ATTEMPT)
+            options |= {"on_cancel": "interrupt", "timeout": 2 * ATTEMPT}
+            return saga.step(turn, node, name=name, **options)
         case "thread":
             return saga.step(thread, node, name=name, timeout=THREAD_TIMEOUT, retry_policy=_ONCE)
         case "command":
             return saga.step(command, node, name=name, timeout=ATTEMPT)
         case "task":
-            text = f"{node.label} {node.manner}"
+            text = f"{node.mark} {node.manner}"
             message: Any = {"tool": "work", "arguments": {"order": text}}
             return saga.delegate(
                 node.agent,
@@ -130,13 +155,13 @@ def _work(saga: Saga, node: Node) -> Work[Any]:
                 on_cancel=node.on_cancel,
             )
         case "child":
-            return saga.delegate(planned, node, name=name, adopt=node.undo)
+            return saga.delegate(planned, node, name=name, **options)
         case "branch":
             return saga.branch(_in_turn, node, name=name)
         case "loop":
             return saga.branch(_loop, node, name=name)
         case "gather":
-            return saga.gather(*(_work(saga, member) for member in node.members))
+            return saga.gather(*(_work(saga, member) for member in node.members), limit=node.limit)
         case "race":
             return saga.race(*(_work(saga, member) for member in node.members))
         case "quorum":
@@ -160,6 +185,7 @@ async def _raw(saga: Saga, node: Node) -> Kept:
     call: Awaitable[Any]
     match node.kind:
         case "tool":
+            node = _argument(node)
             with saga.as_step(node.name, undo=void, input=node, undo_timeout=ATTEMPT):
                 await workflow.execute_activity(hold, node, **options)
             return [node.name]

@@ -10,6 +10,8 @@ Kind = Literal[
     "hold",
     "bulky-hold",
     "declined-hold",
+    "balky-hold",
+    "late-hold",
     "tool",
     "letter",
     # Steps with no undo, which work for a time.
@@ -47,7 +49,16 @@ class Node(BaseModel):
     seconds: float = 0
     """How long a step or one of Temporal's own calls works."""
     undo: bool = True
-    """For a child, whether it is adopted."""
+    adopt: bool | None = None
+    """What a child is given, if anything. With False, its effects are meant to stand."""
+    limit: int | None = None
+    read_only: bool = False
+    varies: bool = False
+    """The program gives it a random `ref`, so its argument is another on each replay."""
+    ref: str = ""
+    ballast: int = 0
+    """How many characters are added to a step's argument, to bring it to the store."""
+    padding: str = ""
     on_cancel: Literal["cancel", "finish", "detach"] = "cancel"
     order: Literal["", "wait_for_clean", "independent"] = ""
     awaited: bool = True
@@ -58,6 +69,11 @@ class Node(BaseModel):
     @property
     def name(self) -> str:
         return self.label.partition(":")[2]
+
+    @property
+    def mark(self) -> str:
+        """What the other side is told: the label, and the ref if it has one."""
+        return f"{self.label}~{self.ref}" if self.ref else self.label
 
     def walk(self) -> Iterator["Node"]:
         yield self

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
+import httpx
 from temporalio import activity
 
-import countermand  # By module, as 0.1.0 imports this file too, and lacks some of the names.
+import countermand
 from activities.trip import put
 from countermand import NoEffect, Undo, step_key
 from dev.chaos.program.node import Node
@@ -31,8 +32,12 @@ if os.fork() == 0:
 """
 
 
-async def _put(path: str, label: str, key: str) -> None:
-    reply = await put(path.format(quote(f"{label}@{key}", safe="")), {"amount": "1"})
+def _key(mark: str, step: str) -> str:
+    return quote(f"{mark}@{step}", safe="")
+
+
+async def _put(path: str, mark: str, step: str) -> None:
+    reply = await put(path.format(_key(mark, step)), {"amount": "1"})
     reply.raise_for_status()
 
 
@@ -40,7 +45,7 @@ async def _put(path: str, label: str, key: str) -> None:
 async def hold(node: Node) -> str:
     if node.kind == "declined-hold" and activity.info().attempt > 1:
         raise NoEffect("the card was declined")
-    await _put("holds/{}", node.label, step_key())
+    await _put("holds/{}", node.mark, step_key())
     if node.kind == "declined-hold":
         raise ConnectionError("the reply was lost")
     return node.label.ljust(200_000 * (node.kind == "bulky-hold"))
@@ -48,7 +53,24 @@ async def hold(node: Node) -> str:
 
 @activity.defn
 async def void(undo: Undo[Node, str]) -> None:
-    await _put("holds/{}/void", undo.input.label, undo.step_key)
+    await _put("holds/{}/void", undo.input.mark, undo.step_key)
+
+
+@activity.defn
+def post(node: Node) -> str:
+    """Its first attempt blocks past its time-out and then writes, where no tombstone stops it."""
+    url = f"{os.environ['BANK_URL']}/posts/{_key(node.mark, step_key())}"
+    try:
+        if activity.info().attempt == 1:
+            thread(node)
+    finally:
+        httpx.put(url, trust_env=False, verify=False).raise_for_status()
+    return node.label
+
+
+@activity.defn
+async def retract(undo: Undo[Node, str]) -> None:
+    await _put("posts/{}/retract", undo.input.mark, undo.step_key)
 
 
 @activity.defn

@@ -39,8 +39,6 @@ BEHAVIOURS = {
     "replies-424": replace(_BRISK, pace=0.7, reply="http-424"),
     "drops-reply-lists-late": replace(_BRISK, pace=3, reply="dropped", listed_after=5),
 }
-BEYOND_0_1 = ("bulky", "replies-424", "drops-reply-lists-late")
-"""Version 0.1.0 could be wrong about these."""
 
 MANNERS: dict[str, list[str]] = {
     **{name: list(BEHAVIOURS) for name in SIMULATED},

@@ -85,7 +85,8 @@ class World:
         return self._reached[run]
 
     def _manner(self, message: str) -> Behaviour:
-        label, name = message.split()
+        mark, name = message.split()
+        label = mark.partition("~")[0]
         behaviour, is_repeat = BEHAVIOURS[name], label in self._seen
         self._seen.add(label)
         self._reached[label.partition(":")[0]] += 1
@@ -139,7 +140,7 @@ class World:
         return {
             "work": [asdict(work) for work in (*tasks.values(), *self._work)],
             "bank": [
-                (at, *entry) for at, entry in zip(self.bank.times, self.bank.log, strict=True)
+                (*at, *entry) for at, entry in zip(self.bank.times, self.bank.log, strict=True)
             ],
             "forgotten": self.forgotten,
         }
