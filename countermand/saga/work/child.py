@@ -58,7 +58,8 @@ class ChildWork(Work[T]):
             return 0
         if entry.on_cancel != "detach":
             run.adopts = patches.is_on(names.ADOPT_PATCH)
-            if self._is_by_default and not run.adopts:
+            # In a replay the journal has said, for a framework's tool was adopted before, too.
+            if self._is_by_default and not (run.adopts or workflow.unsafe.is_replaying()):
                 self._ledger.change(entry, adopt=False)
         stoppable = entry.on_cancel == "cancel"
         contender = run.is_contender(entry)
