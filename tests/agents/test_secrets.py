@@ -77,6 +77,7 @@ async def test_a_secret_in_an_acp_agents_env_is_masked(acp, name, value, secret)
 
 async def test_settings_stay_in_a_reply_and_a_doubtful_one_is_masked_in_errors(acp, monkeypatch):
     passed = {"STAGE": "development", "AWS_REGION": "us-east-1", "TOOLS": "/opt/tools/bin"}
+    passed |= {"NO_PROXY": "localhost,127.0.0.1", "API_BASE": "https://api.example.com/v1"}
     for name, value in passed.items():
         monkeypatch.setenv(name, value)
     env = {"DEBUG": "1", "MODE": "production", "USE_AUTH": "true", "MAX_TOKENS": "4096"}

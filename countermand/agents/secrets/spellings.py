@@ -66,17 +66,25 @@ class Secret:
             self._spellings |= {escaped, escaped.replace("/", "\\/"), json.dumps(escaped)[1:-1]}
         letters = Text(value).letters
         self._letters = letters if is_distinctive(letters) and not self.is_a_word else ""
+        self._shortest = len(self._letters or value)
         self._reach = 8 * len(value) + 64
 
-    def spans(self, text: Text) -> Iterator[Span]:
-        for spelling in self._spellings:
-            for start, end in _occurrences(spelling, text.raw):
-                if self._may_begin(text.raw, start) and not (
-                    self.is_a_word and text.raw[end : end + 1].isalnum()
-                ):
-                    yield start, end
-        if self._letters:
-            yield from text.spans_of(self._letters)
+    def spans(self, text: Text) -> list[Span]:
+        raw = text.raw
+        if len(raw) < self._shortest:
+            return []
+        found = [
+            (start, end)
+            for spelling in self._spellings
+            for start, end in _occurrences(spelling, raw)
+            if self._may_begin(raw, start) and not (self.is_a_word and raw[end : end + 1].isalnum())
+        ]
+        if not self._letters:
+            return found
+        # To place letters in a long text is slow, and seldom needed.
+        placed = sum(self._letters in Text(raw[max(a - CONTEXT, 0) : b]).letters for a, b in found)
+        has_others = text.letters.count(self._letters) != placed
+        return [*found, *text.spans_of(self._letters)] if has_others else found
 
     def pieces(self, text: Text) -> Iterator[Span]:
         """Where there is enough of it to know it by."""

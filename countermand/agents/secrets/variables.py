@@ -12,7 +12,8 @@ _HAS_SECRET = re.compile(rf"(^|_){_SECRET}(_|$)|_HEADERS$")
 # Git refuses to run without the first. The others are long, and public.
 _SETTING = re.compile(
     r"^GIT_CONFIG_KEY_\d+$|(^|_)(SHA|COMMIT|REVISION|VERSION|MODEL|REGION|HOST|HOSTNAME|ADDRESS"
-    r"|NAME|USER|PROJECT|DATE|LANG|TERM|TZ|COLORS)$|^LC_|(?<!KEY)(?<!SECRET)(?<!SESSION)_ID$"
+    r"|NAME|USER|PROJECT|PROXY|DATE|LANG|TERM|TZ|COLORS)$|^LC_"
+    r"|(?<!KEY)(?<!SECRET)(?<!SESSION)_ID$"
 )
 _SWITCH = re.compile(r"|[01]|true|false|yes|no|on|off|none|null", re.IGNORECASE)
 _PLAIN = re.compile(r"[A-Za-z]{0,11}|[\d.]{0,11}")
@@ -20,6 +21,7 @@ _PLAIN = re.compile(r"[A-Za-z]{0,11}|[\d.]{0,11}")
 _PATH = re.compile(r"(?!(?=.*[A-Za-z0-9+]{14})[A-Za-z0-9+/]+=*$)(~|\.{0,2})/.*")
 _MIXED_RUN = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{12}")
 _LETTER_BY_DIGIT = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])")
+_PLAIN_URL = re.compile(r"\w+://[^?#@\s]*")
 _LOGIN = re.compile(r"://([^\s/:@]*:([^\s/]+))@")
 _SCHEME = re.compile(r"^(Bearer|Basic|Token|ApiKey) +", re.IGNORECASE)
 
@@ -39,7 +41,8 @@ def secrets_in(name: str, value: str) -> list[str]:
 
 def may_be_secret(name: str, value: str) -> bool:
     """Whether neither its name nor its value shows it to be a setting."""
-    return not (is_plain(value) or _PATH.fullmatch(value) or _SETTING.search(_upper(name)))
+    is_a_place = _PATH.fullmatch(value) or _PLAIN_URL.fullmatch(value)
+    return not (is_plain(value) or is_a_place or _SETTING.search(_upper(name)))
 
 
 def gives_access(name: str, value: str) -> bool:
