@@ -1,27 +1,51 @@
 """What the frameworks share about tools: their effects, and children that are offered as tools."""
 
 import contextlib
-import json
+import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError, create_model
 from pydantic_core import to_json, to_jsonable_python
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError
 
 from countermand import ChildFailed, Delegation, Effect, Saga, UsageError, current_saga
 
+T = TypeVar("T")
+ByTool = Mapping[str, Effect | Literal["read_only", "irreversible"]]
+
+ATTEMPTS = 3
+_REST = "*"
+_WORDS = {"read_only": Effect(read_only=True), "irreversible": Effect(irreversible=True)}
+_AFTER_UNDO_PATCH = "countermand.tool-after-undo"
+
+logger = logging.getLogger(__name__)
+
 
 class Effects:
-    def __init__(self, by_tool: Mapping[str, Effect] | None) -> None:
-        self._by_tool = dict(by_tool or {})
+    """A tool's effect is the one under its name, else its function's, else the one under "*"."""
+
+    def __init__(self, by_tool: ByTool | None) -> None:
+        self._by_tool = {name: _checked(name, given) for name, given in (by_tool or {}).items()}
+        self._rest = self._by_tool.pop(_REST, Effect())
 
     def __contains__(self, tool: str) -> bool:
         return tool in self._by_tool
 
     def __getitem__(self, tool: str) -> Effect:
-        return self._by_tool.get(tool, Effect())
+        return self.of(tool)
+
+    def of(self, tool: str, function: object = None) -> Effect:
+        named, own = self._by_tool.get(tool), Effect.of(function)
+        if named is None or own is None:
+            return named or own or self._rest
+        if not named.is_declared:  # It only adds options.
+            own = replace(own, **{k: v for k, v in vars(named).items() if v != vars(Effect())[k]})
+        return replace(named if named.is_declared else own, approve=named.approve or own.approve)
 
     def check(self, tools: Collection[str]) -> None:
         """With a misspelt name, a tool would run without its undo or its approval."""
@@ -31,14 +55,70 @@ class Effects:
                 f"effects names {min(unknown)!r}, which is no tool (there are: {known})"
             )
 
+    def name_undeclared(self, owner: str, functions: Mapping[str, object]) -> None:
+        """For a worker that starts. `functions` is by the names of the tools that run as steps."""
+        effects = {tool: self.of(tool, function) for tool, function in functions.items()}
+        if names := [t for t, e in effects.items() if not (e.is_declared or e.in_workflow)]:
+            logger.warning(
+                "%s: no effect is declared for %s, so each is tried once, and a run that is "
+                'cancelled after one is not clean; use @effect, or effects={"%s": "read_only"}, '
+                'or "*" for all the rest',
+                *(owner, ", ".join(names), names[0]),
+            )
+
+    async def run(
+        self,
+        tool: str,
+        arguments: Any,
+        matching: str | None,
+        start: Callable[[], Awaitable[T]],
+        result_key: str | None = None,
+        **options: Any,
+    ) -> T:
+        """`call` around `start()`. A call that failed and has been undone is made again."""
+        has_undo, failure = self.of(tool, options.get("function")).undo is not None, None
+        for left in reversed(range(ATTEMPTS)):
+            try:
+                async with self.call(tool, arguments, matching, result_key, **options):
+                    return await start()
+            except UsageError:
+                if failure is None:
+                    raise
+                break  # Its undo has failed.
+            except ActivityError as error:
+                failure, options["approved"] = error, True
+                is_final = isinstance(error.cause, ApplicationError) and error.cause.non_retryable
+                if is_final or not (left and has_undo and workflow.patched(_AFTER_UNDO_PATCH)):
+                    break
+            await workflow.sleep(ATTEMPTS - left)
+        assert failure is not None
+        raise failure
+
     @contextlib.asynccontextmanager
     async def call(
-        self, tool: str, arguments: Any, matching: str | None, result_key: str | None = None
+        self,
+        tool: str,
+        arguments: Any,
+        matching: str | None,
+        result_key: str | None = None,
+        *,
+        function: Callable[..., object] | None = None,
+        failure_in: Callable[[Any], str | None] | None = None,
+        retry_policy: RetryPolicy | None = None,
+        approved: bool = False,
     ) -> AsyncIterator[None]:
-        """Around one call. `matching` is the type of its activity, or None if it has none."""
-        saga, effect = current_saga(), self[tool]
+        """Around one call. `matching` is the type of its activity, or None if it has none.
+
+        Only a read-only tool has more than one attempt: by `retry_policy`, or else by the
+        activity's own. With `approved`, a person has said yes to this call already.
+        """
+        saga, own = current_saga(), Effect.of(function)
+        # In the workflow, an `@effect` function makes a step of itself.
+        effect = self.of(tool, function) if matching else self._by_tool.get(tool, own or self._rest)
         arguments = to_jsonable_python(arguments, fallback=str)
         step: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if own is not None and (matching is None or (effect.read_only and not own.read_only)):
+            function, approved = None, approved or own.approve  # It keeps its own record.
         if matching is not None:
             step = saga.as_step(
                 tool,
@@ -47,19 +127,36 @@ class Effects:
                 input=arguments,
                 result_key=result_key,
                 irreversible=effect.irreversible,
+                read_only=effect.read_only,
+                undeclared=not effect.is_declared,
+                function=function,
+                failure_in=failure_in,
+                retry_policy=retry_policy if effect.read_only else RetryPolicy(maximum_attempts=1),
                 on_cancel=effect.on_cancel,
                 timeout=effect.timeout,
+                undo_timeout=effect.undo_timeout,
+                undo_attempts=effect.undo_attempts,
             )
-        elif effect.undo is not None or effect.irreversible:
+        elif tool in self and (effect.undo is not None or effect.irreversible):
             raise UsageError(
                 f"{tool} runs in the workflow, so declare the effect on the work that it starts"
             )
         else:
             await saga.checkpoint()
-        if effect.approve:
-            await saga.approve(f"Run {tool} with {json.dumps(arguments, ensure_ascii=False)}?")
+        if effect.approve and not approved:
+            await saga.approve(effect.question(tool, arguments))
         with step:
             yield
+
+
+def _checked(tool: str, given: object) -> Effect:
+    effect = _WORDS.get(given) if isinstance(given, str) else given
+    if not isinstance(effect, Effect):
+        raise UsageError(
+            f'the effect of {tool} is an Effect, "read_only" or "irreversible", not {given!r}'
+        )
+    effect.check(tool)
+    return effect
 
 
 @dataclass(frozen=True)
