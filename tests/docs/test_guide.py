@@ -1,12 +1,12 @@
-"""Runs the code in the guide to writing delegations."""
+"""Runs the code in the guides to writing delegations and effects."""
 
 import ast
 import inspect
 import re
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
-from tests.support.fleet import ROOT
+from tests.support.fleet import ROOT, shown
 
 
 async def test_every_block_of_the_guide_runs(fleet, agent, monkeypatch):
@@ -29,3 +29,15 @@ async def test_every_block_of_the_guide_runs(fleet, agent, monkeypatch):
     for block in uses:
         await eval(block, vars(module))
     assert not agent.working
+
+
+async def test_the_agent_on_the_page_of_effects_is_undone(fleet, monkeypatch):
+    block = re.findall(r"```python\n(.*?)```", (ROOT / "docs/effects.md").read_text(), re.DOTALL)[0]
+    monkeypatch.setitem(sys.modules, "hotels", module := ModuleType("hotels"))
+    exec(block, vars(module))
+    module.agent = SimpleNamespace(run=module.book)
+    run = await fleet.start(module.plan, "Lisbon")
+    await shown(run, lambda outcome: outcome.questions)
+    assert list(module.rooms.values()) == ["Lisbon"]
+    await run.cancel()
+    assert (await run.outcome()).clean and list(module.rooms.values()) == [None]
