@@ -1,11 +1,8 @@
 """Labels, bulk cancels and blocks."""
 
 import asyncio
-import time
-from types import SimpleNamespace
 
 import pytest
-from temporalio.client import WorkflowExecutionAsyncIterator
 
 from countermand import ChildFailed, Saga, Unavailable, UsageError, delegation
 from countermand.client import listing_lag
@@ -180,20 +177,6 @@ async def test_a_selector_that_is_empty_or_misspelt_is_refused(fleet, agent, boo
     for arguments in ([], ["--label", "tenant"], ["an-id", "--label", "tenant=acme"]):
         assert (await fleet.cli("cancel", *arguments)).code == 2
     assert len(agent.working) == 1
-
-
-@pytest.fixture
-def late_listing(monkeypatch):
-    """Temporal lists no workflow until `late_listing.seconds` after its start."""
-    fetch, lag = WorkflowExecutionAsyncIterator.fetch_next_page, SimpleNamespace(seconds=0)
-
-    async def fetch_late(self, **options):
-        await fetch(self, **options)
-        known = time.time() - lag.seconds
-        self._current_page = [e for e in self._current_page if e.start_time.timestamp() < known]
-
-    monkeypatch.setattr(WorkflowExecutionAsyncIterator, "fetch_next_page", fetch_late)
-    return lag
 
 
 @pytest.mark.heavy

@@ -150,3 +150,12 @@ async def test_an_unconfirmed_child_that_finishes_later_is_recorded_and_undone(f
     assert (outcome.state, stops(outcome)) == ("canceled", {"far": "finished"})
     whole = "".join(entry.detail for entry in agent.entries("chunk"))
     assert outcome.artifacts[0].text == book.undos["far"].result.text == whole
+
+
+async def test_a_sweep_ends_only_once_the_listing_has_caught_up(fleet, book, late_listing):
+    book.hold("+b")
+    late_listing.seconds = 3
+    run = await fleet.start(three)
+    await book.reached("+b")
+    await (await fleet.handle(run)).terminate()
+    assert await (await fleet.client()).sweep() == [run.id]

@@ -1,5 +1,8 @@
+from unittest.mock import AsyncMock
+
 import pytest
 
+from countermand.client import namespace
 from countermand.testing import Behaviour
 from tests.gateway.harness import message, ours, result, state
 
@@ -89,3 +92,17 @@ async def test_tasks_send_answers_a_delegation_that_takes_no_input(site, first):
     for text in ("hi", "red", "yes"):
         task = await interview.rpc("tasks/send", **first(text))
     assert result(task) == {"value": ["red", "yes"]}
+
+
+@pytest.mark.parametrize("has_labels", [True, False])
+async def test_a_context_lists_tasks_whose_ids_were_chosen(site, first, has_labels, monkeypatch):
+    interview = await site.agent("interview")
+    if not has_labels:
+        monkeypatch.setattr(namespace, "has_labels", AsyncMock(return_value=False))
+    chosen = await interview.rpc("tasks/send", **first("hi"))
+    await interview.rpc("tasks/send", **first("hi", id=f"{chosen['id']}-2", sessionId="other"))
+    derived = await interview.send("hi", contextId="session")
+    await interview.lists(3)
+    page = await interview.rpc("ListTasks", contextId="session")
+    assert {task["id"] for task in page["tasks"]} == {chosen["id"], derived["id"]}
+    assert page["totalSize"] == 2

@@ -49,7 +49,7 @@ async def status(site, key="old", **claims):
 
 async def test_entras_roles_count_beside_its_scopes(site, issuer):
     await site.open(worker=False)
-    daemon = site.caller("echo", token(aud="api", roles=["agents:run"]))
+    daemon = site.caller("echo", token(aud="api", roles=["agents:run"], tid="ours"))
     id = (await daemon.send("1", wait=False))["id"]
     person = site.caller("echo", token(aud="api", scp="User.Read", roles=["agents:read"]))
     assert (await person.rpc("GetTask", id=id))["id"] == id
@@ -95,3 +95,11 @@ async def test_unknown_keys_do_not_flood_the_issuer(site, issuer, monkeypatch):
     for _ in range(2):
         assert set(await asyncio.gather(*(status(site, "new") for _ in range(5)))) == {401}
     assert issuer.asked == 1
+
+
+async def test_a_tenants_token_is_refused_unless_the_config_names_its_issuer(site, issuer):
+    del site.config["jwt"]["issuer"]
+    await site.open(worker=False)
+    assert await status(site) == 200
+    reply = await site.caller("echo", token(aud="api", tid="any tenant")).post(json={})
+    assert (reply.status_code, "gateway.jwt.issuer" in reply.text) == (401, True)

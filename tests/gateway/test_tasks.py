@@ -1,4 +1,5 @@
 import asyncio
+import uuid
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -257,3 +258,15 @@ async def test_a_child_delegations_output_and_questions_are_the_tasks_own(site):
     assert task["artifacts"][0]["parts"] == [{"text": "line\u2028" * 60_000}]
     assert (await tree.refused("GetTask", id=f"{task['id']}/below")).code == -32001
     await tree.lists(1)
+
+
+async def test_a_message_with_a_uuid_can_be_repeated_without_a_context(site):
+    interview = await site.agent("interview")
+    first, answer = ({"messageId": str(uuid.uuid4())} for _ in range(2))
+    task, again = [await interview.send("hi", **first) for _ in range(2)]
+    assert (task["id"], task["contextId"]) == (again["id"], again["contextId"])
+    for _ in range(2):
+        assert said(await interview.send("no", taskId=task["id"], **answer)) == "Sure? (yes / no)"
+    others = [await interview.send("hi", messageId="1") for _ in range(2)]
+    others += [task, await interview.send("hello", **first)]
+    assert len({each["id"] for each in others}) == 4

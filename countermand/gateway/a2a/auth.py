@@ -78,6 +78,9 @@ class Authenticator:
             options={"require": ["exp", "sub"], "verify_aud": False},
         )
         _check_audience(claims, settings.audience)
+        # Entra ID signs the tokens of all its tenants with the same keys.
+        if self._jwks is not None and "tid" in claims and settings.issuer is None:
+            raise HttpError(401, "the bearer token may be any tenant's; set gateway.jwt.issuer")
         return claims
 
 
