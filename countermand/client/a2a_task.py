@@ -31,6 +31,8 @@ class Origin(Record):
     message_id: str | None = None
     digest: str | None = None
     """Of its parts: in `tasks/send` nothing else tells a repeat from an answer."""
+    term: str | None = None
+    """If the caller chose the id, which then says nothing of the context: what to search for."""
     input: list[Any] | None = None
     """The run's arguments if they are small, for they outlast its first history here."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 from temporalio import client as temporal
-from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
+from temporalio.common import SearchAttributePair, WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
@@ -215,9 +215,13 @@ class Client(Connection):
     async def _start(
         self, id: str, name: str, input: Any, options: Options, memo: Mapping[str, Any]
     ) -> None:
-        if options.labels and not self._has_labels:
+        term = memo.get(names.A2A_ORIGIN, {}).get("term")
+        if (options.labels or term) and not self._has_labels:
             self._has_labels = await namespace.has_labels(self.temporal)
         attributes = visibility.at_start(options, with_labels=self._has_labels)
+        if term and self._has_labels:
+            terms = [*attributes.get(visibility.LABELS, ()), term]
+            attributes = attributes.updated(SearchAttributePair(visibility.LABELS, terms))
         await self.temporal.start_workflow(
             name,
             input,

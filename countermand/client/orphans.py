@@ -11,7 +11,7 @@ from countermand.client.queries import quoted
 from countermand.client.rpc import describe, follow_up_id
 from countermand.model import names
 
-# Listing lags behind closing, so each sweep looks this far behind the start of the last.
+# One shard may list its runs later than the rest, so each sweep looks this far before the last.
 _OVERLAP = timedelta(minutes=10)
 
 

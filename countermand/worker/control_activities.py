@@ -15,6 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from countermand.client import (
     child_workflows,
     follow_ups,
+    listing_lag,
     orphans,
     repairs,
     resets,
@@ -184,6 +185,8 @@ class ControlActivities:
         """A passing failure fails the sweep, but only once every other orphan has its follow-up."""
         client, found, failure = activity.client(), [], None
         with heartbeats():
+            # Later sweeps look back only to this one, so it must see all that closed before it.
+            await listing_lag.until_listed(client, activity.info().workflow_id or "")
             async for run in orphans.candidates(client, self._task_queue):
                 execution = Execution(run=run.id, execution=run.run_id)
                 try:

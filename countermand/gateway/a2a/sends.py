@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from countermand.client.rpc import is_gone
 from countermand.gateway.a2a import inputs
 from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.inputs import invalid
-from countermand.gateway.a2a.tasks import Tasks, check_chosen, digest
+from countermand.gateway.a2a.tasks import Tasks, check_chosen, context_term, digest
 from countermand.gateway.a2a.webhooks import Webhooks
 from countermand.model import names
 from countermand.model.errors import TooLate, UsageError, clip
@@ -30,6 +31,7 @@ from countermand.model.outcome import Outcome
 from countermand.worker.webhooks import Target
 
 _LONGEST_ID = 1000
+_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 _KEPT_INPUT_BYTES = 4096
 """An input this small is copied to the memo, of which Temporal's index has room for 64 kB."""
 
@@ -61,8 +63,8 @@ class Sends:
             return await self._answer(run, message, exchange, target)
         if exchange.chosen_id is not None:
             return await self._take_chosen(exchange.chosen_id, message, exchange, target)
-        # Callers with no context are known to reuse message ids, so only those with one repeat.
-        context = message.context_id or str(uuid.uuid4())
+        key = _repeat_key(message, exchange)
+        context = message.context_id or str(uuid.UUID(key[:32], version=4) if key else uuid.uuid4())
         id = self._tasks.new_id(exchange, context, message.message_id)
         value = self._input(message, exchange)
         taken = await self._start(id, context, value, message, exchange)
@@ -109,6 +111,7 @@ class Sends:
             raise used
         origin = Origin(context_id=context, message_id=message.message_id, digest=_digest(message))
         origin.input = [value] if len(json.dumps(value)) <= _KEPT_INPUT_BYTES else None
+        origin.term = None if exchange.chosen_id is None else context_term(context)
         memo: dict[str, Any] = {names.A2A_ORIGIN: origin.plain()}
         if texts := inputs.beside_input(message, value):
             memo[names.A2A_PARTS] = texts
@@ -157,7 +160,7 @@ class Sends:
         if message.context_id not in ("", origin.context_id or run.id):
             raise invalid("message.contextId", "the task belongs to another context")
         value, to = inputs.answer(message, exchange)
-        key = digest(exchange.caller.principal, message.message_id) if message.context_id else None
+        key = _repeat_key(message, exchange)
         if key is None or not await self._was_answered(run.id, key):
             if run.close_time is not None:
                 raise UnsupportedOperationError("the task has ended; leave taskId out to start one")
@@ -190,6 +193,15 @@ class Sends:
                 await self._webhooks.put(run, target)
             except A2AError as error:
                 raise InternalError(f"task {run.id} goes on without the webhook: {error}") from None
+
+
+def _repeat_key(message: Message, exchange: RequestContext) -> str | None:
+    """The same for a repeat. None if there is no telling: some callers reuse ids such as "1"."""
+    if message.context_id:
+        return digest(exchange.caller.principal, message.message_id)
+    if _UUID.fullmatch(message.message_id):
+        return digest(exchange.caller.principal, message.message_id, _digest(message))
+    return None
 
 
 def _digest(message: Message) -> str:

@@ -11,7 +11,7 @@ from a2a.utils.errors import TaskNotFoundError
 from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.client import a2a_task
+from countermand.client import a2a_task, namespace
 from countermand.client.client import Client
 from countermand.client.continued import NOT_CONTINUED
 from countermand.client.rpc import check_id, is_gone
@@ -42,6 +42,11 @@ class Page:
 
 def digest(*values: object) -> str:
     return hashlib.sha256(ascii(values).encode()).hexdigest()
+
+
+def context_term(context: str) -> str:
+    """It goes among a run's labels in the search attribute, and with no `=` is none of them."""
+    return f"context:{digest(context)[:16]}"
 
 
 def not_found(id: str) -> TaskNotFoundError:
@@ -114,12 +119,19 @@ class Tasks:
             if request.page_token and error.status != RPCStatusCode.UNAVAILABLE:
                 raise bad_token from None
             raise
-        ids = [run.id for run in listing.current_page or () if await self.is_visible(exchange, run)]
+
+        async def is_wanted(run: WorkflowExecution) -> bool:
+            if not await self.is_visible(exchange, run):
+                return False
+            origin = await run.memo_value(names.A2A_ORIGIN, {}) if request.context_id else {}
+            return request.context_id in ("", origin.get("context_id"))
+
+        ids = [run.id for run in listing.current_page or () if await is_wanted(run)]
         if exact:
             total = (await temporal.count_workflows(query)).count
         else:
             runs = temporal.list_workflows(query)
-            total = sum([await self.is_visible(exchange, run) async for run in runs])
+            total = sum([await is_wanted(run) async for run in runs])
         # Temporal gives a token with any full page, even the last.
         whole = not token and total <= len(ids)
         more = b"" if whole else listing.next_page_token or b""
@@ -135,8 +147,12 @@ class Tasks:
             NOT_CONTINUED,
         ]
         if request.context_id:
-            prefix = self._prefix(exchange, request.context_id)
-            terms.append(_matching("WorkflowId STARTS_WITH", prefix))
+            derived = _matching(
+                "WorkflowId STARTS_WITH", self._prefix(exchange, request.context_id)
+            )
+            chosen = f"{names.LABELS} = '{context_term(request.context_id)}'"
+            can_ask = derived and searchable and await namespace.has_labels(self._client.temporal)
+            terms.append(f"({derived} OR {chosen})" if can_ask else None)
         if request.status:
             terms.append(_STATUSES[request.status])
         if request.HasField("status_timestamp_after"):
