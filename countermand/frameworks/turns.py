@@ -1,38 +1,96 @@
 """What the frameworks share about a model's turns: their text, their cost, and the conversation."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
 from decimal import Decimal
 from functools import lru_cache
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from genai_prices import Usage, calc_price
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import to_jsonable_python
 from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError
 
-from countermand import Saga, current_step
+from countermand import Saga, UsageError, current_step
+
+TURN_TIMEOUT = timedelta(minutes=10)
+TURN_RETRIES = RetryPolicy(maximum_attempts=4)
 
 _CHARACTERS_A_TOKEN = 4
+_TOKENS_A_FILE = 1000
+"""About what an image costs. It does not go by the file's size."""
+_WORD = re.compile(r"[^\W\u2e80-\ud7ff]{1,16}|[\u2e80-\ud7ff]{1,3}")
+"""A token is hardly ever more than one of these. The second kind is for scripts with no spaces."""
+_FILE = re.compile(r"data:[^,]{0,200};base64,|[\w+/=-]{1000,}\Z", re.ASCII)
+_NOT_READ = re.compile(r"(.*_)?(id|type|kind|role|status|signature|annotations|logprobs)")
+
+
+@dataclass
+class _Size:
+    characters: int = 0
+    words: int = 0
+    files: int = 0
+
+    def add(self, value: object) -> None:
+        """Of JSON. It leaves out keys and ids, which a model is not sent as they stand."""
+        if isinstance(value, dict):
+            self.add([each for key, each in value.items() if not _NOT_READ.fullmatch(key)])
+        elif isinstance(value, list):
+            for each in value:
+                self.add(each)
+        elif isinstance(value, str) and _FILE.match(value):
+            self.files += 1
+        elif value is not None:
+            self.characters += len(str(value))
+            self.words += len(_WORD.findall(str(value)))
+
+    @property
+    def tokens(self) -> int:
+        text = max(-(-self.characters // _CHARACTERS_A_TOKEN), self.words)
+        return text + self.files * _TOKENS_A_FILE
 
 
 class ModelTurn:
-    """One request to a model, in a step. Its cost is an estimate until the model gives its own."""
+    """One request to a model, in a step. Its cost is an estimate until the model gives its own.
+
+    The estimate's low end is a token for each word, at the price of a prompt that is all cached.
+    """
 
     def __init__(self, model: str | None, prompt: object) -> None:
         self.step = current_step()
         self._model = model or ""
-        self._written = 0
-        tokens = len(to_json(prompt, fallback=str, bytes_mode="base64")) // _CHARACTERS_A_TOKEN + 1
-        self.step.spend(_price(self._model, tokens, 0), tokens, estimated=True)
+        self._written, self._open_word = _Size(), ""
+        read = _Size()
+        read.add(to_jsonable_python(prompt, fallback=str, bytes_mode="base64"))
+        self.step.spend(
+            *(_price(self._model, read.tokens, 0), read.tokens),
+            estimated=True,
+            least_usd=_price(self._model, read.words, 0, cached=read.words),
+            least_tokens=read.words,
+        )
 
     def write(self, text: str, artifact: str | None = "reply") -> None:
         """With no `artifact`, as for a tool's arguments, the text is only paid for."""
         if text and artifact:
             self.step.emit(artifact, text)
-        before, self._written = self._written, self._written + len(text)
-        if tokens := _tokens(self._written) - _tokens(before):
-            self.step.spend(_price(self._model, 0, tokens), tokens, estimated=True)
+        before, joined = self._written.tokens, self._open_word + text
+        found = _WORD.findall(joined)
+        words = len(found) - bool(self._open_word)
+        self._open_word = found[-1] if found and joined.endswith(found[-1]) else ""
+        self._written.characters += len(text)
+        self._written.words += words
+        if (tokens := self._written.tokens - before) or words:
+            self.step.spend(
+                *(_price(self._model, 0, tokens), tokens),
+                estimated=True,
+                least_usd=_price(self._model, 0, words),
+                least_tokens=words,
+            )
 
     def finish(self, read: int, written: int, cached: int = 0, usd: Decimal | None = None) -> None:
         """The model's own counts of tokens. Where it gave none, the estimate stands."""
@@ -42,7 +100,7 @@ class ModelTurn:
 
     def fail(self, error: BaseException | None) -> None:
         """A request that was refused cost nothing."""
-        if getattr(error, "status_code", None) and not self._written:
+        if getattr(error, "status_code", None) and not self._written.characters:
             self.step.spend(tokens=0)
 
     def __enter__(self) -> Self:
@@ -52,8 +110,23 @@ class ModelTurn:
         self.fail(error)
 
 
-def _tokens(characters: int) -> int:
-    return -(-characters // _CHARACTERS_A_TOKEN)
+def final_failure(error: BaseException) -> ApplicationError | None:
+    """What to raise in place of a provider's error that another try could only repeat."""
+    status = getattr(error, "status_code", None)
+    is_refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 409, 429)
+    if is_refused or "insufficient_quota" in f"{getattr(error, 'code', '')} {error}":
+        return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
+    return None
+
+
+def refuse_background(*settings: Any) -> None:
+    """Each of `settings` is a mapping that goes into a request, or None."""
+    for each in settings:
+        if isinstance(each, dict) and (each.get("background") or each.get("openai_background")):
+            raise UsageError(
+                "a response in background mode would go on, and be billed, after a cancel; "
+                "take `background` out of the model's settings"
+            )
 
 
 @lru_cache(1024)

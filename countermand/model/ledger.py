@@ -144,10 +144,12 @@ class Ledger:
     def is_unwinding(self, entry: Entry) -> bool:
         return bool(self.unwinding) and self.top(entry).key in self.unwinding
 
-    def spent(self, scope: Entry) -> Spend:
+    def spent(self, scope: Entry, *, least: bool = False) -> Spend:
+        """With `least`, each estimate counts at its low end."""
         total = Spend()
         for entry in self.subtree(scope):
-            for amount in (entry.spend, entry.spend_below, *entry.undo_spend.values()):
+            lows = [each.least or each for each in entry.attempts.values()] if least else []
+            for amount in (*(lows or [entry.spend]), entry.spend_below, *entry.undo_spend.values()):
                 if amount is not None:
                     total += amount
         return total

@@ -292,7 +292,7 @@ def _cost(ledger: Ledger) -> Cost:
         unreported=[ledger.path(entry) for entry in started if _is_unreported(entry)],
         estimated=[ledger.path(entry) for entry in guessed] or None,
         budget=budget,
-        overshoot=budget and budget.overshoot(spent),
+        overshoot=budget and budget.overshoot(ledger.spent(ledger.root, least=True)),
     )
 
 

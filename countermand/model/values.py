@@ -100,6 +100,8 @@ class AttemptSpend(Spend):
     """The running total of one attempt at a step."""
 
     estimated: bool = False
+    least: Spend | None = None
+    """The low end of an estimate, which is what a budget goes by."""
     final: bool = False
     """The attempt has ended, so it will spend no more."""
 

@@ -46,7 +46,7 @@ class ParentLink:
         if self._busy:
             return
         ledger = self._loop.ledger
-        spent = ledger.spent(ledger.root) if self._link.metered else None
+        spent = ledger.spent(ledger.root, least=True) if self._link.metered else None
         notice = Notice(
             key=self._link.key,
             spend=spent if spent and spent.plain() else None,

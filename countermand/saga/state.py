@@ -223,7 +223,7 @@ class RunState(Loop):
         budget = self.root.budget
         if budget is None or self.root.verdict is not None:
             return
-        if over := budget.overshoot(self.ledger.spent(self.root)):
+        if over := budget.overshoot(self.ledger.spent(self.root, least=True)):
             amounts = (f"{amount} {unit}" for unit, amount in over.plain().items())
             note = f"it went over its budget by {' and '.join(amounts)}"
             self.cancel(Reason(code=BUDGET_EXCEEDED, note=note))

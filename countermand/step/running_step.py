@@ -33,7 +33,7 @@ class RunningStep:
         self._send, self._is_cancelled = send, is_cancelled
         self._lock = threading.Lock()
         self._lengths: dict[str, int] = {}
-        self._known, self._guessed = Spend(), Spend()
+        self._known, self._guessed, self._least = Spend(), Spend(), Spend()
         self._total = AttemptSpend()
 
     @property
@@ -63,16 +63,27 @@ class RunningStep:
         tokens: int | None = None,
         *,
         estimated: bool = False,
+        least_usd: Decimal | float | str | None = None,
+        least_tokens: int | None = None,
     ) -> None:
-        """Count a cost against the budget. An exact one replaces the `estimated` ones so far."""
+        """Count a cost against the budget. An exact one replaces the `estimated` ones so far.
+
+        If an estimate has a low end, in `least_usd` and `least_tokens`, the budget goes by that.
+        """
         amount = spend_of(usd, tokens)
+        least = spend_of(
+            usd if least_usd is None else least_usd,
+            tokens if least_tokens is None else least_tokens,
+        )
         with self._lock:
             if estimated:
-                self._guessed += amount
+                self._guessed, self._least = self._guessed + amount, self._least + least
             else:
-                self._known, self._guessed = self._known + amount, Spend()
+                self._known, self._guessed, self._least = self._known + amount, Spend(), Spend()
             total = self._known + self._guessed
             self._total = AttemptSpend(usd=total.usd, tokens=total.tokens, estimated=estimated)
+            if self._least != self._guessed:
+                self._total = self._total.model_copy(update={"least": self._known + self._least})
             self._report(Report())
 
     def _end(self, succeeded: bool) -> None:
