@@ -22,7 +22,7 @@ class ChatCompletions:
             {"index": n, "id": id, "type": "function", "function": {"name": t, "arguments": a}}
             for n, (id, t, a) in enumerate(turn.numbered_calls(number))
         ]
-        self._reason = "tool_calls" if turn.calls else "stop"
+        self._reason = "length" if turn.cut else "tool_calls" if turn.calls else "stop"
         self._usage = {
             "prompt_tokens": PROMPT_TOKENS,
             "completion_tokens": turn.tokens,
@@ -64,6 +64,8 @@ class Responses:
             | done
             for id, t, a in turn.numbered_calls(number)
         ]
+        self._output += turn.items
+        self._status = "incomplete" if turn.cut else "completed"
         self._count = 0
 
     def _event(self, kind: str, **fields: Any) -> Json:
@@ -89,7 +91,7 @@ class Responses:
             if item["type"] == "function_call":
                 events.append(self._event("output_item.added", output_index=index, item=item))
             events.append(self._event("output_item.done", output_index=index, item=item))
-        return [*events, self._event("completed", response=self.whole())]
+        return [*events, self._event(self._status, response=self.whole())]
 
     def whole(self) -> Json:
         return {
@@ -97,7 +99,8 @@ class Responses:
             "object": "response",
             "created_at": 1_700_000_000,
             "model": self._model,
-            "status": "completed",
+            "status": self._status,
+            "incomplete_details": {"reason": "max_output_tokens"} if self._turn.cut else None,
             "output": self._output,
             "parallel_tool_calls": True,
             "tool_choice": "auto",

@@ -31,6 +31,8 @@ class ScriptedModel:
 
     def __init__(self, turns: Sequence[Turn] = (), *, port: int = 0) -> None:
         self.turns = list(turns) or [Turn("Done.")]
+        self.turns_of: dict[str, Sequence[Turn]] = {}
+        """Other scripts, by the name of the model that a request asks for."""
         self.journal = Log()
         self.working = 0
         """How many answers it is writing."""
@@ -66,8 +68,13 @@ class ScriptedModel:
             return await JSONResponse(error, 404)(scope, receive, send)
         body = await Request(scope, receive).json()
         number = _answers_in(body.get("messages") or body.get("input")) + 1
-        turn, name = self.turns[min(number, len(self.turns)) - 1], f"turn {number}"
+        turns = self.turns_of.get(body.get("model"), self.turns)
+        turn, name = turns[min(number, len(turns)) - 1], f"turn {number}"
         self.journal.add("send", message=name, detail=body)
+        if turn.status != 200:
+            error = {"error": {"message": turn.text, "type": turn.text, "code": turn.text}}
+            soon = {"retry-after-ms": "10"}
+            return await JSONResponse(error, turn.status, soon)(scope, receive, send)
         wire = dialect(turn, number, body.get("model", "scripted"))
         write = _stream if body.get("stream") else _reply
         answering = asyncio.ensure_future(write(wire, self._words(turn, name), send))
@@ -91,7 +98,7 @@ class ScriptedModel:
 
 def _answers_in(items: Any) -> int:
     def is_the_models(item: Json) -> bool:
-        return item.get("role") == "assistant" or item.get("type") == "function_call"
+        return item.get("role") == "assistant" or item.get("type", "").endswith("_call")
 
     return sum(ours for ours, _ in groupby(items, is_the_models)) if isinstance(items, list) else 0
 

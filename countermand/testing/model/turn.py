@@ -19,6 +19,12 @@ class Turn:
     """Seconds before each word."""
     hold: bool = False
     """After its words it waits for the model's `release()`."""
+    cut: bool = False
+    """It ends as one does that has reached the limit on its output."""
+    status: int = 200
+    """With any other, the answer is an error whose code is `text`."""
+    items: Sequence[dict[str, Any]] = ()
+    """More output in the Responses API, as it stands: a `shell_call`, for one."""
 
     @property
     def words(self) -> list[str]:
