@@ -14,7 +14,7 @@ from dev.benchmarks.contenders import BUTTON, KINDS, OURS, TUNED, Arena
 
 PARTS = (
     *("latency", "frameworks", "idle", "slots", "kill", "throughput"),
-    *("scale", "bulk", "actions", "start-up"),
+    *("effects", "scale", "bulk", "actions", "start-up"),
 )
 
 
@@ -43,6 +43,7 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
             "slots": lambda: trials.full_slots(arena, given.rounds),
             "kill": lambda: trials.after_a_kill(arena, 5),
             "throughput": lambda: trials.throughput(arena, 3),
+            "effects": lambda: trials.effect_calls(arena, given.rounds, given.calls),
             "scale": lambda: trials.scale(arena),
             "bulk": lambda: trials.bulk(arena),
             "actions": lambda: trials.actions(arena),
@@ -54,6 +55,7 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=PARTS, help="default: all")
     parser.add_argument("--shape", default="", help="only the shapes with this in their name")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--calls", type=int, default=50, help="in each run of `effects`")
     parser.add_argument("--quick", action="store_true", help="only Countermand and tuned Temporal")
     parser.add_argument("--chart", type=Path, default=Path(".countermand/latency.svg"))
     given = parser.parse_args()

@@ -60,6 +60,10 @@ def others(figures: Figures) -> str:
     if runs := figures.get("throughput"):
         compare("Runs a second; tuned", runs[OURS]["rate"], runs[TUNED]["rate"], 1)
         compare("History events in a run; tuned", runs[OURS]["events"], runs[TUNED]["events"])
+    if calls := figures.get("effects"):
+        for key, what in (("ms", "ms"), ("events", "history events")):
+            label = f"An effect call inside a step, {what}; a plain step"
+            compare(label, calls["effects"][key], calls["steps"][key], 1)
     measures = {"told": "told, ms", "settled": "settled, ms", "mb": "worker's MB"}
     for count in (1000, 10_000) if "scale" in figures else ():
         large, small = figures["scale"][count], figures["scale"][count // 10]

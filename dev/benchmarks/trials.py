@@ -200,6 +200,32 @@ async def throughput(arena: Arena, rounds: int) -> Figures:
     return {n: {"rate": statistics.median(r[1:]), "events": events[n]} for n, r in rates.items()}
 
 
+async def effect_calls(arena: Arena, rounds: int, count: int) -> Figures:
+    """What each further call adds to a run, one after another, by the kind of call."""
+    contender = Ours(OURS, arena)
+    await contender.add_worker("dev.benchmarks.calls")
+
+    async def run(kind: str, calls: int) -> tuple[float, int]:
+        began = time.monotonic()
+        started = await contender.client.start(kind, calls)
+        outcome, ms = await started.outcome(), (time.monotonic() - began) * 1000
+        if outcome.state != "completed" or len(outcome.steps) != calls + (kind == "effects"):
+            raise RuntimeError(f"the run did not end well: {outcome}")
+        return ms, (await arena.temporal.get_workflow_handle(started.id).describe()).history_length
+
+    samples: dict[str, list[Figures]] = {"effects": [], "steps": []}
+    for _ in range(rounds + 1):
+        for kind in _chance.sample(list(samples), 2):
+            one, many = await run(kind, 1), await run(kind, 1 + count)
+            ms, events = ((more - less) / count for less, more in zip(one, many, strict=True))
+            samples[kind].append({"ms": ms, "events": events})
+    await contender.close()
+    return {
+        kind: {key: statistics.median(each[key] for each in all[1:]) for key in ("ms", "events")}
+        for kind, all in samples.items()
+    }
+
+
 async def scale(arena: Arena) -> Figures:
     """One tree of many agents, each size on a new worker. A workflow holds 1,000 at most."""
     figures: Figures = {}

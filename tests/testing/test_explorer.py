@@ -1,14 +1,17 @@
 """The explorer passes a sound delegation, and names the first point of an unsound one."""
 
+import asyncio
+import contextlib
 import subprocess
 import sys
 from collections import Counter
+from datetime import timedelta
 from functools import partial
 
 import pytest
-from temporalio import activity
+from temporalio import activity, workflow
 
-from countermand import Reply, Saga, Undo, UsageError, delegation, step_key
+from countermand import Reply, Saga, Undo, UsageError, delegation, effect, step_key
 from countermand.testing import Behaviour, BrokenPoint, explore
 from tests.support.fleet import ROOT
 
@@ -58,9 +61,9 @@ async def withdraw(undo: Undo[str, Reply]) -> None:
 
 
 @delegation
-async def purchase(saga: Saga, how: dict[str, str | None]) -> None:
+async def purchase(saga: Saga, how: dict) -> None:
     step, undo = globals()[how.get("step", "charge")], globals().get(how.get("undo", "refund"))
-    await saga.step(step, 5, name="pay", undo=undo, undo_attempts=2)
+    await saga.step(step, 5, name="pay", undo=undo, undo_attempts=how.get("attempts", 2))
 
 
 @delegation
@@ -77,6 +80,58 @@ async def errand(saga: Saga) -> str:
 @delegation
 async def final(saga: Saga) -> None:
     await saga.step(charge, 5, name="pay", irreversible=True)
+
+
+@activity.defn
+async def give_back(undo: Undo[dict, str]) -> None:
+    refunds.append(undo.result)
+    charges[undo.step_key] = 0
+
+
+@activity.defn
+async def give_back_by_receipt(undo: Undo[dict, str]) -> None:
+    charges[undo.result or "no receipt"] = 0
+
+
+@effect(undo=give_back)
+async def pay(amount: int) -> str:
+    return await charge(amount)
+
+
+@effect(undo=give_back)
+def pay_at_once(amount: int) -> str:
+    charges[step_key()] = amount
+    return step_key()
+
+
+@effect(undo=give_back_by_receipt)
+async def pay_carelessly(amount: int) -> str:
+    return await charge(amount)
+
+
+@effect(irreversible=True)
+async def pay_for_good(amount: int) -> str:
+    return await charge(amount)
+
+
+@activity.defn
+async def shopper(tool: str) -> None:
+    if tool == "pay_at_once":
+        await asyncio.to_thread(pay_at_once, 5)
+    else:
+        await globals()[tool](5)
+
+
+@delegation
+async def shopping(saga: Saga, tool: str) -> None:
+    await saga.step(shopper, tool, on_cancel="interrupt")
+
+
+@delegation
+async def undeclared(saga: Saga) -> None:
+    with contextlib.suppress(Exception), saga.as_step("tool", undeclared=True):
+        await workflow.execute_activity(charge, 0, start_to_close_timeout=timedelta(minutes=1))
+    await saga.step(charge, 5, name="pay", undo=refund)
 
 
 def all_or_nothing(outcome):
@@ -188,6 +243,65 @@ async def test_an_irreversible_step_that_is_cut_off_is_listed_and_not_checked(pr
     assert found.unclean == [point]
     with pytest.raises(BrokenPoint, match="The check returned False"):
         await probe(final, only="undisturbed", check=lambda _: False)
+
+
+async def test_an_irreversible_step_is_not_tried_again(probe):
+    point = "fail during step pay"
+    found = await probe(final, only=point, check=lambda _: False)
+    assert found.unclean == [point] and found.outcomes[point].state == "failed"
+
+
+async def test_a_tool_that_declares_nothing_is_listed_wherever_it_is_wound_down(probe):
+    point = "cancel after step pay"
+    assert (await probe(undeclared, only=point, check=lambda _: False)).unclean == [point]
+    assert (await probe(undeclared, only="fail during step pay")).unclean == []
+
+
+async def test_an_undo_that_has_used_its_attempts_is_left_to_the_follow_up(probe):
+    point = "fail after step pay + fail during undo pay"
+    with pytest.raises(BrokenPoint, match="The check returned False") as caught:
+        await probe(purchase, {"attempts": 1}, only=point, check=lambda _: False)
+    assert "operator" not in str(caught.value) and len(refunds) == 2
+
+
+async def test_each_point_of_an_effect_inside_a_step_is_a_different_situation(probe):
+    seen = []
+
+    def check(outcome):
+        all_or_nothing(outcome)
+        seen.append((outcome.state, [result is not None for result in refunds]))
+
+    found = await probe(shopping, "pay", check=check)
+    at = dict(zip(found.outcomes, seen, strict=True))
+    assert {point: each for point, each in at.items() if point.endswith("effect pay")} == {
+        "cancel before effect pay": ("canceled", [False]),
+        "fail before effect pay": ("failed", [False]),
+        "cancel during effect pay": ("canceled", [False]),
+        "fail during effect pay": ("completed", [False]),
+        "cancel after effect pay": ("canceled", [True]),
+        "fail after effect pay": ("failed", [False]),
+    }
+    assert at["fail during step shopper"] == ("completed", [True])
+    assert at["fail after step shopper + fail during undo pay"] == ("failed", [True, True])
+    assert at["fail after effect pay + fail during undo pay"] == ("failed", [False, False])
+    assert found.missed == found.unclean == []
+
+
+@pytest.mark.parametrize("moment", ["before", "during", "after"])
+async def test_an_effect_in_a_thread_is_interrupted_too(probe, moment):
+    await probe(shopping, "pay_at_once", only=f"cancel {moment} effect pay_at_once")
+    assert [result is not None for result in refunds] == [moment == "after"]
+
+
+async def test_an_effects_undo_that_needs_its_result_is_caught(probe):
+    with pytest.raises(BrokenPoint, match="5 == 0"):
+        await probe(shopping, "pay_carelessly", only="cancel during effect pay_carelessly")
+
+
+async def test_an_irreversible_effect_that_is_cut_off_is_listed_and_not_checked(probe):
+    point = "fail during effect pay_for_good"
+    assert (await probe(shopping, "pay_for_good", only=point)).unclean == [point]
+    assert sum(charges.values()) == 5
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """One run under the explorer. Work on the worker stops here at each of its moments."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,7 @@ from countermand.model.entry import Entry
 from countermand.model.errors import TooLate, UsageError
 from countermand.model.events import Event
 from countermand.model.ledger import Ledger
+from countermand.model.outcome import Outcome
 from countermand.model.questions import APPROVAL
 from countermand.testing.explorer.points import Point, Site
 
@@ -19,7 +21,7 @@ BY = "explorer"
 
 
 class ExploredRun:
-    def __init__(self, client: Client, id: str, point: Point | None) -> None:
+    def __init__(self, client: Client, id: str, point: Point | None, patience: float) -> None:
         self.run = client.run(id)
         self.point = point
         self.sites: list[Site] = []
@@ -29,7 +31,7 @@ class ExploredRun:
         self.trace: list[str] = []
         self.pending = [each for each in (point and point.cause, point) if each]
         """The points that have yet to be reached."""
-        self._client = client
+        self._client, self._patience = client, patience
         self._paths: dict[str, str] = {}
 
     async def site(self, kind: str, key: str) -> Site | None:
@@ -42,6 +44,18 @@ class ExploredRun:
         if key not in self._paths:
             return None
         self._visit(site := (kind, self._paths[key]))
+        return site
+
+    async def effect_site(self, key: str) -> Site:
+        """A call may act once its signal is in history, which is before its run has named it."""
+        deadline = time.monotonic() + self._patience
+        while (site := await self.site("effect", key)) is None:
+            if time.monotonic() > deadline:  # The search's own time-out needs that loop too.
+                raise UsageError(
+                    "the run has not seen this call; if an async step blocks the event loop while "
+                    "it waits for its agent, make it a plain `def`, or await the agent"
+                )
+            await asyncio.sleep(_GLANCE)
         return site
 
     def _visit(self, site: Site) -> None:
@@ -86,6 +100,33 @@ class ExploredRun:
             if entry.reason is not None or not entry.live:
                 return entry.reason is not None
             await asyncio.sleep(_GLANCE)
+
+    async def mend_undo(self, point: Point) -> Outcome:
+        """An undo that has used its attempts is its follow-up's. One that refused is a person's."""
+        if point.moment == "after":
+            self.trace.append(f">>> an operator retries the undo of {point.path}")
+            return await self.run.retry(point.path, by=BY)
+        self.trace.append(f">>> the follow-up retries the undo of {point.path}")
+        while True:
+            ledger = await self._ledger()
+            entry = ledger.find(point.path)
+            assert entry is not None
+            if not entry.undo_retry and not any(map(ledger.is_unwinding, ledger.entries.values())):
+                return await self.run.show()
+            await asyncio.sleep(5 * _GLANCE)
+
+    async def is_unavoidable(self, path: str, word: str) -> bool:
+        """Whether this is what any delegation is left with, when it is cut off at this point."""
+        struck = [each.path for each in (self.point, self.point and self.point.cause) if each]
+        if word != "unknown":
+            # An undo is held only for another fault, or for what took effect after a commit.
+            return word == "undo-held" and bool(struck)
+        ledger = await self._ledger()
+        if (entry := ledger.find(path)) is None or not struck:
+            return False
+        # To cut a call off is to cut off the step that makes it.
+        within = ledger.subtree(entry)
+        return entry.wound_down or any(ledger.path(each) in struck for each in within)
 
     async def _ledger(self) -> Ledger:
         return (await read_tree(self._client.temporal, self.run.id)).ledger

@@ -1,4 +1,4 @@
-"""A worker whose steps, undos, sends and child delegations act out the faults of a trial.
+"""A worker whose steps, effects, undos, sends and child delegations act out a trial's faults.
 
         before                  during                          after
 cancel  it never acts           it acts, and its result is lost  its result arrives
@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio import activity, workflow
@@ -28,6 +29,8 @@ from countermand.model.calls import Call, Report
 from countermand.model.values import Identity
 from countermand.settings.config import Config
 from countermand.testing.explorer.explored_run import ExploredRun
+from countermand.testing.explorer.points import Site
+from countermand.worker import effect_calls
 from countermand.worker.discovery import Source
 from countermand.worker.plugin import CountermandPlugin
 
@@ -68,19 +71,34 @@ class _Activity(ActivityInboundInterceptor):
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         id, trial = activity.info().activity_id, self._trial()
+        effect_calls.hook.set(partial(_pass_effect, trial))
         key = id.removesuffix(names.undo_id(""))
         # Activities that are no step, ours among them, have Temporal's plain numbers.
         site = None if id.isdigit() else await trial.site("step" if key == id else "undo", key)
         if site is None:
             return await super().execute_activity(input)
-        if fault := await trial.inject("before", site):
-            raise _failure(fault, again=site[0] == "undo")
+        await _before(trial, site)
         result = await super().execute_activity(input)
-        if fault := await trial.inject("during", site):
-            raise _failure(fault, again=fault == "fail")
-        if await trial.inject("after", site) == "fail":
-            raise _failure("fail", again=False)
+        await _after(trial, site)
         return result
+
+
+async def _before(trial: ExploredRun, site: Site) -> None:
+    if fault := await trial.inject("before", site):
+        raise _failure(fault, again=site[0] == "undo")
+
+
+async def _after(trial: ExploredRun, site: Site) -> None:
+    if fault := await trial.inject("during", site):
+        raise _failure(fault, again=fault == "fail")
+    if await trial.inject("after", site) == "fail":
+        raise _failure("fail", again=False)
+
+
+async def _pass_effect(trial: ExploredRun, moment: str, key: str) -> None:
+    """On the caller's event loop, in whatever thread that is."""
+    site = await trial.effect_site(key)
+    await (_before if moment == "before" else _after)(trial, site)
 
 
 def _failure(fault: str, again: bool) -> ApplicationError:

@@ -8,7 +8,7 @@ from countermand.model.outcome import Outcome
 
 FAULTS = ("cancel", "fail")
 MOMENTS = ("before", "during", "after")
-KINDS = ("step", "send", "child", "question", "undo")
+KINDS = ("step", "effect", "send", "child", "question", "undo")
 UNDISTURBED = "undisturbed"
 _JOINT = " + "
 
@@ -55,7 +55,8 @@ class Exploration:
 
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     unclean: list[str] = field(default_factory=list)
-    """An irreversible step was cut off here. The Outcome asks for a person, and is not checked."""
+    """Here irreversible work was cut off, or a tool that declares nothing was wound down. The
+    Outcome asks for a person, and is not checked."""
     missed: list[str] = field(default_factory=list)
     """The run took another way and never came to these, as a race's loser may."""
 

@@ -116,15 +116,14 @@ class _Search:
         name = str(point or UNDISTURBED)
         await _call(self.reset)
         id = f"{self.client.task_queue}-{len(self.found.outcomes) + 1}"
-        trial = self.hooks.trial = ExploredRun(self.client, id, point)
+        trial = self.hooks.trial = ExploredRun(self.client, id, point, self.patience)
         run = await self.client.start(self.delegation, self.input, id=id)
         try:
             async with asyncio.timeout(self.patience):
                 await trial.follow(self.answers)
                 outcome = await run.outcome()
                 if point and (point.path, "undo-failed") in faults(outcome) and _broke_undo(point):
-                    trial.trace.append(f">>> an operator retries the undo of {point.path}")
-                    outcome = await run.retry(point.path, by=BY)
+                    outcome = await trial.mend_undo(point)
         except TimeoutError:
             problem = f"It had not settled after {self.patience:g}s."
             raise BrokenPoint(name, problem, trial.trace, await run.show()) from None
@@ -143,7 +142,7 @@ class _Search:
             raise broken(f"It must complete when it is left alone, but it {outcome.state}: {why}")
         if not outcome.clean:
             left = faults(outcome)
-            if not left or not all(_is_unavoidable(trial.point, *each) for each in left):
+            if not left or not all([await trial.is_unavoidable(*each) for each in left]):
                 said = ", ".join(f"{path} is {word}" for path, word in left)
                 raise broken(f"The Outcome is not clean: {said}.")
             self.found.unclean.append(name)
@@ -175,12 +174,3 @@ def _as_a_cause(trial: ExploredRun) -> tuple[bool, bool, bool]:
 
 def _broke_undo(point: Point) -> bool:
     return (point.fault, point.kind) == ("fail", "undo")
-
-
-def _is_unavoidable(point: Point | None, path: str, word: str) -> bool:
-    """Whether this is what any delegation is left with, when it is cut off at such a point."""
-    struck = [each.path for each in (point, point and point.cause) if each]
-    if word == "unknown":
-        return path in struck
-    # An undo is held only for another fault, or for what took effect after a commit.
-    return word == "undo-held" and bool(struck)

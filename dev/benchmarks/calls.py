@@ -1,0 +1,38 @@
+"""The same calls, each with an undo: as `@effect` functions inside one step, and as steps."""
+
+from typing import Any
+
+from temporalio import activity
+
+from countermand import Saga, Undo, delegation, effect
+
+
+@activity.defn
+async def unbook(undo: Undo[Any, int]) -> None: ...
+
+
+@activity.defn
+async def book_as_a_step(room: int) -> int:
+    return room
+
+
+@effect(undo=unbook)
+async def book(room: int) -> int:
+    return room
+
+
+@activity.defn
+async def book_many(count: int) -> None:
+    for room in range(count):
+        await book(room)
+
+
+@delegation
+async def effects(saga: Saga, count: int) -> None:
+    await saga.step(book_many, count, timeout="10m")
+
+
+@delegation
+async def steps(saga: Saga, count: int) -> None:
+    for room in range(count):
+        await saga.step(book_as_a_step, room, undo=unbook)
