@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import httpx
 
@@ -17,6 +18,7 @@ from dev.chaos import checker, plans
 from dev.chaos.bugs import BUGS
 from dev.chaos.callers import Caller
 from dev.chaos.checker import leftovers
+from dev.chaos.checker.evidence import runs_in
 from dev.chaos.faults import Faults
 from dev.chaos.fleet import Fleet
 from dev.chaos.world.world import World
@@ -79,15 +81,23 @@ async def conduct(
         callers = [Caller(script, fleet, world, http) for script in piece.scripts()]
         await _storm(piece, fleet, callers, findings, say)
         say("calm: waiting for the follow-ups")
-        await _mend(callers, world, 0 if piece.bug else _MENDING)
-        records = [caller.record for caller in callers]
-        evidence = json.dumps({"runs": records, "time": time.time(), **world.logs()})
+        await _mend(callers, fleet, 0 if piece.bug else _MENDING)
+        evidence = json.dumps(_evidence(callers, fleet))
     (folder / "evidence.json").write_text(evidence)
     violations = checker.violations(json.loads(evidence))
     violations += [exit for process in (*fleet.workers, fleet.gateway) for exit in process.exits]
     findings.violations += [f"seed {piece.seed}, {violation}" for violation in violations]
     findings.endings += checker.endings(json.loads(evidence))
     findings.tally["runs"] += len(callers)
+
+
+def _evidence(callers: Sequence[Caller], fleet: Fleet) -> dict[str, Any]:
+    return {
+        "runs": [caller.record for caller in callers],
+        "time": time.time(),
+        "absences": [absence for worker in fleet.workers for absence in worker.absences],
+        **fleet.world.logs(),
+    }
 
 
 async def _storm(
@@ -126,16 +136,20 @@ async def _storm(
             unsettled.cancel()
 
 
-async def _mend(callers: Sequence[Caller], world: World, seconds: float) -> None:
+async def _mend(callers: Sequence[Caller], fleet: Fleet, seconds: float) -> None:
+    world, room = fleet.world, asyncio.Semaphore(8)
     world.calm()
-    forgotten, room = set(world.forgotten), asyncio.Semaphore(8)
+    while world.has_threads:
+        await asyncio.sleep(0.5)
+    lost = {run.name: run.lost for run in runs_in(_evidence(callers, fleet))}
 
     async def see_through(caller: Caller) -> None:
         readings, look = caller.record["readings"], caller.look_again
         while not readings[-1]["outcome"]["clean"]:
             async with room:
                 await look()
-            if not (ends := list(leftovers.unfinished(readings[-1]["outcome"], forgotten))):
+            ends = list(leftovers.unfinished(readings[-1]["outcome"], lost[caller.record["name"]]))
+            if not ends:
                 return
             # A retry asks lost children again sooner. A failed undo must need none.
             is_waiting = any("unconfirmed" in end for end in ends)

@@ -91,14 +91,16 @@ class Faults:
 
     async def _freeze_worker(self, dice: Random) -> None:
         async with self._busy[worker := dice.choice(self._fleet.workers)]:
-            worker.send(signal.SIGSTOP)
-            # The longest outlasts a watcher's heartbeat, so it wakes to find its work given away.
-            await asyncio.sleep(dice.choice([1, 4, 18]))
-            worker.send(signal.SIGCONT)
+            with worker.silenced():
+                worker.send(signal.SIGSTOP)
+                # The longest outlasts a watcher's heartbeat, so its work is given away.
+                await asyncio.sleep(dice.choice([1, 4, 18]))
+                worker.send(signal.SIGCONT)
 
     async def _partition(self, dice: Random) -> None:
         async with self._busy[relay := dice.choice(self._fleet.relays)]:
-            await relay.partition(dice.choice([1, 4, 18]), lossy=dice.random() < 0.5)
+            with self._fleet.workers[self._fleet.relays.index(relay)].silenced():
+                await relay.partition(dice.choice([1, 4, 18]), lossy=dice.random() < 0.5)
 
     async def _run_with(self, worker: Process, seconds: float, **variables: str) -> None:
         async with self._busy[worker]:
@@ -136,7 +138,9 @@ class Faults:
     # Temporal, the feed and the store
 
     async def _kill_temporal(self, dice: Random) -> None:
-        async with self._busy["Temporal"]:
+        async with self._busy["Temporal"], contextlib.AsyncExitStack() as stack:
+            for worker in self._fleet.workers:
+                stack.enter_context(worker.silenced())
             await self._fleet.kill_temporal()
             await asyncio.sleep(dice.random())
             await self._fleet.start_temporal()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import random
 import shutil
@@ -10,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -53,6 +55,8 @@ class Process:
     arguments: list[str]
     exits: list[str] = field(default_factory=list)
     """Each time that it was found to have ended unasked."""
+    absences: list[tuple[int, float, float]] = field(default_factory=list)
+    """Its id, and from when until when it could not speak to Temporal. A death lasts for ever."""
     _process: asyncio.subprocess.Process | None = None
 
     async def start(self, **variables: str) -> None:
@@ -74,6 +78,14 @@ class Process:
             await asyncio.sleep(1)
         raise countermand.Unavailable(f"{self.arguments[0]} does not start; see {self.log}")
 
+    @contextlib.contextmanager
+    def silenced(self) -> Iterator[None]:
+        """It may be restarted meanwhile."""
+        began, before = time.time(), self._process
+        yield
+        pids = {each.pid for each in (before, self._process) if each is not None}
+        self.absences += [(pid, began, time.time()) for pid in pids]
+
     def send(self, number: signal.Signals) -> None:
         if self._process is not None and self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
@@ -86,6 +98,7 @@ class Process:
         if process.returncode is not None:
             found = f"status {process.returncode} before {time.strftime('%X')}"
             self.exits.append(f"{self.log.stem} exited by itself, with {found}")
+        self.absences.append((process.pid, time.time(), math.inf))
         self.send(how)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(process.wait(), 4 * DRAIN)

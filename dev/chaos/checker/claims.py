@@ -52,7 +52,7 @@ def each_item_is_true(run: Run, reading: Reading) -> Iterator[str]:
     }
     for name, done in run.deeds.items():
         effects = [item.get("effect") for _, item in declared[name]]
-        if effects.count("undone") > done.undone(reading.time):
+        if effects.count("undone") > done.undone(reading.time) and not done.was_unheard:
             yield f"{name} is called undone, but the bank had seen no undo"
         if done.node["kind"].endswith("hold") and effects.count("kept") > len(done.holds):
             yield f"{name} is called kept, but never happened"

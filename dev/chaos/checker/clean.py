@@ -18,6 +18,11 @@ def loose_in_fact(run: Run, outcome: Json, time: float) -> Iterator[str]:
     allowed = wanted | _meant_to_stand(run, run.plan)
     wanted |= set() if run.resets else _meant_to_stand(run, run.plan, in_contests=False)
     for name, done in run.deeds.items():
+        if done.was_unheard and name not in wanted:
+            can_be_mended = not (done.is_lost or run.newer.holds)
+            if can_be_mended and done.standing(run.logs_end) > (name in allowed):
+                yield f"{name} stands, though its worker has come back"
+            continue
         if _works_on(run, done, outcome, time):
             yield f"{name} was still working"
         if done.standing(time) > (name in allowed):
@@ -51,12 +56,13 @@ def _stands_alone(run: Run, child: Json) -> bool:
 
 
 def _keeps_any(run: Run, member: Json, time: float) -> bool:
-    return any(run.deeds[name].standing(time) for name in map(name_of, nodes(member)) if name)
+    deeds = (run.deeds[name] for name in map(name_of, nodes(member)) if name)
+    return any(done.standing(time) and not done.was_unheard for done in deeds)
 
 
 def _works_on(run: Run, done: Deeds, outcome: Json, time: float) -> bool:
     """Each exception is one that docs/guarantees.md states."""
-    if done.node["on_cancel"] == "detach":
+    if done.node["on_cancel"] == "detach" or done.was_unheard:
         return False
     return any(work.ended > time for work in done.work)
 

@@ -10,6 +10,8 @@ Json = dict[str, Any]
 
 NEWER = "newer"
 """The name of the one step of a run that supersedes another."""
+_TO_BE_HEARD = 3
+"""Seconds that a worker may need to connect again, or to tell a run of a thread's end."""
 
 
 class Work(NamedTuple):
@@ -20,6 +22,10 @@ class Work(NamedTuple):
     text: str
     read_back: bool
     ref: str = ""
+    was_unheard: bool = False
+    """A thread whose worker could not speak to Temporal for some of its life."""
+    is_lost: bool = False
+    """The same, and that worker has died."""
 
 
 class Reading(NamedTuple):
@@ -45,6 +51,15 @@ class Deeds:
     @property
     def is_task(self) -> bool:
         return bool(self.node["kind"] == "task")
+
+    @property
+    def was_unheard(self) -> bool:
+        """docs/guarantees.md states this: a run takes a silent worker for dead."""
+        return self.node["kind"] == "late-hold" and any(work.was_unheard for work in self.work)
+
+    @property
+    def is_lost(self) -> bool:
+        return any(work.is_lost for work in self.work)
 
     @property
     def happened(self) -> bool:
@@ -87,6 +102,11 @@ class Run:
     newer: Deeds = field(default_factory=lambda: Deeds({"kind": "hold"}))
     """What the run that superseded it did."""
 
+    @property
+    def lost(self) -> set[str]:
+        """The ids of forgotten tasks, and the names of steps whose threads' workers died."""
+        return self.forgotten | {name for name, done in self.deeds.items() if done.is_lost}
+
 
 def runs_in(evidence: Json) -> list[Run]:
     runs, deeds = [], {}
@@ -99,6 +119,12 @@ def runs_in(evidence: Json) -> list[Run]:
         deeds[f"{run.name}:{NEWER}"] = run.newer
     for work in evidence["work"]:
         fields = {name: work[name] for name in Work._fields if name in work}
+        away = [(since, until) for pid, since, until in evidence["absences"] if pid == work["pid"]]
+        fields["was_unheard"] = any(
+            since < work["ended"] + _TO_BE_HEARD and work["began"] < until + _TO_BE_HEARD
+            for since, until in away
+        )
+        fields["is_lost"] = fields["was_unheard"] and any(until == math.inf for _, until in away)
         deeds[_label_in(work["label"])].work.append(Work(**fields, ref=ref_in(work["label"])))
     for arrived, time, kind, key in evidence["bank"]:
         done = deeds[_label_in(key)]

@@ -14,8 +14,8 @@ _CAUSES = {
 }
 
 
-def causes(outcome: Json, forgotten: set[str]) -> set[str]:
-    found = {cause for _, item in items(outcome) if (cause := _cause(item, forgotten))}
+def causes(outcome: Json, lost: set[str]) -> set[str]:
+    found = {cause for _, item in items(outcome) if (cause := _cause(item, lost))}
     effects = {item.get("effect") for _, item in items(outcome)}
     # Its letter is the one step that comes after a commit.
     return found | (
@@ -23,11 +23,13 @@ def causes(outcome: Json, forgotten: set[str]) -> set[str]:
     )
 
 
-def _cause(item: Json, forgotten: set[str]) -> str | None:
+def _cause(item: Json, lost: set[str]) -> str | None:
     if item.get("clean"):
         return None
-    if item.get("stop") == "unconfirmed" and item["task_id"] in forgotten:
+    if item.get("stop") == "unconfirmed" and item["task_id"] in lost:
         return "an agent forgot its task"
+    if item["name"].rstrip("+") in lost and "is still running" in (item.get("detail") or ""):
+        return "a worker died while its thread was overdue"
     if item.get("effect") == "unknown" and item["name"].startswith("letter"):
         return "an irreversible step failed"
     if item.get("kind") not in ("branch", "delegation"):
@@ -37,14 +39,14 @@ def _cause(item: Json, forgotten: set[str]) -> str | None:
     return None
 
 
-def unfinished(outcome: Json, forgotten: set[str]) -> Iterator[str]:
+def unfinished(outcome: Json, lost: set[str]) -> Iterator[str]:
     """What the follow-up should have finished by itself."""
     if outcome["clean"]:
         return
-    excused = bool(causes(outcome, forgotten))
+    excused = bool(causes(outcome, lost))
     for path, item in items(outcome):
         is_task = item.get("kind") not in (None, "branch", "delegation")
-        if _cause(item, forgotten):
+        if _cause(item, lost):
             continue
         if is_task and item["stop"] == "unconfirmed":
             yield f"{path} is still unconfirmed: {item['detail']}"

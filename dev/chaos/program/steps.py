@@ -117,7 +117,7 @@ async def turn(node: Node) -> None:
 @activity.defn
 def thread(node: Node) -> None:
     with socket.create_connection(_address()) as log:
-        log.sendall(f"{node.label} {node.seconds}\n".encode())
+        log.sendall(f"{node.label} {node.seconds} {os.getpid()}\n".encode())
         log.recv(1_000_000, socket.MSG_WAITALL)
 
 

@@ -1,8 +1,8 @@
 """The record of one piece of work, and a server that keeps it for work done in other processes.
 
-A step, an ACP agent or an MCP server connects, and sends `LABEL SECONDS`. It is then sent a word
-ten times a second. It counts as working until its time is up or its connection closes, which for
-a process is when the last of its descendants has gone.
+A step, an ACP agent or an MCP server connects, and sends `LABEL SECONDS`. A thread adds its
+process id. It is then sent a word ten times a second. It counts as working until its time is up or
+its connection closes, which for a process is when the last of its descendants has gone.
 """
 
 import asyncio
@@ -24,6 +24,8 @@ class Work:
     text: str = ""
     read_back: bool = False
     """A simulated agent was asked for the task after it had written something."""
+    pid: int | None = None
+    """For a thread, its worker."""
 
     @property
     def goes_on(self) -> bool:
@@ -50,7 +52,7 @@ class WorkLog:
         with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
             if not (order := (await reader.readline()).decode().split()):
                 return
-            self._log.append(work := Work(order[0]))
+            self._log.append(work := Work(order[0], pid=int(order[2]) if order[2:] else None))
             talking = asyncio.create_task(self._talk(work, float(order[1]), writer))
             try:
                 await reader.read()

@@ -114,6 +114,10 @@ class World:
         self.forgotten += agent.by_id
         agent.by_id.clear()
 
+    @property
+    def has_threads(self) -> bool:
+        return any(work.pid and work.goes_on for work in self._work)
+
     def calm(self) -> None:
         self.bank.faults = {}
 
