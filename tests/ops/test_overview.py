@@ -22,8 +22,8 @@ async def side(saga: Saga, name: str) -> None:
 async def errand(saga: Saga) -> None:
     await do(saga, "a")
     await saga.step(act, "mail", name="mail", irreversible=True)
-    await saga.delegate(side, "kept", name="kept")
-    await saga.delegate(side, "adopted", name="adopted", adopt=True)
+    await saga.delegate(side, "kept", name="kept", adopt=False)
+    await saga.delegate(side, "adopted", name="adopted")
     await saga.gather(
         ask(saga, "task", undo=recall), ask(saga, "free", on_cancel="detach"), do(saga, "b")
     )
