@@ -23,6 +23,7 @@ from countermand.gateway.a2a.auth import Authenticator
 from countermand.gateway.a2a.cards import EXTENSION, Card
 from countermand.gateway.a2a.context import HttpError, RequestContext
 from countermand.gateway.callers import offered
+from countermand.gateway.mcp import oauth
 from countermand.model.errors import UsageError, clip
 from countermand.model.messages import Options
 from countermand.saga.delegation import Delegation
@@ -93,7 +94,10 @@ class Gateway:
             logger.exception("a request failed")
             refusal = HttpError(500, errors.UNEXPECTED)
         if not begun:
-            await wire.failure(refusal, rpc)(scope, receive, send)
+            response = wire.failure(refusal, rpc)
+            if scope["path"] == MCP:
+                response.headers.update(self._resource(request).challenge(refusal.status))
+            await response(scope, receive, send)
         elif not ended:
             await send({"type": "http.response.body", "body": b""})
 
@@ -103,6 +107,8 @@ class Gateway:
             return
         if request.scope["path"] == "/healthz":
             response = wire.json_response({"status": "ok"})
+        elif request.scope["path"] in oauth.PATHS:
+            response = wire.json_response(self._resource(request).metadata())
         elif request.scope["path"] == "/readyz":
             response = await self._readiness()
         elif request.scope["path"] in (bulk.CANCEL, bulk.UNBLOCK) and request.method == "POST":
@@ -132,7 +138,11 @@ class Gateway:
         self._check_sender(request)
         caller = await self._authenticator.identify(request.headers)
         body = await bodies.read(request, self.settings.max_body_bytes)
+        self._resource(request).check_scope(caller, body)
         await self._mcp.serve(caller, body, request.scope, request.receive, send)
+
+    def _resource(self, request: Request) -> oauth.ProtectedResource:
+        return oauth.ProtectedResource(self.settings, str(request.base_url))
 
     async def _bulk(self, request: Request) -> Response:
         caller = await self._authenticator.identify(request.headers)

@@ -1,7 +1,7 @@
 """Countermand as an MCP server: each delegation is a tool. Every answer is read from Temporal.
 
 A request passes from `http` or `stdio`, through the SDK and `server`, to `calls` or `tasks`.
-All modules but this one need the `mcp` extra.
+All modules but this one and `oauth` need the `mcp` extra.
 """
 
 from importlib.metadata import version

@@ -18,12 +18,13 @@ from countermand.gateway.mcp.host import Context, Host
 from countermand.gateway.mcp.runs import DOOR, Runs
 from countermand.gateway.mcp.tasks import Tasks
 from countermand.gateway.mcp.tools import CONTROLS, Answer, Cancel, DelegationTool, Json, Status
-from countermand.model.errors import Unavailable, clip
+from countermand.model.errors import Unavailable, UsageError, clip
 from countermand.model.outcome import Outcome
 
 Params = types.CallToolRequestParams
 Result = types.CallToolResult | types.InputRequiredResult | Json
 
+_NO_QUESTION = "\0"
 _RECORD = 20.0
 """The longest wait for Temporal to take a cancel, in seconds."""
 
@@ -122,10 +123,22 @@ class Calls:
             host.caller.need("agents:run")
             return await self._resume(host, run, params, None)
         if isinstance(order, Answer):
-            await run.answer(order.value, to=order.to, by=host.by)
+            await self._answer(host, run, order)
         if isinstance(order, Status) and not order.wait:
             return results.of(await self._runs.read(run))
         return self._reply(host, await self._follow(host, run, since), None)
+
+    async def _answer(self, host: Host, run: Run, order: Answer) -> None:
+        """A model makes this call, so an approval is left open, for the host's form to put."""
+        asked = [each for each in (await run.show()).questions if order.to in (None, each.name)]
+        if len(asked) != 1:
+            # One that opens meanwhile was not checked. No question has this text, so this raises.
+            await run.answer(order.value, to=order.to, by=host.by, question=_NO_QUESTION)
+        elif not questions.is_for_a_person(asked[0], order.value):
+            value = questions.refusal_of(asked[0]) or order.value
+            await run.answer(value, to=asked[0].name, by=host.by, question=asked[0].text)
+        elif not host.can_answer:
+            raise UsageError(questions.how_to_approve(run.id, asked[0]))
 
     async def _resume(
         self, host: Host, run: Run, params: Params, tool: DelegationTool | None

@@ -1,6 +1,7 @@
 """A run's questions as elicitations, and what the user did with one as an answer."""
 
 import hashlib
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -13,7 +14,23 @@ from countermand.model.messages import DECLINED
 from countermand.model.outcome import Outcome, Question
 
 _AT_ONCE = 10
-_REFUSALS = ("no", "deny", "decline")
+_REFUSALS = ("no", "deny", "decline", "reject")
+
+
+def refusal_of(question: Question) -> str | None:
+    """The choice that refuses it. A question that has one asks for an approval."""
+    return next((each for each in question.choices if each.casefold() in _REFUSALS), None)
+
+
+def is_for_a_person(question: Question, value: object) -> bool:
+    """Whether this answer would approve something. Anyone may refuse, as anyone may cancel."""
+    refusal = refusal_of(question)
+    return refusal is not None and str(value).strip().casefold() not in (*_REFUSALS, "false")
+
+
+def how_to_approve(run: str, question: Question) -> str:
+    command = shlex.join(["countermand", "answer", run, "ANSWER", "--to", question.name])
+    return f"Only a person can approve {question.name!r}: ask the user to run `{command}`."
 
 
 def form(question: Question) -> types.ElicitRequestFormParams:
@@ -48,7 +65,7 @@ async def take(run: Run, question: Question, response: types.ElicitResult, by: s
         value = (response.content or {}).get("answer")
         if value is None:
             raise UsageError(f"the form for {question.name} came back without its field 'answer'")
-    elif (value := next((each for each in question.choices if each in _REFUSALS), None)) is None:
+    elif (value := refusal_of(question)) is None:
         receipt = await run.cancel(DECLINED, by=by, note=clip(question.text, 500), door=DOOR)
         return receipt.answer != "too-late"
     with suppress(TooLate):  # The Outcome says what came first.

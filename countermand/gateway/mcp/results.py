@@ -5,6 +5,7 @@ from urllib.parse import quote
 from mcp import types
 from pydantic_core import from_json, to_json
 
+from countermand.gateway.mcp.questions import how_to_approve, refusal_of
 from countermand.gateway.mcp.tools import DelegationTool, Json
 from countermand.model.errors import clip
 from countermand.model.outcome import Outcome, faults, waiting_on, walk
@@ -81,6 +82,8 @@ def summary(outcome: Outcome) -> str:
 def _next_step(outcome: Outcome) -> list[str]:
     if outcome.clean is False:
         return ["Tell the user: what is left may still be at work, or in force."]
+    if approvals := [each for each in outcome.questions if refusal_of(each)]:
+        return _at_most([how_to_approve(outcome.id, each) for each in approvals])
     if outcome.questions:
         return ["Ask the user, and then call `answer` with this id. `cancel` stops the run."]
     if not outcome.settled:

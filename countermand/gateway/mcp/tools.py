@@ -48,7 +48,7 @@ class Status(Control):
 class Answer(Control):
     """Give the user's answer to a question that a run asks, and wait a while for the run to end.
 
-    The question is meant for a person: ask the user, and never approve in their place.
+    The question is meant for a person, so ask the user. This can refuse an approval, not give one.
     """
 
     value: Any = Field(description="The answer. If the question has choices, one of them.")

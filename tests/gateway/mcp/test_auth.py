@@ -1,5 +1,8 @@
 """The gateway's auth and ownership, at /mcp."""
 
+import time
+
+import jwt
 import pytest
 from mcp import MCPError
 
@@ -60,3 +63,32 @@ async def test_with_no_auth_a_web_page_is_refused(hosts):
     async with harness.client() as http:
         reply = await http.post(hosts.url, json=PING, headers={"Origin": "https://example.com"})
     assert reply.status_code == 403 and "Origin" in reply.json()["error"]["message"]
+
+
+async def test_an_oauth_host_learns_where_to_get_a_token_and_which_scopes(hosts, monkeypatch):
+    monkeypatch.setenv("SECRET", secret := "s" * 32)
+    issuer = "https://issuer.example"
+    hosts.config["jwt"] = {"secret_env": "SECRET", "issuer": issuer, "scope_prefix": "api/"}
+    await hosts.open(worker=False)
+    where = hosts.url.replace("/mcp", "/.well-known/oauth-protected-resource/mcp")
+    challenge = f'resource_metadata="{where}", scope="api/agents:run api/agents:read"'
+    token = jwt.encode({"sub": "ann", "iss": issuer, "exp": time.time() + 600}, secret)
+    async with harness.client() as http:
+        reply = await http.post(hosts.url, json=PING)
+        assert (reply.status_code, reply.headers["www-authenticate"]) == (
+            401,
+            f"Bearer {challenge}",
+        )
+        found = (await http.get(where)).json()
+        assert (found["resource"], found["authorization_servers"]) == (hosts.url, [issuer])
+        reply = await http.post(hosts.url, json=PING, headers={"Authorization": f"Bearer {token}"})
+        assert reply.status_code == 403
+        assert reply.headers["www-authenticate"].endswith('error="insufficient_scope"')
+
+
+async def test_with_only_keys_no_issuer_is_named(hosts, keys):
+    await hosts.open(worker=False)
+    async with harness.client() as http:
+        assert (await http.post(hosts.url, json=PING)).headers["www-authenticate"] == "Bearer"
+        where = hosts.url.replace("/mcp", "/.well-known/oauth-protected-resource/mcp")
+        assert (await http.get(where)).status_code == 404

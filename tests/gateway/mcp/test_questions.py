@@ -61,10 +61,31 @@ async def test_a_host_with_no_forms_answers_with_a_tool(hosts, era):
         run = {"id": asking["id"]}
         assert [each["text"] for each in asking["questions"]] == ["Colour?"]
         assert "Sure?" in said(await host.call_tool("answer", run | {"value": "blue"}))
-        done = await host.call_tool("answer", run | {"value": True})
+        done = await host.call_tool("answer", run | {"value": False})
         late = await host.call_tool("answer", run | {"value": "no"})
-    assert done.structured_content["result"] == ["blue", "yes"]
+    assert done.structured_content["result"] == ["blue", "no"]
     assert late.is_error and "too late" in said(late)
+
+
+async def test_a_model_cannot_approve_and_is_told_who_can(hosts, era, agent):
+    async with hosts.over_http(era) as host:
+        asking = await host.call_tool("approval", {"text": "paint"})
+        run = {"id": asking.structured_content["id"]}
+        for given in [{"value": "yes"}, {"value": True}, {"value": " OK ", "to": "approval"}]:
+            refused = await host.call_tool("answer", run | given)
+            assert refused.is_error and not agent.tasks
+            assert all(f"countermand answer {run['id']}" in said(r) for r in (asking, refused))
+        await (await hosts.run(run["id"])).answer("yes")
+        assert (await host.call_tool("status", run)).structured_content["state"] == "completed"
+
+
+async def test_a_models_approval_becomes_a_form_for_the_user(hosts, era, agent):
+    user = User(DISMISS, DECLINE)
+    async with hosts.over_http(era, user) as host:
+        id = (await host.call_tool("approval", {"text": "paint"})).structured_content["id"]
+        result = await host.call_tool("answer", {"id": id, "value": "yes"})
+    assert result.structured_content["state"] == "canceled"
+    assert len(user.forms) == 2 and not agent.tasks
 
 
 async def test_a_form_is_withdrawn_once_it_is_answered_elsewhere(hosts, book):
