@@ -9,6 +9,7 @@ from typing import Any
 from countermand.client.client import Client
 from countermand.client.read_tree import read_tree
 from countermand.model.entry import Entry
+from countermand.model.entry_status import effect
 from countermand.model.errors import TooLate, UsageError
 from countermand.model.events import Event
 from countermand.model.ledger import Ledger
@@ -108,10 +109,8 @@ class ExploredRun:
             return await self.run.retry(point.path, by=BY)
         self.trace.append(f">>> the follow-up retries the undo of {point.path}")
         while True:
-            ledger = await self._ledger()
-            entry = ledger.find(point.path)
-            assert entry is not None
-            if not entry.undo_retry and not any(map(ledger.is_unwinding, ledger.entries.values())):
+            entries = (await self._ledger()).entries.values()
+            if not any(e.undo_retry or effect(e) in ("undo-due", "undoing") for e in entries):
                 return await self.run.show()
             await asyncio.sleep(5 * _GLANCE)
 
