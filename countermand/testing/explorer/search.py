@@ -17,7 +17,7 @@ from countermand.model.outcome import Outcome, faults
 from countermand.ops.local_server import LocalTemporal, local_temporal
 from countermand.saga.delegation import Delegation
 from countermand.settings.config import ConfigSource, load
-from countermand.testing.explorer.explored_run import BY, ExploredRun
+from countermand.testing.explorer.explored_run import ExploredRun
 from countermand.testing.explorer.hooks import HookedPlugin, Hooks
 from countermand.testing.explorer.points import (
     UNDISTURBED,
