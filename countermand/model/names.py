@@ -136,6 +136,7 @@ ATTEMPTED_PATCH = "countermand.attempted"
 UNDO_RETRY_PATCH = "countermand.undo-retry"
 OVERRUN_PATCH = "countermand.overrun"
 SUPERSEDED_PATCH = "countermand.hold-superseded"
+ORPHANED_CHILD_PATCH = "countermand.orphaned-child"
 FAILED_VALUE_PATCH = "countermand.failed-value"
 
 IsOn = Callable[[str], bool]

@@ -139,6 +139,7 @@ class ChildWork(Work[T]):
             how = describe(error.__cause__ or error) if error else "it sent none"
             lost = f"it closed with no Outcome ({how}), so what it left behind is unknown"
             self._ledger.move(entry, "failed", unclean=lost, error=lost, asking=False)
+            self._give_back()
             return
         self._ledger.move(entry, entry.verdict)
         if entry.verdict != "completed":
@@ -148,6 +149,15 @@ class ChildWork(Work[T]):
         except Exception as error:
             why = f"its result does not match its return type: {describe(error)}"
             self._ledger.change(entry, error=why)
+
+    def _give_back(self) -> None:
+        """The undos of an orphan are for its follow-up, whatever its last notice said."""
+        child = self._entry
+        adopted = list(filter(self._ledger.owns, self._ledger.subtree(child)[1:]))
+        if adopted and patches.is_on(names.ORPHANED_CHILD_PATCH):
+            for entry in adopted:
+                self._ledger.change(entry, owner=child.run_id)
+            self._ledger.change(child, verdict="failed")
 
     def _value(self) -> T:
         return self._result
