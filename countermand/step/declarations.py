@@ -74,7 +74,7 @@ class Declared:
 
     def __init__(self, function: Callable[..., Any], effect: Effect, omit: Collection[str]) -> None:
         self.function, self.effect = function, effect
-        self.name = function.__name__.strip("<>")[: limits.NAME_LENGTH - 8]
+        self.name = _name_of(function)[: limits.NAME_LENGTH - 8]
         self.id = f"{function.__module__}:{function.__qualname__}"
         self.signature = inspect.signature(function)
         self._omitted = {"self", "cls", *omit}
@@ -155,6 +155,13 @@ class Declared:
             undo = step.undo_options(effect.undo, effect.undo_timeout, effect.undo_attempts)
             undo["input"] = arguments
         return {**fields, **{name: True for name, is_set in flags.items() if is_set}, **undo}
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    """Where a tool is a class, its method has the same name in each, such as `_run`."""
+    owner = function.__qualname__.rpartition(".")[0].rpartition(".")[2]
+    is_private_method = function.__name__.startswith("_") and owner.isidentifier()
+    return owner if is_private_method else function.__name__.strip("<>")
 
 
 def _as_json(value: object) -> Any:

@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
 Threads = set[asyncio.Future[Any]]
 
 _tracking: ContextVar[tuple[Threads, ...]] = ContextVar("countermand.threads", default=())
+_this_thread = threading.local()
 
 
 @contextlib.contextmanager
@@ -25,14 +28,32 @@ def tracked(threads: Threads) -> Iterator[None]:
 
 
 def _noting(run_in_executor: Callable[..., asyncio.Future[Any]]) -> Callable[..., Any]:
-    def run(*arguments: Any) -> asyncio.Future[Any]:
-        thread = run_in_executor(*arguments)
+    def run(executor: Executor | None, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        if not _tracking.get():
+            return run_in_executor(executor, func, *args)
+        awaited: list[asyncio.Future[Any]] = []
+
+        def work(*args: Any) -> Any:
+            _this_thread.awaited = awaited
+            try:
+                return func(*args)
+            finally:
+                del _this_thread.awaited
+
+        is_thread = executor is None or isinstance(executor, ThreadPoolExecutor)
+        thread = run_in_executor(executor, work if is_thread else func, *args)
         for threads in _tracking.get():
             threads.add(thread)
             thread.add_done_callback(threads.discard)
-        return asyncio.shield(thread) if _tracking.get() else thread
+        awaited.append(asyncio.shield(thread))
+        return awaited[0]
 
     return run
+
+
+def is_given_up() -> bool:
+    """Whether the code that started this thread's work has stopped waiting for it."""
+    return any(each.cancelled() for each in getattr(_this_thread, "awaited", ()))
 
 
 async def outlast(threads: Threads) -> None:

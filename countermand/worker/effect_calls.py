@@ -21,7 +21,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.client import Client, WorkflowExecutionDescription
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.service import RPCError
 
 from countermand.client import cancels
@@ -118,35 +118,57 @@ class EffectCalls:
                     if acting and (not is_awaited or self._overrun.is_timed_out()):
                         acting[0].cancel()
             if cancel is None:
-                return recorded.result()
+                return self._unless_interrupted(recorded.result())
             recorded.cancelled() or recorded.exception()  # Or asyncio would log it as unseen.
             raise cancel
 
     def call_sync(self, declared: Declared, given: Arguments) -> Any:
         if self._is_the_step(declared):
             return declared.function(*given.args, **given.kwargs)
-        call, timeout = self._new_call(declared, given), declared.effect.timeout
-        # Temporal ends a synchronous activity by raising in its thread, at any instruction.
-        with self._counted(), activity.shield_thread_cancel_exception():
-            blocking.wait(self._begin(call))
-            try:
-                if hook.get():
-                    blocking.wait(_pass("before", call))
-                began = time.monotonic()
-                with context.keyed(call.key):
-                    result = declared.function(*given.args, **given.kwargs)
-                if inspect.iscoroutine(result):
-                    result.close()
-                    raise UsageError(f"{declared.name} gave a coroutine, so it must be async")
-                if timeout is not None and time.monotonic() - began > seconds(timeout):
-                    raise _timed_out(declared)
-                if hook.get():
-                    blocking.wait(_pass("after", call))
-            except BaseException as error:
-                blocking.wait(self._failed(call, error))
+        call = self._new_call(declared, given)
+        try:
+            # Temporal ends a synchronous activity by raising in its thread, at any instruction.
+            with self._counted(), activity.shield_thread_cancel_exception():
+                result = self._record_sync(call, given)
+        except CancelledError:
+            if not self._is_cancelled():
                 raise
-            blocking.wait(self._completed(call, result))
-            return result
+            # Temporal's is an Exception, which an agent would pass to its model as a tool's error.
+            raise self._refusal() from None
+        return self._unless_interrupted(result)
+
+    def _record_sync(self, call: _Call, given: Arguments) -> Any:
+        declared, timeout = call.declared, call.declared.effect.timeout
+        call.is_unwanted = threads.is_given_up()
+        blocking.wait(self._begin(call))
+        try:
+            if hook.get():
+                blocking.wait(_pass("before", call))
+            began = time.monotonic()
+            with context.keyed(call.key):
+                result = declared.function(*given.args, **given.kwargs)
+            if inspect.iscoroutine(result):
+                result.close()
+                raise UsageError(f"{declared.name} gave a coroutine, so it must be async")
+            if timeout is not None and time.monotonic() - began > seconds(timeout):
+                raise _timed_out(declared)
+            if hook.get():
+                blocking.wait(_pass("after", call))
+        except BaseException as error:
+            blocking.wait(self._failed(call, error))
+            raise
+        call.is_unwanted = threads.is_given_up()
+        blocking.wait(self._completed(call, result))
+        if call.is_unwanted:  # It has been undone, so the thread must not go on from its result.
+            raise self._refusal(call)
+        return result
+
+    def _unless_interrupted(self, result: Any) -> Any:
+        """A step's cancel does not reach its threads, where a loop would ask its model again."""
+        is_outermost = context.effect_key.get() is None
+        if is_outermost and self._step.on_cancel == "interrupt" and self._is_cancelled():
+            raise self._refusal()
+        return result
 
     def _is_the_step(self, declared: Declared) -> bool:
         """A step may stand for one call of this function, which is then not recorded again."""

@@ -226,6 +226,52 @@ async def test_a_cancel_that_interrupts_the_step_waits_for_its_call(fleet, book,
     assert book.undos["slow"].result == "room in slow"
 
 
+@pytest.mark.parametrize("is_sync_step", [False, True])
+async def test_an_interrupted_loop_in_a_thread_takes_no_cancel_for_a_tools_error(
+    fleet, book, is_sync_step
+):
+    contexts = []
+
+    def loop():
+        contexts.append(contextvars.copy_context())
+        for city in ("slow", "next"):
+            with contextlib.suppress(Exception):
+                inn(city)
+            book.log.append("asks the model")
+
+    async def code():
+        await asyncio.to_thread(loop)
+
+    run = await start(fleet, loop if is_sync_step else code, on_cancel="interrupt")
+    await book.reached("+slow")
+    await run.cancel()
+    await eventually(lambda: contexts[-1].copy().run(activity.is_cancelled))
+    may_end.set()
+    assert (await run.outcome()).clean and book.log == ["+slow", "-slow"]
+
+
+async def test_a_call_in_a_thread_that_nobody_waits_for_any_more_is_undone(fleet, book):
+    async def code():
+        assert activity.info().attempt == 1
+        waiting = asyncio.create_task(asyncio.to_thread(inn, "slow"))
+        await book.reached("+slow")
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        may_end.set()
+        await eventually(lambda: "-slow" in book.log, timeout=10)
+
+    outcome = await asking(await start(fleet, code))
+    assert book.log == ["+slow", "-slow"] and effects(outcome)["inn"] == "undone"
+
+
+async def test_a_tools_private_method_goes_by_the_name_of_its_class(fleet, book):
+    class Search:
+        @effect(read_only=True)
+        async def _run(self): ...
+
+    assert "Search" in effects(await asking(await start(fleet, Search()._run)))
+
+
 async def test_a_call_that_says_interrupt_is_not_waited_for(fleet, book):
     async def code():
         await tent("slow")
