@@ -308,6 +308,10 @@ async def test_in_temporal_it_removes_what_is_unused_and_renews_what_was_termina
 
         await eventually(check)
 
+    async def read(part):
+        anew = await connect(await fleet.temporal.connect(), config={})
+        return await fetch(anew.temporal.data_converter, part)
+
     async def start(part):
         await listed(temporal, (await (await fleet.client()).start(hold, {"part": part})).id)
 
@@ -316,7 +320,7 @@ async def test_in_temporal_it_removes_what_is_unused_and_renews_what_was_termina
     assert (await fleet.cli("clean-store", "--json")).json["kept"]["values"] == 3
     assert (await clean(temporal, older_than=0)).set_aside.values == 2
     await has(2, 4)
-    assert await fetch(temporal.data_converter, late) == parts[1]
+    assert await read(late) == parts[1]
     await start(late)
     report = await clean(temporal, older_than=0)
     assert (report.put_back.values, report.removed.values) == (1, 1)
@@ -326,5 +330,5 @@ async def test_in_temporal_it_removes_what_is_unused_and_renews_what_was_termina
     await has(0, 0)
     await clean(temporal, older_than=0)
     await has(4, 0)
-    assert [await fetch(temporal.data_converter, each) for each in (held, late)] == parts[:2]
+    assert [await read(each) for each in (held, late)] == parts[:2]
     assert old.exists()

@@ -191,7 +191,31 @@ async def test_a_write_may_be_cut_short_raced_and_repeated(fleet, monkeypatch):
         await store_part(converter, part)
     references = await asyncio.gather(*(store_part(converter, part) for _ in range(3)))
     assert references == [await store_part(converter, part)] * 3
-    assert await fetch(converter, references[0]) == part
+    assert await fetch(await new_converter(fleet), references[0]) == part
+
+
+async def new_converter(fleet):
+    """One that has nothing in memory."""
+    client = await countermand.connect(await fleet.temporal.connect(), config=fleet.config_file)
+    return client.temporal.data_converter
+
+
+async def test_a_read_that_is_cut_short_goes_on_from_where_it_was(fleet, monkeypatch):
+    part, get, read = Part(text=str(uuid.uuid4()) * 20_000), InTemporal.get, []
+    reference = await store_part(await new_converter(fleet), part)
+    converter = await new_converter(fleet)
+
+    async def only_one(store, name, area=""):
+        if read:
+            raise TimeoutError
+        read.append(name)
+        return await get(store, name, area)
+
+    monkeypatch.setattr(InTemporal, "get", only_one)
+    with pytest.raises(Exception, match=r"TimeoutError|retrieve failed"):
+        await fetch(converter, reference)
+    read.clear()
+    assert await fetch(converter, reference) == part
 
 
 async def test_values_are_in_no_list_and_stay_readable_whatever_store_is_set_later(fleet):

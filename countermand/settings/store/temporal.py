@@ -21,8 +21,9 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.model import names
+from countermand.model import limits, names
 from countermand.settings.store.content import Area, ContentStore, Stored
+from countermand.settings.store.recent import Recent
 
 T = TypeVar("T")
 
@@ -39,6 +40,10 @@ and a batch that terminates all open workflows spares them."""
 
 
 class InTemporal(ContentStore):
+    def __init__(self) -> None:
+        super().__init__()
+        self._recent = Recent()
+
     def __str__(self) -> str:
         return "the store in Temporal"
 
@@ -53,18 +58,26 @@ class InTemporal(ContentStore):
         whole = len(content).to_bytes(_LENGTH_BYTES) + content
 
         async def write(number: int) -> None:
+            name, start = _piece(digest, number), number * PIECE_BYTES
+            piece = whole[start : start + PIECE_BYTES]
             # Asking is far cheaper than sending, so a write that ran out of time gets further.
-            if len(whole) <= PIECE_BYTES or not await self._is_open(_piece(digest, number)):
-                start = number * PIECE_BYTES
-                await self.put(_piece(digest, number), whole[start : start + PIECE_BYTES])
+            if len(whole) <= PIECE_BYTES or not await self._is_open(name):
+                await self.put(name, piece)
+            if len(content) >= limits.INLINE_BYTES:  # `doctor` must really read its value back.
+                self._recent.add(name, piece)
 
         await _for_each(range(_count(len(content))), write)
 
     async def find(self, digest: str) -> bytes:
-        first = await self._from_any_area(digest)
+        first = await self._read(digest)
         numbers = range(1, _count(int.from_bytes(first[:_LENGTH_BYTES])))
-        rest = await _for_each(numbers, lambda n: self._from_any_area(_piece(digest, n)))
+        rest = await _for_each(numbers, lambda n: self._read(_piece(digest, n)))
         return b"".join([first[_LENGTH_BYTES:], *rest])
+
+    async def _read(self, name: str) -> bytes:
+        if (piece := self._recent.get(name)) is None:
+            self._recent.add(name, piece := await self._from_any_area(name))
+        return piece
 
     async def put(self, name: str, content: bytes, area: Area = "") -> None:
         client = await self.namespace.client()
@@ -119,6 +132,7 @@ class InTemporal(ContentStore):
         await self.delete(name, source)
 
     async def delete(self, name: str, area: Area) -> None:
+        self._recent.remove(name)
         client = await self.namespace.client()
         request = DeleteWorkflowExecutionRequest(
             namespace=client.namespace,
