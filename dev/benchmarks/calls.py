@@ -1,10 +1,14 @@
 """The same calls, each with an undo: as `@effect` functions inside one step, and as steps."""
 
+import asyncio
 from typing import Any
 
 from temporalio import activity
 
 from countermand import Saga, Undo, delegation, effect
+
+_PAUSE = 0.2
+"""Long enough that no two signals share a workflow task, as with real tools and a real model."""
 
 
 @activity.defn
@@ -25,6 +29,23 @@ async def book(room: int) -> int:
 async def book_many(count: int) -> None:
     for room in range(count):
         await book(room)
+
+
+@effect(undo=unbook)
+async def book_slowly(room: int) -> int:
+    return await asyncio.sleep(_PAUSE, room)
+
+
+@activity.defn
+async def book_many_slowly(count: int) -> None:
+    for room in range(count):
+        await book_slowly(room)
+        await asyncio.sleep(_PAUSE)
+
+
+@delegation
+async def spaced(saga: Saga, count: int) -> None:
+    await saga.step(book_many_slowly, count, timeout="10m")
 
 
 @delegation

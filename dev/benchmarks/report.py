@@ -64,6 +64,8 @@ def others(figures: Figures) -> str:
         for key, what in (("ms", "ms"), ("events", "history events")):
             label = f"An effect call inside a step, {what}; a plain step"
             compare(label, calls["effects"][key], calls["steps"][key], 1)
+        label = "An effect call between pauses, history events; a plain step"
+        compare(label, calls["spaced"], calls["steps"]["events"], 1)
     measures = {"told": "told, ms", "settled": "settled, ms", "mb": "worker's MB"}
     for count in (1000, 10_000) if "scale" in figures else ():
         large, small = figures["scale"][count], figures["scale"][count // 10]

@@ -209,7 +209,7 @@ async def effect_calls(arena: Arena, rounds: int, count: int) -> Figures:
         began = time.monotonic()
         started = await contender.client.start(kind, calls)
         outcome, ms = await started.outcome(), (time.monotonic() - began) * 1000
-        if outcome.state != "completed" or len(outcome.steps) != calls + (kind == "effects"):
+        if outcome.state != "completed" or len(outcome.steps) != calls + (kind != "steps"):
             raise RuntimeError(f"the run did not end well: {outcome}")
         return ms, (await arena.temporal.get_workflow_handle(started.id).describe()).history_length
 
@@ -219,8 +219,9 @@ async def effect_calls(arena: Arena, rounds: int, count: int) -> Figures:
             one, many = await run(kind, 1), await run(kind, 1 + count)
             ms, events = ((more - less) / count for less, more in zip(one, many, strict=True))
             samples[kind].append({"ms": ms, "events": events})
+    spaced = ((await run("spaced", 1 + count))[1] - (await run("spaced", 1))[1]) / count
     await contender.close()
-    return {
+    return {"spaced": spaced} | {
         kind: {key: statistics.median(each[key] for each in all[1:]) for key in ("ms", "events")}
         for kind, all in samples.items()
     }
