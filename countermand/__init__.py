@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from countermand.step.commands import run_command
     from countermand.step.context import NoEffect, step_key
     from countermand.step.declarations import Effect
-    from countermand.step.effects import effect
+    from countermand.step.effects import as_effect, effect
     from countermand.step.running_step import RunningStep, current_step
     from countermand.worker.plugin import CountermandPlugin
     from countermand.worker.serve import serve
@@ -55,7 +55,7 @@ _HOMES = {
     "step.running_step": "RunningStep current_step",
     "saga.workflow": "current_saga",
     "step.declarations": "Effect",
-    "step.effects": "effect",
+    "step.effects": "as_effect effect",
     "step.commands": "run_command",
     "worker.plugin": "CountermandPlugin",
     "worker.serve": "serve",
@@ -95,6 +95,7 @@ __all__ = [
     "UsageError",
     "Work",
     "WorkFailed",
+    "as_effect",
     "connect",
     "connect_sync",
     "current_saga",

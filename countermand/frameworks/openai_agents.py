@@ -1,84 +1,93 @@
-"""The OpenAI Agents SDK: use `SagaPlugin(agent)` in place of Temporal's `OpenAIAgentsPlugin`."""
+"""The OpenAI Agents SDK. `SagaPlugin` takes the place of Temporal's `OpenAIAgentsPlugin`."""
 
 import contextlib
-import copy
 import inspect
 import json
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
-from datetime import timedelta
+from functools import partial
 from typing import Any
 
-from agents import (
-    Agent,
-    FunctionTool,
-    Model,
-    ModelBehaviorError,
-    ModelProvider,
-    ModelResponse,
-    ModelSettings,
-    OpenAIProvider,
-    RunConfig,
-    Usage,
-    run,
-    tool,
-    usage,
-)
+from agents import Agent, AgentBase, FunctionTool, Model, ModelProvider, RunConfig, run
 from agents.tool_context import ToolContext
-from openai import AsyncOpenAI
-from pydantic import TypeAdapter
-from pydantic_core import to_jsonable_python
-from temporalio import activity, workflow
-from temporalio.common import RetryPolicy
 from temporalio.converter import DataConverter
-from temporalio.exceptions import ActivityError
-from temporalio.openai_agents import OpenAIAgentsPlugin, OpenAIPayloadConverter
+from temporalio.openai_agents import (
+    ModelActivityParameters,
+    OpenAIAgentsPlugin,
+    OpenAIPayloadConverter,
+)
+from temporalio.worker import Worker
 
-from countermand import Delegation, Effect, NoEffect, UsageError
+from countermand import Delegation, Saga, as_effect
 from countermand.frameworks.mcp import Listing, Undos, server_tools
-from countermand.frameworks.tools import ChildTool, Effects, child_tool, saga_if_any
-from countermand.frameworks.turns import ModelTurn, keeping_conversation
+from countermand.frameworks.openai_tools import CHILD, Tools, conversation, in_a_tool
+from countermand.frameworks.openai_turns import Metered, MeteredProvider
+from countermand.frameworks.tools import ByTool, ChildTool, Effects, child_tool, saga_if_any
+from countermand.frameworks.turns import (
+    INTERRUPTED,
+    TURN_RETRIES,
+    TURN_TIMEOUT,
+    keeping_conversation,
+)
 
-__all__ = ["SagaPlugin", "delegate_tool"]
-
-_MODEL_ACTIVITIES = "invoke_model_activity*"
-_ARTIFACTS = {"output_text": "reply", "reasoning_summary_text": "reasoning"}
-
-_conversation: ContextVar[list[Any]] = ContextVar("countermand.conversation")
+__all__ = ["SagaPlugin", "delegate_tool", "mcp_tools"]
 
 
 class SagaPlugin(OpenAIAgentsPlugin):
-    """Makes a step of each model turn, and of each call of these agents' function tools.
+    """Makes a step of each model turn and of each call of a tool, for every agent.
 
-    `effects` is by the names of tools. A tool that runs as a step gets a copy of the run's context,
-    if its `context_type` is given. `options` are those of `OpenAIAgentsPlugin`.
+    `effects` is by the names of tools, which are checked against those of `agents`. A tool that
+    runs as a step gets a copy of the run's context, if its `context_type` is given. `options` are
+    those of `OpenAIAgentsPlugin`.
     """
 
     def __init__(
         self,
         *agents: Agent[Any],
-        effects: Mapping[str, Effect] | None = None,
+        effects: ByTool | None = None,
         context_type: Any = None,
         model_provider: ModelProvider | None = None,
+        model_params: ModelActivityParameters | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(model_provider=_MeteredProvider(model_provider), **options)
-        tools, by_tool = _function_tools(agents), Effects(effects)
-        by_tool.check({each.name for each in tools.values()})
-        ours = [a for name, t in tools.items() if (a := _make_step(name, t, by_tool, context_type))]
-        add_theirs, their_context = self.activities, self.run_context
+        params = _with_our_defaults(model_params or ModelActivityParameters())
+        super().__init__(params, MeteredProvider(model_provider), **options)
+        by_tool = Effects(effects)
+        tools = self._tools = Tools(agents, by_tool, context_type)
+        if tools.agents and not any(agent.mcp_servers for agent in tools.agents):
+            by_tool.check({each.name for agent in tools.agents for each in agent.tools})
+        add_theirs, their_context, ours = self.activities, self.run_context, tools.activities()
         assert callable(add_theirs) and their_context is not None
 
         @contextlib.asynccontextmanager
         async def run_context() -> AsyncIterator[None]:
             async with their_context():  # It puts the earlier runner back.
-                run.set_default_agent_runner(_Runner(run.get_default_agent_runner()))
+                run.set_default_agent_runner(_Runner(run.get_default_agent_runner(), tools))
                 yield
 
         self.activities = lambda given: [*add_theirs(given), *ours]
         self.run_context = run_context
         self.data_converter = _with_our_payloads
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        self._tools.name_undeclared()
+        await super().run_worker(worker, next)
+
+
+def plugins_for(
+    modules: Collection[str], values: Sequence[Any], listed: Sequence[Any]
+) -> list[Any]:
+    """What a worker needs, beside those `listed`, for the agents among its modules' `values`."""
+    if any(isinstance(each, OpenAIAgentsPlugin) for each in listed):
+        return []
+    return [SagaPlugin(*(each for each in values if isinstance(each, Agent)))]
+
+
+def _with_our_defaults(params: ModelActivityParameters) -> ModelActivityParameters:
+    """Its own would cut a turn off after a minute, and try it again for ever."""
+    if params.start_to_close_timeout == ModelActivityParameters.start_to_close_timeout:
+        params = replace(params, start_to_close_timeout=TURN_TIMEOUT)
+    return replace(params, retry_policy=params.retry_policy or TURN_RETRIES)
 
 
 def _with_our_payloads(given: DataConverter | None) -> DataConverter:
@@ -101,14 +110,17 @@ class _Payloads(OpenAIPayloadConverter):
 
 
 class _Runner(run.AgentRunner):
-    def __init__(self, inner: run.AgentRunner) -> None:
-        self._inner = inner
+    def __init__(self, inner: run.AgentRunner, tools: Tools) -> None:
+        self._inner, self.tools = inner, tools
 
     async def run(self, starting_agent: Any, input: Any, **options: Any) -> Any:
         if (saga := saga_if_any()) is None:
-            return await self._inner.run(starting_agent, input, **options)
-        config = options.get("run_config") or RunConfig()
-        config = RunConfig(**config) if isinstance(config, dict) else config
+            agent = _metered_in_a_tool(starting_agent, options)
+            start = partial(self._inner.run, agent, input, **options)
+            return await (
+                as_effect("agent", INTERRUPTED, {}, start) if in_a_tool.get() else start()
+            )
+        config = _config(options)
         items: list[Any] = []
 
         async def note_input(call: Any) -> Any:
@@ -118,146 +130,58 @@ class _Runner(run.AgentRunner):
             return data
 
         options["run_config"] = replace(config, call_model_input_filter=note_input)
-        _conversation.set(items)
-        with (
-            keeping_conversation(saga, lambda: items),
-            saga.as_step("model", _MODEL_ACTIVITIES, on_cancel="interrupt", read_only=True),
-        ):
+        conversation.set(items)
+        with keeping_conversation(saga, lambda: items), _turns_as_steps(saga):
             return await self._inner.run(starting_agent, input, **options)
 
-    def run_streamed(self, *arguments: Any, **options: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            if saga := saga_if_any():  # The task that this starts keeps the declaration.
-                stack.enter_context(
-                    saga.as_step("model", _MODEL_ACTIVITIES, on_cancel="interrupt", read_only=True)
-                )
-            return self._inner.run_streamed(*arguments, **options)
+    def run_streamed(self, starting_agent: Any, input: Any, **options: Any) -> Any:
+        saga, agent = saga_if_any(), _metered_in_a_tool(starting_agent, options)
+        # The task that this starts keeps the declaration.
+        with _turns_as_steps(saga) if saga else contextlib.nullcontext():
+            return self._inner.run_streamed(agent, input, **options)
 
-    def run_sync(self, *arguments: Any, **options: Any) -> Any:
-        return self._inner.run_sync(*arguments, **options)
-
-
-# Model turns.
+    def run_sync(self, starting_agent: Any, input: Any, **options: Any) -> Any:
+        agent = _metered_in_a_tool(starting_agent, options)
+        return self._inner.run_sync(agent, input, **options)
 
 
-class _MeteredProvider(ModelProvider):
-    def __init__(self, provider: ModelProvider | None) -> None:
-        self._provider = provider
-
-    def get_model(self, model_name: str | None) -> Model:
-        # Not made until now, so that a replay or the gateway needs no key. Temporal retries.
-        self._provider = self._provider or OpenAIProvider(openai_client=AsyncOpenAI(max_retries=0))
-        return _Metered(self._provider.get_model(model_name), model_name)
+def _turns_as_steps(saga: Saga) -> Any:
+    return saga.as_step("model", "invoke_model_activity*", on_cancel="interrupt", read_only=True)
 
 
-class _Metered(Model):
-    def __init__(self, model: Model, name: str | None) -> None:
-        self._model, self._name = model, name
+def _config(options: dict[str, Any]) -> RunConfig:
+    config = options.get("run_config") or RunConfig()
+    return RunConfig(**config) if isinstance(config, dict) else config
 
-    async def get_response(self, *arguments: Any, **options: Any) -> ModelResponse:
-        """It streams, for only a stream has text to keep, and stops when it is closed."""
-        last = None
-        async for event in self.stream_response(*arguments, **options):
-            last = event if hasattr(event, "response") else last
-        if last is None or last.type not in ("response.completed", "response.incomplete"):
-            raise ModelBehaviorError(f"the model's stream ended at {last and last.type}")
-        done = last.response
-        counts = usage._response_usage_to_usage(done.usage) if done.usage else Usage(requests=1)
-        return ModelResponse(output=done.output, usage=counts, response_id=done.id)
 
-    async def stream_response(self, *arguments: Any, **options: Any) -> AsyncIterator[Any]:
-        options["model_settings"] = ModelSettings(include_usage=True).resolve(
-            options["model_settings"]
+def _metered_in_a_tool(agent: Agent[Any], options: dict[str, Any]) -> Agent[Any]:
+    """A sub-agent's turns count for the tool's step. This changes the run's config in `options`."""
+    if not in_a_tool.get():
+        return agent
+
+    def metered(model: Any) -> Any:
+        is_bare = isinstance(model, Model) and not isinstance(model, Metered)
+        return Metered(model, is_retried=False) if is_bare else model
+
+    config = _config(options)
+    if not isinstance(config.model_provider, MeteredProvider):  # An agent as a tool inherits it.
+        provider = MeteredProvider(config.model_provider, is_retried=False)
+        options["run_config"] = replace(
+            config, model_provider=provider, model=metered(config.model)
         )
-        with ModelTurn(self._name, [options["system_instructions"], options["input"]]) as turn:
-            events: Any = self._model.stream_response(*arguments, **options)
-            async with contextlib.aclosing(events):
-                async for event in events:
-                    if event.type.endswith(".delta") and isinstance(event.delta, str):
-                        turn.write(event.delta, _ARTIFACTS.get(event.type.split(".")[1]))
-                    elif counts := getattr(getattr(event, "response", None), "usage", None):
-                        cached = getattr(counts.input_tokens_details, "cached_tokens", 0)
-                        turn.finish(counts.input_tokens, counts.output_tokens, cached or 0)
-                    yield event
+    return replace(agent, model=metered(agent.model)) if isinstance(agent.model, Model) else agent
 
 
-# Tools.
+_their_tools = AgentBase.get_all_tools
 
 
-def _function_tools(agents: Sequence[Agent[Any]]) -> dict[str, FunctionTool]:
-    """Those of these agents and of all that they can hand over to, by their activities' names."""
-    found: dict[int, tuple[str, FunctionTool]] = {}
-    for agent in _reachable(agents, set()):
-        for each in agent.tools:
-            if isinstance(each, FunctionTool):
-                found.setdefault(id(each), (f"{agent.name}.{each.name}", each))
-    return dict(found.values())
+async def _all_tools(self: AgentBase[Any], run_context: Any) -> list[Any]:
+    tools, runner = await _their_tools(self, run_context), run.get_default_agent_runner()
+    return [runner.tools.adapted(each) for each in tools] if isinstance(runner, _Runner) else tools
 
 
-def _reachable(agents: Sequence[Any], seen: set[int]) -> Iterator[Agent[Any]]:
-    for agent in agents:
-        if isinstance(agent, Agent) and id(agent) not in seen:
-            seen.add(id(agent))
-            yield agent
-            links = (getattr(each, "_agent_ref", None) for each in agent.handoffs)
-            as_tools = (getattr(each, "_agent_instance", None) for each in agent.tools)
-            others = [*agent.handoffs, *(link() for link in links if link), *as_tools]
-            yield from _reachable(others, seen)
-
-
-def _make_step(
-    name: str, theirs: FunctionTool, effects: Effects, context_type: Any
-) -> Callable[..., Any] | None:
-    """Have the tool's calls go through the run. Gives its activity, if it needs one of ours."""
-    invoke = getattr(theirs.on_invoke_tool, "original", theirs.on_invoke_tool)
-    theirs.on_invoke_tool = invoke  # An earlier plugin may have had the same tool.
-    is_plain = hasattr(theirs, "__wrapped__") and not theirs._is_agent_tool
-    is_ours = is_plain and not effects[theirs.name].in_workflow
-    has_activity = getattr(invoke, "__qualname__", "").startswith("activity_as_tool.")
-    raising = tool.set_function_tool_failure_error_function(copy.copy(theirs), None)
-
-    @activity.defn(name=name)
-    async def run_tool(call_id: str, arguments: str, context: Any) -> Any:
-        context = context_type and TypeAdapter(context_type).validate_python(context)
-        given = ToolContext(
-            context, tool_name=theirs.name, tool_call_id=call_id, tool_arguments=arguments
-        )
-        try:
-            return to_jsonable_python(await raising.on_invoke_tool(given, arguments), fallback=str)
-        except ModelBehaviorError as error:
-            raise NoEffect(str(error)) from None
-
-    async def as_activity(context: ToolContext[Any], arguments: str) -> Any:
-        return await workflow.execute_activity(
-            name,
-            args=[context.tool_call_id, arguments, context_type and context.context],
-            start_to_close_timeout=timedelta(seconds=60),
-            retry_policy=RetryPolicy(maximum_attempts=3),
-        )
-
-    async def call(context: ToolContext[Any], arguments: str) -> Any:
-        if saga_if_any() is None:
-            return await invoke(context, arguments)
-        items, id = _conversation.get([]), {"call_id": context.tool_call_id}
-        items.append({"type": "function_call", "name": theirs.name, "arguments": arguments, **id})
-        matching = "*" if is_ours or has_activity else None
-        try:
-            async with effects.call(theirs.name, json.loads(arguments or "{}"), matching):
-                output = await (as_activity if is_ours else invoke)(context, arguments)
-        except (ActivityError, UsageError, json.JSONDecodeError) as error:
-            cause = error.__cause__ if isinstance(error, ActivityError) else error
-            assert isinstance(cause, Exception)
-            output = matching and await tool.maybe_invoke_function_tool_failure_error_function(
-                function_tool=theirs, context=context, error=cause
-            )
-            if output is None:
-                raise
-        items.append({"type": "function_call_output", "output": output, **id})
-        return output
-
-    vars(call)["original"] = invoke
-    theirs.on_invoke_tool = call
-    return run_tool if is_ours else None
+# The SDK has no hook for this, and it copies agents, so it has to be on their class.
+AgentBase.get_all_tools = _all_tools  # type: ignore[method-assign]
 
 
 def delegate_tool(
@@ -291,4 +215,5 @@ def _as_tool(child: ChildTool) -> FunctionTool:
             return f"Error: the arguments are not JSON: {error}"
         return await child.call(given)
 
+    vars(call)[CHILD] = True
     return FunctionTool(child.name, child.description, child.schema, call, strict_json_schema=False)

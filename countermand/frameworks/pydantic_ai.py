@@ -1,31 +1,63 @@
-"""Pydantic AI: give an agent `SagaCapability()` beside its `TemporalDurability()`."""
+"""Pydantic AI: give an agent `SagaCapability()`."""
 
-from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import asynccontextmanager, suppress
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from pydantic_ai import FunctionToolset, RunContext, Tool
-from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.messages import (
-    ModelMessage,
-    ModelResponse,
-    ModelResponseStreamEvent,
-    PartDeltaEvent,
-    PartStartEvent,
+from pydantic_ai import (
+    Agent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    FunctionToolset,
+    RunContext,
+    Tool,
+    ToolFailed,
 )
-from pydantic_ai.models import Model, ModelRequestContext, StreamedResponse
-from pydantic_ai.models.wrapper import WrapperModel
-from temporalio import activity
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CapabilityOrdering,
+    CombinedCapability,
+    HandleDeferredToolCalls,
+)
+from pydantic_ai.capabilities.abstract import leaf_capabilities
+from pydantic_ai.durable_exec.temporal import AgentPlugin, PydanticAIPlugin, TemporalDurability
+from pydantic_ai.messages import ModelMessage
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+from temporalio import activity, workflow
+from temporalio.exceptions import ActivityError, TimeoutError
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import Worker
 
-from countermand import Delegation, Effect
+from countermand import Delegation, UsageError, as_effect
+from countermand.frameworks import pydantic_ai_durability as durable
 from countermand.frameworks.mcp import Listing, Undos, server_tools
-from countermand.frameworks.tools import ChildTool, Effects, child_tool, saga_if_any
-from countermand.frameworks.turns import ModelTurn, keeping_conversation
+from countermand.frameworks.pydantic_ai_turns import Metered
+from countermand.frameworks.tools import (
+    ByTool,
+    ChildTool,
+    Effects,
+    child_tool,
+    is_approved,
+    is_in_force,
+    saga_if_any,
+)
+from countermand.frameworks.turns import INTERRUPTED, keeping_conversation
 
-__all__ = ["SagaCapability", "delegate_tool"]
+__all__ = ["SagaCapability", "delegate_tool", "mcp_tools"]
 
-_ARTIFACTS = {"text": "reply", "thinking": "reasoning"}
+_NO_SUCCESS = ("model_retry", "tool_failed", "validation_error", "run_cancelled")
+"""The kinds of value in which a tool's activity hands back an error."""
+_ONLY_READ = (
+    *("web_search", "x_search", "web_fetch", "file_search", "tool_search", "advisor"),
+    *("code_execution", "image_generation", "memory", "computer"),
+)
+"""A provider's own tools that touch nothing of the user's. The last two act through a function."""
 
 _conversation: ContextVar[list[list[ModelMessage]]] = ContextVar("countermand.conversation")
 """Holds the run's messages as they were last seen."""
@@ -34,12 +66,26 @@ _conversation: ContextVar[list[list[ModelMessage]]] = ContextVar("countermand.co
 class SagaCapability(AbstractCapability[Any]):
     """Makes a step of each model turn and tool call. `effects` is by the names of tools."""
 
-    def __init__(self, effects: Mapping[str, Effect] | None = None) -> None:
-        self._effects = Effects(effects)
+    def __init__(self, effects: ByTool | None = None) -> None:
+        self.effects = Effects(effects)
+
+    def get_ordering(self) -> CapabilityOrdering:
+        """A handler of the user's own is the first to be offered a deferred call."""
+        return CapabilityOrdering(wrapped_by=[HandleDeferredToolCalls])
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        if _capability(agent) is not self:
+            return self  # It is given to one run.
+        if not workflow.unsafe.in_sandbox() and (module := _module_being_imported()):
+            _homes[id(agent)] = agent, module
+        added = durable.durability_for(agent)
+        return CombinedCapability([self, added]) if added else self
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
         if (saga := saga_if_any()) is None:
             return await handler()
+        if ctx.agent and durable.is_borrowing(ctx):
+            durable.check_borrower(ctx.agent)
         _conversation.set(latest := [ctx.messages])
         with keeping_conversation(saga, lambda: latest[0]):
             async with saga.as_step(
@@ -51,85 +97,227 @@ class SagaCapability(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> Any:
         _conversation.get([[]])[0] = request_context.messages
-        offered = request_context.model_request_parameters.function_tools
-        self._effects.check({tool.name for tool in offered} | _function_tools(ctx))
+        offered = request_context.model_request_parameters
+        hosted = {each.unique_id: each.kind for each in offered.native_tools}
+        names = {tool.name for tool in offered.function_tools}
+        self.effects.check({*names, *hosted, *_tools(ctx.agent), *_outputs(ctx.agent)})
+        if saga_if_any() or activity.in_activity():
+            for name in (name for name, kind in hosted.items() if kind not in _ONLY_READ):
+                self.effects.require_read_only(name)
+        if activity.in_activity():
+            return await as_effect("model", INTERRUPTED, {}, partial(handler, request_context))
         return await handler(request_context)
 
-    async def wrap_tool_execute(
-        self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
-    ) -> Any:
-        if saga_if_any() is None:
-            return await handler(args)
-        _conversation.get([[]])[0] = ctx.messages
-        in_workflow = (tool_def.metadata or {}).get("temporal") is False
-        matching = None if in_workflow else "*__call_tool"
-        async with self._effects.call(tool_def.name, args, matching, "result"):
-            return await handler(args)
-
     def get_wrapper_model(self, model: Model) -> Model:
-        return _Metered(model)
+        return Metered(model)
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _Recorded(toolset, self.effects)
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: Any, output: Any, handler: Any
+    ) -> Any:
+        if not output_context.has_function or not (saga_if_any() or activity.in_activity()):
+            return await handler(output)
+        name = output_context.function_name or "final_result"
+        function = _outputs(ctx.agent).get(name)
+        if activity.in_activity():
+            given = output if isinstance(output, dict) else {"output": output}
+            return await self.effects.run_in_step(name, given, partial(handler, output), function)
+        self.effects.require_in_workflow(name, "an output function", function)
+        if name not in self.effects:
+            return await handler(output)
+        async with self.effects.call(name, output, None, function=function):
+            return await handler(output)
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        """Approvals and questions go to a person. Other calls are left for the caller's code."""
+        if not ((saga := saga_if_any()) or activity.in_activity()) or not is_in_force("approvals"):
+            return None
+        results = DeferredToolResults()
+        for call in requests.approvals:
+            arguments = requests.validated_args.get(call.tool_call_id, call.args_as_dict())
+            results.approvals[call.tool_call_id] = await is_approved(call.tool_name, arguments)
+        for call in requests.calls:
+            if saga and requests.kind(call.tool_call_id) == "question":
+                question = f"{call.tool_name} asks: {call.args_as_json_str()}"
+                results.calls[call.tool_call_id] = await saga.ask(question)
+        return results
 
 
-def _function_tools(ctx: RunContext[Any]) -> set[str]:
+@dataclass
+class _Recorded(WrapperToolset[Any]):
+    """It sees a call after every hook that could change its arguments, or skip it."""
+
+    effects: Effects
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        function, toolset = _source(tool)
+        start = partial(self.wrapped.call_tool, name, tool_args, ctx)
+        is_theirs = type(toolset).__module__.startswith("pydantic_ai.")
+        is_builtin = is_theirs and not isinstance(toolset, durable.TOOLSETS)
+        if saga_if_any() is None:
+            if is_builtin or not activity.in_activity():
+                return await start(tool)
+            return await self.effects.run_in_step(name, tool_args, partial(start, tool), function)
+        _conversation.get([[]])[0] = ctx.messages
+        if not self._has_activity(name, tool.tool_def, toolset, is_builtin):
+            async with self.effects.call(name, tool_args, None, function=function):
+                return await start(tool)
+        if durable.is_borrowing(ctx):
+            tool = durable.for_the_stand_in(tool, function)
+        has_undo = self.effects.of(name, function).undo is not None
+        try:
+            return await self.effects.run(
+                *(name, tool_args, "*__call_tool", partial(start, tool), "result"),
+                function=function,
+                failure_in=partial(_failure_in, has_undo),
+                approved=bool(ctx.tool_call_approved) and is_in_force("approvals"),
+            )
+        except (ActivityError, UsageError) as error:
+            # The tool's own error ends the run, as it does anywhere. These are not its own.
+            is_lost = isinstance(error.__cause__, TimeoutError)
+            if (is_lost or isinstance(error, UsageError)) and is_in_force("failures"):
+                raise ToolFailed(f"{name} did not complete: {error.__cause__ or error}") from None
+            raise
+
+    def _has_activity(self, name: str, definition: Any, toolset: Any, is_builtin: bool) -> bool:
+        setting = (definition.metadata or {}).get("temporal")
+        if is_builtin or setting is False or (setting is None and definition.durable is False):
+            return False
+        if isinstance(setting, dict) and "child_workflow" in setting and is_in_force("children"):
+            raise UsageError(
+                f"{name} was not run: no run keeps an account of a tool's child workflow; "
+                "make it a @delegation, and offer that with delegate_tool()"
+            )
+        if not isinstance(toolset, durable.TOOLSETS):
+            self.effects.require_in_workflow(name, f"a tool of a {type(toolset).__name__}")
+        elif name in self.effects and self.effects[name].in_workflow:
+            raise UsageError(f"{name} was not run: to run in the workflow, say durable=False on it")
+        return isinstance(toolset, durable.TOOLSETS)
+
+
+def _failure_in(has_undo: bool, returned: Any) -> str | None:
+    """A tool that asks for approval is run again from its start, so it is undone if it can be."""
+    kind = getattr(returned, "kind", None)
+    if kind in _NO_SUCCESS or (kind == "approval_required" and has_undo):
+        return str(getattr(returned, "message", None) or kind).replace("_required", " required")
+    return None
+
+
+def _source(tool: Any) -> tuple[Any, Any]:
+    """A tool's function, if this process has it, and the toolset that it comes from."""
+    while hasattr(tool, "source_tool"):
+        tool = tool.source_tool
+    toolset = tool.toolset
+    while isinstance(toolset, WrapperToolset):
+        toolset = toolset.wrapped
+    schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+    return getattr(schema, "function", None), toolset
+
+
+def _tools(agent: AbstractAgent[Any, Any] | None) -> dict[str, Tool[Any]]:
     """They include those that are hidden from this turn."""
-    names: set[str] = set()
-    for toolset in ctx.agent.toolsets if ctx.agent else ():
-        toolset.apply(lambda t: names.update(t.tools if isinstance(t, FunctionToolset) else ()))
-    return names
+    leaves: list[Any] = []
+    for toolset in agent.toolsets if agent else ():
+        toolset.apply(leaves.append)
+    return {
+        k: v for each in leaves if isinstance(each, FunctionToolset) for k, v in each.tools.items()
+    }
 
 
-class _Metered(WrapperModel):
-    async def request(
-        self, messages: list[ModelMessage], model_settings: Any, model_request_parameters: Any
-    ) -> ModelResponse:
-        """It streams, for only a stream has text to keep, and stops when it is closed."""
-        arguments = messages, model_settings, model_request_parameters
-        if not activity.in_activity():
-            return await super().request(*arguments)
-        if type(self.wrapped).request_stream is Model.request_stream:
-            with ModelTurn(self.model_name, messages) as turn:
-                turn.write((response := await super().request(*arguments)).text or "")
-                return _finished(turn, response)
-        async with self.request_stream(*arguments) as stream:
-            async for _ in stream:
-                pass
-        return stream.get()
+def _outputs(agent: AbstractAgent[Any, Any] | None) -> dict[str, Any]:
+    def functions(output: Any) -> Iterator[Any]:
+        if inspect.isroutine(output):
+            yield output
+        elif isinstance(output, list | tuple):
+            yield from (function for each in output for function in functions(each))
+        elif type(output).__module__ == "pydantic_ai.output":
+            yield from functions(list(vars(output).values()))
 
-    @asynccontextmanager
-    async def request_stream(
-        self, messages: list[ModelMessage], *arguments: Any, **options: Any
-    ) -> AsyncIterator[StreamedResponse]:
-        if not activity.in_activity():
-            async with super().request_stream(messages, *arguments, **options) as stream:
-                yield stream
-            return
-        with ModelTurn(self.model_name, messages) as turn:
-            async with super().request_stream(messages, *arguments, **options) as stream:
-                stream._event_iterator = _written_to(turn, aiter(stream))
-                yield stream
-            _finished(turn, stream.get())
+    return {each.__name__: each for each in functions(agent and agent.output_type)}
 
 
-async def _written_to(
-    turn: ModelTurn, events: AsyncIterator[ModelResponseStreamEvent]
-) -> AsyncIterator[ModelResponseStreamEvent]:
-    async for event in events:
-        if isinstance(event, PartStartEvent):
-            text = getattr(event.part, "content", None) or getattr(event.part, "args", None)
-            turn.write(text if isinstance(text, str) else "", _ARTIFACTS.get(event.part.part_kind))
-        elif isinstance(event, PartDeltaEvent):
-            delta = event.delta
-            text = getattr(delta, "content_delta", None) or getattr(delta, "args_delta", None)
-            turn.write(text if isinstance(text, str) else "", _ARTIFACTS.get(delta.part_delta_kind))
-        yield event
+# The worker.
+
+_homes: dict[int, tuple[AbstractAgent[Any, Any], str]] = {}
+"""The agents that were built as a module was imported, each with that module's name."""
 
 
-def _finished(turn: ModelTurn, response: ModelResponse) -> ModelResponse:
-    usage, usd = response.usage, None
-    with suppress(LookupError, ValueError):
-        usd = response.cost().total_price
-    turn.finish(usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usd)
-    return response
+def _module_being_imported() -> str | None:
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    spec = frame and frame.f_globals.get("__spec__")
+    return spec.name if spec and getattr(spec, "_initializing", False) else None
+
+
+def plugins_for(
+    modules: Collection[str], values: Sequence[Any], listed: Sequence[Any]
+) -> list[Any]:
+    """What a worker needs, beside those `listed`, for the agents among its modules' `values`."""
+    named = [each for each in values if isinstance(each, Agent)]
+    homes = {*modules, *(home for agent, home in _homes.values() if id(agent) in map(id, named))}
+    agents = [*named, *(agent for agent, home in _homes.values() if home in homes)]
+    agents = [each for each in agents if _capability(each) and TemporalDurability.from_agent(each)]
+    if not agents and not any(each is SagaCapability for each in values):
+        return []
+    is_listed = any(isinstance(each, PydanticAIPlugin) for each in listed)
+    return [*([] if is_listed else [PydanticAIPlugin()]), _Agents(agents)]
+
+
+class _Agents(SimplePlugin):
+    def __init__(self, agents: Sequence[AbstractAgent[Any, Any]]) -> None:
+        self._agents = {id(agent): agent for agent in agents}.values()
+        served = [AgentPlugin(each).activities for each in (*self._agents, _stand_in())]
+        super().__init__("countermand.pydantic-ai", activities=[a for each in served for a in each])
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        for agent in self._agents:
+            steps = {
+                name: tool.function
+                for name, tool in _tools(agent).items()
+                if tool.durable is not False and (tool.metadata or {}).get("temporal") is not False
+            }
+            if capability := _capability(agent):
+                capability.effects.name_undeclared(agent.name or "", steps)
+        await super().run_worker(worker, next)
+
+
+@functools.cache
+def _stand_in() -> AbstractAgent[Any, Any]:
+    return durable.stand_in(SagaCapability())
+
+
+def _capability(agent: AbstractAgent[Any, Any]) -> SagaCapability | None:
+    leaves = leaf_capabilities(agent.root_capability)
+    return next((each for each in leaves if isinstance(each, SagaCapability)), None)
+
+
+_their_iter = Agent.iter
+
+
+@functools.wraps(_their_iter)
+def _iter(self: Agent[Any, Any], *arguments: Any, **options: Any) -> Any:
+    """Every run of any agent begins here. One that has no capability of ours has no other hook."""
+    given = list(options.get("capabilities") or ())
+    is_ours = _capability(self) or any(isinstance(each, SagaCapability) for each in given)
+    if saga_if_any() and not (is_ours and TemporalDurability.from_agent(self)):
+        if is_in_force("capability"):
+            raise UsageError(
+                f"the agent {self.name or 'here'} cannot run in a delegation as it is; give it "
+                "a name=, a model and capabilities=[SagaCapability()], or run it inside a step"
+            )
+    elif not is_ours and activity.in_activity() and "__call_tool" in activity.info().activity_type:
+        options["capabilities"] = [*given, SagaCapability()]
+    return _their_iter(self, *arguments, **options)
+
+
+Agent.iter = _iter  # type: ignore[method-assign]
 
 
 def delegate_tool(

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
@@ -13,7 +14,16 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from countermand import ChildFailed, Delegation, Effect, Saga, UsageError, current_saga
+from countermand import (
+    ChildFailed,
+    Delegation,
+    Effect,
+    Saga,
+    UsageError,
+    as_effect,
+    current_saga,
+    step_key,
+)
 
 T = TypeVar("T")
 ByTool = Mapping[str, Effect | Literal["read_only", "irreversible"]]
@@ -105,6 +115,7 @@ class Effects:
         function: Callable[..., object] | None = None,
         failure_in: Callable[[Any], str | None] | None = None,
         retry_policy: RetryPolicy | None = None,
+        timeout: float | None = None,
         approved: bool = False,
     ) -> AsyncIterator[None]:
         """Around one call. `matching` is the type of its activity, or None if it has none.
@@ -133,7 +144,7 @@ class Effects:
                 failure_in=failure_in,
                 retry_policy=retry_policy if effect.read_only else RetryPolicy(maximum_attempts=1),
                 on_cancel=effect.on_cancel,
-                timeout=effect.timeout,
+                timeout=effect.timeout or timeout,
                 undo_timeout=effect.undo_timeout,
                 undo_attempts=effect.undo_attempts,
             )
@@ -147,6 +158,80 @@ class Effects:
             await saga.approve(effect.question(tool, arguments))
         with step:
             yield
+
+    async def run_in_step(
+        self, tool: str, arguments: Any, start: Callable[[], Awaitable[T]], function: object = None
+    ) -> T:
+        """One call by an agent that runs inside a step, as a sub-agent in a tool does."""
+        effect, own = self.of(tool, function), Effect.of(function)
+        arguments = to_jsonable_python(arguments, fallback=str)
+        if own is None:
+            return await as_effect(tool, effect, arguments, start)
+        if effect.approve and not own.approve:
+            await is_approved(tool, arguments)
+        return await start()  # It keeps its own record.
+
+    def require_in_workflow(self, tool: str, what: str, function: object = None) -> None:
+        """For code that no activity runs. Nothing would record what it did there by itself."""
+        effect = self.of(tool, function)
+        says_so = effect.in_workflow or effect.read_only or Effect.of(function)
+        if not says_so and is_in_force(f"refuse.{tool}"):
+            raise UsageError(
+                f"{tool} was not run: it is {what}, which would run in the workflow, where no "
+                "step records what it does; have it act only through @effect functions, and "
+                f'say effects={{"{tool}": Effect(in_workflow=True)}}'
+            )
+
+    def require_read_only(self, tool: str) -> None:
+        """For a tool that the model's provider runs, in the middle of a turn."""
+        if not self.of(tool).read_only and is_in_force(f"refuse.{tool}"):
+            raise UsageError(
+                f"{tool} runs at the model's provider, where nothing can stop or undo it; offer "
+                "it as a function or with mcp_tools(), or, if it changes nothing, say "
+                f'effects={{"{tool}": "read_only"}}'
+            )
+
+
+def is_in_force(rule: str) -> bool:
+    """False only while a run replays what it did before there was this rule."""
+    return not workflow.in_workflow() or workflow.patched(f"countermand.tools.{rule}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Approval(Effect):
+    text: str
+
+    def question(self, name: str, arguments: Any) -> str:
+        return self.text
+
+
+async def is_approved(tool: str, arguments: Any) -> bool:
+    """Ask a person. Inside a step, a no cancels the run; outside any run, nobody is there."""
+    text = Effect().question(tool, to_jsonable_python(arguments, fallback=str))
+    if saga := saga_if_any():
+        return bool(await saga.ask(text, choices=["yes", "no"]) == "yes")
+    step = step_key()
+
+    async def was_asked() -> bool:
+        return step_key() != step  # Only a call that is recorded has a key of its own.
+
+    asking = _Approval(text=text, read_only=True, approve=True)
+    return await as_effect("approved", asking, {}, was_asked)
+
+
+def reference_to(function: Any, unwrap: Callable[[Any], Any] = lambda found: found) -> str | None:
+    """How any worker finds this function, if it is at the top of a module."""
+    module = getattr(function, "__module__", "").replace("__temporal_main__", "__main__")
+    reference = f"{module}:{getattr(function, '__qualname__', '')}"
+    found = unwrap(found_at(reference))
+    is_main = module == "__main__" and found is not None  # The sandbox has a copy of that module.
+    return reference if found is function or is_main else None
+
+
+def found_at(reference: str) -> Any:
+    module, _, name = reference.partition(":")
+    with workflow.unsafe.sandbox_unrestricted():
+        return getattr(sys.modules.get(module), name, None)
 
 
 def _checked(tool: str, given: object) -> Effect:

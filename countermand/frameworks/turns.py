@@ -16,10 +16,12 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
-from countermand import Saga, UsageError, current_step
+from countermand import Effect, Saga, UsageError, current_step
 
 TURN_TIMEOUT = timedelta(minutes=10)
 TURN_RETRIES = RetryPolicy(maximum_attempts=4)
+INTERRUPTED = Effect(read_only=True, on_cancel="interrupt")
+"""For a model that works inside a tool's step. A cancel waits for the tool, but not for it."""
 
 _CHARACTERS_A_TOKEN = 4
 _TOKENS_A_FILE = 1000
@@ -114,7 +116,8 @@ def final_failure(error: BaseException) -> ApplicationError | None:
     """What to raise in place of a provider's error that another try could only repeat."""
     status = getattr(error, "status_code", None)
     is_refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 409, 429)
-    if is_refused or "insufficient_quota" in f"{getattr(error, 'code', '')} {error}":
+    is_unpaid = "insufficient_quota" in f"{getattr(error, 'code', '')} {error}"
+    if is_refused or is_unpaid or isinstance(error, UsageError):
         return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
     return None
 

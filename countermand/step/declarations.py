@@ -78,10 +78,6 @@ class Declared:
         self.id = f"{function.__module__}:{function.__qualname__}"
         self.signature = inspect.signature(function)
         self._omitted = {"self", "cls", *omit}
-        if not effect.is_declared:
-            raise UsageError(
-                f"the effect of {self.name}: give undo=, read_only=True or irreversible=True"
-            )
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(f"the effect of {self.name}: a generator has no one result to undo")
         if unknown := set(omit) - self.signature.parameters.keys():
@@ -150,6 +146,7 @@ class Declared:
         fields = {"kind": "step", "phase": "running", "name": self.name, "target": self.name}
         flags = {"irreversible": effect.irreversible, "read_only": effect.read_only}
         flags["interrupt"] = effect.on_cancel == "interrupt"
+        flags["undeclared"] = not effect.is_declared
         undo: dict[str, Any] = {}
         if effect.undo is not None:
             undo = step.undo_options(effect.undo, effect.undo_timeout, effect.undo_attempts)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, Literal, Protocol, TypeVar, cast
 
@@ -22,6 +22,7 @@ from countermand.step.context import NoEffect
 from countermand.step.declarations import Declared, Effect
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+T = TypeVar("T")
 Arguments = inspect.BoundArguments
 
 
@@ -76,6 +77,10 @@ def effect(
             name = getattr(function, "name", None) or getattr(function, "__name__", function)
             raise UsageError(f"put one @effect right above the `def` of {name}, below any others")
         declared = Declared(function, what, [omit] if isinstance(omit, str) else omit)
+        if not what.is_declared:
+            raise UsageError(
+                f"the effect of {declared.name}: give undo=, read_only=True or irreversible=True"
+            )
         if not workflow.unsafe.in_sandbox():
             declared_here[declared.id] = declared
         wrapper = functools.wraps(function)(_wrapper(declared))
@@ -83,6 +88,25 @@ def effect(
         return cast(Function, wrapper)
 
     return decorate if function is None else decorate(function)
+
+
+async def as_effect(
+    name: str, what: Effect, arguments: Mapping[str, Any], start: Callable[[], Awaitable[T]]
+) -> T:
+    """Inside a step, run `start()` as one call of an `@effect` function with these arguments.
+
+    It is for a framework's tool, whose function is not at hand. If `what` declares nothing, the
+    call reads `unknown` once it is wound down.
+    """
+
+    async def function(**_: Any) -> T:
+        return await start()
+
+    function.__name__ = function.__qualname__ = name
+    declared = Declared(function, what, ())
+    if (found := _recorder_for(declared)) is None:
+        return await start()
+    return cast(T, await found.call(declared, declared.signature.bind(**arguments)))
 
 
 def _wrapper(declared: Declared) -> Callable[..., Any]:

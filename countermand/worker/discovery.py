@@ -19,6 +19,7 @@ from countermand.model import names
 from countermand.model.errors import UsageError, describe
 from countermand.saga.delegation import Delegation
 from countermand.saga.work.step import activity_name
+from countermand.worker import integrations
 
 Plugin = client.Plugin | worker.Plugin
 Source = str | ModuleType | Delegation[Any, Any] | Callable[..., Any] | Plugin
@@ -112,6 +113,9 @@ def discover(sources: Iterable[Source]) -> Found:
             raise UsageError(
                 f"{source!r} is no module, delegation, activity, plugin or adapter with a kind"
             )
+    code = [each.function for each in found.delegations.values()]
+    # Those that are listed come last, so that they have the last word on the data converter.
+    found.plugins[:0] = integrations.plugins_for(found.modules, code, found.plugins)
     return found
 
 
