@@ -58,8 +58,10 @@ class Tools:
         self._activity_of = {id(_body(each)): name for name, each in self._known.items()}
 
     def name_undeclared(self) -> None:
-        functions = {each.name: _function(each) for each in self._known.values()}
-        self._effects.name_undeclared(", ".join(each.name for each in self.agents), functions)
+        for agent in self.agents:
+            steps = [each for each in agent.tools if isinstance(each, FunctionTool)]
+            functions = {t.name: _function(t) for t in steps if _runs_in(t) != "workflow"}
+            self._effects.name_undeclared(agent.name, functions)
 
     # The worker's side.
 

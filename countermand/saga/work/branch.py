@@ -6,12 +6,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from temporalio import workflow
+from temporalio.exceptions import ActivityError
 
 from countermand.model.entry import Entry
 from countermand.model.errors import CountermandError, WorkFailed, describe
 from countermand.model.messages import SUPERSEDED
 from countermand.model.tracebacks import place_in
 from countermand.model.values import Reason
+from countermand.saga.scheduler import explain
 from countermand.saga.scopes import current, in_library
 from countermand.saga.state import RunState
 from countermand.saga.work.base import Work
@@ -58,7 +60,8 @@ def run_code(
                 scope, "failed", error="CancelledError was raised, but nothing cancelled it"
             )
         else:
-            ledger.move(scope, "failed" if error else "completed", error=error and describe(error))
+            why = error and (explain if isinstance(error, ActivityError) else describe)(error)
+            ledger.move(scope, "failed" if error else "completed", error=why)
         ended(error)
 
     ledger.move(scope, "running")
