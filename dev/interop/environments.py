@@ -19,6 +19,14 @@ _CONDAS = ("micromamba", "mamba", "conda")
 QUIET = {
     "DO_NOT_TRACK": "1",
     "AGNO_TELEMETRY": "false",
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_DISABLE_TRACKING": "true",
+    "CREWAI_DISABLE_VERSION_CHECK": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "CREWAI_TESTING": "true",  # Or it collects a trace of its first run, and offers to upload it.
+    "CREWAI_PLUS_URL": "http://127.0.0.1:9",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "FASTMCP_CHECK_FOR_UPDATES": "off",
     "LANGSMITH_TRACING": "false",
@@ -28,7 +36,7 @@ QUIET = {
     "NO_UPDATE_NOTIFIER": "1",
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",
 }
-"""Variables that turn telemetry and update checks off. Give them to whatever is run from here."""
+"""Variables that turn off telemetry, update checks and look-ups of cloud metadata."""
 
 
 def python_environment(name: str, requirements: Path) -> Path:
