@@ -20,6 +20,7 @@ from pydantic_ai import (
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import (
     AbstractCapability,
+    BatchModelRequests,
     CapabilityOrdering,
     CombinedCapability,
     HandleDeferredToolCalls,
@@ -84,6 +85,12 @@ class SagaCapability(AbstractCapability[Any]):
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
         if (saga := saga_if_any()) is None:
             return await handler()
+        leaves = leaf_capabilities(ctx.root_capability) if ctx.root_capability else ()
+        if any(isinstance(each, BatchModelRequests) for each in leaves) and is_in_force("batch"):
+            raise UsageError(
+                "a request in a batch would go on, and be billed, after a cancel; "
+                "take BatchModelRequests out of the agent's capabilities"
+            )
         if ctx.agent and durable.is_borrowing(ctx):
             durable.check_borrower(ctx.agent)
         _conversation.set(latest := [ctx.messages])

@@ -91,6 +91,10 @@ class CountermandPlugin(SimplePlugin):
         self._config = settings.load(config)
         self._namespace: store.Namespace | None = None
 
+    def with_its_plugins(self) -> list[Any]:
+        """The plugins that its sources hold or their agents need, and then itself."""
+        return [*discover(self._sources).plugins, self]
+
     def configure_client(self, config: ClientConfig) -> ClientConfig:
         self._namespace = store.Namespace(config["namespace"], config["service_client"])
         config["data_converter"] = self._extend(config)

@@ -26,7 +26,7 @@ async def model_closed(arena: Arena, rounds: int) -> Figures:
         os.environ.update(QUIET, OPENAI_BASE_URL=model.url, OPENAI_API_KEY="none")
         for framework, title in FRAMEWORKS.items():
             ours = Ours("ours", arena)
-            await ours.add_worker(f"dev.interop.frameworks.planners.with_{framework}")
+            await ours.add_worker(f"tests.frameworks.planners.with_{framework}")
             tuned, default = Contender("tuned", arena), Contender("default", arena)
             for rival in (tuned, default):
                 await rival.spawn(

@@ -390,6 +390,7 @@ async def test_a_tool_of_the_sdks_own_mcp_server_is_a_step(shop, tmp_path):
     [
         ("pydantic_ai", "hosted", None, '{"mcp_server:crm": "read_only"}'),
         ("pydantic_ai", "background", None, "take `background` out"),
+        ("pydantic_ai", "batch", None, "take BatchModelRequests out"),
         ("pydantic_ai", "no capability", None, "capabilities=[SagaCapability()]"),
         ("pydantic_ai", "built with toolsets", None, "at the top of a module"),
         ("pydantic_ai", "run-time tools", None, "Pass them to the agent constructor"),

@@ -10,7 +10,7 @@ from pydantic_ai import (
     RunContext,
     Tool,
 )
-from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks, NativeTool
+from pydantic_ai.capabilities import BatchModelRequests, HandleDeferredToolCalls, Hooks, NativeTool
 from pydantic_ai.durable_exec.temporal import TemporalDurability
 from pydantic_ai.native_tools import MCPServerTool, WebSearchTool
 from pydantic_ai.toolsets import AbstractToolset, DynamicToolset
@@ -112,6 +112,7 @@ AGENTS = {
     "the rest": built("the_rest", {"*": "read_only"}, tools=[tools.search, pay]),
     "durable": built("durable", None, TemporalDurability()),
     "background": built("background", model_settings={"openai_background": True}),
+    "batch": built("batch", None, BatchModelRequests()),
     "toolsets": built(
         "toolsets",
         {"hold": Effect(undo=void)},

@@ -7,7 +7,7 @@ from langgraph.prebuilt import ToolNode, tools_condition
 
 from countermand import Saga, delegation
 from countermand.frameworks.langgraph import SagaPlugin, invoke
-from dev.interop.frameworks.planners import tools
+from tests.frameworks.planners import tools
 
 book = tool(tools.book)
 chat = ChatOpenAI(model="gpt-4o", stream_usage=True).bind_tools([book])

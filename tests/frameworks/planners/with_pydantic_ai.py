@@ -7,7 +7,7 @@ from temporalio.common import RetryPolicy
 
 from countermand import Saga, delegation
 from countermand.frameworks.pydantic_ai import SagaCapability, delegate_tool, mcp_tools
-from dev.interop.frameworks.planners import tools
+from tests.frameworks.planners import tools
 
 ONCE = {
     "start_to_close_timeout": timedelta(minutes=1),

@@ -5,7 +5,7 @@ from langchain_openai import ChatOpenAI
 
 from countermand import Saga, delegation
 from countermand.frameworks.langgraph import SagaPlugin, delegate_tool, invoke, mcp_tools
-from dev.interop.frameworks.planners import tools
+from tests.frameworks.planners import tools
 
 agent = create_agent(
     ChatOpenAI(model="gpt-4o", stream_usage=True),

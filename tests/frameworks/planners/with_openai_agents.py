@@ -4,7 +4,7 @@ from agents import Agent, Runner, function_tool
 
 from countermand import Saga, delegation
 from countermand.frameworks.openai_agents import SagaPlugin, delegate_tool, mcp_tools
-from dev.interop.frameworks.planners import tools
+from tests.frameworks.planners import tools
 
 agent = Agent(
     name="planner",

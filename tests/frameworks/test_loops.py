@@ -14,12 +14,18 @@ from countermand.ops.replay import ReplayCheck
 from countermand.testing import Behaviour, Turn, explore
 from dev.demos.bank import Fault
 from tests.agents.mcp.servers import COMMAND, Served
-from tests.support.fleet import effects, eventually, shown, stops
+from tests.support.fleet import Fleet, effects, eventually, shown, stops
 
-PLANNERS = "dev.interop.frameworks.planners"
+PLANNERS = "tests.frameworks.planners"
 FRAMEWORKS = ("with_pydantic_ai", "with_openai_agents", "with_langgraph")
 BOOKINGS = Turn("Booking.", calls=[("book", {"amount": 10}), ("book", {"amount": 20})])
 ENDLESS = Turn("word " * 5000, pace=0.02)
+
+
+@pytest.fixture
+async def fleet(temporal, agent, model, bank, tmp_path):
+    async with Fleet(temporal, tmp_path, {"airline": {"a2a": agent.url}}) as fleet:
+        yield fleet
 
 
 @pytest.fixture(params=FRAMEWORKS)

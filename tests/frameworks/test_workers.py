@@ -1,0 +1,95 @@
+"""Agents as a new user writes them, with no list of plugins, on workers in other processes."""
+
+import asyncio
+import re
+import sys
+
+import pytest
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+import countermand
+from countermand.testing import Turn
+from tests.support.fleet import ROOT, effects
+
+pytestmark = pytest.mark.heavy
+
+TOOLS = """
+import asyncio, os
+from countermand import Effect, Saga, delegation, effect
+from tests.frameworks.shop.tools import hold, mail, void
+
+@effect(undo=void, on_cancel="interrupt")
+async def pay(amount: int) -> str:
+    await hold(amount)
+    if "DIES" in os.environ:
+        os._exit(1)
+    return "paid"
+"""
+LOOPS = {
+    "pydantic_ai": """
+from pydantic_ai import Agent
+from countermand.frameworks.pydantic_ai import SagaCapability
+
+agent = Agent("openai:gpt-4o", name="teller", tools=[pay, mail], capabilities=[SagaCapability()])
+
+@delegation
+async def chat(saga: Saga) -> str:
+    return (await agent.run("go")).output
+""",
+    "openai_agents": """
+from agents import Agent, Runner, function_tool
+
+agent = Agent("teller", model="gpt-4o", tools=[function_tool(pay), function_tool(mail)])
+
+async def answer():
+    return (await Runner.run(agent, "go")).final_output
+
+@delegation
+async def chat(saga: Saga) -> str:
+    return await answer()
+""",
+}
+
+
+async def test_the_readmes_example_works_as_printed(fleet, model, tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    (tmp_path / "trip.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    model.turns = [Turn(calls=[("reserve_car", {"city": "Lisbon"})]), Turn("It is", hold=True)]
+    await fleet.spawn("trip", cwd=tmp_path)
+    run = await fleet.start("plan", "A car in Lisbon")
+    await model.wait_for("chunk")
+    assert [car.read_text() for car in tmp_path.glob("*.car")] == ["Lisbon"]
+    await run.cancel()
+    outcome = await run.outcome()
+    await model.wait_for("disconnected")
+    assert outcome.clean and not list(tmp_path.glob("*.car"))
+
+
+async def test_a_model_named_by_a_string_is_imported_before_any_run(model, tmp_path):
+    """In a run, the seconds that it takes would count as a deadlock."""
+    check = "import sys; assert 'pydantic_ai.models.openai' in sys.modules"
+    code = TOOLS + LOOPS["pydantic_ai"] + check
+    process = await asyncio.create_subprocess_exec(sys.executable, "-c", code, cwd=ROOT)
+    assert await process.wait() == 0
+
+
+@pytest.mark.parametrize("framework", LOOPS)
+async def test_a_tool_whose_worker_dies_is_undone_and_run_again(
+    fleet, model, bank, tmp_path, monkeypatch, framework
+):
+    name = f"teller_{framework}"
+    (tmp_path / f"{name}.py").write_text(TOOLS + LOOPS[framework])
+    model.turns = [Turn(calls=[("pay", {"amount": 5})]), Turn("Paid.")]
+    dying = await fleet.spawn(name, cwd=tmp_path, env={"DIES": "1"}, stderr=asyncio.subprocess.PIPE)
+    run = await fleet.start("chat")
+    assert b"teller: no effect is declared for mail, so" in await dying.stderr.read()
+
+    monkeypatch.syspath_prepend(tmp_path)
+    plugin = countermand.CountermandPlugin(name, config=fleet.config_file)
+    temporal = await Client.connect(fleet.temporal.address, plugins=plugin.with_its_plugins())
+    async with Worker(temporal, task_queue=fleet.queue):
+        outcome = await run.outcome()
+    assert (outcome.result, outcome.clean, len(model.entries("send"))) == ("Paid.", True, 2)
+    assert (effects(outcome)["pay"], effects(outcome)["pay-2"]) == ("undone", "kept")
+    assert [kind for kind, _ in bank.log] == ["hold", "void", "hold"] and bank.balance == 5
