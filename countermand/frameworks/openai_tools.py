@@ -5,7 +5,7 @@ That moment sees them all: those of a handoff, of an MCP server, and of an agent
 
 import copy
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
@@ -97,7 +97,8 @@ class Tools:
 
     def adapted(self, theirs: Any) -> Any:
         """What a turn gets in place of this tool. Raises if the run could keep no account of it."""
-        if saga_if_any() is None and not in_a_tool.get() and theirs.name not in self._effects:
+        is_in_step = in_a_tool.get() or (activity.in_activity() and theirs.name in self._effects)
+        if saga_if_any() is None and not is_in_step:
             return theirs
         if not isinstance(theirs, FunctionTool):
             return self._other(theirs)
@@ -189,7 +190,7 @@ class Tools:
     ) -> Any:
         name, function = theirs.name, _function(theirs)
         invoke = (theirs if place == "workflow" else _raising(theirs)).on_invoke_tool
-        start = partial(invoke, context, arguments)
+        start: Callable[[], Awaitable[Any]] = partial(invoke, context, arguments)
         if place == "step":
             _check_arguments(theirs, arguments)
             if theirs._is_agent_tool and name not in self._effects:

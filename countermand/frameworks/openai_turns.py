@@ -72,7 +72,8 @@ class Metered(Model):
         refuse_background(settings.extra_args, settings.extra_body)
         with ModelTurn(self._name, [options["system_instructions"], options["input"]]) as turn:
             _stop_if_cancelled(turn)
-            events: Any = self._model.stream_response(**options | {"model_settings": settings})
+            options["model_settings"] = settings
+            events: Any = self._model.stream_response(**options)
             async with contextlib.aclosing(events):
                 async for event in events:
                     if event.type.endswith(".delta") and isinstance(event.delta, str):

@@ -183,7 +183,6 @@ class _Recorded(WrapperToolset[Any]):
                 *(name, tool_args, "*__call_tool", partial(start, tool), "result"),
                 function=function,
                 failure_in=partial(_failure_in, has_undo),
-                approved=bool(ctx.tool_call_approved) and is_in_force("approvals"),
             )
         except (ActivityError, UsageError) as error:
             # The tool's own error ends the run, as it does anywhere. These are not its own.
@@ -203,8 +202,6 @@ class _Recorded(WrapperToolset[Any]):
             )
         if not isinstance(toolset, durable.TOOLSETS):
             self.effects.require_in_workflow(name, f"a tool of a {type(toolset).__name__}")
-        elif name in self.effects and self.effects[name].in_workflow:
-            raise UsageError(f"{name} was not run: to run in the workflow, say durable=False on it")
         return isinstance(toolset, durable.TOOLSETS)
 
 
@@ -273,6 +270,7 @@ def plugins_for(
     agents = [each for each in agents if _capability(each) and TemporalDurability.from_agent(each)]
     if not agents and not any(each is SagaCapability for each in values):
         return []
+    durable.import_models(values)
     is_listed = any(isinstance(each, PydanticAIPlugin) for each in listed)
     return [*([] if is_listed else [PydanticAIPlugin()]), _Agents(agents)]
 
@@ -280,7 +278,7 @@ def plugins_for(
 class _Agents(SimplePlugin):
     def __init__(self, agents: Sequence[AbstractAgent[Any, Any]]) -> None:
         self._agents = {id(agent): agent for agent in agents}.values()
-        served = [AgentPlugin(each).activities for each in (*self._agents, _stand_in())]
+        served: list[Any] = [AgentPlugin(each).activities for each in (*self._agents, _stand_in())]
         super().__init__("countermand.pydantic-ai", activities=[a for each in served for a in each])
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:

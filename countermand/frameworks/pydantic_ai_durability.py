@@ -5,7 +5,11 @@ stand-in, which finds its model by name and its tools by where their functions a
 """
 
 import contextlib
+import functools
+import inspect
+import re
 import typing
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -21,7 +25,7 @@ from pydantic_ai.toolsets import ToolsetTool
 from pydantic_ai.toolsets._dynamic import DynamicToolset
 from temporalio import workflow
 
-from countermand import UsageError
+from countermand import Delegation, UsageError
 from countermand.frameworks.tools import ATTEMPTS, found_at, reference_to
 from countermand.frameworks.turns import TURN_RETRIES, TURN_TIMEOUT
 
@@ -45,18 +49,38 @@ class Borrowed(TemporalDurability[Any]):
 
 def durability_for(agent: AbstractAgent[Any, Any]) -> TemporalDurability[Any] | None:
     """What to add to an agent that is being built, if it has none and can have one."""
-    durability, added = TemporalDurability.from_agent(agent), None
+    durability = TemporalDurability.from_agent(agent)
+    added: TemporalDurability[Any] | None = None
     if durability is None and workflow.in_workflow():
         durability = added = Borrowed(name=STAND_IN)
     elif durability is None and agent.name and agent.model:
         durability = added = TemporalDurability()
     if durability is not None:
         _set_defaults(durability)
-    if isinstance(agent.model, str) and not workflow.in_workflow():
-        # Each run makes its model anew, and the first would spend seconds on imports.
-        with contextlib.suppress(Exception):
-            infer_model(agent.model)
+    if not workflow.in_workflow():
+        import_models([agent.model])
     return added
+
+
+def import_models(values: Iterable[Any]) -> None:
+    """Those that are named among these values, or in their code.
+
+    Each run makes its model anew. The first would spend seconds on imports, and be taken for a
+    deadlock.
+    """
+    for value in values:
+        if isinstance(value, Delegation) or inspect.isfunction(value):
+            import_models([getattr(value, "function", value).__code__])
+        elif inspect.iscode(value):
+            import_models(value.co_consts)
+        elif isinstance(value, str) and re.fullmatch(r"[\w/-]+:\w\S*", value):
+            _import_model(value)
+
+
+@functools.cache
+def _import_model(name: str) -> None:
+    with contextlib.suppress(Exception):
+        infer_model(name)
 
 
 def _set_defaults(durability: TemporalDurability[Any]) -> None:

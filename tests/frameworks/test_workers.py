@@ -66,10 +66,23 @@ async def test_the_readmes_example_works_as_printed(fleet, model, tmp_path):
     assert outcome.clean and not list(tmp_path.glob("*.car"))
 
 
-async def test_a_model_named_by_a_string_is_imported_before_any_run(model, tmp_path):
+async def test_a_model_named_by_a_string_is_imported_before_any_run(model):
     """In a run, the seconds that it takes would count as a deadlock."""
-    check = "import sys; assert 'pydantic_ai.models.openai' in sys.modules"
-    code = TOOLS + LOOPS["pydantic_ai"] + check
+    code = """
+import sys
+from pydantic_ai import Agent
+from countermand import delegation
+from countermand.frameworks.pydantic_ai import SagaCapability
+from countermand.worker.discovery import discover
+
+@delegation
+async def chat(saga) -> None:
+    await Agent("openai:gpt-4o", capabilities=[SagaCapability()]).run("go")
+
+assert "pydantic_ai.models.openai" not in sys.modules
+discover([chat])
+assert "pydantic_ai.models.openai" in sys.modules
+"""
     process = await asyncio.create_subprocess_exec(sys.executable, "-c", code, cwd=ROOT)
     assert await process.wait() == 0
 
