@@ -1,4 +1,4 @@
-"""Finds where in the user's own code an error was raised."""
+"""Finds where in the user's own code an error was raised, and keeps its causes finite."""
 
 import re
 import sysconfig
@@ -9,6 +9,16 @@ _FRAME = re.compile(r'^\s*File "([^"<]+)", line (\d+)', re.MULTILINE)
 _OURS = __file__.replace("\\", "/").rsplit("/", 2)[0] + "/"
 _PYTHONS = sysconfig.get_path("stdlib").replace("\\", "/") + "/"
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/(\w+)")
+
+
+def cut_cycle(error: BaseException) -> None:
+    """After `raise e from e`, Temporal would follow the causes for seconds, and lose the error."""
+    seen = {id(error)}
+    while earlier := error.__cause__ or (not error.__suppress_context__ and error.__context__):
+        if id(earlier) in seen:
+            error.__cause__ = None  # Which suppresses its context too.
+            return
+        seen.add(id(error := earlier))
 
 
 def place_in(traceback: str) -> str | None:

@@ -28,6 +28,7 @@ from countermand.client.rpc import is_gone
 from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.messages import StepHeader
+from countermand.model.tracebacks import cut_cycle
 from countermand.step import effects, threads
 from countermand.worker import blocking
 from countermand.worker.effect_calls import EffectCalls
@@ -196,6 +197,9 @@ class _Attempt(ActivityInboundInterceptor):
                 if not limit.expired() and not overrun.is_timed_out():
                     raise
                 raise ApplicationError(TIMED_OUT, type=names.TIMED_OUT) from None
+            except Exception as error:
+                cut_cycle(error)
+                raise
         if limit.expired():
             raise ApplicationError(TIMED_OUT, type=names.TIMED_OUT)
         return result

@@ -264,6 +264,18 @@ async def test_a_call_in_a_thread_that_nobody_waits_for_any_more_is_undone(fleet
     assert book.log == ["+slow", "-slow"] and effects(outcome)["inn"] == "undone"
 
 
+async def test_an_error_that_is_its_own_cause_is_reported_as_it_is(fleet, book):
+    """CrewAI raises its model's errors so."""
+
+    async def code():
+        await hotel("Lisbon")
+        error = ValueError("the model refused")
+        raise error from error
+
+    outcome = await (await start(fleet, code)).outcome()
+    assert outcome.error == "agent failed: ValueError: the model refused" and not book.standing
+
+
 async def test_a_tools_private_method_goes_by_the_name_of_its_class(fleet, book):
     class Search:
         @effect(read_only=True)

@@ -130,6 +130,7 @@ async def test_an_agent_that_starts_again_by_itself_repeats_its_calls_and_each_i
     outcome = await (await framework.start(route, *turns)).outcome()
     assert hotel.log[: 2 * times] == ["?Lisbon", "+Lisbon"] * times and len(hotel.rooms) == stand
     assert tools(outcome) == ["kept" if stand else "undone"] * times
+    assert "refused" in (outcome.result if stand else outcome.error)
 
 
 @by(("adk", "timing_out"), ("crewai", "timing_out"), ("strands", "timing_out"))
