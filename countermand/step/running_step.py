@@ -2,15 +2,19 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from decimal import Decimal
+from typing import Any
 
 from countermand.model import names
 from countermand.model.calls import Report
 from countermand.model.errors import clip
 from countermand.model.transcript import Chunk
 from countermand.model.values import AttemptSpend, Spend, checked_parts, spend_of
+from countermand.step import watched_effects
 from countermand.step.context import step_key
+from countermand.step.declarations import Effect
 
 current: ContextVar[Callable[[], "RunningStep"]] = ContextVar("countermand.step")
 
@@ -85,6 +89,16 @@ class RunningStep:
             if self._least != self._guessed:
                 self._total = self._total.model_copy(update={"least": self._known + self._least})
             self._report(Report())
+
+    def recorded(self, function: Callable[..., Any], effect: Effect) -> Callable[..., Any]:
+        """For a framework's tool: `function` as `@effect` would make it. It may declare nothing."""
+        return watched_effects.recorded(function, effect)
+
+    def watching_effects(
+        self, watcher: watched_effects.Watcher
+    ) -> AbstractAsyncContextManager[None]:
+        """For a framework: `watcher` has a say in each `@effect` call within the block."""
+        return watched_effects.watching(watcher)
 
     def _end(self, succeeded: bool) -> None:
         """For the worker. Whatever a stray thread says later is dropped."""
