@@ -83,11 +83,12 @@ class Effects:
         matching: str | None,
         start: Callable[[], Awaitable[T]],
         result_key: str | None = None,
+        attempts: int = ATTEMPTS,
         **options: Any,
     ) -> T:
         """`call` around `start()`. A call that failed and has been undone is made again."""
         has_undo, failure = self.of(tool, options.get("function")).undo is not None, None
-        for left in reversed(range(ATTEMPTS)):
+        for left in reversed(range(attempts)):
             try:
                 async with self.call(tool, arguments, matching, result_key, **options):
                     return await start()
@@ -100,7 +101,7 @@ class Effects:
                 is_final = isinstance(error.cause, ApplicationError) and error.cause.non_retryable
                 if is_final or not (left and has_undo and workflow.patched(_AFTER_UNDO_PATCH)):
                     break
-            await workflow.sleep(ATTEMPTS - left)
+            await workflow.sleep(attempts - left)
         assert failure is not None
         raise failure
 

@@ -11,10 +11,14 @@ from countermand.model import names
 from countermand.saga.work.step import activity_name
 
 _INTEGRATIONS = {
-    "countermand.frameworks.pydantic_ai": "pydantic_ai.agent",
-    "countermand.frameworks.openai_agents": "agents.run",
+    "countermand.frameworks.pydantic_ai": {"pydantic_ai.agent"},
+    "countermand.frameworks.openai_agents": {"agents.run"},
+    "countermand.frameworks.langgraph": {
+        *("langgraph.graph.state", "langgraph.pregel.main", "langchain.agents.factory"),
+        "langgraph.prebuilt.chat_agent_executor",
+    },
 }
-"""Each has a `plugins_for`. Beside it is the module of its framework that runs a loop."""
+"""Each has a `plugins_for`. Beside it are the modules of its framework that run a loop."""
 
 
 def plugins_for(
@@ -22,11 +26,11 @@ def plugins_for(
 ) -> list[Any]:
     """An integration is in use if a module names it, or if a delegation's `code` runs its loop."""
     values = [each for module in modules.values() for each in _within(vars(module).values())]
-    in_use = {_home(each) for each in values} & _INTEGRATIONS.keys()
+    in_use = {".".join(_home(each).split(".")[:3]) for each in values} & _INTEGRATIONS.keys()
     reached = {_home(each) for each in _reached(list(code), modules)}
     plugins: list[Any] = []
-    for integration, loop in _INTEGRATIONS.items():
-        if integration in in_use or loop in reached:
+    for integration, loops in _INTEGRATIONS.items():
+        if integration in in_use or loops & reached:
             with contextlib.suppress(ImportError):  # Its extra is not installed.
                 plugins += importlib.import_module(integration).plugins_for(modules, values, listed)
     return plugins

@@ -20,7 +20,8 @@ def model(state: MessagesState):
 graph = StateGraph(MessagesState).add_node(model).add_node("tools", ToolNode([book]))
 graph.add_edge(START, "model").add_edge("tools", "model")
 graph.add_conditional_edges("model", tools_condition)
-PLUGINS = [SagaPlugin({"planner": graph}, effects={"book": tools.EFFECTS["book"]})]
+EFFECTS = {"book": tools.EFFECTS["book"], "*": "read_only"}
+PLUGINS = [SagaPlugin({"planner": graph}, effects=EFFECTS)]
 
 
 @delegation

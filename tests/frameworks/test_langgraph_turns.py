@@ -1,0 +1,68 @@
+"""A model's turn in a graph has time, a few tries, and nothing that a cancel could not stop."""
+
+import pytest
+from langchain.agents import create_agent
+from pydantic import BaseModel
+
+from countermand.testing import Turn
+from tests.frameworks.graphs import chain, chat, finish, hotel, start
+
+pytestmark = pytest.mark.usefixtures("model", "book")
+heavy = pytest.mark.heavy
+
+
+class Trip(BaseModel):
+    city: str
+
+
+async def test_a_turn_may_take_ten_minutes(fleet, model):
+    model.turns = [Turn("Thinking", hold=True)]
+    run = await start(fleet, create_agent(chat()))
+    await model.wait_for("send")
+    pending = (await (await fleet.handle(run)).describe()).raw_description.pending_activities
+    assert pending[0].activity_options.start_to_close_timeout.seconds >= 600
+    model.release()
+    assert (await run.outcome()).result == "Thinking"
+
+
+@pytest.mark.parametrize(
+    ("turn", "options", "requests"),
+    [
+        pytest.param(Turn("server_error", status=500), {}, 4, marks=heavy),
+        (Turn("insufficient_quota", status=429), {}, 1),
+        (Turn('{"city": "Ro', cut=True), {"response_format": Trip}, 1),
+        (Turn(calls=[("hotel", {"city": "Ro"})], cut=True), {}, 1),
+    ],
+    ids=["outage", "quota", "cut-answer", "cut-call"],
+)
+async def test_a_turn_is_tried_again_only_if_that_could_help(
+    fleet, model, book, turn, options, requests
+):
+    model.turns = [turn, Turn("Done.")]
+    outcome = await finish(fleet, create_agent(chat(), [hotel], **options))
+    assert (outcome.state, outcome.clean, book.log) == ("failed", True, [])
+    assert len(model.entries("send")) == requests
+
+
+@heavy
+async def test_a_large_image_does_not_break_a_budget(fleet, model):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 300_000}}
+
+    def look(state):
+        return {"messages": [chat().invoke([("user", [image])])]}
+
+    model.turns = [Turn("A cat. " * 20, pace=0.03)]
+    assert (await finish(fleet, chain(look), budget={"tokens": 10_000})).state == "completed"
+
+
+@pytest.mark.parametrize(
+    ("settings", "tools", "words"),
+    [
+        ({"model_kwargs": {"background": True}}, [], "background"),
+        pytest.param({"extra_body": {"background": True}}, [], "background", marks=heavy),
+        ({}, [{"type": "mcp", "server_label": "shop", "require_approval": "never"}], "mcp_tools"),
+    ],
+)
+async def test_what_would_go_on_at_the_provider_is_not_sent(fleet, model, settings, tools, words):
+    outcome = await finish(fleet, create_agent(chat(use_responses_api=True, **settings), tools))
+    assert words in outcome.error and outcome.clean and not model.entries("send")
