@@ -100,6 +100,7 @@ def in_the_words_of_0_2(ledger):
 async def test_this_version_takes_the_run_over_and_reads_it_as_before(path, config, monkeypatch):
     for name, value in environment("http://127.0.0.1:1/v1").items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("TEMPORAL_DEBUG", "1")  # Or a busy machine is taken for a deadlock.
     recording = Recording.load(path)
     started = recording.history.events[0].workflow_execution_started_event_attributes
     if started.task_queue.name.endswith(names.control_queue("")):
