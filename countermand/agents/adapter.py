@@ -36,8 +36,13 @@ class AdapterAgent:
     ) -> None:
         self.protocol = adapter.kind
         self._local = adapter.local
-        self._remote = AdapterCalls(adapter, settings, scrub)
+        self._remote = self._calls(adapter, settings, scrub)
         self.scrubber = self._remote.scrubber
+
+    def _calls(
+        self, adapter: Adapter, settings: AdapterSettings, scrub: Scrubber | None
+    ) -> "AdapterCalls":
+        return AdapterCalls(adapter, settings, scrub)
 
     async def prepare(self) -> Report | None:
         return None
@@ -98,13 +103,16 @@ class AdapterCalls(Remote):
     def has(self, method: str) -> bool:
         return getattr(type(self._adapter), method) is not getattr(Adapter, method)
 
+    def request(self, call: Call) -> Request:
+        return Request(call.key, call.parts, call.run)
+
     async def send(self, call: Call) -> AsyncGenerator[Update, None]:
         try:
             await self.settings.user.get()  # Only a refusal here shows that nothing was sent.
         except NoCredentials as error:
             raise AgentError("not authorized", str(error), retry_in=0) from None
         if (task_id := call.task_id) is None:
-            request = Request(call.key, call.parts, call.run)
+            request = self.request(call)
             task_id = self._id("start", await self._call("start", self._adapter.start, request))
             yield Update("status", task_id, state="working")
         else:
@@ -121,8 +129,7 @@ class AdapterCalls(Remote):
             yield self._update("stream", task_id, task)
 
     async def answer(self, call: Call) -> None:
-        request = Request(call.key, call.parts, call.run)
-        await self._call("answer", self._adapter.answer, call.task_id, request)
+        await self._call("answer", self._adapter.answer, call.task_id, self.request(call))
 
     async def get(self, call: Call) -> Update:
         assert call.task_id is not None

@@ -1,7 +1,7 @@
 """The interface between a worker and an agent of any protocol."""
 
 from collections.abc import AsyncGenerator
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Call, Report
@@ -59,3 +59,15 @@ class Agent(Protocol):
 
     async def aclose(self) -> None:
         """Release connections and processes."""
+
+
+@runtime_checkable
+class KeepsSessions(Protocol):
+    """An agent that may hold a session for each run, as `Call.session` says."""
+
+    @property
+    def keeps_sessions_for(self) -> float | None:
+        """How long one may be kept for its run's follow-up. None if it has no sessions."""
+
+    async def end_session(self, id: str) -> None:
+        """Nothing will use it any more."""

@@ -41,9 +41,9 @@ def _made(name: str, settings: AgentSettings, adapters: Iterable[type[Adapter]])
 
     if isinstance(settings, MCPSettings):
         settings.check_extra()
-        from countermand.agents.mcp.adapter import MCPAdapter
+        from countermand.agents.mcp.agent import MCPAgent
 
-        return AdapterAgent(MCPAdapter(settings), settings.for_adapter(), settings.scrubber())
+        return MCPAgent(settings)
     return AdapterAgent(make_adapter(_find(settings.kind, adapters), settings), settings)
 
 

@@ -27,7 +27,7 @@ async def deliver(client: Client, run: Execution, reports: list[Report]) -> bool
             news = [each for r in reports if (each := _for_successor(history.ledger, r))]
             if await signal(client, run.run, execution, news):
                 return True
-        elif successor := await _successor(client, found):
+        elif successor := await successor_of(client, found):
             execution = successor
         elif orphans.is_orphan(found) and found.workflow_type != names.FOLLOW_UP:
             orphan = Execution(run=run.run, execution=execution)
@@ -66,7 +66,7 @@ async def signal(client: Client, id: str, execution: str | None, reports: list[R
     return True
 
 
-async def _successor(client: Client, closed: WorkflowExecutionDescription) -> str | None:
+async def successor_of(client: Client, closed: WorkflowExecutionDescription) -> str | None:
     if reset_to := closed.raw_description.workflow_extended_info.reset_run_id:
         return reset_to
     if has_continued(closed):

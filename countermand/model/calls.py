@@ -5,11 +5,20 @@ from typing import Literal
 from pydantic import Field
 
 from countermand.model.transcript import Chunk
-from countermand.model.values import AttemptSpend, Part, Reason, Record, Spend
+from countermand.model.values import AttemptSpend, Part, Reason, Record, Session, Spend
 
 OnCancel = Literal["cancel", "finish", "detach"]
 
 OnStepCancel = Literal["wait", "interrupt"]
+
+SessionUse = Literal[
+    "open",
+    # An earlier send is opening it, on a worker that is not known yet.
+    "join",
+    "continue",
+    # No other session will do, even if this one never held anything.
+    "undo",
+]
 
 TaskState = Literal[
     "working",
@@ -48,6 +57,12 @@ class Call(Record):
     cwd: str | None = None
     question: str | None = None
     """For `answer`: the `question` of the report that is being answered."""
+    has_undo: bool = False
+    session: Session | None = None
+    """For `start`, with an agent that keeps sessions."""
+    session_use: SessionUse = "open"
+    keeps_session: bool | None = None
+    """For `stop`: whether other work still needs the task's session, if that is known."""
     resent: bool = False
     """An earlier send may have begun a task other than this one."""
     unplaced: bool = False
@@ -102,6 +117,11 @@ class Report(Record):
     """With an end: what the agent itself says that it left behind."""
     killed: bool = False
     """With an end: its processes were ended by force, and all are gone."""
+    refused: bool = False
+    """With an end: the agent turned the work down, and an undo could reverse something else."""
+    deferred: bool = False
+    """From `stop`: ask again once the task's session can be ended, which alone would stop it."""
+    session: Session | None = None
     placed: bool = False
     """The latest answer was refused, or went to the task that is being followed."""
     streaming: bool = False

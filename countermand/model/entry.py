@@ -6,7 +6,7 @@ from pydantic import Field
 
 from countermand.model.calls import Call, OnCancel
 from countermand.model.states import ENDED, LIVE, Phase
-from countermand.model.values import AttemptSpend, Budget, Identity, Reason, Record, Spend
+from countermand.model.values import AttemptSpend, Budget, Identity, Reason, Record, Session, Spend
 
 Kind = Literal["delegation", "branch", "group", "step", "agent", "question"]
 RawCall = Literal["activity", "workflow", "nexus"]
@@ -139,6 +139,9 @@ class Entry(Record):
     """The watcher saw it end, so the output that it sent is all there is."""
     linger_until: float | None = None
     holder: str | None = None
+    session: Session | None = None
+    refused: bool = False
+    """The agent turned it down, so its undo, which has no key, could only reverse other work."""
     killed: bool = False
     question: str | None = None
     moves_on: bool = False
@@ -160,6 +163,8 @@ class Entry(Record):
     """The runs in its tree whose workflow task fails. Only a reader of history can know."""
     identity: Identity | None = None
     """Whose credentials its agents are called with."""
+    sessions: dict[str, Session] = Field(default_factory=dict)
+    """Its latest with each agent that keeps them."""
     labels: dict[str, str] = Field(default_factory=dict)
     verdict: Verdict | None = None
     cause: Reason | None = None
@@ -226,6 +231,7 @@ class Entry(Record):
             task_id=self.task_id,
             on_cancel=self.on_cancel,
             question=self.question_id if self.answered else None,
+            has_undo=self.undo is not None,
             resent=self.in_doubt,
             unplaced=self.unplaced,
             lost_answer=self.lost_answer,

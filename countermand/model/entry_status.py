@@ -26,6 +26,8 @@ def effect(entry: Entry) -> str:
         return "undo-held" if entry.kind == "agent" and entry.undo else "unknown"
     if entry.is_overrunning:
         return "unknown"
+    if entry.undo is not None and entry.refused:
+        return "attempted"
     if entry.undo is not None and entry.reason is not None:
         if entry.undo_retry:
             return "undo-failed"
@@ -101,6 +103,8 @@ def detail(entry: Entry) -> str | None:
             "it ran, and declares no effect; say that it has an undo, is read_only or is "
             "irreversible, with @effect or in `effects`"
         )
+    if entry.undo is not None and entry.refused:
+        notes.append("it was refused, so its undo was not run")
     if entry.unused:
         notes.append("not started: it was never awaited")
     if entry.result_lost:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from countermand.model import entry_status, names
+from countermand.model import entry_status, names, sessions
 from countermand.model.budgets import budget_warning
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
@@ -205,6 +205,8 @@ def undo_argument(ledger: Ledger, entry: Entry) -> dict[str, Any]:
     reason = entry.reason.model_dump(mode="json")
     whose = ledger.root.identity.plain() if ledger.root.identity else {}
     where = entry.model_dump(include={"host", "cwd"}, exclude_none=True)
+    if held := sessions.for_undo(ledger, entry):
+        where["sessions"] = {slot: session.plain() for slot, session in held.items()}
     return {**undo_values(ledger, entry), "step_key": entry.key, "reason": reason, **whose, **where}
 
 

@@ -3,7 +3,7 @@
 The workflow and every reader of its history apply the same news through these functions.
 """
 
-from countermand.model import names, winddown
+from countermand.model import names, sessions, winddown
 from countermand.model.calls import Report
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger, Snapshot
@@ -20,6 +20,7 @@ _FROM_A_CHILD = (
     "canceled_at",
     "stopped_at",
     "settled_at",
+    "sessions",
 )
 
 
@@ -46,6 +47,8 @@ def apply_report(ledger: Ledger, report: Report) -> list[Chunk]:
         elif entry.answered and current:
             left = f"its answer started the task {report.task_id}, which was not stopped"
             ledger.change(entry, unclean=left)
+    if report.session is not None:
+        sessions.note(ledger, entry, report.session)
     known = {
         "protocol": report.protocol,
         "context_id": report.context_id,
@@ -106,7 +109,7 @@ def _end(ledger: Ledger, entry: Entry, report: Report) -> None:
             error = error or report.detail or "the agent reported a failure"
         elif report.state == "canceled" and not entry.caught:
             error = error or report.detail or "the agent canceled the task itself"
-        ledger.change(entry, error=error, question=None, obstacle=None)
+        ledger.change(entry, error=error, question=None, obstacle=None, refused=report.refused)
     if not report.read_back:
         # The stream may say what the agent left behind, where a read-back does not.
         ledger.change(entry, watched=False, last_word=True, unclean=entry.unclean or report.unclean)

@@ -219,6 +219,17 @@ class Reply(Record):
     complete: bool = False
 
 
+class Session(Record):
+    """One run's connection to a server that may keep state between calls."""
+
+    id: str
+    holder: str | None = None
+    """The task queue of the worker that has it."""
+    lost: bool = False
+    is_adoptable: bool = False
+    """Its run's parent may take over the undos of its calls."""
+
+
 @dataclass(frozen=True)
 class Undo(Generic[Input, Result]):
     """The argument of an undo activity.
@@ -237,3 +248,5 @@ class Undo(Generic[Input, Result]):
     host: str | None = None
     cwd: str | None = None
     """Like `host`, what the work was given."""
+    sessions: dict[str, Session] = field(default_factory=dict)
+    """Those of the run with MCP servers, for `send_undo`."""

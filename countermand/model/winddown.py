@@ -186,6 +186,7 @@ def owes_undo(entry: Entry) -> bool:
         and entry.phase in HAPPENED
         and (entry.undo_state in (None, "held") or _is_due_again(entry))
         and entry.resolved is None
+        and not entry.refused
     )
 
 

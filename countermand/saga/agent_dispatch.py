@@ -23,6 +23,7 @@ from countermand.model.reports import apply_report, give_up_sending
 from countermand.model.values import Part, Spend
 from countermand.saga import metrics, patches, payloads
 from countermand.saga.scheduler import Scheduler
+from countermand.saga.sessions import Sessions
 
 _SEND_ATTEMPTS = 4
 _WATCHER_SILENCE = timedelta(seconds=15)
@@ -54,6 +55,7 @@ class AgentDispatch:
     def __init__(self, loop: Scheduler) -> None:
         self._loop = loop
         self._ledger = loop.ledger
+        self.sessions = Sessions(loop)
         self._messages: dict[str, _Message] = {}
         self._orders: list[_Order] = []
         self._stops: dict[str, Entry] = {}
@@ -64,6 +66,8 @@ class AgentDispatch:
         """The queues of holders that did not answer."""
         self._unsure: set[str] = set()
         """Tasks whose read-back end was left for their watcher to confirm, which may yet fail."""
+        self._deferred: set[str] = set()
+        """Tasks whose stop has said that it must wait for the end of their session."""
         self._left_to_watcher: set[str] = set()
         """Tasks whose stop got no evidence, while their watcher still might."""
         self.of_unknown_steps: list[Report] = []
@@ -161,6 +165,8 @@ class AgentDispatch:
             return
         if entry.live and report.read_back and report.state in ENDED:
             self._unsure.add(entry.key)
+        if report.deferred:
+            self._deferred.add(entry.key)
         if report.read_back or report.unseen or report.overruns or report.turn != entry.turn:
             return
         self._give_up_with_watcher(entry)
@@ -210,7 +216,23 @@ class AgentDispatch:
                 self._ledger.change(entry, unplaced=True, lost_answer=lost)
             job = Job(action=order.action, call=self._call(entry, parts=order.parts))
             batches.setdefault((holder, entry.host), []).append((entry, job))
-        return sum(self._attend(batch, holder) for (holder, _), batch in batches.items())
+        return sum(
+            self._attend(part, holder, keeper)
+            for (holder, _), batch in batches.items()
+            for keeper, part in self._by_session(batch).items()
+        )
+
+    def _by_session(
+        self, batch: list[tuple[Entry, Job]]
+    ) -> dict[str | None, list[tuple[Entry, Job]]]:
+        """Gives the sends their sessions, and divides the batch by the workers that have those."""
+        fields = self.sessions.for_sends([entry for entry, job in batch if job.action == "start"])
+        parts: dict[str | None, list[tuple[Entry, Job]]] = {}
+        for entry, job in batch:
+            job.call = job.call.model_copy(update=fields.get(entry.key))
+            keeper = job.call.session.holder if job.call.session else None
+            parts.setdefault(None if keeper in self._lost else keeper, []).append((entry, job))
+        return parts
 
     def send_stops(self) -> int:
         entries, self._stops = self._stops.values(), {}
@@ -239,20 +261,25 @@ class AgentDispatch:
             return {"task_queue": holder, "schedule_to_start_timeout": _HOLDER_WAIT}
         return self._loop.placement(entry, queue)
 
-    def _attend(self, batch: list[tuple[Entry, Job]], holder: str | None) -> int:
+    def _attend(
+        self, batch: list[tuple[Entry, Job]], holder: str | None, keeper: str | None
+    ) -> int:
         entries = [entry for entry, _ in batch]
         jobs = [job for _, job in batch]
+        then = partial(self._attended, keeper) if holder is None else self._handed_over
         argument = self._batch(jobs)
         activity = self._loop.activity(
             names.ATTEND,
-            partial(self._attended if holder is None else self._handed_over, batch),
+            partial(then, batch),
             arg=argument,
             summary=self._summary(jobs[0].action, entries),
             start_to_close_timeout=timedelta(days=3650),
             heartbeat_timeout=_WATCHER_SILENCE + _SILENCE_PER_TASK * len(jobs),
             retry_policy=RetryPolicy(maximum_attempts=1),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-            **self._placement(entries[0], holder, names.watch_queue(self._loop.task_queue)),
+            **self._placement(
+                entries[0], holder or keeper, names.watch_queue(self._loop.task_queue)
+            ),
         )
         self._loop.await_at_close(activity, entries)
         self._unheard.update({job.call.key: activity for job in jobs if job.action == "start"})
@@ -272,12 +299,16 @@ class AgentDispatch:
         for entry, job in batch:
             self._loop.at(workflow.time() + 1, partial(again, entry, job))
 
-    def _attended(self, batch: list[tuple[Entry, Job]], future: asyncio.Future[Any]) -> None:
+    def _attended(
+        self, keeper: str | None, batch: list[tuple[Entry, Job]], future: asyncio.Future[Any]
+    ) -> None:
         error = future.exception()
         if error is None:
             self.take(future.result())
         cause = error.cause if isinstance(error, ActivityError) else error
         no_worker = _found_no_worker(cause)
+        if no_worker and keeper is not None:
+            self._lost.add(keeper)  # Any other worker can say what becomes of the send.
         for entry, job in batch:
             if entry.turn != job.call.turn:
                 continue
@@ -285,7 +316,7 @@ class AgentDispatch:
                 # The activity never ends as cancelled of its own accord, so no worker took it.
                 report = Report(key=entry.key, turn=entry.turn, state="unsent")
                 report.detail = f"no worker is running on the host {entry.host}"
-                report.retry_in = None if no_worker else 0
+                report.retry_in = None if no_worker and keeper is None else 0
                 self._hear(report)
                 self._after(report)
                 continue
@@ -310,10 +341,12 @@ class AgentDispatch:
 
     def _stop(self, entries: list[Entry], holder: str | None) -> int:
         now = workflow.time()
-        jobs = []
+        jobs, fields = [], self.sessions.for_stops(entries)
         for entry in entries:
             stop_by = max(entry.stop_by or 0, now + winddown.LEAST_GRACE)
-            call = self._call(entry, reason=entry.reason, stop_by=stop_by)
+            call = self._call(
+                entry, reason=entry.reason, stop_by=stop_by, **fields.get(entry.key, {})
+            )
             jobs.append(Job(action="stop", call=call))
             self._stopping[entry.key] = self._stopping.get(entry.key, 0) + 1
         argument = self._batch(jobs)
@@ -344,6 +377,9 @@ class AgentDispatch:
                 continue
             if holder in self._lost:
                 self.stop(entry)
+            elif entry.key in self._deferred:
+                self._deferred.remove(entry.key)
+                self.sessions.defer(entry)
             elif entry.key in self._unsure and not entry.overdue:
                 self._unsure.remove(entry.key)
                 self._loop.at(workflow.time() + _STOP_AGAIN, partial(self.stop, entry))

@@ -115,6 +115,7 @@ class Loop(Scheduler):
         while self._alarms and self._alarms[0][0] <= now:
             heapq.heappop(self._alarms)[2]()
         self.review()
+        self.agents.sessions.review()
         # A failure climbs through nested gathers before the plan sees any part of it.
         revision = None
         while revision != self.ledger.revision:

@@ -7,8 +7,10 @@ from typing import Any
 
 from temporalio import activity
 
+from countermand.agents.base import Agent, KeepsSessions
 from countermand.model import names
-from countermand.model.messages import Batch
+from countermand.model.calls import Call
+from countermand.model.messages import Batch, Execution
 from countermand.model.values import Identity
 from countermand.step.context import heartbeats
 from countermand.worker.agent_batch import AgentBatch, Shared
@@ -21,6 +23,7 @@ class AgentActivities:
         self._agents = state.agents
         self._shared = Shared(state.own_queue, state.registry, state.blocks, state.early_stops)
         self._buffers = state.buffers
+        self._sessions = state.sessions
 
     def all(self) -> list[Callable[..., Any]]:
         return [self.attend, self.stop, self.tell]
@@ -47,7 +50,7 @@ class AgentActivities:
         """A root under 0.1.0 asks for this. Its descendants stop their agents without it."""
 
     async def aclose(self) -> None:
-        await self._shared.early_stops.aclose()
+        await asyncio.gather(self._shared.early_stops.aclose(), self._sessions.aclose())
         await asyncio.gather(self._agents.aclose(), self._buffers.aclose())
 
     @contextmanager
@@ -56,9 +59,18 @@ class AgentActivities:
         run, execution = info.workflow_id or "", info.workflow_run_id or ""
         if batch.owner is not None:
             run, execution = batch.owner.run, batch.owner.execution
-        agents = self._agents.acting_for(batch.identity or Identity())
+        identity = batch.identity or Identity()
+
+        def keep_session(agent: Agent, call: Call) -> None:
+            if call.session is None or call.session_use != "open":
+                return
+            if isinstance(agent, KeepsSessions) and agent.keeps_sessions_for is not None:
+                owner = Execution(run=run, execution=execution)
+                self._sessions.keep(agent, call.session, owner, self._agents.acting_for(identity))
+
+        agents = self._agents.acting_for(identity)
         with self._buffers.of(run, execution) as buffer, agents as agent:
             buffer.learn(batch.flushes, batch.history_bytes)
             if batch.unwinding:
                 buffer.stopping.set()
-            yield AgentBatch(batch, agent, self._shared, buffer)
+            yield AgentBatch(batch, agent, self._shared, buffer, keep_session)

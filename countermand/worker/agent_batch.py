@@ -15,7 +15,7 @@ from temporalio.service import RPCError
 from countermand.agents.base import Agent
 from countermand.agents.secrets.scrubber import of_this_process
 from countermand.model import winddown
-from countermand.model.calls import ENDED, Report
+from countermand.model.calls import ENDED, Call, Report
 from countermand.model.errors import ConfigError, describe
 from countermand.model.messages import Batch, Job
 from countermand.worker.blocks import KnownBlocks
@@ -62,8 +62,14 @@ class Shared:
 
 class AgentBatch:
     def __init__(
-        self, batch: Batch, agent: Callable[[str], Agent], shared: Shared, buffer: ReportBuffer
+        self,
+        batch: Batch,
+        agent: Callable[[str], Agent],
+        shared: Shared,
+        buffer: ReportBuffer,
+        keep_session: Callable[[Agent, Call], None],
     ) -> None:
+        self._keep_session = keep_session
         self._jobs = [_Progress(job, task_id=job.call.task_id) for job in batch.jobs]
         self._shared = shared
         self._agent = agent
@@ -189,6 +195,7 @@ class AgentBatch:
                 self._put(progress, agent, unsent)
                 return
             progress.in_flight = job.action != "watch"
+            self._keep_session(agent, job.call)
             await self._relay(progress, agent)
         except Exception as error:
             scrub = agent.scrubber if agent else of_this_process
@@ -311,6 +318,8 @@ class AgentBatch:
         report.caught |= self._for_another
         report.protocol = agent.protocol if agent else None
         report.holder = self._shared.holder if report.local else None
+        if report.session is not None:
+            report.session.holder = self._shared.holder
         named = report.task_id not in (None, progress.task_id)
         self._named_late |= named and time.monotonic() - self._began > winddown.LEAST_GRACE / 2
         progress.task_id = report.task_id or progress.task_id

@@ -15,6 +15,7 @@ from countermand.model.bulk import BulkCancel
 from countermand.saga import blocks
 from countermand.step.context import heartbeats
 from countermand.worker.agent_pool import AgentPool
+from countermand.worker.agent_sessions import SessionKeeper
 from countermand.worker.blocks import KnownBlocks
 from countermand.worker.early_stops import EarlyStops
 from countermand.worker.leases import Leases
@@ -38,6 +39,7 @@ class WorkerState:
         self.blocks = KnownBlocks(client, task_queue, self.registry)
         self.leases = Leases(client, task_queue, self.own_queue)
         self.early_stops = EarlyStops()
+        self.sessions = SessionKeeper(client)
         self.buffers = ReportBuffers(client)
 
     def control_activities(self) -> list[Callable[..., Any]]:

@@ -7,22 +7,35 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 from countermand.adapters import Adapter, NoEvidence, NotStarted, Request, Task
 from countermand.agents.concurrency import cancel_all
 from countermand.agents.json_values import Json
 from countermand.agents.mcp.call import OUTLIVES, ToolCall
+from countermand.agents.mcp.connection import NoAnswer
 from countermand.agents.mcp.pool import Pool
+from countermand.agents.mcp.session import Session
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.processes import exit_records
 from countermand.agents.processes.exit_records import ExitRecord
+from countermand.model import values
 
 _TASK, _READ_ONLY = "task:", "read-only:"
 _REMEMBERED = 60.0
 """How long an ended call can still be read."""
+_REMEMBERED_DEFERRED = 86400.0
+"""Its run may have closed long before, and a follow-up asks ever less often."""
+_LOOK_AGAIN = 0.1
 _PARTING = 1.5
 """The time that calls get to stop when their worker does."""
 _LOST = "the worker that made the call was lost"
+
+
+@dataclass(frozen=True)
+class SessionRequest(Request):
+    session: str | None = None
+    has_undo: bool = False
 
 
 class MCPAdapter(Adapter):
@@ -32,15 +45,55 @@ class MCPAdapter(Adapter):
 
     def __init__(self, settings: MCPSettings) -> None:
         super().__init__(settings)
+        self.sessions: dict[str, Session] = {}
         self._pool = Pool(settings)
         self._calls: dict[str, ToolCall] = {}
         self._ids: dict[str, str] = {}
         """By key. The first id that is given out for a call stands."""
-        self._has_pruned = not isinstance(settings.mcp, list)
+        self._has_pruned = not settings.is_a_command
+
+    @property
+    def has_sessions(self) -> bool | None:
+        return self._pool.has_sessions
+
+    async def learn(self) -> None:
+        try:
+            await self._pool.learn()
+        except NoAnswer as error:
+            raise NotStarted(str(error)) from None
+
+    def open_session(self, record: values.Session) -> None:
+        self.sessions[record.id] = Session(record, self._pool)
+
+    async def end_session(self, id: str) -> None:
+        """A call that was let finish, or whose late answer would be evidence, gets some time."""
+        if (session := self.sessions.get(id)) is None:
+            return
+        calls = {call for call in self._calls.values() if call in session.calls}
+        for call in calls:
+            if call.is_cancelled:
+                call.cancel(keeps_session=False)
+        await _ended(calls, self.settings.keep_session)
+        del self.sessions[id]
+        await _stop(calls)
+        session.close()
+
+    def made(self, key: str, task_id: str | None) -> ToolCall | None:
+        return self._calls.get(key) or self._calls.get(task_id or "")
+
+    async def until_deferred(self, key: str, keeps_session: bool | None) -> None:
+        """Returns only if the call's stop has to wait for the end of its session."""
+        while (call := self._calls.get(key)) is None:
+            await asyncio.sleep(_LOOK_AGAIN)
+        call.cancel(keeps_session)
+        await call.deferred.wait()
 
     async def start(self, request: Request) -> str:
         tool, arguments = _tool_call(request)
         key, call = request.key, ToolCall(self.settings, self._pool, request.key)
+        if isinstance(request, SessionRequest):
+            call.session = self.sessions.get(request.session or "")
+            call.has_undo = request.has_undo
         call.start(tool, arguments)
         self._keep(key, call)
         if not self._has_pruned:
@@ -82,9 +135,9 @@ class MCPAdapter(Adapter):
             raise NoEvidence(f"the answer cannot be delivered: {_LOST}")
         await call.status.answer(request.text if request.data is None else request.data)
 
-    async def cancel(self, task_id: str) -> None:
+    async def cancel(self, task_id: str, keeps_session: bool | None = None) -> None:
         if call := self._call(task_id):
-            call.cancel()
+            call.cancel(keeps_session)
 
     async def kill(self, task_id: str) -> None:
         if call := self._calls.get(task_id):
@@ -93,11 +146,10 @@ class MCPAdapter(Adapter):
     async def aclose(self) -> None:
         ours = {call for id, call in self._calls.items() if not id.startswith(_TASK)}
         ours -= {call for id, call in self._calls.items() if id.startswith(_TASK)}
-        for call in ours:
-            call.cancel()
-        if ours:
-            await asyncio.wait([call.running for call in ours], timeout=_PARTING)
+        await _stop(ours)
         await cancel_all([call.running for call in self._calls.values()])
+        for session in self.sessions.values():
+            session.close()
         await self._pool.aclose()
 
     def _call(self, id: str) -> ToolCall | None:
@@ -115,15 +167,31 @@ class MCPAdapter(Adapter):
             if record := self._record(key):
                 record.unshare()
 
-        self._calls[key], loop = call, asyncio.get_running_loop()
-        call.running.add_done_callback(lambda _: loop.call_later(_REMEMBERED, forget))
+        def forget_later(_: object) -> None:
+            delay = _REMEMBERED_DEFERRED if call.was_deferred else _REMEMBERED
+            asyncio.get_running_loop().call_later(delay, forget)
+
+        self._calls[key] = call
+        call.running.add_done_callback(forget_later)
 
     def _record(self, key: str) -> ExitRecord | None:
         """That of the call's process, if it was started on this host."""
         with suppress(OSError):
-            if isinstance(self.settings.mcp, list) and (record := ExitRecord(key)).claimed:
+            if self.settings.is_a_command and (record := ExitRecord(key)).claimed:
                 return record
         return None
+
+
+async def _stop(calls: set[ToolCall]) -> None:
+    for call in calls:
+        call.has_undo = False
+        call.cancel(keeps_session=False)
+    await _ended(calls, _PARTING)
+
+
+async def _ended(calls: set[ToolCall], seconds: float) -> None:
+    if calls:
+        await asyncio.wait([call.running for call in calls], timeout=seconds)
 
 
 def _tool_call(request: Request) -> tuple[str, Json]:

@@ -1,7 +1,8 @@
 """One tool call, from its start to the evidence that it has ended.
 
 Only these are evidence: a result; an error from the server before any cancel; error -32800; a
-task's status; and the exit of a process that is ours.
+task's status; and the exit of a process that is ours. That exit ends a session too, so while the
+session is needed, a call that has been told to stop waits for it.
 """
 
 import asyncio
@@ -15,16 +16,23 @@ from countermand.adapters import NotStarted, Task
 from countermand.agents.concurrency import cancel_all
 from countermand.agents.json_values import Json, fields
 from countermand.agents.mcp.connection import CANCELLED, Connection, ErrorReply, NoAnswer
+from countermand.agents.mcp.exchange import Exchange
 from countermand.agents.mcp.pool import Pool
 from countermand.agents.mcp.results import progress_text, task_of
+from countermand.agents.mcp.session import Session
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.mcp.status import Status
 from countermand.agents.mcp.stdio import ServerProcess
-from countermand.agents.mcp.tasks import ServerTask, responses_to, task_id_in
+from countermand.agents.mcp.tasks import ServerTask, responses_to, task_in
 from countermand.agents.processes.exit_records import ExitRecord
 from countermand.model.errors import clip, describe
 
 OUTLIVES = "the server's process is gone, but it said that its work goes on without it"
+_NOT_TRUSTED = (
+    "its task reads cancelled, which in MCP 2025-11-25 it may do while its work goes on; if this "
+    "server's does not, say `trust_cancelled: true` in the config"
+)
+_CUT_SHORT = "it gave an error after the cancel, and may have done part of its work"
 _TASK_SECONDS = 1.0
 """How long a server that has tasks gets to make one of a call."""
 _LISTEN_SECONDS = 600
@@ -36,10 +44,19 @@ class ToolCall:
     def __init__(self, settings: MCPSettings, pool: Pool, key: str) -> None:
         self.status = Status()
         self.task: ServerTask | None = None
+        self.session: Session | None = None
+        self.has_undo = self.was_deferred = False
+        self.is_refused = False
+        """It was never sent, or the server turned it down. Its undo could reverse other work."""
+        self.deferred = asyncio.Event()
+        """It has been told to stop, and nothing more is done while its session is needed."""
         self._settings = settings
         self._pool = pool
         self._key = key
         self._connection: Connection | None = None
+        self._exchange = Exchange(self.status)
+        self._keeps_session: bool | None = None
+        self._is_told = self._undoes_errors = False
         self._is_read_only = self._is_durable = self._may_be_a_task = False
         self._is_at_work = False
         """False before the call is sent, and while a stateless one waits for its answers."""
@@ -48,6 +65,9 @@ class ToolCall:
 
     def start(self, tool: str, arguments: Json) -> None:
         self._is_read_only = tool in self._settings.read_only
+        self._undoes_errors = tool in self._settings.undo_after_error
+        if self.session:
+            self.session.calls.add(self)
         self._begin(self._call(tool, arguments))
 
     def resume(self, task_id: str) -> None:
@@ -68,9 +88,23 @@ class ToolCall:
         connection = self._connection
         return bool(self.task and connection and connection.is_stateless and not connection.process)
 
-    def cancel(self) -> None:
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    def cancel(self, keeps_session: bool | None = None) -> None:
+        """With `keeps_session` unknown, a session is kept if it has any state."""
+        if keeps_session is not None:
+            self._keeps_session = keeps_session
+        if not self._spares_session():
+            self.deferred.clear()
         self._cancelled.set()
         if self.task:
+            self._is_told = True
             self.task.cancel()
 
     def kill(self) -> None:
@@ -85,6 +119,8 @@ class ToolCall:
     async def _call(self, name: str, arguments: Json) -> Task:
         connection = await self._connect()
         params: Json = {"name": name, "arguments": arguments}
+        if self.session and name not in connection.tools:
+            await connection.list_tools()  # An earlier call may have added it.
         if (tool := connection.tools.get(name)) is None:
             return Task(state="failed", detail=_unknown(name, connection.tools))
         self._prepare(connection, tool)
@@ -95,9 +131,12 @@ class ToolCall:
             self._is_at_work = True
             self._sent.set()
             self._replied.clear()
-            reply = await connection.request("tools/call", params | again, self._on_progress)
-            if task_id := task_id_in(reply):
-                return await self._follow(connection, task_id)
+            self._exchange = exchange = Exchange(self.status)
+            reply = await connection.request(
+                "tools/call", params | again, exchange, self._on_progress
+            )
+            if created := task_in(reply):
+                return await self._follow(connection, created)
             self._replied.set()
             if reply.get("resultType") != "input_required":
                 return task_of(reply)
@@ -110,11 +149,11 @@ class ToolCall:
         raise NoAnswer("it was cancelled")
 
     async def _resume(self, task_id: str) -> Task:
-        return await self._follow(await self._connect(), task_id)
+        return await self._follow(await self._connect(), {"taskId": task_id})
 
     async def _connect(self) -> Connection:
-        self._connection = await self._pool.take()
-        self._connection.on_form = self.status.ask
+        self._connection = await (self.session.connect() if self.session else self._pool.take())
+        self._connection.callers.append(self.status)
         return self._connection
 
     def _prepare(self, connection: Connection, tool: types.Tool) -> None:
@@ -125,11 +164,11 @@ class ToolCall:
             if self._is_durable:
                 process.record.mark_durable()
 
-    async def _follow(self, connection: Connection, task_id: str) -> Task:
-        self.task = ServerTask(connection, task_id, self.status, self._settings.patience)
+    async def _follow(self, connection: Connection, created: Json) -> Task:
+        self.task = ServerTask(connection, created, self.status, self._settings.patience)
         self._replied.set()
         if self._cancelled.is_set():
-            self.task.cancel()
+            self.cancel()
         return await self.task.follow()
 
     async def _on_progress(self, progress: float, total: float | None, message: str | None) -> None:
@@ -151,35 +190,42 @@ class ToolCall:
             await cancel_all([self._work])
             end, why = self._answer(is_stopped)
             is_reusable = end is not None and not is_stopped
-            if self._connection and (process := self._connection.process) and not is_reusable:
+            process = self._connection and self._connection.process
+            if process and (self._needs_exit(end) if self.session else not is_reusable):
                 end = await self._end_process(process, end, why, is_stopped)
             elif end is None and not is_stopped and not self.task and self._connection:
-                await self._connection.cancel_call()
+                await self._connection.cancel_call(self._exchange)
             self._conclude(end, why, is_stopped)
         finally:
             await cancel_all([self._work])
             if self._connection:
+                self._connection.callers.remove(self.status)
+            if self.session:
+                self.session.calls.discard(self)
+            elif self._connection:
                 (self._pool.give_back if is_reusable else self._pool.discard)(self._connection)
 
     async def _stop(self) -> None:
         """Tell the server, and wait for as long as evidence may come."""
-        self.status.stopping()
+        was_asking = self.status.stopping()
         if self._work.done() or not self._is_at_work:
             return
         await self._becomes_a_task()  # Or else the task's id would be lost with the call.
+        process, limit = (
+            self._connection and self._connection.process,
+            self._settings.cancel_timeout,
+        )
+        if process and self.session and self.has_undo and not (self.task or was_asking):
+            # Once told, it would never answer, and its undo needs the process to live.
+            await _first(self._work, self._killed.wait(), seconds=limit)
         if (connection := self._connection) is None or self._work.done():
             await _first(self._work)
             return
-        process, limit = connection.process, self._settings.cancel_timeout
         if not self.task:
-            await connection.cancel_call()
+            self._is_told = True
+            await connection.cancel_call(self._exchange)
         if process:
-            if self.task:
-                await _first(self._work, self._killed.wait(), seconds=limit)
-            process.ask_to_exit()
-            limit = min(limit, _TASK_SECONDS) if self.task else limit
-            await _first(process.exited(), self._killed.wait(), seconds=limit)
-            await _first(self._work, seconds=_ROUND_SECONDS)
+            await self._stop_process(process, limit)
         elif self.task:
             await _first(self._work)
         elif connection.is_stateless or self._is_read_only:
@@ -190,16 +236,59 @@ class ToolCall:
                 self.status.doubt("the cancel was sent, and the server has not answered the call")
                 await _first(self._work, seconds=_LISTEN_SECONDS)
 
+    async def _stop_process(self, process: ServerProcess, limit: float) -> None:
+        if self.task:
+            await _first(self._work, self._killed.wait(), seconds=limit)
+        while self.session:
+            if self._spares_session():
+                await asyncio.sleep(_ROUND_SECONDS)
+            if not self._needs_exit(self._answer(True)[0] if self._work.done() else None):
+                return
+            if not (self._spares_session() and process.is_alive):
+                break
+            self.was_deferred = True
+            self.deferred.set()
+        self.deferred.clear()
+        process.ask_to_exit()
+        limit = min(limit, _TASK_SECONDS) if self.task else limit
+        await _first(process.exited(), self._killed.wait(), seconds=limit)
+        await _first(self._work, seconds=_ROUND_SECONDS)
+
+    def _spares_session(self) -> bool:
+        if self.session is None:
+            return False
+        is_needed = self.session.has_state if self._keeps_session is None else self._keeps_session
+        return is_needed or not all(call.is_cancelled for call in self.session.calls)
+
+    def _needs_exit(self, end: Task | None) -> bool:
+        """Of a session's process. One that is on its way out is seen to the end."""
+        assert self._connection is not None
+        return not self._connection.is_alive or (end is None and not self._is_read_only)
+
     def _answer(self, is_stopped: bool) -> tuple[Task | None, str]:
         """The end that the server has shown, or else why there is none."""
         error = None if self._work.cancelled() else self._work.exception()
         if not self._work.cancelled() and error is None:
-            return self._work.result(), ""
+            end = self._work.result()
+            is_doubtful = end.state == "canceled" and not self._trusts_cancelled
+            return (None, _NOT_TRUSTED) if is_doubtful else (end, "")
         why = "the call was cancelled, and MCP does not say whether a cancelled tool has stopped"
-        if error is not None and not is_stopped:
+        if error is not None and not self._is_told:
             why = str(error) if isinstance(error, NoAnswer | ErrorReply) else describe(error)
-        is_shown = isinstance(error, ErrorReply) and (error.code == CANCELLED or not is_stopped)
+        is_shown = isinstance(error, ErrorReply) and (error.code == CANCELLED or not self._is_told)
         return (_ended(why, is_stopped) if is_shown or not self._is_at_work else None), why
+
+    @property
+    def _trusts_cancelled(self) -> bool:
+        is_new = self._connection is not None and self._connection.is_stateless
+        return is_new or self._settings.trust_cancelled
+
+    def _is_turned_down(self) -> bool:
+        if self._work.cancelled():
+            return False
+        if (error := self._work.exception()) is None:
+            return self._work.result().state == "failed"
+        return isinstance(error, ErrorReply) and error.code != CANCELLED and not self._is_told
 
     async def _end_process(
         self, process: ServerProcess, end: Task | None, why: str, is_stopped: bool
@@ -217,8 +306,14 @@ class ToolCall:
             end = _ended(why, is_stopped)
         if end is None:
             self.status.doubt(why if is_stopped else f"{why}; the tool may be running still")
-        else:
-            self.status.end(end)
+            return
+        is_an_error = self._is_turned_down() and not self._undoes_errors
+        self.is_refused = is_an_error or not self._sent.is_set()
+        if is_an_error and self._is_told and self.has_undo:
+            end.unclean = end.unclean or _CUT_SHORT
+        if self.session and self._sent.is_set() and not self.session.is_lost:
+            self.session.has_state = True
+        self.status.end(end)
 
 
 def _ended(why: str, is_stopped: bool) -> Task:

@@ -7,21 +7,23 @@ from typing import Any
 import httpx2
 from mcp.client.streamable_http import streamable_http_client
 
+from countermand.agents.mcp import exchange
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.user_credentials import NoCredentials
+
+_SESSION = "mcp-session-id"
 
 
 class Endpoint:
     def __init__(self, settings: MCPSettings) -> None:
-        self.status = 200
-        """Of the reply to the latest request. The SDK's errors do not tell it."""
+        self.has_session = False
+        self.is_alive = True
+        """False once the server has ended the session."""
         self._settings = settings
-        self._too_large = False
-        self._refusal: str | None = None
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
-        settings, url = self._settings, str(self._settings.mcp)
+        settings, url = self._settings, self._settings.url()
         client = httpx2.AsyncClient(
             headers=settings.all_headers(),
             timeout=httpx2.Timeout(settings.start_timeout, read=None),
@@ -37,27 +39,24 @@ class Endpoint:
         async with client, transport as streams:
             yield streams
 
-    @property
-    def fault(self) -> str | None:
-        if self._refusal is not None:
-            return self._refusal
-        if self._too_large:
-            return f"a reply takes more than max_bytes, {self._settings.max_bytes:,}"
-        return f"the server answered HTTP {self.status}" if self.status >= 300 else None
-
     async def _authorize(self, request: httpx2.Request) -> None:
-        self._refusal = None
         try:
             request.headers.update(await self._settings.user.get())
         except NoCredentials as error:
-            self._refusal = str(error)
-            raise httpx2.ConnectError(self._refusal, request=request) from None
+            exchange.current().fault = str(error)
+            raise httpx2.ConnectError(str(error), request=request) from None
 
     async def _inspect(self, response: httpx2.Response) -> None:
-        if response.request.method == "POST" and response.status_code != 202:
-            self.status = response.status_code
-            self._too_large = (
-                int(response.headers.get("content-length", 0)) > self._settings.max_bytes
-            )
-            if self._too_large:
-                raise httpx2.ReadError("too large", request=response.request)
+        status, headers = response.status_code, response.headers
+        if response.request.method != "POST" or status == 202:
+            return
+        self.has_session |= response.is_success and _SESSION in headers
+        self.is_alive &= status != 404 or _SESSION not in response.request.headers
+        current, most = exchange.current(), self._settings.max_bytes
+        current.status = status
+        current.fault = f"the server answered HTTP {status}" if status >= 300 else None
+        if (pause := headers.get("retry-after", "")).isdecimal():
+            current.retry_after = float(pause)
+        if int(headers.get("content-length", 0)) > most:
+            current.fault = f"a reply takes more than max_bytes, {most:,}"
+            raise httpx2.ReadError("too large", request=response.request)

@@ -58,7 +58,10 @@ def _evidence(connection: Connection, tool: str, settings: MCPSettings) -> str:
         return "none is needed"
     if connection.process:
         return "the exit of its process"
+    is_trusted = connection.is_stateless or settings.trust_cancelled
     if connection.may_run_as_task(connection.tools[tool]):
+        if not is_trusted:
+            return "none"
         return "its task's status, if the server makes it a task"
     return "none" if connection.is_stateless else "the server's answer, if it gives one"
 

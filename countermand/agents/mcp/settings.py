@@ -38,6 +38,16 @@ class MCPSettings(CredentialSettings):
     headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict)
     read_only: list[str] = Field(default_factory=list)
     """Tools that change nothing, and so need no evidence that they have stopped."""
+    undo_after_error: list[str] = Field(default_factory=list)
+    """Tools whose undo is safe even after the server has answered the call with an error."""
+    stateless: bool = False
+    """The server keeps nothing in its process or its session, so runs can share those."""
+    spares: int = Field(default=1, ge=0, le=100)
+    """How many processes are started ahead of the runs that will have them."""
+    keep_session: Seconds = 600
+    """How long a session is kept for an undo that its run has left to the follow-up."""
+    trust_cancelled: bool = False
+    """An old-era task that reads `cancelled` has stopped."""
     version: Literal["2025-11-25", "2026-07-28"] | None = None
     """The protocol's era. By default, the newest that the server has."""
     start_timeout: Annotated[Seconds, Field(gt=0)] = 60
@@ -63,6 +73,19 @@ class MCPSettings(CredentialSettings):
         if isinstance(self.mcp, list) and (self.headers or self.token_env):
             raise ValueError("headers and token_env go with a URL, not with a command")
         return self
+
+    @property
+    def is_a_command(self) -> bool:
+        return isinstance(self.mcp, list)
+
+    def command(self) -> list[str]:
+        return list(self.mcp)
+
+    def url(self) -> str:
+        return str(self.mcp)
+
+    def folder(self) -> str:
+        return os.curdir
 
     def check(self) -> None:
         """Raise ConfigError unless this worker has the SDK, and every variable that is named."""

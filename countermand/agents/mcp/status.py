@@ -15,7 +15,8 @@ class Status:
         self._listeners: set[asyncio.Queue[Task | None]] = set()
         self._one_question = asyncio.Lock()
         self._answers: asyncio.Queue[object] = asyncio.Queue()
-        self._is_stopping = False
+        self.is_stopping = False
+        self.ended = asyncio.Event()
 
     @property
     def is_in_doubt(self) -> bool:
@@ -24,6 +25,10 @@ class Status:
     @property
     def has_ended(self) -> bool:
         return self._task.state not in ("working", "input-required")
+
+    @property
+    def is_asking(self) -> bool:
+        return self._task.state == "input-required"
 
     def read(self) -> Task:
         if self._doubt:
@@ -44,15 +49,17 @@ class Status:
         if self._task.state == "working" and text and text != self._task.detail:
             self._set(Task(state="working", detail=text))
 
-    def stopping(self) -> None:
-        """Its question is withdrawn. The server gets no answer that would let the tool go on."""
-        self._is_stopping = True
+    def stopping(self) -> bool:
+        """Withdraws its question, if it had one. The server gets no answer to go on with."""
+        self.is_stopping, was_asking = True, self.is_asking
         if not self.has_ended:
             self._set(Task(state="working"))
+        return was_asking
 
     def end(self, task: Task) -> None:
         self._doubt = None
         self._set(task)
+        self.ended.set()
 
     def doubt(self, why: str) -> None:
         self._doubt = why
@@ -64,7 +71,7 @@ class Status:
         form = Form(string(request.get("message")), fields(request.get("requestedSchema")))
         complaint = ""
         async with self._one_question:
-            while not self._is_stopping:
+            while not self.is_stopping:
                 text = form.text + complaint
                 self._set(Task(state="input-required", detail=text, choices=form.choices))
                 try:

@@ -35,6 +35,7 @@ class ServerProcess:
         self._changed = asyncio.Event()
         self._line = bytearray()
         self._broken: str | None = None
+        self._is_leaving = False
         self._incoming, self._read_stream = anyio.create_memory_object_stream[SessionMessage](
             float("inf")
         )
@@ -42,8 +43,10 @@ class ServerProcess:
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
         """What the SDK reads and writes. Leaving kills whatever is left of the process."""
-        program, *arguments = list(self._settings.mcp)
+        program, *arguments = self._settings.command()
         environment = self._settings.environment() | await self._settings.user.get()
+        folder = self._settings.folder()
+        program = os.path.join(folder, program) if os.sep in program else program
         if (found := shutil.which(program, path=environment.get("PATH"))) is None:
             raise ConfigError(f"its command {program!r} was not found; install it on the PATH")
         write_stream, outgoing = anyio.create_memory_object_stream[SessionMessage]()
@@ -57,7 +60,7 @@ class ServerProcess:
         self.record.claim()
         writing = asyncio.create_task(write())
         try:
-            await self._tree.start([found, *arguments], environment, os.curdir, self.record.folder)
+            await self._tree.start([found, *arguments], environment, folder, self.record.folder)
             yield self._read_stream, write_stream
         finally:
             writing.cancel()
@@ -69,6 +72,11 @@ class ServerProcess:
         return self._tree.gone
 
     @property
+    def is_alive(self) -> bool:
+        tree = self._tree
+        return not (self._is_leaving or self._broken or tree.mute or tree.exit is not None)
+
+    @property
     def fault(self) -> str | None:
         """Why it no longer answers, as far as is known."""
         tree = self._tree
@@ -78,6 +86,7 @@ class ServerProcess:
         return self._broken or f"the server exited with {tree.exit}: {last_words}".rstrip(": ")
 
     def ask_to_exit(self) -> None:
+        self._is_leaving = True
         self._tree.close_input()
 
     async def exited(self) -> None:
@@ -85,7 +94,7 @@ class ServerProcess:
 
     async def end(self) -> bool:
         """End all its processes. Says whether any had to be killed."""
-        tree = self._tree
+        tree, self._is_leaving = self._tree, True
         if forced := not tree.empty:
             tree.terminate()
             with suppress(TimeoutError):

@@ -8,16 +8,21 @@ from countermand.adapters import Task
 from countermand.agents.concurrency import cancel_all, pause
 from countermand.agents.json_values import Json, fields, string
 from countermand.agents.mcp.connection import Connection, ErrorReply, NoAnswer
+from countermand.agents.mcp.exchange import Exchange
 from countermand.agents.mcp.results import task_of
 from countermand.agents.mcp.status import Status
 
 _FIRST_POLL, _LAST_POLL = 0.02, 1.0
+"""Between polls, unless the server asks for longer."""
+_LONGEST_PAUSE = 600
+_PASSING = (401, 403, 408, 429)
+"""Statuses that turn a request away, and say nothing of its task."""
 _REPLY_SECONDS = 30
 
 
-def task_id_in(reply: Json) -> str | None:
+def task_in(reply: Json) -> Json | None:
     created = reply if reply.get("resultType") == "task" else fields(reply.get("task"))
-    return string(created.get("taskId")) or None
+    return created if string(created.get("taskId")) else None
 
 
 async def responses_to(requests: object, status: Status) -> Json:
@@ -30,20 +35,26 @@ async def responses_to(requests: object, status: Status) -> Json:
 
 
 class ServerTask:
-    def __init__(self, connection: Connection, id: str, status: Status, patience: float) -> None:
-        self.id = id
+    def __init__(
+        self, connection: Connection, created: Json, status: Status, patience: float
+    ) -> None:
+        self.id: str = created["taskId"]
+        self._asked_for = _interval_in(created) or 0
+        self._not_before = 0.0
         self._connection = connection
         self._status = status
         self._patience = patience
         self._interval = _FIRST_POLL
         self._wake = asyncio.Event()
-        self._cancel_is_due = False
+        self._cancel_is_due = self._is_cancelled = False
         self._answered: set[str] = set()
         self._answering: asyncio.Task[object] | None = None
 
     def cancel(self) -> None:
-        self._cancel_is_due, self._interval = True, _FIRST_POLL
-        self._wake.set()
+        if not self._is_cancelled:
+            self._cancel_is_due = self._is_cancelled = True
+            self._interval = _FIRST_POLL
+            self._wake.set()
 
     async def follow(self) -> Task:
         """Until its status shows an end. Raises NoAnswer, since no error shows one."""
@@ -57,11 +68,15 @@ class ServerTask:
                 except (NoAnswer, ErrorReply, TimeoutError) as error:
                     why = f"its task cannot be read: {str(error) or 'no reply'}"
                     is_final = self._connection.process or isinstance(error, ErrorReply)
-                    if is_final or monotonic() - heard_at > self._patience:
+                    silence = monotonic() - heard_at - self._asked_for
+                    if is_final or silence > self._patience + _LONGEST_PAUSE:
                         raise NoAnswer(why) from None
+                    if silence > self._patience:
+                        self._status.doubt(why)  # The run gives the call up, and stops it.
                     self._status.progress(why)
                 self._interval = min(1.5 * self._interval, _LAST_POLL)
-                await pause(self._interval, self._wake)
+                await pause(max(self._interval, self._asked_for), self._wake)
+                await asyncio.sleep(self._not_before - monotonic())
         finally:
             await cancel_all([self._answering] if self._answering else [])
 
@@ -71,6 +86,7 @@ class ServerTask:
                 await self._request("tasks/cancel")
             self._cancel_is_due = False
         task = await self._request("tasks/get")
+        self._asked_for = _interval_in(task) or self._asked_for
         state, message = task.get("status"), string(task.get("statusMessage")) or None
         if state == "cancelled":
             return Task(state="canceled", detail=message)
@@ -102,7 +118,9 @@ class ServerTask:
             self._answering = None
             finished.result()
         if not self._connection.is_stateless:  # The server asks on the stream of this request.
-            waiting = self._connection.request("tasks/result", {"taskId": self.id})
+            waiting = self._connection.request(
+                "tasks/result", {"taskId": self.id}, Exchange(self._status)
+            )
             self._answering = asyncio.create_task(waiting)
         elif new := fields(task.get("inputRequests")).keys() - self._answered:
             asked = {key: each for key, each in task["inputRequests"].items() if key in new}
@@ -116,5 +134,19 @@ class ServerTask:
         self._wake.set()
 
     async def _request(self, method: str, **params: object) -> Json:
-        async with asyncio.timeout(_REPLY_SECONDS):
-            return await self._connection.request(method, {"taskId": self.id, **params})
+        exchange = Exchange(self._status)
+        try:
+            async with asyncio.timeout(_REPLY_SECONDS):
+                params["taskId"] = self.id
+                return await self._connection.request(method, params, exchange)
+        except ErrorReply as error:
+            if exchange.status in _PASSING:
+                raise NoAnswer(str(error)) from None
+            raise
+        finally:
+            self._not_before = monotonic() + min(exchange.retry_after, _LONGEST_PAUSE)
+
+
+def _interval_in(task: Json) -> float | None:
+    asked = task.get("pollIntervalMs", task.get("pollInterval"))
+    return min(asked / 1000, _LONGEST_PAUSE) if isinstance(asked, int | float) else None

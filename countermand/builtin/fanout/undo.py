@@ -56,7 +56,8 @@ async def send_undo(
     """In an undo activity: send an agent a message, once, however often the activity is tried.
 
     It returns when the agent has completed the task, and otherwise raises. It is sent from the
-    `host` of the work that is being undone, and by default with that work's `cwd`.
+    `host` of the work that is being undone, and by default with that work's `cwd`. An MCP server
+    gets it in the session that the run has with it.
     """
     call = Call(agent=agent, message=message, timeout=undo_messages.TIMEOUT)
     digest = hashlib.sha256(call.model_dump_json().encode()).hexdigest()[:8]
@@ -77,6 +78,7 @@ async def _send_once(call: Call, key: str, undo: Undo[Any, Any], cwd: str | None
     memo = {
         names.IDENTITY: Identity(principal=undo.principal, labels=undo.labels).plain(),
         names.PLACE: {"host": host, "cwd": cwd},
+        names.SESSIONS: {slot: session.plain() for slot, session in undo.sessions.items()},
     }
 
     async def count(spend: Spend | None) -> None:

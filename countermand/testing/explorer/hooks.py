@@ -23,7 +23,7 @@ from temporalio.worker import (
     WorkflowInterceptorClassInput,
 )
 
-from countermand.agents.base import Agent, Reports
+from countermand.agents.base import Agent, KeepsSessions, Reports
 from countermand.model import names
 from countermand.model.calls import Call, Report
 from countermand.model.values import Identity
@@ -135,6 +135,14 @@ class _Sends:
         self.protocol, self.scrubber = agent.protocol, agent.scrubber
         self._agent = agent
         self._trial = trial
+
+    @property
+    def keeps_sessions_for(self) -> float | None:
+        return self._agent.keeps_sessions_for if isinstance(self._agent, KeepsSessions) else None
+
+    async def end_session(self, id: str) -> None:
+        assert isinstance(self._agent, KeepsSessions)
+        await self._agent.end_session(id)
 
     async def prepare(self) -> Report | None:
         return await self._agent.prepare()

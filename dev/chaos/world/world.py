@@ -70,6 +70,7 @@ class World:
             "coder": {"acp": [sys.executable, coder.__file__, "work"], "env": env},
             "tools": {
                 "mcp": [sys.executable, "-IS", tools.__file__],
+                "stateless": True,
                 "env": env,
                 "version": "2025-11-25",
             },

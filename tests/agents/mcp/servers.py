@@ -14,6 +14,7 @@ from countermand.ops.local_server import free_port
 from tests.support.fleet import eventually
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("server.py"))]
+SHOP = [sys.executable, "-IS", str(Path(__file__).with_name("shop.py"))]
 OLD, NEW = "2025-11-25", "2026-07-28"
 
 
@@ -30,10 +31,13 @@ class Served:
 
     async def reached(self, what, name):
         await eventually(lambda: name in self.names(what))
-        return dict(self.entries(what))[name]
+        return next(pid for each, pid in reversed(self.entries(what)) if each == name)
+
+    def flag(self, name):
+        return self.file.with_name(f"{self.file.name}.{name}")
 
     def release(self):
-        self.file.with_name(f"{self.file.name}.release").touch()
+        self.flag("release").touch()
 
 
 def is_alive(pid):

@@ -1,0 +1,124 @@
+"""An MCP server as an agent: its adapter, and the sessions that runs have with it."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+from countermand.adapters import Adapter, Request
+from countermand.agents.adapter import AdapterAgent, AdapterCalls
+from countermand.agents.base import Reports
+from countermand.agents.concurrency import Emit, cancel_all, relay, unreachable
+from countermand.agents.errors import AgentError
+from countermand.agents.mcp.adapter import MCPAdapter, SessionRequest
+from countermand.agents.mcp.connection import GONE
+from countermand.agents.mcp.settings import MCPSettings
+from countermand.agents.secrets.scrubber import Scrubber
+from countermand.agents.settings import AdapterSettings
+from countermand.agents.stopping import Stopper
+from countermand.model.calls import Call, Report
+
+_JOIN_AGAIN = 0.5
+_DEFERRED = (
+    "no evidence: the cancel was sent; only the exit of the server's process would show a stop, "
+    "and the run still needs that process's state"
+)
+
+
+class _Calls(AdapterCalls):
+    _adapter: MCPAdapter
+
+    def request(self, call: Call) -> Request:
+        session = call.session.id if call.session else None
+        return SessionRequest(call.key, call.parts, call.run, session, call.has_undo)
+
+    async def run(self, method: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        await self._call("start", method, *arguments, timed=False)
+
+    async def cancel(self, call: Call) -> None:
+        await self._call("cancel", self._adapter.cancel, call.task_id, call.keeps_session)
+
+
+class MCPAgent(AdapterAgent):
+    """Implements `Agent` and `KeepsSessions`."""
+
+    _remote: _Calls
+
+    def __init__(self, settings: MCPSettings) -> None:
+        self._settings, self._mcp = settings, MCPAdapter(settings)
+        super().__init__(self._mcp, settings.for_adapter(), settings.scrubber())
+
+    def _calls(self, adapter: Adapter, settings: AdapterSettings, scrub: Scrubber | None) -> _Calls:
+        return _Calls(adapter, settings, scrub)
+
+    @property
+    def keeps_sessions_for(self) -> float | None:
+        return self._settings.keep_session if self._mcp.has_sessions else None
+
+    async def end_session(self, id: str) -> None:
+        await self._remote.run(self._mcp.end_session, id)
+
+    async def prepare(self) -> Report | None:
+        try:
+            if self._mcp.has_sessions is None:
+                await self._remote.run(self._mcp.learn)
+        except AgentError as error:
+            return Report(state="unsent", detail=str(error))
+        return None
+
+    async def start(self, call: Call) -> Reports:
+        if unsent := self._enter_session(call):
+            yield unsent
+            return
+        async with contextlib.aclosing(self._with_facts(call, super().start(call))) as reports:
+            async for report in reports:
+                yield report
+
+    def watch(self, call: Call) -> Reports:
+        return self._with_facts(call, super().watch(call))
+
+    def stop(self, call: Call) -> Reports:
+        async def work(emit: Emit) -> None:
+            stopping = asyncio.create_task(Stopper(self._remote, call, emit).stop())
+            deferring = self._remote.run(self._mcp.until_deferred, call.key, call.keeps_session)
+            both = [stopping, asyncio.create_task(deferring)]
+            try:
+                await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+                if stopping.done():
+                    return stopping.result()
+                return emit(Report(obstacle=_DEFERRED, deferred=True))
+            finally:
+                await cancel_all(both)
+
+        return self._with_facts(call, relay(work, unreachable, self.scrubber))
+
+    def _enter_session(self, call: Call) -> Report | None:
+        """Open it if the call may. Gives an `unsent` report if the call cannot be made here."""
+        if call.session is None or not self._mcp.has_sessions:
+            return None
+        session, use = self._mcp.sessions.get(call.session.id), call.session_use
+        if session is None and use == "open":
+            self._mcp.open_session(call.session)
+            return None
+        if session is None and use == "join":
+            return Report(state="unsent", retry_in=_JOIN_AGAIN, throttled=True)
+        if session is not None and not session.is_lost:
+            return None
+        lost = call.session.model_copy(update={"lost": True})
+        if session is not None and not session.has_state and use != "undo":
+            return Report(state="unsent", session=lost, retry_in=0, throttled=True)
+        return Report(state="unsent", session=lost, detail=GONE)
+
+    async def _with_facts(self, call: Call, reports: Reports) -> Reports:
+        """Adds what an adapter's `Task` has no place for."""
+        is_named = False
+        async with contextlib.aclosing(reports):
+            async for report in reports:
+                made = self._mcp.made(call.key, report.task_id or call.task_id)
+                if made and made.is_refused and report.state in ("failed", "canceled"):
+                    report.refused = True
+                if made and made.session:
+                    if made.is_refused and made.session.is_lost:
+                        report.session = made.session.record.model_copy(update={"lost": True})
+                    elif not is_named and made.is_connected:
+                        report.session, is_named = made.session.record.model_copy(), True
+                yield report

@@ -1,0 +1,287 @@
+"""A session is one run's, and its undos use it. Judged by the carts and processes of a server."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import pytest
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from countermand import ChildFailed, Saga, Undo, delegation, send_undo
+from tests.agents.mcp.servers import call, is_alive, tool
+from tests.support.fleet import eventually, shown
+
+HERE = sys.modules[__name__]
+
+
+@delegation
+async def fill(saga: Saga, page: str) -> None:
+    await saga.delegate("server", tool("open", page=page), name="open")
+    add, remove = tool("add", item="tea"), tool("remove", item="tea")
+    await saga.delegate("server", add, undo=remove, name="add")
+
+
+@delegation
+async def browse(saga: Saga, page: str) -> None:
+    await fill.function(saga, page)
+    await saga.delegate("server", tool("slow"), name="slow")
+
+
+@delegation
+async def linger(saga: Saga, page: str) -> list[str]:
+    await fill.function(saga, page)
+    await saga.ask("Go on?")
+    seen = []
+    for _ in range(2):
+        try:
+            seen.append((await saga.delegate("server", tool("page"))).text)
+        except ChildFailed as error:
+            seen.append(str(error))
+    return seen
+
+
+@delegation
+async def adopt(saga: Saga) -> None:
+    await saga.gather(saga.delegate(fill, "a"), saga.delegate(fill, "b"))
+    await saga.ask("Go on?")
+
+
+@delegation
+async def add_slowly(saga: Saga) -> None:
+    await saga.delegate("server", tool("open", page="a"))
+    add = tool("add", item="tea", until="release")
+    await saga.delegate("server", add, undo=tool("remove", item="tea"))
+
+
+@delegation
+async def impatient(saga: Saga) -> str:
+    await saga.delegate("server", tool("open", page="a"))
+    slow, quick = saga.delegate("server", tool("slow")), saga.delegate("server", tool("page"))
+    await saga.race(slow, quick)
+    return (await saga.delegate("server", tool("page"))).text
+
+
+@delegation
+async def staggered(saga: Saga) -> None:
+    async def open_after(saga: Saga, delay: float) -> None:
+        await asyncio.sleep(delay)
+        await saga.delegate("server", tool("open", page=str(delay)))
+
+    await saga.gather(*(saga.branch(open_after, 0.2 * n) for n in range(5)))
+
+
+@activity.defn
+async def remove_unless(undo: Undo[dict, object]) -> None:
+    if Path(undo.input["arguments"]["down"]).exists():
+        raise ApplicationError("not now")
+    await send_undo(undo, "server", tool("remove", item="tea"))
+
+
+@delegation
+async def retried(saga: Saga, down: str) -> None:
+    await saga.delegate("server", tool("open", page="a"))
+    add = tool("add", item="tea", down=down)
+    await saga.delegate("server", add, undo=remove_unless, undo_attempts=1)
+    raise ValueError("no payment")
+
+
+def carts(served):
+    return dict(served.names("cart"))
+
+
+def child(outcome, name):
+    return next(each for each in outcome.children if each.name == name)
+
+
+async def asking(fleet, *what):
+    run = await fleet.start(*what)
+    await shown(run, lambda outcome: outcome.questions)
+    return run
+
+
+async def cancelled(run):
+    await run.cancel()
+    return await run.outcome()
+
+
+async def ended(pid):
+    await eventually(lambda: not is_alive(pid))
+
+
+async def test_undos_use_the_runs_session_though_a_call_in_it_is_stopped(fleet, shop):
+    served = await shop()
+    runs = {page: await fleet.start(browse, page, grace=600) for page in "ab"}
+    processes = {page: await served.reached("start", page) for page in "ab"}
+    for page, left in [("a", {"a": [], "b": ["tea"]}), ("b", {"a": [], "b": []})]:
+        outcome = await cancelled(runs[page])
+        assert carts(served) == left
+        assert outcome.clean and child(outcome, "add").effect == "undone"
+        assert (child(outcome, "slow").state, child(outcome, "slow").stop) == (
+            "canceled",
+            "confirmed",
+        )
+        assert not is_alive(processes[page])
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+async def test_a_session_ends_with_its_run_and_the_next_run_has_a_new_one(fleet, shop, transport):
+    served = await shop(transport)
+    await (await fleet.start(call, tool("open", page="mine"))).outcome()
+    assert (await (await fleet.start(call, tool("page"))).outcome()).result["text"] == "None"
+    if transport == "stdio":
+        await ended(await served.reached("open", "mine"))
+    else:
+        await served.reached("closed", "mine")
+
+
+async def test_a_runs_first_call_goes_to_a_process_that_is_up_already(fleet, shop):
+    served = await shop()
+    await (await fleet.start(call, tool("open", page="a"))).outcome()
+    await eventually(lambda: len({pid for _, pid in served.entries("listed")}) == 2)
+    spare = served.entries("listed")[-1][1]
+    await (await fleet.start(call, tool("open", page="b"))).outcome()
+    assert await served.reached("open", "b") == spare
+
+
+async def test_a_stateless_server_is_shared(fleet, shop):
+    served = await shop(stateless=True)
+    for page in "ab":
+        await (await fleet.start(call, tool("open", page=page))).outcome()
+    assert len({pid for _, pid in served.entries("open")}) == 1
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+async def test_calls_and_undos_find_the_session_in_a_fleet(fleet, shop, transport):
+    served = await shop(transport)
+    for _ in range(3):
+        await fleet.serve(HERE)
+    runs = await asyncio.gather(*(asking(fleet, linger, page) for page in "abcd"))
+    assert all(each.clean for each in await asyncio.gather(*map(cancelled, runs)))
+    assert carts(served) == {page: [] for page in "abcd"}
+
+
+@pytest.mark.heavy
+async def test_first_calls_that_overlap_open_one_session(fleet, shop):
+    served = await shop()
+    entry = fleet.config["agents"]["server"]
+    entry["mcp"] = ["sh", "-c", 'sleep 1; exec "$@"', "sh", *entry["mcp"]]
+    for _ in range(3):
+        await fleet.serve(HERE)
+    assert (await (await fleet.start(staggered)).outcome()).state == "completed"
+    assert len({pid for _, pid in served.entries("open")}) == 1
+
+
+async def test_a_childs_session_lasts_while_its_parent_may_undo_its_calls(fleet, shop):
+    served = await shop()
+    await fleet.serve(HERE)
+    outcome = await cancelled(await asking(fleet, adopt))
+    assert outcome.clean and carts(served) == {"a": [], "b": []}
+    for _, process in served.entries("open"):
+        await ended(process)
+
+
+@pytest.mark.heavy
+async def test_an_undo_that_the_follow_up_retries_has_the_session(fleet, shop, tmp_path):
+    served = await shop()
+    (down := tmp_path / "down").touch()
+    run = await fleet.start(retried, str(down))
+    assert not (await run.outcome()).clean
+    down.unlink()
+    await shown(run, lambda outcome: outcome.clean)
+    assert carts(served) == {"a": []}
+    await ended(await served.reached("open", "a"))
+
+
+@pytest.mark.heavy
+async def test_a_session_is_kept_for_a_failed_undo_only_so_long(fleet, shop):
+    served = await shop(keep_session=0.5)
+    served.flag("down").touch()
+    assert not (await cancelled(await asking(fleet, linger, "a"))).clean
+    await ended(await served.reached("open", "a"))
+
+
+@pytest.mark.parametrize(
+    "loss", ["exit", "expiry", pytest.param("worker", marks=pytest.mark.heavy)]
+)
+async def test_an_undo_is_not_sent_without_its_session_and_the_outcome_says_so(fleet, shop, loss):
+    served = await shop("http" if loss == "expiry" else "stdio")
+    async with fleet.serving(HERE):
+        run = await asking(fleet, linger, "a")
+        process = await served.reached("open", "a")
+        if loss == "exit":
+            await (await asyncio.create_subprocess_exec("kill", str(process))).wait()
+            await ended(process)
+        elif loss == "expiry":
+            served.flag("expired").touch()
+        if loss != "worker":
+            await cancelled(run)
+    if loss == "worker":
+        await ended(process)
+        await fleet.serve(HERE)
+        await cancelled(run)
+    outcome = await run.outcome()
+    assert carts(served) == {"a": ["tea"]}
+    assert not outcome.clean and child(outcome, "add").effect == "undo-failed"
+    assert "session with the server is gone" in child(outcome, "add").detail
+
+
+async def test_a_call_is_told_that_the_session_is_gone_and_the_next_has_a_new_one(fleet, shop):
+    served = await shop()
+    run = await asking(fleet, linger, "a")
+    process = await served.reached("open", "a")
+    await (await asyncio.create_subprocess_exec("kill", str(process))).wait()
+    await ended(process)
+    await run.answer("yes")
+    told, page = (await run.outcome()).result
+    assert "session with the server is gone" in told and page == "None"
+
+
+async def test_a_call_with_an_undo_is_given_time_to_end_and_is_undone(fleet, shop):
+    served = await shop(cancel_timeout=600)
+    run = await fleet.start(add_slowly, grace=600)
+    await served.reached("start", "a")
+    await run.cancel()
+    await shown(run, lambda outcome: outcome.children[1].state == "canceling")
+    await asyncio.sleep(0.3)
+    served.release()
+    assert (await run.outcome()).clean and served.names("cart") == [["a", ["tea"]], ["a", []]]
+
+
+async def test_a_call_whose_stop_costs_the_session_is_not_undone(fleet, shop):
+    served = await shop(cancel_timeout=0.1)
+    run = await fleet.start(add_slowly)
+    process = await served.reached("start", "a")
+    outcome = await cancelled(run)
+    assert not outcome.clean and not is_alive(process) and not served.entries("cart")
+    assert "session with the server is gone" in outcome.children[1].detail
+
+
+async def test_a_run_goes_on_in_its_session_after_a_race_and_ends_clean(fleet, shop):
+    served = await shop()
+    outcome = await (await fleet.start(impatient, grace=600)).outcome()
+    assert (outcome.result, outcome.clean) == ("a", True)
+    assert not is_alive(await served.reached("stop", "a"))
+
+
+@delegation
+async def create(saga: Saga, given: dict) -> None:
+    undo = tool("delete", path=given["path"])
+    await saga.delegate("server", tool(given.pop("tool", "create"), **given), undo=undo)
+
+
+@pytest.mark.parametrize("how", [{}, {"as_error": True}, {"tool": "craete"}])
+async def test_no_undo_follows_a_refusal(fleet, shop, tmp_path, how):
+    await shop()
+    (older := tmp_path / "older").touch()
+    outcome = await (await fleet.start(create, {"path": str(older), **how})).outcome()
+    assert older.exists() and (outcome.state, outcome.clean) == ("failed", True)
+    assert outcome.children[0].effect in ("attempted", "none")
+
+
+async def test_the_config_can_say_that_an_undo_is_safe_after_an_error(fleet, shop, tmp_path):
+    await shop(undo_after_error=["create"])
+    (half := tmp_path / "half").touch()
+    outcome = await (await fleet.start(create, {"path": str(half)})).outcome()
+    assert outcome.children[0].effect == "undone" and not half.exists()
