@@ -119,6 +119,6 @@ class MCPAgent(AdapterAgent):
                 if made and made.session:
                     if made.is_refused and made.session.is_lost:
                         report.session = made.session.record.model_copy(update={"lost": True})
-                    elif not is_named and made.is_connected:
+                    elif not is_named:
                         report.session, is_named = made.session.record.model_copy(), True
                 yield report

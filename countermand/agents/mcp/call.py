@@ -89,10 +89,6 @@ class ToolCall:
         return bool(self.task and connection and connection.is_stateless and not connection.process)
 
     @property
-    def is_connected(self) -> bool:
-        return self._connection is not None
-
-    @property
     def is_cancelled(self) -> bool:
         return self._cancelled.is_set()
 
