@@ -21,8 +21,8 @@ from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
 from countermand.model.messages import Objective
 from countermand.model.values import Identity
-from countermand.settings import yaml_values
-from countermand.settings.documents import Document
+from countermand.settings import server_lists, yaml_values
+from countermand.settings.documents import Document, Location
 from countermand.settings.gateway import GatewaySettings
 
 VARIABLE = "COUNTERMAND_CONFIG"
@@ -68,10 +68,13 @@ class Config(Section):
     """Names the workers that share a disk. By default it is the machine's name."""
 
     _document: Document | None = PrivateAttr(default=None)
+    _listed: dict[str, tuple[Document, Location, Path]] = PrivateAttr(default_factory=dict)
     _webhook_key: str | None = PrivateAttr(default=None)
 
     def error(self, at: tuple[str | int, ...], message: str) -> ConfigError:
         """An error that names the file, the line and the key."""
+        if at[:1] == ("agents",) and len(at) > 1 and (listed := self._listed.get(str(at[1]))):
+            return listed[0].error((*listed[1], *at[2:]), message)
         if self._document is None:
             return ConfigError(f"config: {'.'.join(map(str, at))}: {message}")
         return self._document.error(at, message)
@@ -116,7 +119,7 @@ def load(source: ConfigSource = None) -> Config:
     path = Path(os.path.expanduser(source or os.environ.get(VARIABLE) or FILE))
     if not (source or os.environ.get(VARIABLE) or path.exists()):
         return Config()
-    return _read(Document.read(path), path.absolute().parent)
+    return _read(Document.read(path, comments=True), path.absolute().parent)
 
 
 def _read(document: Document, folder: Path) -> Config:
@@ -125,11 +128,20 @@ def _read(document: Document, folder: Path) -> Config:
     # A key with nothing under it is a section whose entries have all been commented out.
     document.value = {k: v for k, v in (document.value or {}).items() if v is not None}
     _refuse_variables(document)
-    agents = document.value.get("agents")
-    if isinstance(agents, dict):
-        document.value["agents"] = {name: _agent(document, name) for name in agents}
+    servers = _listed_servers(document, folder)
+    agents: dict[str, AgentSettings] = {}
+    if isinstance(given := document.value.get("agents", {}), dict):
+        agents = {name: _agent(document, name) for name in given if name not in servers}
+        for name, place in servers.items():
+            _check_name(*place[:2], name)
+            more = {} if place[1] == ("agents", name) else _more_settings(document, name)
+            if server := server_lists.server(*place, more):
+                agents[name] = server
+        document.value["agents"] = agents
+    for key in (*server_lists.KEYS, *server_lists.OF_THE_HOST) if servers else server_lists.KEYS:
+        document.value.pop(key, None)
     config = document.validate(Config)
-    config._document = document
+    config._document, config._listed = document, servers
     for section in (*config.agents.values(), config.store, config.gateway):
         for key, value in section:
             if isinstance(value, Path):
@@ -137,9 +149,31 @@ def _read(document: Document, folder: Path) -> Config:
     return config
 
 
+def _listed_servers(document: Document, folder: Path) -> dict[str, tuple[Document, Location, Path]]:
+    """Those in the form that MCP hosts use, with where each is written."""
+    servers: dict[str, tuple[Document, Location, Path]] = {}
+    agents = document.value.get("agents")
+    for name, entry in agents.items() if isinstance(agents, dict) else ():
+        if server_lists.is_a_hosts(entry) and not entry.keys() & _PROTOCOLS.keys():
+            servers[name] = document, ("agents", name), folder
+    for key in filter(document.value.__contains__, server_lists.KEYS):
+        for name, place in server_lists.entries(document, key, folder).items():
+            if servers.setdefault(name, place) is not place:
+                raise place[0].error(place[1], "two servers have this name; rename one")
+    return servers
+
+
+def _more_settings(document: Document, name: str) -> dict[str, Any]:
+    more = document.value.get("agents", {}).get(name) or {}
+    if not isinstance(more, dict) or more.keys() - (MCPSettings.model_fields.keys() - {"mcp"}):
+        why = "a listed MCP server has this name; give only its settings here, or rename one"
+        raise document.error(("agents", name), why)
+    return more
+
+
 def _refuse_variables(document: Document) -> None:
-    """Only a header's value may name one. In a command, it may be meant for a shell."""
-    leaves = list(yaml_values.leaves(document.value))
+    """Only a header or an MCP server may name one. In a command, it may be meant for a shell."""
+    leaves = [each for each in yaml_values.leaves(document.value) if not _is_mcp(document, each[0])]
     scripts = {path[:-1] for path, leaf in leaves if leaf in ("-c", "-lc", "-ec")}
     for path, leaf in leaves:
         is_meant = path[-2:-1] == ("headers",) or path[:-1] in scripts
@@ -148,11 +182,22 @@ def _refuse_variables(document: Document) -> None:
             raise document.error(path, f"{found[0]} is not expanded here; {advice}")
 
 
-def _agent(document: Document, name: Any) -> AgentSettings:
-    entry, at = document.value["agents"][name], ("agents", name)
+def _is_mcp(document: Document, path: Location) -> bool:
+    if path[0] != "agents" or len(path) < 3:
+        return path[0] in (*server_lists.KEYS, *server_lists.OF_THE_HOST)
+    entry = document.value["agents"][path[1]]
+    return path[2] in ("mcp", "env") if "mcp" in entry else server_lists.is_a_hosts(entry)
+
+
+def _check_name(document: Document, at: Location, name: Any) -> None:
     sound = isinstance(name, str) and name.isprintable() and "/" not in name
     if not sound or not 0 < len(name) <= limits.NAME_LENGTH:
         raise document.error(at, "an agent's name must be short text with no '/'; quote a number")
+
+
+def _agent(document: Document, name: Any) -> AgentSettings:
+    entry, at = document.value["agents"][name], ("agents", name)
+    _check_name(document, at, name)
     keys = entry.keys() if isinstance(entry, dict) else set()
     if len(protocols := keys & _PROTOCOLS.keys()) == 1:
         settings: AgentSettings = document.validate(_PROTOCOLS[protocols.pop()], *at)

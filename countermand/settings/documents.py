@@ -16,7 +16,7 @@ from countermand.model import limits
 from countermand.model.errors import ConfigError, clip, describe
 from countermand.model.inputs import unknown_key
 from countermand.model.values import portable
-from countermand.settings import yaml_values
+from countermand.settings import json_comments, yaml_values
 from countermand.settings.yaml_values import OddNumber, leaves, replaced
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -28,9 +28,10 @@ _MOST_BYTES = 64 * limits.MIB
 class Document:
     """A file's `value`, as JSON data. It is YAML 1.2, so a bare `no` is text."""
 
-    def __init__(self, name: str, content: bytes) -> None:
+    def __init__(self, name: str, content: bytes, comments: bool = False) -> None:
         self.name = name
         self._text = self._decode(content).replace("\r\n", "\n").replace("\r", "\n")
+        self._text = json_comments.blanked(self._text) if comments else self._text
         try:
             self.value: Any = portable(self._parse())
         except (RecursionError, MaxDepthExceededError):
@@ -50,7 +51,7 @@ class Document:
                 raise self.error(path, "JSON has no NaN or infinity; give a number, or null")
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path, comments: bool = False) -> Self:
         try:
             with path.open("rb") as file:
                 content = file.read(_MOST_BYTES + 1)
@@ -60,7 +61,7 @@ class Document:
             ) from None
         if len(content) > _MOST_BYTES:
             raise ConfigError(f"{path}: it is larger than {_MOST_BYTES // limits.MIB} MiB")
-        return cls(str(path), content)
+        return cls(str(path), content, comments)
 
     def validate(self, model: type[Model], *at: str) -> Model:
         """The value, or the part of it under the keys `at`, as a `model`."""
@@ -68,7 +69,7 @@ class Document:
         try:
             return model.model_validate({} if value is None else value)
         except ValidationError as error:
-            raise self._invalid(at, error) from None
+            raise self.invalid(at, error) from None
 
     def as_input(self, shape: Any = None) -> Any:
         """The value as JSON, once it is sure to be read as this type, with no key passed over."""
@@ -78,7 +79,7 @@ class Document:
         try:
             TypeAdapter(shape or Any).validate_json(to_json(value))
         except ValidationError as error:
-            raise self._invalid((), error) from None
+            raise self.invalid((), error) from None
         return value
 
     def _typed(self, shape: Any, at: tuple[str, ...]) -> Any:
@@ -102,7 +103,10 @@ class Document:
             read[path] = str(text) if "string_type" in kinds else text.number
         return replaced(value, read) if read else value
 
-    def _invalid(self, at: Location, error: ValidationError) -> ConfigError:
+    def invalid(
+        self, at: Location, error: ValidationError, keys: dict[Any, str] | None = None
+    ) -> ConfigError:
+        """`keys` has the file's own names for fields that it calls otherwise."""
         # A misspelt key also makes the right one missing, and is the more useful to hear of.
         fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         message = {
@@ -110,7 +114,7 @@ class Document:
             "missing": "this key is required",
             "model_type": "this must be a mapping of keys to values",
         }.get(fault["type"], fault["msg"].removeprefix("Value error, "))
-        return self.error((*at, *fault["loc"]), message)
+        return self.error((*at, *((keys or {}).get(key, key) for key in fault["loc"])), message)
 
     def error(self, at: Location, message: str) -> ConfigError:
         key = clip(".".join(str(part) for part in at if part != "[key]"), 300)

@@ -99,7 +99,11 @@ class MCPAdapter(Adapter):
         if not self._has_pruned:
             self._has_pruned = True
             await asyncio.to_thread(exit_records.prune)
-        await call.accepted()
+        try:
+            await call.accepted()
+        except NotStarted:
+            if key not in self._ids:  # Or else `find` has named it, and a read says why it ended.
+                raise
         id = _READ_ONLY + key if tool in self.settings.read_only else key
         if call.task and call.outlives_worker:
             id = _TASK + call.task.id

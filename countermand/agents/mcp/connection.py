@@ -224,7 +224,14 @@ class Connection:
                 # A slow server may have taken the first request after all, and chosen its era.
                 if error.code != types.UNSUPPORTED_PROTOCOL_VERSION:
                     raise
-        await (session.initialize() if wanted == _OLD else session.discover())
+        if wanted == _OLD:
+            await session.initialize()
+        while session.protocol_version is None:
+            try:
+                await session.discover()
+            except MCPError as error:  # The SDK's own time limit is shorter than `start_timeout`.
+                if error.code != types.REQUEST_TIMEOUT:
+                    raise
 
     async def _elicit(self, context: object, params: Any) -> types.ElicitResult:
         """Over stdio it names no call. All are one run's, so any of them can put it to a person."""

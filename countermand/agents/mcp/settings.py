@@ -1,7 +1,9 @@
 """The config entry of one MCP server."""
 
 import os
+from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
@@ -13,13 +15,16 @@ from countermand.agents.http_settings import (
     add_headers,
     checked_url,
     headers_from,
+    secret,
 )
+from countermand.agents.mcp import variables
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.settings import AdapterSettings
 from countermand.agents.user_credentials import CredentialSettings
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
 from countermand.model.limits import SOURCE_BYTES
+from countermand.model.urls import http_url
 
 _Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
@@ -34,6 +39,8 @@ class MCPSettings(CredentialSettings):
     env: dict[Variable, _Text] = Field(default_factory=dict)
     pass_env: list[Variable] = Field(default_factory=list)
     """Variables to copy from the worker."""
+    env_file: Path | None = None
+    cwd: Path | None = None
     token_env: Variable | None = None
     headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict)
     read_only: list[str] = Field(default_factory=list)
@@ -60,6 +67,8 @@ class MCPSettings(CredentialSettings):
     @field_validator("mcp", mode="before")
     @classmethod
     def _is_a_command_or_a_url(cls, given: object) -> object:
+        if isinstance(given, str) and variables.has_any(given) and " " not in given:
+            return given
         if isinstance(given, str) and "://" in given:
             return checked_url(given)
         if not isinstance(given, list | tuple) or not given or given[0] == "":
@@ -68,8 +77,8 @@ class MCPSettings(CredentialSettings):
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
-        if isinstance(self.mcp, str) and (self.env or self.pass_env):
-            raise ValueError("env and pass_env go with a command, not with a URL")
+        if isinstance(self.mcp, str) and (self.env or self.pass_env or self.env_file or self.cwd):
+            raise ValueError("env, pass_env, env_file and cwd go with a command, not with a URL")
         if isinstance(self.mcp, list) and (self.headers or self.token_env):
             raise ValueError("headers and token_env go with a URL, not with a command")
         return self
@@ -79,13 +88,18 @@ class MCPSettings(CredentialSettings):
         return isinstance(self.mcp, list)
 
     def command(self) -> list[str]:
-        return list(self.mcp)
+        is_a_script = any(word in ("-c", "-lc", "-ec") for word in self.mcp)
+        return [variables.filled("mcp", word, is_a_script) for word in self.mcp]
 
     def url(self) -> str:
-        return str(self.mcp)
+        if http_url(url := variables.filled("mcp", str(self.mcp))) is None:
+            raise ConfigError("mcp: with its variables filled in, this is not an http or https URL")
+        return url
 
     def folder(self) -> str:
-        return os.curdir
+        if not os.path.isdir(folder := self.cwd or os.curdir):
+            raise ConfigError(f"cwd: there is no folder {folder}")
+        return str(folder)
 
     def check(self) -> None:
         """Raise ConfigError unless this worker has the SDK, and every variable that is named."""
@@ -93,7 +107,9 @@ class MCPSettings(CredentialSettings):
         for name in self.pass_env:
             if name not in os.environ:
                 raise ConfigError(f"pass_env: {name} is not set; export it or take it off the list")
-        self.all_headers()
+        needs = (self.command, self.folder, self.environment) if self.is_a_command else (self.url,)
+        for need in (*needs, self.all_headers):
+            need()
 
     def check_extra(self) -> None:
         if find_spec("mcp_types") is None:
@@ -102,17 +118,35 @@ class MCPSettings(CredentialSettings):
     def scrubber(self) -> Scrubber:
         scrub = Scrubber((), self.user.scrubber)
         scrub.add_variables({name: os.environ.get(name) for name in self.pass_env})
-        scrub.add_variables(self.env, written=True)
-        add_headers(scrub, self.headers, self.token_env)
+        with suppress(ConfigError):
+            scrub.add_variables(self._from_file())
+        words = self.mcp if isinstance(self.mcp, list) else [self.mcp]
+        for key, text in [*self.env.items(), *self.headers.items(), *(("", w) for w in words)]:
+            if not (named := variables.names_in(text)) and key:
+                scrub.add_variables({key: text}, written=True)
+            for name in named:
+                scrub.add_variables(dict.fromkeys((key, name), os.environ.get(name)))
+        add_headers(scrub, {}, self.token_env)
         return scrub
 
     def all_headers(self) -> dict[str, str]:
-        return headers_from(self.headers, self.token_env)
+        for text in self.headers.values():
+            for name in filter(os.environ.get, variables.names_in(text)):
+                secret("headers", name)
+        filled = {
+            key: variables.filled("headers", text).strip() for key, text in self.headers.items()
+        }
+        return filled | headers_from({}, self.token_env)
 
     def environment(self) -> dict[str, str]:
         """All the variables that the command gets."""
         copied = ("PATH", "HOME", *self.pass_env)
-        return {name: os.environ[name] for name in copied if name in os.environ} | self.env
+        own = {name: variables.filled("env", text) for name, text in self.env.items()}
+        inherited = {name: os.environ[name] for name in copied if name in os.environ}
+        return inherited | self._from_file() | own
+
+    def _from_file(self) -> dict[str, str]:
+        return variables.from_file(self.env_file) if self.env_file else {}
 
     def for_adapter(self) -> AdapterSettings:
         return AdapterSettings(

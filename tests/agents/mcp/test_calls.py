@@ -37,6 +37,7 @@ def use(fleet, shared, tmp_path):
         log = tmp_path / "log"
         served = shared if transport == "http" else Served(log, {"mcp": [*COMMAND, str(log)]})
         fleet.config["agents"]["server"] = {**served.settings, "version": era, **settings}
+        fleet.config["agents"]["server"]["spares"] = 0  # The SDK takes a second to import.
         return served
 
     return use
@@ -60,8 +61,8 @@ async def cancelled(fleet, served, message, **options):
 
 @pytest.mark.parametrize(("transport", "era"), EVERY_WAY)
 @pytest.mark.heavy
-async def test_results_errors_and_questions(fleet, use, name, transport, era):
-    served = use(transport, era)
+async def test_results_and_errors(fleet, use, name, transport, era):
+    served = use(transport, era, stateless=True)
     outcome = await outcome_of(fleet, tool("reserve", name=name))
     assert (outcome.result["data"], outcome.children[0].kind) == ({"id": f"id-{name}"}, "mcp")
     reply = (await outcome_of(fleet, tool("media"))).result
@@ -80,6 +81,11 @@ async def test_results_errors_and_questions(fleet, use, name, transport, era):
         assert (outcome.state, outcome.clean) == ("failed", True) and cause in outcome.error
     assert served.names("book").count(name) == 1
 
+
+@pytest.mark.parametrize(("transport", "era"), EVERY_WAY)
+@pytest.mark.heavy
+async def test_questions(fleet, use, transport, era):
+    served = use(transport, era)
     run = await fleet.start(call, tool("confirm"))
     assert (await shown(run, lambda outcome: outcome.questions)).questions[0].text == "How many?"
     await run.answer("some")
