@@ -145,7 +145,11 @@ def _server_as_text(found: "ServerFindings") -> str:
         "detail": found.detail,
     }
     tools = [f"  {plain(tool):<24} {what}" for tool, what in found.evidence.items()]
-    return "\n".join([_table(rows), "tools, and the evidence that a call has stopped:", *tools])
+    lines = [_table(rows), "tools, and the evidence that a call has stopped:", *tools]
+    if found.suggested:
+        lines.append("the server's hints suggest these for mcp_tools(); keep those that you trust:")
+        lines += [plain(f"{kind}={names!r}") for kind, names in found.suggested.items()]
+    return "\n".join(lines)
 
 
 def _stop(found: "Findings | ServerFindings") -> str:

@@ -6,7 +6,7 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from agents import Agent, AgentBase, FunctionTool, Model, ModelProvider, RunConfig, run
 from agents.tool_context import ToolContext
@@ -19,7 +19,8 @@ from temporalio.openai_agents import (
 from temporalio.worker import Worker
 
 from countermand import Delegation, Saga, as_effect
-from countermand.frameworks.mcp import Listing, Undos, server_tools
+from countermand.frameworks.mcp import Declarations, Listing, server_tools
+from countermand.frameworks.mcp_results import for_openai_agents
 from countermand.frameworks.openai_tools import CHILD, Tools, conversation, in_a_tool
 from countermand.frameworks.openai_turns import Metered, MeteredProvider
 from countermand.frameworks.tools import ByTool, ChildTool, Effects, child_tool, saga_if_any
@@ -195,20 +196,13 @@ def delegate_tool(
     return _as_tool(child_tool(target, description, name, **options))
 
 
-def mcp_tools(
-    agent: str,
-    listing: Listing,
-    *,
-    undos: Undos | None = None,
-    approve: Collection[str] = (),
-    only: Collection[str] | None = None,
-) -> list[FunctionTool]:
+def mcp_tools(agent: str, listing: Listing, **declared: Unpack[Declarations]) -> list[FunctionTool]:
     """The tools of an MCP server in the config. `listing` is what `probe --json` printed."""
-    return [_as_tool(each) for each in server_tools(agent, listing, undos, approve, only)]
+    return [_as_tool(each) for each in server_tools(agent, listing, for_openai_agents, **declared)]
 
 
 def _as_tool(child: ChildTool) -> FunctionTool:
-    async def call(context: ToolContext[Any], arguments: str) -> str:
+    async def call(context: ToolContext[Any], arguments: str) -> Any:
         try:
             given = json.loads(arguments or "{}")
         except ValueError as error:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from pydantic_ai import (
     Agent,
@@ -37,7 +37,8 @@ from temporalio.worker import Worker
 
 from countermand import Delegation, UsageError, as_effect
 from countermand.frameworks import pydantic_ai_durability as durable
-from countermand.frameworks.mcp import Listing, Undos, server_tools
+from countermand.frameworks.mcp import Declarations, Listing, server_tools
+from countermand.frameworks.mcp_results import for_pydantic_ai
 from countermand.frameworks.pydantic_ai_turns import Metered
 from countermand.frameworks.tools import (
     ByTool,
@@ -336,20 +337,13 @@ def delegate_tool(
     return _as_tool(child_tool(target, description, name, **options))
 
 
-def mcp_tools(
-    agent: str,
-    listing: Listing,
-    *,
-    undos: Undos | None = None,
-    approve: Collection[str] = (),
-    only: Collection[str] | None = None,
-) -> list[Tool[Any]]:
+def mcp_tools(agent: str, listing: Listing, **declared: Unpack[Declarations]) -> list[Tool[Any]]:
     """The tools of an MCP server in the config. `listing` is what `probe --json` printed."""
-    return [_as_tool(each) for each in server_tools(agent, listing, undos, approve, only)]
+    return [_as_tool(each) for each in server_tools(agent, listing, for_pydantic_ai, **declared)]
 
 
 def _as_tool(child: ChildTool) -> Tool[Any]:
-    async def call(**arguments: Any) -> str:
+    async def call(**arguments: Any) -> Any:
         return await child.call(arguments)
 
     tool: Tool[Any] = Tool.from_schema(call, child.name, child.description, child.schema)

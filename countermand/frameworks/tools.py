@@ -252,7 +252,7 @@ class ChildTool:
     name: str
     description: str
     schema: dict[str, Any]
-    call: Callable[[dict[str, Any]], Awaitable[str]]
+    call: Callable[[dict[str, Any]], Awaitable[Any]]
 
 
 def child_tool(

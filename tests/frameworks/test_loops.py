@@ -203,5 +203,5 @@ async def test_a_tool_of_an_mcp_server_is_a_child_with_its_undo(fleet, planner, 
     outcome = await run.outcome()
     told = json.dumps(model.entries("send")[-1].detail)
     assert "id-a" in told and "Error: " in told
-    assert (outcome.clean, set(stops(outcome))) == (True, {"reserve"})
+    assert (outcome.clean, set(stops(outcome))) == (True, {"reserve", "reserve-2"})
     assert hotel.names("book") == hotel.names("release") == ["a"]

@@ -23,6 +23,10 @@ class Findings(BaseModel):
     """By tool: what will show that a cancelled call has stopped."""
     tools: list[dict[str, Any]]
     """As the server lists them."""
+    read_only: list[str]
+    """As the config has it."""
+    suggested: dict[str, list[str]]
+    """Declarations that the server's hints point to. Nothing acts on them."""
     state: str | None = None
     stop: str | None = None
     stop_ms: int | None = None
@@ -44,13 +48,29 @@ async def survey(name: str, settings: MCPSettings) -> Findings:
         version=connection.version,
         transport="stdio" if connection.process else "http",
         evidence={tool: _evidence(connection, tool, settings) for tool in connection.tools},
+        read_only=settings.read_only,
+        suggested=_suggested(connection, settings),
         tools=[
             tool.model_dump(mode="json", by_alias=True, exclude_none=True)
             for tool in connection.tools.values()
         ],
     )
-    found.evidence, found.tools = connection.scrubber.value([found.evidence, found.tools])
+    said = [found.evidence, found.tools, found.suggested]
+    found.evidence, found.tools, found.suggested = connection.scrubber.value(said)
     return found
+
+
+def _suggested(connection: Connection, settings: MCPSettings) -> dict[str, list[str]]:
+    """Only a hint that is given counts, though MCP takes every other tool for destructive."""
+    suggested: dict[str, list[str]] = {"read_only": [], "irreversible": []}
+    for name, tool in connection.tools.items():
+        if tool.annotations is None or name in settings.read_only:
+            continue
+        if tool.annotations.read_only_hint:
+            suggested["read_only"].append(name)
+        elif tool.annotations.destructive_hint:
+            suggested["irreversible"].append(name)
+    return {kind: tools for kind, tools in suggested.items() if tools}
 
 
 def _evidence(connection: Connection, tool: str, settings: MCPSettings) -> str:

@@ -16,7 +16,7 @@ def task_of(result: Json) -> Task:
         state="failed" if failed else "completed",
         text=text,
         data=data,
-        parts=[part for each in content if (part := _part(each))],
+        parts=[part for each in content for part in _parts(each)],
         detail=(text or "the tool reported an error") if failed else None,
         unclean=(text.partition("\n{")[0] or "its run is not clean") if is_unclean else None,
     )
@@ -26,11 +26,13 @@ def progress_text(done: float, total: float | None, message: str | None) -> str:
     return message or (f"{done:g} of {total:g}" if total else f"{done:g}")
 
 
-def _part(block: Json) -> Part | None:
+def _parts(block: Json) -> list[Part]:
     inner = fields(block.get("resource")) or block
     uri, media_type = string(inner.get("uri")) or None, string(inner.get("mimeType")) or None
     if raw := string(inner.get("data") or inner.get("blob")):
-        return Part(raw=raw, filename=uri, media_type=media_type)
+        return [Part(raw=raw, filename=uri, media_type=media_type)]
     if block.get("type") == "resource":
-        return Part(text=string(inner.get("text")), filename=uri, media_type=media_type)
-    return Part(url=uri, media_type=media_type) if uri else None
+        return [Part(text=string(inner.get("text")), filename=uri, media_type=media_type)]
+    name, about = string(block.get("name")) or None, string(block.get("description"))
+    link = [Part(url=uri, filename=name, media_type=media_type)] if uri else []
+    return link + [Part(text=about, filename=name or uri)] * bool(link and about)

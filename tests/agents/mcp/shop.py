@@ -16,7 +16,20 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 LOG = Path(sys.argv[1])
-TOOLS = ["open", "page", "add", "remove", "slow", "job", "create", "delete", "echo", "die"]
+TOOLS = ["open", "page", "add", "remove", "slow", "job", "create", "delete", "echo", "report"]
+REPORT = {
+    "structuredContent": {"rows": ["row-17"]},
+    "content": [
+        {"type": "text", "text": "a summary"},
+        {"type": "image", "data": "aW1hZ2U=", "mimeType": "image/png"},
+        {
+            "type": "resource_link",
+            "uri": "file:///all.csv",
+            "name": "all",
+            "description": "every row",
+        },
+    ],
+}
 
 
 def note(what, name=""):
@@ -64,6 +77,8 @@ class Session:
             note("start", "job")
             self.interval = params["arguments"].get("interval", 20)
             return {"task": self.as_task()}
+        if params["name"] == "report":
+            return REPORT
         try:
             text = getattr(self, f"do_{params['name']}")(id, params["arguments"])
         except FileExistsError:
@@ -109,10 +124,8 @@ class Session:
         Path(given["path"]).unlink()
 
     def do_echo(self, id, given):
+        note("given", given)
         return json.dumps({"given": given, "key": os.environ.get("SHOP_KEY"), "in": os.getcwd()})
-
-    def do_die(self, id, given):
-        os._exit(7)
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -58,3 +58,13 @@ EFFECTS = {
 
 _A_NAME = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 HOTEL = {"tools": [{"name": name, "inputSchema": _A_NAME} for name in ("reserve", "release")]}
+
+_A_WORD = {"type": "object", "properties": {"word": {"type": "string", "pattern": r"^\p{L}+$"}}}
+SHOP = {
+    "tools": [
+        {"name": name, "inputSchema": _A_WORD}
+        for name in ("report", "echo", "create", "delete", "open", "add")
+    ],
+    "read_only": ["report"],
+}
+SHOP_EFFECTS = {"undos": {"create": "delete"}, "read_only": ["echo"], "irreversible": ["add"]}

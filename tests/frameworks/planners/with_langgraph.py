@@ -13,6 +13,7 @@ agent = create_agent(
         *(tools.book, tools.mail, tools.whoami),
         *(delegate_tool("airline"), delegate_tool(tools.excursion)),
         *mcp_tools("hotel", tools.HOTEL, undos={"reserve": "release"}, only=["reserve"]),
+        *mcp_tools("shop", tools.SHOP, **tools.SHOP_EFFECTS),
     ],
 )
 PLUGINS = [SagaPlugin({"planner": agent}, effects=tools.EFFECTS)]

@@ -20,6 +20,7 @@ agent = Agent(
         *(tools.book, tools.mail, Tool(tools.whoami, metadata={"temporal": False})),
         *(delegate_tool("airline"), delegate_tool(tools.excursion)),
         *mcp_tools("hotel", tools.HOTEL, undos={"reserve": "release"}, only=["reserve"]),
+        *mcp_tools("shop", tools.SHOP, **tools.SHOP_EFFECTS),
     ],
     capabilities=[
         TemporalDurability(activity_config=ONCE, model_activity_config={"heartbeat_timeout": None}),
