@@ -9,12 +9,12 @@ from pathlib import Path
 
 from countermand.ops.local_server import free_port
 from countermand.testing import SimulatedAgent, local_temporal
-from dev.benchmarks import frameworks, report, trials
+from dev.benchmarks import frameworks, mcp_first_call, report, trials
 from dev.benchmarks.contenders import BUTTON, KINDS, OURS, TUNED, Arena
 
 PARTS = (
     *("latency", "frameworks", "idle", "slots", "kill", "throughput"),
-    *("effects", "scale", "bulk", "actions", "start-up"),
+    *("effects", "scale", "bulk", "actions", "mcp", "start-up"),
 )
 
 
@@ -46,6 +46,7 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
             "effects": lambda: trials.effect_calls(arena, given.rounds, given.calls),
             "scale": lambda: trials.scale(arena),
             "bulk": lambda: trials.bulk(arena),
+            "mcp": lambda: mcp_first_call.first_call(arena, given.rounds),
             "actions": lambda: trials.actions(arena),
         }[part]()
 

@@ -50,6 +50,9 @@ def others(figures: Figures) -> str:
             compare(f"{name}: connection closed, ms; default", closed["ours"], closed["default"])
     if idle := figures.get("idle"):
         compare("Cores used with 100 agents idle; tuned", idle[OURS], idle[TUNED], 2)
+    if mcp := figures.get("mcp"):
+        compare("A run of one MCP call, ms; on a shared process", mcp["warm"], mcp["shared"])
+        compare("The same with no spare process, ms; shared", mcp["cold"], mcp["shared"])
     if slots := figures.get("slots"):
         compare(
             "Told with every slot full, ms; slots free",

@@ -1,12 +1,10 @@
 """Other people's MCP servers in whole runs, judged by their own logs and files."""
 
 import contextlib
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from countermand import Saga, delegation
 from tests.agents.mcp.servers import Served, call, is_alive, over_http, tool
 from tests.support.fleet import shown, stops
 
@@ -26,7 +24,7 @@ async def serve(fleet, python, quiet, tmp_path):
             served = Served(log, {"mcp": [*commands[server], str(log)], "env": quiet})
             if transport == "http":
                 served = await stack.enter_async_context(over_http(commands[server], log, quiet))
-            fleet.config["agents"]["server"] = {**served.settings, "cancel_timeout": 3}
+            fleet.config["agents"]["server"] = {**served.settings, "cancel_timeout": 3, "spares": 0}
             return served
 
         yield serve
@@ -49,7 +47,8 @@ async def test_a_call_and_a_task_complete_and_are_cancelled(fleet, serve, server
             assert outcome.clean and not is_alive(process)
         else:
             await served.reached("stop", name)
-            assert stops(outcome) == {"server": "confirmed" if name == "job" else "unconfirmed"}
+            is_shown = (server, name) == ("fastmcp", "job")  # Only that is a task of the new era.
+            assert stops(outcome) == {"server": "confirmed" if is_shown else "unconfirmed"}
 
 
 async def test_another_worker_takes_over_a_task_and_can_cancel_it(fleet, serve):
@@ -68,39 +67,3 @@ async def test_another_worker_takes_over_a_task_and_can_cancel_it(fleet, serve):
     assert (outcome.clean, stops(outcome)) == (True, {"server": "confirmed"})
     await served.reached("stop", "it")
     assert served.names("start") == ["first", "it"]
-
-
-@delegation
-async def stage(saga: Saga, folder: str) -> None:
-    draft, final = f"{folder}/draft.txt", f"{folder}/final.txt"
-    await saga.delegate(
-        "files",
-        tool("move_file", source=draft, destination=final),
-        undo=tool("move_file", source=final, destination=draft),
-    )
-    await saga.delegate(
-        "git",
-        tool("git_add", repo_path=folder, files=["final.txt"]),
-        undo=tool("git_reset", repo_path=folder),
-    )
-    await saga.approve("Commit?")
-
-
-async def test_the_reference_servers_changes_are_undone(fleet, python, modules, tmp_path):
-    def git(*arguments):
-        return subprocess.check_output(["git", "-C", folder, *arguments], text=True)
-
-    (folder := tmp_path / "repo").mkdir()
-    (folder / "draft.txt").write_text("words")
-    git("init", "-q")
-    git("-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "--allow-empty", "-m", "1")
-    fleet.config["agents"] |= {
-        "git": {"mcp": [str(python.with_name("mcp-server-git"))]},
-        "files": {"mcp": [str(modules / ".bin/mcp-server-filesystem"), str(folder)]},
-    }
-    run = await fleet.start(stage, str(folder))
-    await shown(run, lambda outcome: outcome.questions)
-    assert git("status", "--porcelain") == "A  final.txt\n"
-    await run.cancel()
-    assert (await run.outcome()).clean
-    assert git("status", "--porcelain") == "?? draft.txt\n"

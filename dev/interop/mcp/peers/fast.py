@@ -4,8 +4,10 @@ import asyncio
 import json
 import os
 import sys
+from datetime import timedelta
 
 from fastmcp import FastMCP
+from fastmcp.utilities.tasks import TaskConfig
 from fastmcp_tasks import TasksExtension
 
 server = FastMCP("fast")
@@ -28,7 +30,7 @@ async def work(name: str, seconds: float = 600) -> str:
 
 
 server.tool(work)
-server.tool(work, name="job", task=True)
+server.tool(work, name="job", task=TaskConfig(poll_interval=timedelta(seconds=0.1)))
 
 if sys.argv[2:]:
     server.run("http", port=int(sys.argv[2]), show_banner=False, log_level="critical")
