@@ -348,4 +348,5 @@ def _as_tool(child: ChildTool) -> Tool[Any]:
 
     tool: Tool[Any] = Tool.from_schema(call, child.name, child.description, child.schema)
     tool.metadata = {"temporal": False}
+    tool.strict = False  # Or else the schema is rewritten to allow no other arguments.
     return tool

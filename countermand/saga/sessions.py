@@ -22,6 +22,8 @@ class Sessions:
         self._opening: dict[str, tuple[Session, list[Entry]]] = {}
         """By slot: the latest session that was to be opened, and the sends that could open it."""
         self._deferred: dict[str, Entry] = {}
+        self._asked_again: set[str] = set()
+        """Their own undos have no claim on the session, or two could keep each other going."""
         lent = workflow.memo_value(names.SESSIONS, None) or {}
         self._lent = {slot: Session.model_validate(each) for slot, each in lent.items()}
         link = workflow.memo_value(names.LINK, None) or {}
@@ -45,23 +47,29 @@ class Sessions:
             latest = self._ledger.root.sessions.get(sessions.slot(entry.target, entry.host))
             if (session := entry.session or latest) is not None:
                 if session.id not in users:
-                    users[session.id] = sessions.users(self._ledger, session)
+                    users[session.id] = self._users(session)
                 is_needed = any(each is not entry for each in users[session.id])
                 fields[entry.key] = {"keeps_session": is_needed}
         return fields
 
     def defer(self, entry: Entry) -> None:
         """It has been told, and only the end of its session would show that it has stopped."""
-        self._deferred[entry.key] = entry
+        if entry.key not in self._asked_again:
+            self._deferred[entry.key] = entry
         self._ledger.change(entry, overdue=True)
 
     def review(self) -> None:
         for entry in list(self._deferred.values()):
-            if entry.live and entry.session and sessions.users(self._ledger, entry.session):
+            if entry.live and entry.session and self._users(entry.session):
                 continue
             del self._deferred[entry.key]
             if entry.live and entry.session:
+                self._asked_again.add(entry.key)
                 self._ledger.change(entry, told=False, stop_by=workflow.time() + self._loop.grace)
+
+    def _users(self, session: Session) -> list[Entry]:
+        found = sessions.users(self._ledger, session)
+        return [each for each in found if each.key not in self._asked_again]
 
     def _session(self, slot: str, sends: list[Entry]) -> tuple[Session, SessionUse]:
         if slot in self._lent:

@@ -61,11 +61,12 @@ class SessionKeeper:
         await cancel_all(self._keeping.values())
 
     async def _until_unneeded(self, session: Session, run: Execution, limit: float) -> None:
+        own = run
         while closed := await self._last_execution(run):
             history = await History(self._client, closed.id, closed.run_id).read()
             left = sessions.not_undone(history.ledger, session.id)
             is_orphan = orphans.is_orphan(closed)
-            if any(each.reason for each in left) or (is_orphan and (left or closed.id != run.run)):
+            if any(each.reason for each in left) or (is_orphan and (left or run is not own)):
                 await self._outlast_follow_up(closed, limit)
             may_pass_up = session.is_adoptable and history.ledger.root.committed is None
             is_standing = any(each.reason is None for each in left)

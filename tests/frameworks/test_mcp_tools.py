@@ -6,6 +6,7 @@ from importlib import import_module
 import pytest
 
 from countermand.testing import Turn
+from dev.interop.frameworks.planners.tools import SHOP as SHOPS_LISTING
 from dev.interop.frameworks.test_loops import ENDLESS, FRAMEWORKS, PLANNERS
 from tests.agents.mcp.servers import SHOP
 
@@ -32,7 +33,7 @@ async def test_the_model_gets_all_of_a_result_and_the_server_all_the_arguments(
     for piece in ("a summary", "row-17", "base64,aW1hZ2U=", "file:///all.csv", "every row"):
         assert piece in told
     assert [json.loads(line)[1] for line in (tmp_path / "log").open() if "given" in line] == [given]
-    assert outcome.clean
+    assert outcome.clean and json.dumps(SHOPS_LISTING["tools"][0]["inputSchema"]) in told
 
 
 async def test_a_refusal_is_not_undone_and_an_undeclared_tool_is_unknown(

@@ -134,8 +134,12 @@ class ToolCall:
             if created := task_in(reply):
                 return await self._follow(connection, created)
             self._replied.set()
-            if reply.get("resultType") != "input_required":
+            if (kind := reply.get("resultType") or "complete") == "complete":
                 return task_of(reply)
+            if kind != "input_required":
+                raise NoAnswer(
+                    f"the server gave a result of the unknown type {clip(repr(kind), 60)}"
+                )
             self._is_at_work = self._is_durable
             if self._cancelled.is_set():
                 break

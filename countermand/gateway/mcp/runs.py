@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import uuid
+import secrets
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
@@ -36,8 +36,11 @@ class Runs:
         """The cancels that Temporal has not taken yet, each with its run's id."""
 
     def new(self, delegation: Delegation[Any, Any]) -> Run:
-        """A handle on a run that is yet to start, so that a cancel can overtake the start."""
-        return self._client.run(names.fitted(f"{delegation.name}-{uuid.uuid4().hex[:12]}"))
+        """A handle on a run that is yet to start, so that a cancel can overtake the start.
+
+        Its id is a task's as well, which MCP wants to be beyond guessing.
+        """
+        return self._client.run(names.fitted(f"{delegation.name}-{secrets.token_hex(16)}"))
 
     async def start(
         self, run: Run, delegation: Delegation[Any, Any], input: Any, caller: Caller

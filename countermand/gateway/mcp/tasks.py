@@ -44,11 +44,14 @@ class Tasks:
         return {"resultType": "task", "status": "working", **await self._basics(run)}
 
     async def _get(self, context: Context, params: types.GetTaskRequestParams) -> Json:
+        host = Host(context)
         with explained():
-            run = await self._find(Host(context), params.task_id, "agents:read")
+            run = await self._find(host, params.task_id, "agents:read")
             outcome = await self._runs.read(run)
             task = await self._basics(run)
         status = _status(outcome)
+        if status == "input_required" and not host.can_answer:
+            status = "working"  # It may not be sent a form. The message has the question.
         message = "\n".join([results.summary(outcome), *(outcome.warnings or ())])
         task |= {"status": status, "statusMessage": message}
         if status == "completed":

@@ -78,7 +78,7 @@ class Session:
             self.interval = params["arguments"].get("interval", 20)
             return {"task": self.as_task()}
         if params["name"] == "report":
-            return REPORT
+            return REPORT | params["arguments"]
         try:
             text = getattr(self, f"do_{params['name']}")(id, params["arguments"])
         except FileExistsError:

@@ -55,6 +55,13 @@ async def add_slowly(saga: Saga) -> None:
 
 
 @delegation
+async def add_twice(saga: Saga) -> None:
+    await saga.delegate("server", tool("open", page="a"))
+    add, remove = tool("add", item="tea", until="release"), tool("remove", item="tea")
+    await saga.gather(*(saga.delegate("server", add, undo=remove) for _ in range(2)))
+
+
+@delegation
 async def impatient(saga: Saga) -> str:
     await saga.delegate("server", tool("open", page="a"))
     slow, quick = saga.delegate("server", tool("slow")), saga.delegate("server", tool("page"))
@@ -249,9 +256,11 @@ async def test_a_call_with_an_undo_is_given_time_to_end_and_is_undone(fleet, sho
     assert (await run.outcome()).clean and served.names("cart") == [["a", ["tea"]], ["a", []]]
 
 
-async def test_a_call_whose_stop_costs_the_session_is_not_undone(fleet, shop):
+@pytest.mark.parametrize(("adding", "calls"), [(add_slowly, 1), (add_twice, 2)])
+async def test_a_call_whose_stop_costs_the_session_is_not_undone(fleet, shop, adding, calls):
     served = await shop(cancel_timeout=0.1)
-    run = await fleet.start(add_slowly)
+    run = await fleet.start(adding)
+    await eventually(lambda: len(served.entries("start")) == calls)
     process = await served.reached("start", "a")
     outcome = await cancelled(run)
     assert not outcome.clean and not is_alive(process) and not served.entries("cart")

@@ -63,3 +63,9 @@ async def test_only_our_own_sessions_are_kept_out_of_the_log(fleet, shop, caplog
         logging.getLogger(name).warning("the user's own")
     heard = [each for each in caplog.records if each.name in theirs]
     assert [each.message for each in heard] == ["the user's own"] * len(theirs)
+
+
+async def test_a_result_of_an_unknown_type_is_no_success(fleet, shop):
+    await shop("http")
+    outcome = await (await fleet.start(call, tool("report", resultType="later"))).outcome()
+    assert (outcome.state, outcome.clean) == ("failed", False) and "'later'" in outcome.error

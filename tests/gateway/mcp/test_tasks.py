@@ -4,12 +4,12 @@ import pytest
 from mcp import MCPError
 
 from countermand.testing import Behaviour
-from tests.gateway.mcp.hosts import on_task, said, task_reads
-from tests.support.fleet import eventually
+from tests.gateway.mcp.hosts import User, on_task, said, task_reads
+from tests.support.fleet import eventually, shown
 
 
 async def test_a_task_asks_and_then_holds_the_outcome(hosts):
-    async with hosts.with_tasks() as host:
+    async with hosts.with_tasks(user=User()) as host:
         id = said(await host.call_tool("interview"))
         for question, answer in [("Colour?", "blue"), ("Sure?", "no")]:
             task = await task_reads(host, id, "input_required")
@@ -20,6 +20,14 @@ async def test_a_task_asks_and_then_holds_the_outcome(hosts):
         outcome = (await task_reads(host, id, "completed"))["result"]["structuredContent"]
     assert outcome == (await (await hosts.run(id)).outcome()).model_dump(mode="json")
     assert outcome["result"] == ["blue", "no"]
+
+
+async def test_a_host_with_no_forms_is_sent_none_and_reads_the_question(hosts):
+    async with hosts.with_tasks() as host:
+        id = said(await host.call_tool("interview"))
+        await shown(await hosts.run(id), lambda outcome: outcome.questions)
+        task = await on_task(host, "get", id)
+    assert "Colour?" in task["statusMessage"] and "inputRequests" not in task
 
 
 async def test_a_task_reads_cancelled_only_once_it_has_settled_clean(hosts, agent, book):
