@@ -6,9 +6,11 @@ from importlib import import_module
 import pytest
 
 from countermand.testing import Turn
-from dev.interop.frameworks.planners.tools import SHOP as SHOPS_LISTING
-from dev.interop.frameworks.test_loops import ENDLESS, FRAMEWORKS, PLANNERS
 from tests.agents.mcp.servers import SHOP
+from tests.frameworks.planners.tools import SHOP as SHOPS_LISTING
+from tests.frameworks.test_loops import ENDLESS, FRAMEWORKS, PLANNERS
+
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(params=FRAMEWORKS)
