@@ -93,7 +93,7 @@ def detail(entry: Entry) -> str | None:
     notes = [_why_unconfirmed(entry) if entry.live and entry.overdue else None]
     notes += [entry.unclean, entry.undo_error, entry.error]
     if entry.is_overrunning:
-        notes.append("an attempt is still running past its time, and its worker cannot end it")
+        notes.append("an attempt was still running past its time, and has not been seen to end")
     elif entry.undo_retry:
         notes.append("the follow-up tries it again")
     if entry.unseen and effect(entry) == "unknown":

@@ -148,8 +148,10 @@ class Ledger:
         """With `least`, each estimate counts at its low end."""
         total = Spend()
         for entry in self.subtree(scope):
-            lows = [each.least or each for each in entry.attempts.values()] if least else []
-            for amount in (*(lows or [entry.spend]), entry.spend_below, *entry.undo_spend.values()):
+            own: list[Spend | None] = [entry.spend]
+            if least and entry.attempts:
+                own = [each.least or each for each in entry.attempts.values()]
+            for amount in (*own, entry.spend_below, *entry.undo_spend.values()):
                 if amount is not None:
                     total += amount
         return total

@@ -45,6 +45,8 @@ def _noting(run_in_executor: Callable[..., asyncio.Future[Any]]) -> Callable[...
         for threads in _tracking.get():
             threads.add(thread)
             thread.add_done_callback(threads.discard)
+        # Whoever stopped waiting will not look at its error, and asyncio would log that.
+        thread.add_done_callback(lambda done: done.cancelled() or done.exception())
         awaited.append(asyncio.shield(thread))
         return awaited[0]
 

@@ -47,9 +47,10 @@ class _Runner(SandboxedWorkflowRunner):
         if inside is not None:
             for name in ("get_serialization_context", "get_external_store_context"):
                 setattr(instance, name, getattr(inside, name))
-        return guarded(marking(instance, det))
+        return guarded(marking(instance, det), getattr(inside, "instance", instance))
 
 
 class _Unsandboxed(UnsandboxedWorkflowRunner):
     def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
-        return guarded(marking(super().create_instance(det), det))
+        instance = super().create_instance(det)
+        return guarded(marking(instance, det), instance)

@@ -73,7 +73,9 @@ async def serve_until_stopped(
 ) -> None:
     stop = asyncio.Event()
     with on_signals(stop.set):
-        async with running(client, sources, drain, workflows=[catch_all()], **options):
+        async with running(client, sources, drain, workflows=[catch_all()], **options) as worker:
+            while not worker.is_running:  # It sets its namespace up first, which can fail.
+                await asyncio.sleep(0.01)
             served = sorted(discover(sources).delegations)
             fields = {"task_queue": client.task_queue, "delegations": served}
             logger.info("worker is up", extra={"fields": fields})

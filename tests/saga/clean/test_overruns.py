@@ -220,3 +220,27 @@ async def test_an_attempt_that_ends_after_a_clean_close_is_not_forgotten(
         await shown(run, lambda outcome: effects(outcome) == {"seat": "undo-held"})
         await run.retry("seat", force=True)
     await eventually(lambda: book.log == ["+seat", "-seat", "+seat", "-seat"])
+
+
+@activity.defn
+def sleeps_through_its_cancel() -> None:
+    activity.heartbeat()
+    steps.current.begun.append("sleeps")
+    may_end.wait(120)
+
+
+@delegation
+async def sleeping(saga: Saga, does: bool) -> None:
+    if does:
+        await saga.step(sleeps_through_its_cancel)
+
+
+async def test_a_blocked_thread_holds_up_no_other_run(fleet, book):
+    await fleet.serve(sleeping, max_cached_workflows=2)
+    run = await fleet.start(sleeping, True, grace=0.3)
+    await book.reached("sleeps")
+    await run.cancel()
+    assert (await run.outcome()).clean is False
+    async with asyncio.timeout(60):
+        for _ in range(6):
+            assert (await (await fleet.start(sleeping, False)).outcome()).clean
