@@ -149,11 +149,12 @@ async def test_a_node_runs_each_time_even_with_the_same_input(fleet, book):
     assert (await finish(fleet, chain(poll))).error is None and len(book.log) == 2
 
 
+@heavy
 @pytest.mark.parametrize(
     ("declared", "log"),
     [
         ("read_only", ["+flaky", "+flaky"]),
-        pytest.param(Effect(undo=release), ["+flaky", "-Rome", "+flaky"], marks=heavy),
+        (Effect(undo=release), ["+flaky", "-Rome", "+flaky"]),
         (Effect(), []),
     ],
 )
@@ -178,6 +179,7 @@ async def test_a_node_that_times_out_is_undone_before_its_handler_runs(fleet, bo
     assert outcome.result == ["stay", "NodeTimeoutError", "-Rome"]
 
 
+@heavy
 @pytest.mark.parametrize(
     "options", [{"checkpointer": BaseCheckpointSaver()}, {"cache": InMemoryCache()}]
 )
@@ -239,6 +241,7 @@ async def test_a_thread_lasts_for_the_run(fleet):
         assert (await (await fleet.start(unlisted, "thread")).outcome()).result == 4
 
 
+@heavy
 @pytest.mark.parametrize(("how", "words"), [("inline", "build={"), ("blocking", "ainvoke")])
 async def test_no_node_runs_in_workflow_code_by_mistake(fleet, model, book, how, words):
     outcome = await (await fleet.start(unlisted, how)).outcome()

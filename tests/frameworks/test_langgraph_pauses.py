@@ -1,6 +1,8 @@
 """Where a graph pauses, its run asks a person, and nothing before the pause is done twice."""
 
 import asyncio
+import base64
+import re
 
 import pytest
 from langchain.agents import create_agent
@@ -93,7 +95,8 @@ async def test_a_node_that_has_acted_runs_again_only_after_its_undo(fleet, book,
     assert declared or "call interrupt() first" in outcome.error
 
 
-@pytest.mark.parametrize("is_wrapped", [False, pytest.param(True, marks=heavy)])
+@heavy
+@pytest.mark.parametrize("is_wrapped", [False, True])
 async def test_a_cancel_while_a_tool_asks_first_leaves_nothing(fleet, model, book, is_wrapped):
     @effect(irreversible=True)
     async def send(to: str) -> str:
@@ -165,7 +168,8 @@ async def test_a_static_interrupt_is_an_approval(fleet, model, book):
     assert (outcome.reason.code, outcome.clean, book.log) == ("declined", True, ["+Rome", "-Rome"])
 
 
-@pytest.mark.parametrize("gate", ["middleware", pytest.param("static", marks=heavy)])
+@heavy
+@pytest.mark.parametrize("gate", ["middleware", "static"])
 async def test_an_agent_inside_a_tool_goes_on_from_where_it_paused(fleet, model, book, gate):
     gates = {"middleware": [HumanInTheLoopMiddleware({"letter": True})]}
     gates = gates if gate == "middleware" else {"interrupt_after": ["tools"]}
@@ -230,3 +234,25 @@ async def test_an_approval_under_middleware_is_asked_once_and_holds_no_step(flee
     assert "tools" not in left(await run.show())
     await run.answer("yes")
     assert (await cancel_at(run)).clean and book.log == ["+Rome", "-Rome"]
+
+
+@heavy
+async def test_a_node_in_the_workflow_may_pause_before_it_acts(fleet, book):
+    async def here(state):
+        return {"answer": await hotel(interrupt("Where?"))}
+
+    run = await start(fleet, chain(here), {"here": Effect(in_workflow=True)})
+    await answer(run, "Where?", "Oslo")
+    outcome = await run.outcome()
+    assert (outcome.result, left(outcome)) == ("room in Oslo", {"hotel": "kept"})
+
+
+@heavy
+async def test_a_pause_puts_nothing_in_history_that_the_worker_gave_the_graph(fleet):
+    graph = chain(review).compile().with_config(configurable={"login": "hunter2"})
+    run = await start(fleet, graph, {"*": "read_only"})
+    await cancel_at(run, "Rome")
+    history = await (await fleet.handle(run)).fetch_history()
+    whole = b"".join(event.SerializeToString() for event in history.events)
+    packed = b"".join(map(base64.b64decode, re.findall(rb"msgpack:([\w+/=]+)", whole)))
+    assert b"Go to Rome?" in packed and b"hunter2" not in whole + packed

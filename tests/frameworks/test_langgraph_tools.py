@@ -57,7 +57,8 @@ async def test_an_error_that_the_model_hears_of_has_been_undone(fleet, model, bo
     assert book.log == ["+flaky", "-flaky", "+flaky"] and len(set(book.keys["+flaky"])) == 2
 
 
-@pytest.mark.parametrize("middleware", [[], pytest.param([ToolRetryMiddleware()], marks=heavy)])
+@heavy
+@pytest.mark.parametrize("middleware", [[], [ToolRetryMiddleware()]])
 async def test_an_error_message_that_a_tool_returns_is_no_success(fleet, model, book, middleware):
     @effect(undo=release)
     async def inn(city: str):
@@ -111,6 +112,7 @@ async def test_an_effect_function_is_recorded_once_as_a_tool_a_node_or_a_call(fl
     assert [undo.step_key] == book.keys["+Bern"]
 
 
+@heavy
 async def test_arguments_that_do_not_fit_leave_even_an_irreversible_tool_clean(fleet, model, book):
     model.turns = calling(("letter", {"too": "ann"}))
     outcome = await finish(fleet, create_agent(chat(), [letter]))
@@ -139,6 +141,7 @@ async def test_an_agent_inside_a_tool_is_stopped_and_undone(fleet, model, book):
     assert len(model.entries("send")) == 4 and outcome.spend.tokens > 300
 
 
+@heavy
 async def test_a_tool_that_a_node_calls_itself_keeps_its_declaration(fleet, book):
     def inn(city: str) -> str:
         """Book an inn."""

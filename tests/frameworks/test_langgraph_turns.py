@@ -30,7 +30,7 @@ async def test_a_turn_may_take_ten_minutes(fleet, model):
     [
         pytest.param(Turn("server_error", status=500), {}, 4, marks=heavy),
         (Turn("insufficient_quota", status=429), {}, 1),
-        (Turn('{"city": "Ro', cut=True), {"response_format": Trip}, 1),
+        pytest.param(Turn('{"city": "Ro', cut=True), {"response_format": Trip}, 1, marks=heavy),
         (Turn(calls=[("hotel", {"city": "Ro"})], cut=True), {}, 1),
     ],
     ids=["outage", "quota", "cut-answer", "cut-call"],

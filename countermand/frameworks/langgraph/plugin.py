@@ -1,6 +1,7 @@
 """Gives a worker its graphs, and the activity that runs their nodes."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import logging
@@ -105,9 +106,15 @@ def _import_providers() -> None:
     for module, *_ in table.values():
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
-    if openai := sys.modules.get("openai"):  # Its first client reads files, which the sandbox bars.
-        with openai.OpenAI(api_key="unused") as client:
-            client.platform_headers()
+    if openai := sys.modules.get("openai"):
+        _warm_up(openai)
+
+
+@functools.cache
+def _warm_up(openai: ModuleType) -> None:
+    """Its first client reads files, which the sandbox forbids."""
+    with openai.OpenAI(api_key="unused") as client:
+        client.platform_headers()
 
 
 class _Served(Interceptor):
