@@ -69,8 +69,10 @@ def import_models(values: Iterable[Any]) -> None:
     deadlock.
     """
     for value in values:
-        if isinstance(value, Delegation) or inspect.isfunction(value):
-            import_models([getattr(value, "function", value).__code__])
+        if isinstance(value, Delegation):
+            import_models([value.function])
+        elif inspect.isfunction(value):
+            import_models([value.__code__])
         elif inspect.iscode(value):
             import_models(value.co_consts)
         elif isinstance(value, str) and re.fullmatch(r"[\w/-]+:\w\S*", value):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +55,8 @@ from countermand.worker.discovery import Found, Source, discover
 from countermand.worker.failed_tasks import FailedTasks
 from countermand.worker.state import WorkerState
 from countermand.worker.store_targets import StepWatcher
+
+logger = logging.getLogger(__name__)
 
 _DEADLOCK_SECONDS = 8
 _NO_NAMESPACE = "ReplayNamespace"
@@ -187,6 +190,14 @@ class CountermandPlugin(SimplePlugin):
         config = worker.config(active_config=True)
         state = [i.state for i in config["interceptors"] if isinstance(i, AttemptInterceptor)][-1]
         _allow_long_tasks(worker)
+        needed = {each.name() for each in discover(self._sources).worker_plugins}
+        given = {each.name() for each in worker._plugins}
+        if lacking := sorted(n for n in needed - given if not n.startswith(names.PREFIX)):
+            logger.warning(
+                "this worker lacks %s, which its modules need; give its client "
+                "plugins=CountermandPlugin(...).with_its_plugins()",
+                ", ".join(lacking),
+            )
         replays.offer_journals(worker)
         stages: list[list[Worker]] = []
         tasks: list[asyncio.Future[None]] = []

@@ -16,6 +16,8 @@ from dev.demos.bank import Fault
 from tests.agents.mcp.servers import COMMAND, Served
 from tests.support.fleet import Fleet, effects, eventually, shown, stops
 
+pytestmark = pytest.mark.heavy
+
 PLANNERS = "tests.frameworks.planners"
 FRAMEWORKS = ("with_pydantic_ai", "with_openai_agents", "with_langgraph")
 BOOKINGS = Turn("Booking.", calls=[("book", {"amount": 10}), ("book", {"amount": 20})])
@@ -123,6 +125,7 @@ async def test_a_budget_cuts_a_turn_off(fleet, planner, model):
     await model.wait_for("disconnected", timeout=5)
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize("answer", ["yes", "no"])
 async def test_an_irreversible_tool_waits_for_its_approval(fleet, planner, model, bank, answer):
     model.turns = [Turn(calls=[("mail", {"text": "hello"})]), Turn("Sent.")]
@@ -135,6 +138,7 @@ async def test_an_irreversible_tool_waits_for_its_approval(fleet, planner, model
     assert effects(outcome).get("mail") == {"yes": "irreversible", "no": None}[answer]
 
 
+@pytest.mark.rare
 async def test_bad_arguments_go_back_to_the_model_and_a_failed_tool_is_undone(
     fleet, planner, model, bank
 ):
@@ -145,6 +149,7 @@ async def test_bad_arguments_go_back_to_the_model_and_a_failed_tool_is_undone(
     assert outcome.clean and bank.balance == 0 and set(refunds(bank)) == {"amount=13 None"}
 
 
+@pytest.mark.rare
 async def test_a_workers_death_repeats_no_finished_turn_or_tool(fleet, planner, model, bank):
     model.turns = [BOOKINGS, Turn("All booked.", hold=True)]
     worker = await fleet.spawn(planner.__name__)
@@ -160,6 +165,7 @@ async def test_a_workers_death_repeats_no_finished_turn_or_tool(fleet, planner, 
     assert len(bank.requests) == 2 and outcome.spend.unreported == ["model-2"]
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize("ours_first", [True, False])
 async def test_plugins_work_in_either_order_with_large_values(fleet, planner, model, ours_first):
     model.turns = [Turn("x" * 300_000)]

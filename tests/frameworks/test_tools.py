@@ -5,8 +5,9 @@ import re
 from importlib import import_module
 
 import pytest
+from temporalio.worker import Worker
 
-from countermand import Effect, UsageError
+from countermand import CountermandPlugin, Effect, UsageError
 from countermand.frameworks.tools import Effects
 from countermand.ops.replay import ReplayCheck
 from countermand.testing import Turn
@@ -167,6 +168,7 @@ async def test_a_tool_that_raises_model_retry_is_undone_before_the_next_try(shop
 
 
 @BOTH
+@pytest.mark.heavy
 async def test_a_tool_past_the_frameworks_own_time_out_is_undone_before_the_model_hears(shop, bank):
     await shop.start("plain", call("pay_slowly", amount=5), HELD)
     await shop.reached("turn 2")
@@ -258,6 +260,7 @@ async def test_a_frameworks_approval_is_a_question_and_the_loop_goes_on(shop, ba
 
 
 @BOTH
+@pytest.mark.heavy
 async def test_a_sub_agents_approval_is_a_question_too(shop, model, bank):
     model.turns_of["gpt-4o-mini"] = [call("gated", amount=5), DONE]
     run = await shop.start("plain", call("ask_clerk"), DONE)
@@ -292,6 +295,7 @@ async def test_a_handler_of_the_users_own_answers_first(shop, bank):
 
 
 @BOTH
+@pytest.mark.heavy
 async def test_a_streamed_run_has_the_same_steps(shop, model, bank):
     outcome = await shop.cancelled("streamed", call("pay", amount=5))
     await model.wait_for("disconnected")
@@ -335,6 +339,7 @@ async def test_an_output_function_that_only_reads_runs(shop):
 
 
 @BOTH
+@pytest.mark.heavy
 async def test_a_providers_search_needs_no_declaration(shop):
     assert (await shop.outcome("web search", DONE)).result == "Done."
 
@@ -349,6 +354,7 @@ async def test_an_activity_or_a_callback_that_declares_nothing_is_unknown(shop, 
 
 
 @OPENAI
+@pytest.mark.heavy
 async def test_a_guardrail_that_trips_undoes_the_tools_that_ran_beside_it(shop, bank):
     run = await shop.start("guarded", call("pay", amount=5), HELD)
     await shop.question()
@@ -359,6 +365,7 @@ async def test_a_guardrail_that_trips_undoes_the_tools_that_ran_beside_it(shop, 
 
 
 @OPENAI
+@pytest.mark.heavy
 async def test_a_shell_that_is_workflow_code_asks_and_acts_through_steps(shop, bank):
     action = {"commands": ["a", "b"], "timeout_ms": None, "max_output_length": None}
     item = {
@@ -455,6 +462,7 @@ async def test_an_estimate_that_may_be_too_high_cancels_no_run(shop, model):
 
 
 @BOTH
+@pytest.mark.heavy
 async def test_a_long_chat_is_estimated_by_its_text_alone(shop, model):
     turns = [Turn("Then this.")] * 8 + [Turn("Then this.", hold=True)]
     run = await shop.start("long", *turns, budget={"tokens": 1000})
@@ -462,3 +470,10 @@ async def test_a_long_chat_is_estimated_by_its_text_alone(shop, model):
     assert now.spend.tokens < 1000
     model.release()
     assert (await run.outcome()).result == "done"
+
+
+@PYDANTIC
+async def test_a_worker_of_the_users_own_says_which_plugin_it_lacks(shop, temporal, caplog):
+    plugin = CountermandPlugin(shop.module, config=shop.fleet.config_file)
+    async with Worker(await temporal.connect(), task_queue="lacking", plugins=[plugin]):
+        await eventually(lambda: "lacks PydanticAIPlugin, which" in caplog.text)
