@@ -6,9 +6,10 @@ import re
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
+from langgraph.prebuilt import ToolNode
 from langgraph.types import interrupt
 
 from countermand import Effect, effect
@@ -24,6 +25,7 @@ from tests.frameworks.graphs import (
     hotel,
     left,
     letter,
+    loop,
     mail,
     plan,
     release,
@@ -31,6 +33,7 @@ from tests.frameworks.graphs import (
     reserve,
     start,
 )
+from tests.support.fleet import shown
 
 pytestmark = pytest.mark.usefixtures("model", "book")
 UNDO = {"reserve": Effect(undo=release)}
@@ -256,3 +259,28 @@ async def test_a_pause_puts_nothing_in_history_that_the_worker_gave_the_graph(fl
     whole = b"".join(event.SerializeToString() for event in history.events)
     packed = b"".join(map(base64.b64decode, re.findall(rb"msgpack:([\w+/=]+)", whole)))
     assert b"Go to Rome?" in packed and b"hunter2" not in whole + packed
+
+
+@heavy
+@pytest.mark.parametrize("is_retried", [False, True])
+async def test_a_tool_that_fails_after_its_pause_does_not_book_twice(
+    fleet, model, book, is_retried
+):
+    @effect(read_only=True)
+    async def trip() -> str:
+        """Plan a trip."""
+        await hotel("Oslo")
+        interrupt("Sure?")
+        raise ValueError("the reply was lost")
+
+    model.turns = [Turn(calls=[("trip", {})]), Turn("Sorry.")]
+    retries = [ToolRetryMiddleware(max_retries=1, initial_delay=0)]
+    graph = loop(ToolNode([trip], handle_tool_errors=True))
+    run = await start(
+        fleet, create_agent(chat(), [trip], middleware=retries) if is_retried else graph
+    )
+    while not (now := await shown(run, lambda o: o.questions or o.error or o.result)).reason:
+        assert now.result is None and book.log == ["+Oslo"]
+        await run.answer("yes")
+    assert (await run.outcome()).clean and book.log == ["+Oslo", "-Oslo"]
+    assert len(model.entries("send")) == 1

@@ -128,7 +128,12 @@ class Attempt(meter.Meter):
         result = {"update": wire.pack(update), "shown": None}
         if self.effect.undo or self.effect.irreversible:
             result["shown"] = wire.as_json(shown)
-        failure = wire.tool_failure(update) if self._tool else None
+        failure = None if self._node.tools is None else wire.tool_failure(update)
+        if failure and self._pause and any(results for _, _, results in self._pause.made):
+            # Those calls belong to an earlier step, so only a wider wind-down can undo them.
+            why = f"a tool failed after its pause, and what it had done before stands: {failure}"
+            raise ApplicationError(why, non_retryable=True)
+        failure = failure if self._tool else None
         output = {"result": result, "failure": failure, "barred": self.barred}
         if failure and self._had_no_effect:
             raise _no_effect(failure, output)
@@ -247,6 +252,7 @@ class _Watch:
     ) -> None:
         self._attempt, self._name, self._effect = attempt, name, effect
         self._arguments, self._made = arguments, len(attempt.made)
+        self._earlier = list(attempt.earlier)
         config = var_child_runnable_config.get() or {}
         self._place = [config.get("configurable", {}).get("checkpoint_ns"), name]
 
@@ -287,6 +293,8 @@ class _Watch:
             return attempt.judge(self._name, effect, [error], self._made)
         if isinstance(error, ParentCommand):
             return None
+        if error:  # If it is tried again, what it did before the pause still stands.
+            attempt.earlier[:] = self._earlier
         if error and not (effect.read_only or effect.undo or isinstance(error, NoEffect)):
             attempt.barred.append(self._digest)
         return error or _shown(result)
