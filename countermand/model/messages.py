@@ -232,6 +232,8 @@ class StepHeader(Record):
     function: str | None = None
     """The `@effect` function of which the step is one call."""
     is_contender: bool = False
+    standing: dict[str, str] = Field(default_factory=dict)
+    """By digest, what is left of each call in the run that failed and may have acted."""
     execution: str | None = None
     """The one that scheduled it. After a reset, Temporal hands the step out for another."""
     is_undo: bool = False

@@ -41,5 +41,5 @@ def _package(path: str) -> str | None:
 
 def _is_called_code(path: str) -> bool:
     if (package := _package(path)) is not None:
-        return package not in ("countermand", "temporalio")
+        return package not in ("countermand", "temporalio", "greenback", "outcome")
     return not path.startswith((_OURS, _PYTHONS))

@@ -59,7 +59,7 @@ class Attempts:
         header.on_cancel, header.flushes = self._on_cancel, run.agents.flushes
         header.history_bytes = workflow.info().get_current_history_size()
         header.function, header.execution = entry.function, workflow.info().run_id
-        header.is_contender = run.is_contender(entry)
+        header.is_contender, header.standing = run.is_contender(entry), run.repeats.standing()
         is_ours = True
         if isinstance(start, StartActivityInput):
             if entry.interrupt and start.heartbeat_timeout is None:

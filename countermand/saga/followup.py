@@ -99,7 +99,10 @@ class FollowUp:
         """The end of a call that was under way as the run closed."""
         await workflow.wait_condition(lambda: self._state is not None)
         assert self._state is not None
-        take_end(self._state.ledger, EffectCall.model_validate(call))
+        ledger, ended = self._state.ledger, EffectCall.model_validate(call)
+        take_end(ledger, ended)
+        if (entry := ledger.entries.get(ended.key or "")) is not None:
+            self._state.recovery.undo_if_failed(entry)
 
     @workflow.signal(name=names.LOOK)
     def look(self) -> None:

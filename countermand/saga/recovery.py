@@ -10,8 +10,10 @@ from temporalio import workflow
 
 from countermand.model import limits, names, recovery, winddown
 from countermand.model.entry import Entry
-from countermand.model.messages import ChildSnapshot, WorkflowEnd
+from countermand.model.errors import clip
+from countermand.model.messages import DEPENDENCY_FAILED, ChildSnapshot, WorkflowEnd
 from countermand.model.outcome import unclean
+from countermand.model.values import Reason
 from countermand.saga import patches
 from countermand.saga.loop import Loop
 
@@ -62,6 +64,13 @@ class Recovery:
 
     def _give_up_on(self, step: Entry) -> None:
         self._ledger.move(step, "canceled", overdue=step.overdue or step.undo is None)
+        self.undo_if_failed(step)
+
+    def undo_if_failed(self, call: Entry) -> None:
+        """For an `@effect` call that a step left running, in a run that is not wound down."""
+        if call.attempt is not None and call.reason is None and call.decided and not call.succeeded:
+            note = clip(f"{call.name} failed: {call.error or 'its worker was lost'}", 500)
+            self._loop.abandon(call, Reason(code=DEPENDENCY_FAILED, note=note))
 
     def _keep_asking(self) -> None:
         now = workflow.time()

@@ -1,5 +1,6 @@
 """Keeps a tool's call that failed, and may have acted, from being made again before its undo."""
 
+from itertools import islice
 from typing import Any
 
 from countermand.model import effect_calls, entry_status
@@ -11,18 +12,30 @@ from countermand.model.ledger import Ledger
 class Repeats:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._calls: dict[str, list[Entry]] = {}
+        self._calls: list[Entry] = []
+        """Those that have failed, or may yet."""
         self._seen = 0
+
+    def standing(self) -> dict[str, str]:
+        """By digest, what is left of each such call."""
+        entries = self._ledger.entries
+        new = islice(reversed(entries.values()), len(entries) - self._seen)
+        calls, self._seen = [*self._calls, *new], len(entries)
+        self._calls = [
+            call
+            for call in calls
+            if call.digest
+            and (not call.decided or (call.error and effect_calls.may_have_acted(call)))
+        ]
+        return {
+            str(call.digest): f"{call.name} reads {entry_status.effect(call)}"
+            for call in self._calls
+            if call.error is not None
+        }
 
     def admit(self, name: str, arguments: Any) -> str:
         """The digest for the entry of this call. Raises if it may not be made."""
-        for entry in list(self._ledger.entries.values())[self._seen :]:
-            if entry.digest is not None:
-                self._calls.setdefault(entry.digest, []).append(entry)
-        self._seen = len(self._ledger.entries)
         digest = effect_calls.digest(name, arguments)
-        for earlier in self._calls.get(digest, ()):
-            if earlier.error is not None and effect_calls.may_have_acted(earlier):
-                left = f"{earlier.name} reads {entry_status.effect(earlier)}"
-                raise UsageError(effect_calls.refusal(name, left))
+        if left := self.standing().get(digest):
+            raise UsageError(effect_calls.refusal(name, left))
         return digest

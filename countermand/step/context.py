@@ -32,7 +32,10 @@ def step_key() -> str:
     """
     if not activity.in_activity():
         raise UsageError("step_key() and current_step() are for use inside an activity")
-    return effect_key.get() or activity.info().activity_id
+    info = activity.info()
+    is_numbered = info.activity_id.isdigit()  # By Temporal, from 1 in each workflow.
+    own = f"{info.workflow_run_id}.{info.activity_id}" if is_numbered else info.activity_id
+    return effect_key.get() or own
 
 
 class NoEffect(ApplicationError):

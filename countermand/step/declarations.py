@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 from pydantic_core import to_json, to_jsonable_python
 
-from countermand.model import limits, names
+from countermand.model import effect_calls, limits, names
 from countermand.model.durations import Duration
 from countermand.model.errors import UsageError, describe
 from countermand.model.values import Undo, portable
@@ -19,7 +19,14 @@ from countermand.saga.work import step
 from countermand.saga.work.base import time_limit
 
 _FRAMEWORKS = (
-    *("pydantic_ai.", "agents.run_context", "agents.tool_context", "langchain", "langgraph"),
+    *(
+        "pydantic_ai.",
+        "agents.run_context",
+        "agents.tool_context",
+        "langchain.",
+        "langchain_core.",
+        "langgraph.",
+    ),
     *("google.adk.", "agno.", "crewai.", "strands.", "llama_index.", "mcp.server.", "fastmcp."),
 )
 """An argument of one of their types is the framework's context, and none of the model's."""
@@ -77,7 +84,8 @@ class Declared:
         self.name = _name_of(function)[: limits.NAME_LENGTH - 8]
         self.id = f"{function.__module__}:{function.__qualname__}"
         self.signature = inspect.signature(function)
-        self._omitted = {"self", "cls", *omit}
+        is_method = function.__qualname__.rpartition(".")[0].rpartition(".")[2].isidentifier()
+        self._omitted = {*omit, *({"self", "cls"} & {*[*self.signature.parameters][:is_method]})}
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(f"the effect of {self.name}: a generator has no one result to undo")
         if unknown := set(omit) - self.signature.parameters.keys():
@@ -114,7 +122,7 @@ class Declared:
                     f"which is not JSON; if no undo needs it, give @effect omit=[{name!r}]"
                 ) from None
             found |= value if parameter.kind == parameter.VAR_KEYWORD else {name: value}
-        if why := self._misfit(found, None):
+        if why := self._misfit(found):
             raise UsageError(f"{self.name} was not run: its undo cannot take its arguments: {why}")
         return found
 
@@ -124,16 +132,17 @@ class Declared:
         modules = (getattr(each, "__module__", "") for each in types)
         return name in self._omitted or any(each.startswith(_FRAMEWORKS) for each in modules)
 
-    def result(self, arguments: dict[str, Any], returned: object) -> Any:
-        """As JSON. None where nothing needs it, or where its undo could not take it."""
-        try:
-            result = None if self.effect.read_only else _as_json(returned)
-        except Exception:
+    def result(self, returned: object) -> Any:
+        """As JSON, where any object stands as its text. An undo that cannot take that fails."""
+        if self.effect.read_only:
             return None
-        return None if self._misfit(arguments, result) else result
+        try:
+            return _as_json(returned, fallback=str)
+        except Exception:
+            return f"a {type(returned).__name__} that is not JSON"
 
-    def _misfit(self, arguments: dict[str, Any], result: Any) -> str | None:
-        trial = {"input": arguments, "result": result, "step_key": "", "reason": {"code": ""}}
+    def _misfit(self, arguments: dict[str, Any]) -> str | None:
+        trial = {"input": arguments, "result": None, "step_key": "", "reason": {"code": ""}}
         try:
             self._undo_takes.validate_json(to_json(trial))
         except Exception as error:
@@ -151,6 +160,8 @@ class Declared:
         if effect.undo is not None:
             undo = step.undo_options(effect.undo, effect.undo_timeout, effect.undo_attempts)
             undo["input"] = arguments
+        if not effect.read_only:
+            fields["digest"] = effect_calls.digest(self.name, arguments)
         return {**fields, **{name: True for name, is_set in flags.items() if is_set}, **undo}
 
 
@@ -161,7 +172,7 @@ def _name_of(function: Callable[..., Any]) -> str:
     return owner if is_private_method else function.__name__.strip("<>")
 
 
-def _as_json(value: object) -> Any:
+def _as_json(value: object, fallback: Callable[[Any], Any] | None = None) -> Any:
     if isinstance(value, Iterator):
         raise TypeError  # To write it down would be to use it up.
-    return portable(to_jsonable_python(value))
+    return portable(to_jsonable_python(value, fallback=fallback))

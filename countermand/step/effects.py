@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import multiprocessing
+import os
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, Literal, Protocol, TypeVar, cast
@@ -35,11 +37,13 @@ class Recorder(Protocol):
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("countermand.recorder")
-"""A worker sets it in every activity: to None in one that is no step, where calls are plain."""
+"""A worker sets it in every activity: to None in an undo, where calls are plain."""
 
 declared_here: dict[str, Declared] = {}
 """By id, every such function that this process has defined."""
 _workers: list[object] = []
+_WORKER = "COUNTERMAND_WORKER_PID"
+"""Tells a process of a step's pool, forked or spawned, that it is not outside any run."""
 
 
 def effect(
@@ -132,12 +136,14 @@ def _wrapper(declared: Declared) -> Callable[..., Any]:
 
 def _recorder_for(declared: Declared) -> Recorder | None:
     try:
-        return recorder.get()
+        if recorder.get() is None or os.environ.get(_WORKER) == str(os.getpid()):
+            return recorder.get()
     except LookupError:
-        if not _workers:
+        parent = multiprocessing.parent_process()
+        if not _workers and (parent is None or os.environ.get(_WORKER) != str(parent.pid)):
             return None
     raise UsageError(
-        f"{declared.name} was not run: it was called in a worker's process, but not in the context "
+        f"{declared.name} was not run: it was called on a worker, but not in the context "
         "of a step, so no run could undo it; start threads with asyncio.to_thread, or run their "
         "work in contextvars.copy_context()"
     )
@@ -160,6 +166,7 @@ def _all_declared() -> list[Declared]:
 def in_a_worker() -> Iterator[None]:
     """For as long as this lasts, a call with no context cannot be taken to be outside any run."""
     _workers.append(token := object())
+    os.environ[_WORKER] = str(os.getpid())
     try:
         yield
     finally:
@@ -176,6 +183,11 @@ async def _as_step(declared: Declared, given: Arguments) -> Any:
             "define it at the top of a module with JSON arguments, or call it inside a step"
         )
     arguments = declared.arguments(given)
+    if any(each in repr(given.arguments) for each in ("Secret('", "SecretStr('", "SecretBytes(")):
+        raise UsageError(
+            f"{name} was not run: in workflow code its arguments go through history, where a "
+            "secret is masked; have it read the secret itself"
+        )
     if what.approve:
         await saga.approve(what.question(name, arguments))
     options = {k: v for k, v in vars(what).items() if k not in ("approve", "in_workflow")}

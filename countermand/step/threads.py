@@ -53,9 +53,10 @@ def _noting(run_in_executor: Callable[..., asyncio.Future[Any]]) -> Callable[...
     return run
 
 
-def is_given_up() -> bool:
-    """Whether the code that started this thread's work has stopped waiting for it."""
-    return any(each.cancelled() for each in getattr(_this_thread, "awaited", ()))
+def given_up() -> Callable[[], bool]:
+    """Says, in any thread, whether the code that started this one's work has stopped waiting."""
+    awaited = getattr(_this_thread, "awaited", ())
+    return lambda: any(each.cancelled() for each in awaited)
 
 
 async def outlast(threads: Threads) -> None:

@@ -31,7 +31,7 @@ from countermand.model.messages import StepHeader
 from countermand.model.tracebacks import cut_cycle
 from countermand.step import effects, threads
 from countermand.worker import blocking
-from countermand.worker.effect_calls import EffectCalls
+from countermand.worker.effect_calls import EffectCalls, NoStep
 from countermand.worker.overruns import TIMED_OUT, Overrun, send
 from countermand.worker.registry import KnownCancel, LiveWork, step_name
 from countermand.worker.state import WorkerState
@@ -87,7 +87,7 @@ class _Attempt(ActivityInboundInterceptor):
         super().init(self._heartbeats)
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        effects.recorder.set(None)
+        effects.recorder.set(None if names.STEP in input.headers else NoStep(self._client))
         self._context = copy_context()
         if names.STEP not in input.headers:
             return await super().execute_activity(input)

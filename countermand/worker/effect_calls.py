@@ -24,7 +24,7 @@ from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.service import RPCError
 
-from countermand.client import cancels
+from countermand.client import cancels, orphans, rpc
 from countermand.client.attempts import find_pending
 from countermand.client.rpc import is_gone
 from countermand.model import effect_calls, names
@@ -42,7 +42,7 @@ from countermand.worker import blocking
 from countermand.worker.overruns import Overrun, send_late
 
 _QUERY_WAIT = timedelta(seconds=5)
-_LONGEST_PAUSE = 2.0
+_GLANCE, _LONGEST_PAUSE = 0.01, 2.0
 _UNWANTED = "its caller stopped waiting"
 
 Hook = Callable[[str, str], Coroutine[Any, Any, None]]
@@ -55,11 +55,16 @@ class _Call:
     declared: Declared
     arguments: dict[str, Any]
     key: str
-    is_unwanted: bool = False
+    is_given_up: Callable[[], bool] = lambda: False
+    """Whether its caller has stopped waiting for it."""
+
+    @property
+    def is_unwanted(self) -> bool:
+        return self.is_given_up()
 
     @property
     def digest(self) -> str:
-        return effect_calls.digest(self.declared.id, self.arguments)
+        return effect_calls.digest(self.declared.name, self.arguments)
 
 
 class EffectCalls:
@@ -81,7 +86,8 @@ class EffectCalls:
         )
         self._numbers = itertools.count(1)
         self._itself = [step.function]
-        self._standing: dict[str, str] = {}
+        self._under_way: dict[str, _Call] = {}
+        self._standing = dict(step.standing)
         """By digest, what is left of each call that failed and was not undone."""
         self._interruptible: set[Callable[[], object]] = set()
 
@@ -104,7 +110,7 @@ class EffectCalls:
         if self._is_the_step(declared):
             return await declared.function(*given.args, **given.kwargs)
         call = self._new_call(declared, given)
-        with self._counted():
+        with self._counted(call):
             # In a task of its own, so that no cancel can come between the call and its record.
             acting: list[asyncio.Task[Any]] = []
             recorded = asyncio.create_task(self._record(call, given, acting))
@@ -113,7 +119,7 @@ class EffectCalls:
                 try:
                     await asyncio.wait([recorded])
                 except asyncio.CancelledError as error:
-                    cancel, call.is_unwanted = error, True
+                    cancel, call.is_given_up = error, lambda: True
                     is_awaited = declared.effect.on_cancel == "wait" and self._is_cancelled()
                     if acting and (not is_awaited or self._overrun.is_timed_out()):
                         acting[0].cancel()
@@ -128,7 +134,7 @@ class EffectCalls:
         call = self._new_call(declared, given)
         try:
             # Temporal ends a synchronous activity by raising in its thread, at any instruction.
-            with self._counted(), activity.shield_thread_cancel_exception():
+            with self._counted(call), activity.shield_thread_cancel_exception():
                 result = self._record_sync(call, given)
         except CancelledError:
             if not self._is_cancelled():
@@ -139,7 +145,7 @@ class EffectCalls:
 
     def _record_sync(self, call: _Call, given: Arguments) -> Any:
         declared, timeout = call.declared, call.declared.effect.timeout
-        call.is_unwanted = threads.is_given_up()
+        call.is_given_up = threads.given_up()
         blocking.wait(self._begin(call))
         try:
             if hook.get():
@@ -157,10 +163,8 @@ class EffectCalls:
         except BaseException as error:
             blocking.wait(self._failed(call, error))
             raise
-        call.is_unwanted = threads.is_given_up()
-        blocking.wait(self._completed(call, result))
-        if call.is_unwanted:  # It has been undone, so the thread must not go on from its result.
-            raise self._refusal(call)
+        if not blocking.wait(self._completed(call, result)):
+            raise self._refusal(call)  # It has been undone, so the thread must not go on from it.
         return result
 
     def _unless_interrupted(self, result: Any) -> Any:
@@ -191,21 +195,20 @@ class EffectCalls:
             )
         attempt = f"{(self._info.workflow_run_id or '')[-8:]}-{self._info.attempt}"
         key = f"{self._step.key}.{attempt}-{next(self._numbers)}"
-        call = _Call(declared, declared.arguments(given), key)
-        if left := self._standing.get(call.digest):
-            raise UsageError(effect_calls.refusal(declared.name, left))
-        return call
+        return _Call(declared, declared.arguments(given), key)
 
     @contextlib.contextmanager
-    def _counted(self) -> Iterator[None]:
+    def _counted(self, call: _Call) -> Iterator[None]:
         """The attempt has not ended until this call has, wherever it runs."""
         ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         waited = asyncio.wrap_future(ended, loop=self._loop)
         waited.add_done_callback(self._overrun.threads.discard)
         self._overrun.threads.add(waited)
+        self._under_way[call.key] = call
         try:
             yield
         finally:
+            del self._under_way[call.key]
             ended.set_result(None)
 
     async def _record(self, call: _Call, given: Arguments, acting: list[asyncio.Task[Any]]) -> Any:
@@ -234,6 +237,13 @@ class EffectCalls:
     async def _begin(self, call: _Call) -> None:
         """Raises the cancel, unless the call is in the run's history and is still wanted."""
         declared, parent = call.declared, {"parent": context.effect_key.get()}
+        # A thread cannot be ended, so its caller may be trying again before its call is undone.
+        while parent["parent"] is None and not call.is_unwanted and not self._is_over():
+            if not any(each.is_unwanted for each in list(self._under_way.values())):
+                break
+            await asyncio.sleep(_GLANCE)
+        if left := self._standing.get(call.digest):
+            raise UsageError(effect_calls.refusal(declared.name, left))
         if declared.effect.approve:
             text = clip(declared.effect.question(declared.name, call.arguments), 20_000)
             question = {"kind": "question", "name": "approval", "phase": "waiting", **parent}
@@ -276,13 +286,16 @@ class EffectCalls:
         self.has_refused |= not is_own
         return asyncio.CancelledError()
 
-    async def _completed(self, call: _Call, returned: object) -> None:
-        end = End(phase="completed", result=call.declared.result(call.arguments, returned))
+    async def _completed(self, call: _Call, returned: object) -> bool:
+        """Whether it stands."""
+        end = End(phase="completed", result=call.declared.result(returned))
         if not call.is_unwanted:
             await self._end(call, end)
         if call.is_unwanted:  # Its caller takes it for a failure.
             end.error = None if self._is_cancelled() else _UNWANTED
             await self._undone(call, end)
+            return False
+        return True
 
     async def _failed(self, call: _Call, error: BaseException) -> None:
         had_no_effect = isinstance(error, context.NoEffect) and error.call == call.key
@@ -328,11 +341,38 @@ class EffectCalls:
             with contextlib.suppress(RPCError):
                 if not (standing := await self._ask(key)).is_busy or standing.is_cancelled:
                     return standing
-            await asyncio.sleep(min(0.01 + (time.monotonic() - began) / 8, _LONGEST_PAUSE))
+            await asyncio.sleep(min(_GLANCE + (time.monotonic() - began) / 8, _LONGEST_PAUSE))
         return Standing(is_cancelled=True)
 
     def _withdrawal(self, key: str | None) -> dict[str, Any]:
         return self._message(key, end=End(phase="failed", error=_UNWANTED)).plain()
+
+
+class NoStep:
+    """For any other activity. Its calls are plain, unless it works for a run all the same."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, self._info = client, activity.info()
+
+    async def call(self, declared: Declared, given: Arguments) -> Any:
+        await self._refuse_below_a_run(declared)
+        return await declared.function(*given.args, **given.kwargs)
+
+    def call_sync(self, declared: Declared, given: Arguments) -> Any:
+        blocking.wait(self._refuse_below_a_run(declared))
+        return declared.function(*given.args, **given.kwargs)
+
+    async def _refuse_below_a_run(self, declared: Declared) -> None:
+        id, execution = self._info.workflow_id, self._info.workflow_run_id
+        while id is not None and not declared.effect.read_only:
+            if (run := await rpc.describe(self._client, id, execution)) is None:
+                return
+            if orphans.is_ours(run):
+                raise context.NoEffect(
+                    f"{declared.name} was not run: it was called below a plain child workflow of "
+                    f"{run.id}, which could not undo it; make that workflow a @delegation"
+                )
+            id, execution = run.parent_id, run.parent_run_id
 
 
 async def _act(call: _Call, given: Arguments) -> Any:

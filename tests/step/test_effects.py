@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
+import multiprocessing
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
 
@@ -525,3 +527,122 @@ async def test_a_tool_that_declares_nothing_runs_once_and_is_unknown_after_a_win
     [tool] = (outcome.children[0] if is_child else outcome).steps
     assert book.log == [f"mail {how}"] and outcome.clean == (answer == "yes")
     assert tool.effect == "kept" if answer == "yes" else "declares no effect" in tool.detail
+
+
+async def test_a_retry_waits_for_the_undo_of_a_thread_that_its_caller_gave_up(fleet, book):
+    async def code():
+        waiting = asyncio.create_task(asyncio.to_thread(inn, "slow"))
+        await book.reached("+slow")
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        again = asyncio.create_task(hotel("again"))
+        await asyncio.wait([again], timeout=1)
+        may_end.set()
+        await again
+
+    await asking(await start(fleet, code))
+    assert book.log == ["+slow", "-slow", "+again"]
+
+
+@effect(undo=unbook_hotel)
+async def odd_result(city: str, cls: str, nights: int = 1) -> object:
+    return {"id": 7, "raw": Exception("an object")} if cls == "mixed" else Exception("an object")
+
+
+@pytest.mark.parametrize(("cls", "effect"), [("mixed", "undo-failed"), ("whole", "undone")])
+async def test_an_undo_never_gets_no_result_for_one_that_is_known(fleet, book, cls, effect):
+    async def code():
+        await odd_result("Lisbon", cls)
+
+    await asking(run := await start(fleet, code))
+    await run.cancel()
+    if effect == "undone":
+        assert (await run.outcome()).clean and book.undos["Lisbon"].result == "an object"
+    else:
+        await shown(run, lambda outcome: outcome.settled or outcome.warnings)
+        assert book.undos == {}
+
+
+async def test_a_call_that_fails_once_its_run_has_completed_is_undone(fleet, book):
+    async def code():
+        agents["left"] = asyncio.create_task(hotel("bad"))
+        await book.reached("+bad")
+
+    book.hold("+bad")
+    await asking(run := await start(fleet, code))
+    await run.answer("yes")
+    assert (await run.outcome()).clean is False
+    book.release()
+    await shown(run, lambda outcome: outcome.clean)
+    assert book.log == ["+bad", "-bad"]
+    await asyncio.wait([agents["left"]])
+
+
+@delegation
+async def turns(saga: Saga, name: str) -> None:
+    for _ in range(2):
+        await saga.step(agent, name)
+
+
+async def test_a_failed_call_that_stands_is_not_made_again_by_a_later_step(fleet, book):
+    async def code():
+        with contextlib.suppress(Exception):
+            await mail("bad")
+
+    agents[fleet.queue] = code
+    await (await fleet.start(turns, fleet.queue)).outcome()
+    assert book.log == ["mail bad"]
+
+
+@workflow.defn(sandboxed=False)
+class Plain:
+    @workflow.run
+    async def run(self, name: str) -> None:
+        await workflow.execute_activity(agent, name, start_to_close_timeout=timedelta(minutes=1))
+
+
+@delegation
+async def above_plain(saga: Saga, name: str) -> None:
+    await workflow.execute_child_workflow(Plain.run, name)
+
+
+async def test_it_acts_in_a_plain_workflow_unless_that_is_below_a_run(fleet, book):
+    agents[fleet.queue] = lambda: hotel("Lisbon")
+    assert (await (await fleet.start(above_plain, fleet.queue)).outcome()).state == "failed"
+    assert book.log == []
+    temporal = (await fleet.client()).temporal
+    for id in ("a", "b"):
+        await temporal.execute_workflow(
+            Plain.run, fleet.queue, id=fleet.queue + id, task_queue=fleet.queue
+        )
+    assert book.log == ["+Lisbon"] * 2 and len(set(book.keys["+Lisbon"])) == 2
+
+
+@effect(irreversible=True)
+def touch(path: str) -> None:
+    Path(path).touch()
+
+
+@pytest.mark.heavy
+async def test_it_does_not_act_in_a_steps_process_pool(fleet, tmp_path):
+    async def code():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            await asyncio.wrap_future(pool.submit(touch, str(tmp_path / "acted")))
+
+    outcome = await (await start(fleet, code)).outcome()
+    assert "touch was not run" in outcome.error and not (tmp_path / "acted").exists()
+
+
+@effect(read_only=True)
+async def sign_in(password: SecretStr) -> None:
+    steps.current.log.append(password.get_secret_value())
+
+
+@delegation
+async def signing_in(saga: Saga) -> None:
+    await sign_in(SecretStr("open sesame"))
+
+
+async def test_a_secret_that_history_would_mask_is_refused(fleet, book):
+    outcome = await (await fleet.start(signing_in)).outcome()
+    assert "sign_in was not run" in outcome.error and book.log == []

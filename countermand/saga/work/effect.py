@@ -27,11 +27,11 @@ class EffectWork(step.StepWork[T]):
         undo_attempts: int | None,
         **options: Any,
     ) -> None:
+        if not options["read_only"]:
+            options["digest"] = run.repeats.admit(name, arguments)
         retries = None if options["read_only"] else step.ONE_ATTEMPT
         call = {"function": id, "arguments": arguments}
         super().__init__(run, activity, call, default_name=name, retry_policy=retries, **options)
         self._takes = replace(self._takes, result=returns)
         self._fields |= step.undo_fields(undo, lambda: arguments, undo_timeout, undo_attempts)
         self._fields["function"] = id
-        if not options["read_only"]:
-            self._fields["digest"] = run.repeats.admit(name, arguments)
