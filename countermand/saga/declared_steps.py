@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
@@ -148,15 +149,21 @@ class _DeclaredCall(RawCall):
         self._cancelled |= self._scope.reason is not None
 
     def _result_for_undo(self, returned: object) -> Any:
-        """None if the undo could not take it, as when a framework returns a tool's error."""
+        """An undo that cannot take it fails. With None, it could pass over what was done."""
         entry, undo = self.entry, self.declaration.undo
-        if entry.undo is not None or entry.irreversible:
-            with contextlib.suppress(Exception):
-                result = entry.result_in(payloads.as_json(payloads.pack(returned)))
-                if undo is not None:
-                    step.try_undo(undo, entry.input, result)
-                return result
-        return None
+        if entry.undo is None and not entry.irreversible:
+            return None
+        try:
+            result = entry.result_in(payloads.as_json(payloads.pack(returned)))
+        except Exception:
+            return f"a {type(returned).__name__} that is not JSON"
+        # A framework may not say whether a tool gave data, or the text of its JSON.
+        if undo is not None and isinstance(result, dict | list):
+            for form in (result, json.dumps(result)):
+                with contextlib.suppress(Exception):
+                    step.try_undo(undo, entry.input, form)
+                    return form
+        return result
 
     def _cancel_error(self) -> BaseException:
         return asyncio.CancelledError()

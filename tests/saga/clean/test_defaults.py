@@ -209,3 +209,28 @@ async def test_a_terminated_run_is_undone_before_the_newer_one_begins(fleet, boo
     await (await fleet.handle(older)).terminate()
     await (await fleet.start(moving, ("new", 0), supersede=fleet.queue)).outcome()
     assert book.log == ["+old", "-old", "+new"]
+
+
+@activity.defn
+async def quote() -> dict:
+    return {"id": 7}
+
+
+@activity.defn
+async def by_number(undo: Undo[str, int]) -> None:
+    steps.current.undos["seat"] = undo
+
+
+@delegation
+async def mistyped(saga: Saga, takes_text: bool) -> None:
+    undo = steps.revert if takes_text else by_number
+    with saga.as_step("seat", undo=undo, input="seat", undo_attempts=1):
+        await workflow.execute_activity(quote, start_to_close_timeout=timedelta(minutes=1))
+    raise ValueError("no")
+
+
+@pytest.mark.parametrize("takes_text", [True, False])
+async def test_an_undo_gets_the_result_or_fails(fleet, book, takes_text):
+    outcome = await (await fleet.start(mistyped, takes_text)).outcome()
+    assert [undo.result for undo in book.undos.values()] == ['{"id": 7}'] * takes_text
+    assert outcome.clean == takes_text
