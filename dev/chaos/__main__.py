@@ -16,6 +16,7 @@ from dev.chaos.bugs import BUGS
 from dev.chaos.conductor import Findings, Piece, conduct
 from dev.chaos.faults import faketime
 from dev.chaos.plans import RESETS
+from dev.chaos.program.node import FRAMEWORKS
 
 _SHOWN = 30
 
@@ -25,7 +26,9 @@ def _arguments() -> argparse.Namespace:
         prog="python -m dev.chaos", description=sys.modules["dev.chaos"].__doc__
     )
     parser.add_argument(
-        "--quick", action="store_true", help="80 runs, one fault of each kind, and no upgrade"
+        "--quick",
+        action="store_true",
+        help="80 runs, one fault of each kind, one framework, no upgrade",
     )
     parser.add_argument("--seed", type=int, default=1, help="fixes the plans and the faults")
     parser.add_argument("--runs", type=int, help="in each piece (default: 1000)")
@@ -36,6 +39,12 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--resets", type=float, default=RESETS, help="the share of runs to reset")
     parser.add_argument(
         "--folder", action="store_true", help="share a folder as the store, and break that too"
+    )
+    parser.add_argument(
+        "--frameworks", nargs="*", choices=FRAMEWORKS, help="whose loops to run (default: all)"
+    )
+    parser.add_argument(
+        "--agents", type=float, default=1, help="draw agents and loops with this times their weight"
     )
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument(
@@ -48,6 +57,8 @@ def _arguments() -> argparse.Namespace:
     given = parser.parse_args()
     if given.runs is None:
         given.runs = 8 if given.bug else 80 if given.quick else 1000
+    if given.frameworks is None:  # Each one slows every start of a worker.
+        given.frameworks = () if given.bug else FRAMEWORKS[:1] if given.quick else FRAMEWORKS
     if given.faults is None:
         given.faults = 14 if given.quick else given.runs // 10
     if min(given.runs, given.workers, given.pieces) < 1 or given.faults < 0:
@@ -77,6 +88,8 @@ def main() -> int:
             given.bug,
             given.resets,
             given.folder,
+            tuple(given.frameworks),
+            given.agents,
         )
         folder = Path(tempfile.mkdtemp(prefix="countermand-chaos-"))
         say(f"seed {seed}: {piece.runs} runs, {piece.faults} faults, in {folder}")

@@ -1,6 +1,6 @@
 """Bugs to put in the workers, to show that the checker finds them.
 
-All but the first two are faults that Countermand once had.
+All but the first three are faults that Countermand once had.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from countermand.agents.user_credentials import NoCredentials
 from countermand.model import names
 from countermand.model.calls import Report
 from countermand.saga import patches
+from countermand.saga.effect_calls import EffectCalls
 from dev.chaos.plans import Script
 from dev.chaos.program import steps
 
@@ -75,6 +76,10 @@ def _all_but_adoption(patch: str, real: names.IsOn = patches.is_on) -> bool:
     return patch != names.ADOPT_PATCH and real(patch)
 
 
+def _review_as_current(*arguments: Any, real: Any = EffectCalls._review) -> None:
+    real(*arguments[:-1], False)
+
+
 def _begins_with(**fields: object) -> Callable[[Script], bool]:
     """A run that is left alone, and so is sure to get through its first node."""
     return lambda s: s.ending == "none" and fields.items() <= vars(s.plan.members[0]).items()
@@ -106,6 +111,14 @@ BUGS = {
         {f"{_AGENTS}.a2a.agent.A2AAgent.stop": _taken_for_stopped},
         lambda s: s.ending == "client" and s.plan.members[0].manner == "endless",
         _WORKS,
+    ),
+    "calls-of-a-failed-attempt-stand": Bug(
+        {
+            f"{_SAGA}.effect_calls.EffectCalls._review": _review_as_current,
+            "countermand.worker.effect_calls.EffectCalls.after_earlier_attempts": _nothing_later,
+        },
+        lambda s: _begins_with(kind="agent", manner="fails-once")(s) and not s.has(kind="raise"),
+        _STANDS,
     ),
     "losing-child-is-kept": Bug(
         {f"{_SAGA}.state.RunState.is_contender": _never}, _races_children, "a loser of race"

@@ -21,6 +21,7 @@ from dev.chaos.checker import leftovers
 from dev.chaos.checker.evidence import runs_in
 from dev.chaos.faults import Faults
 from dev.chaos.fleet import Fleet
+from dev.chaos.program.node import Kind
 from dev.chaos.world.world import World
 
 _AT_ONCE = 50
@@ -46,6 +47,9 @@ class Piece:
     bug: str | None = None
     resets: float = plans.RESETS
     has_folder: bool = False
+    frameworks: tuple[Kind, ...] = ()
+    agents: float = 1
+    """How many times their usual weight the agents have."""
 
     @property
     def old_runs(self) -> int:
@@ -53,7 +57,8 @@ class Piece:
 
     def scripts(self) -> list[plans.Script]:
         drawn = (
-            plans.draw(self.seed, n, n < self.old_runs, self.resets) for n in itertools.count()
+            plans.draw(self.seed, n, n < self.old_runs, self.resets, self.frameworks, self.agents)
+            for n in itertools.count()
         )
         fit = filter(BUGS[self.bug].shows_in, drawn) if self.bug else drawn
         return list(itertools.islice(fit, self.runs))
@@ -74,7 +79,13 @@ async def conduct(
     async with (
         World(Random(piece.seed), findings.tally) as world,
         Fleet(
-            folder, world, piece.workers, piece.bug, piece.old_runs > 0, piece.has_folder
+            folder,
+            world,
+            piece.workers,
+            piece.bug,
+            piece.old_runs > 0,
+            piece.has_folder,
+            piece.frameworks,
         ) as fleet,
         httpx.AsyncClient(timeout=60, trust_env=False) as http,
     ):

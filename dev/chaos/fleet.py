@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -23,6 +23,7 @@ from countermand.testing import local_temporal
 from dev.chaos.program import adapter, delegations
 from dev.chaos.relay import Relay
 from dev.chaos.world.world import World
+from dev.interop.environments import QUIET
 from tests.upgrades import releases
 
 ROOT = Path(__file__).parents[2]
@@ -117,6 +118,7 @@ class Fleet:
     """Whether the workers and the gateway are still of the released version."""
     has_folder: bool = False
     """Whether the config names a folder for the store. Otherwise no two processes share a disk."""
+    frameworks: Sequence[str] = ()
     upgraded_at: float = 0
     """A time at which the last old worker had stopped, and no new one had started."""
     workers: list[Process] = field(default_factory=list)
@@ -176,7 +178,7 @@ class Fleet:
 
     def _environment(self, temporal: int) -> dict[str, str]:
         # Whatever Temporal the user has configured, this keeps to its own.
-        foreign = ("TEMPORAL_", "COUNTERMAND_")
+        foreign = ("TEMPORAL_", "COUNTERMAND_", "OPENAI_", "LANGSMITH_", "LANGCHAIN_")
         return {k: v for k, v in os.environ.items() if not k.startswith(foreign)} | {
             "PYTHONPATH": str(ROOT),
             "PYTHONFAULTHANDLER": "1",
@@ -187,6 +189,9 @@ class Fleet:
             "COUNTERMAND_LOG_LEVEL": "warning",
             "BANK_URL": self.world.bank.url,
             "WORK_LOG_PORT": str(self.world.work_log.port),
+            "FRAMEWORKS": " ".join(self.frameworks),
+            "OPENAI_BASE_URL": f"{self.world.model.url}/v1",
+            **QUIET,
         }
 
     async def start_temporal(self) -> LocalTemporal:

@@ -1,12 +1,13 @@
 """Draws what each run does, and what is done to it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from random import Random
 from typing import Any, Literal, TypeVar
 
 from dev.chaos.program.delegations import THREAD_TIMEOUT
-from dev.chaos.program.node import Kind, Node
+from dev.chaos.program.node import FRAMEWORKS, Kind, Node
 from dev.chaos.world.manners import MANNERS, SIMULATED
 
 T = TypeVar("T")
@@ -62,6 +63,16 @@ _LEAVES: dict[Kind, float] = {
     "workflow": 1,
 }
 _OLD_LEAVES: dict[Kind, float] = _LEAVES | {"bulky-hold": 0, "late-hold": 0}
+_AGENT_IN_A_STEP, _FRAMEWORK = 6, 0.4
+_FUNCTIONS = {
+    "reserve": 6,
+    "reserve_or_stop": 4,
+    "reserve_in_thread": 4,
+    "reserve_in_place": 1,
+    "look": 3,
+    "mail": 1,
+}
+_CALLS: dict[str, Kind] = {"look": "called-look", "mail": "called-letter"}
 _TREES: dict[Kind, float] = {
     "gather": 6,
     "race": 4,
@@ -104,15 +115,24 @@ class Script:
         return any(fields.items() <= vars(node).items() for node in self.plan.walk())
 
 
-def draw(seed: int, number: int, old: bool = False, resets: float = RESETS) -> Script:
+def draw(
+    seed: int,
+    number: int,
+    old: bool = False,
+    resets: float = RESETS,
+    frameworks: Sequence[Kind] = (),
+    agents: float = 1,
+) -> Script:
     """An `old` script is one that 0.2.0 can run, and is right about.
 
     It has no large value, which 0.2.0 would leave on a disk that no later worker has.
     """
     dice, name = Random(f"{seed}/{number}"), f"run-{number}"
     ending = _pick(dice, _ENDINGS)
+    weights: dict[Kind, float] = {"agent": _AGENT_IN_A_STEP * agents}
+    weights |= dict.fromkeys(frameworks, _FRAMEWORK * agents)
     # Work that never ends by itself shows a lost cancel, so it needs a run that is sure to get one.
-    drawer = _Drawer(dice, name, endless=ending not in _NOT_SURE_TO_END, old=old)
+    drawer = _Drawer(dice, name, endless=ending not in _NOT_SURE_TO_END, old=old, agents=weights)
     plan = drawer.root(with_child=ending.endswith("-child"))
     leaves = sum(not node.members and node.label != "" for node in plan.walk())
     after = 0 if dice.random() < 0.05 else dice.randint(1, leaves)
@@ -159,9 +179,14 @@ def _pick(dice: Random, weights: dict[T, float]) -> T:
 
 
 class _Drawer:
-    def __init__(self, dice: Random, run: str, endless: bool, old: bool) -> None:
+    def __init__(
+        self, dice: Random, run: str, endless: bool, old: bool, agents: dict[Kind, float]
+    ) -> None:
         self._dice, self._run, self._endless, self._old = dice, run, endless, old
         self._numbers = count(1)
+        self._leaves = _OLD_LEAVES if old else _LEAVES | agents
+        # The racers' weights add up to a sixth of the leaves'.
+        self._racers = _RACERS | {kind: weight / 6 for kind, weight in agents.items() if not old}
 
     def root(self, with_child: bool) -> Node:
         members = [self._any(0, False) for _ in range(self._dice.randint(2, 3))]
@@ -197,7 +222,7 @@ class _Drawer:
         return node
 
     def _any(self, depth: int, in_contest: bool) -> Node:
-        weights = _OLD_LEAVES if self._old else _LEAVES
+        weights = self._leaves
         if depth <= self._dice.randint(0, 1):
             weights = weights | _TREES
         return self._node(_pick(self._dice, weights), depth, in_contest)
@@ -220,6 +245,8 @@ class _Drawer:
                 node.members = self._contenders(2 if kind == "race" else 3, depth + 1)
             case "loop":
                 node.members = [self._turn(calls) for calls in (2, 1, 0)[dice.randint(0, 1) :]]
+            case kind if kind == "agent" or kind in FRAMEWORKS:
+                self._agent(node, in_contest)
             case "task":
                 self._task(node)
             case "hold":
@@ -238,7 +265,7 @@ class _Drawer:
 
     def _contenders(self, number: int, depth: int) -> list[Node]:
         if not self._chance(0.3):
-            return [self._node(_pick(self._dice, _RACERS), depth, True) for _ in range(number)]
+            return [self._node(_pick(self._dice, self._racers), depth, True) for _ in range(number)]
         # Children that each book something, and finish together.
         children = [self._node("child", 99, True) for _ in range(number)]
         for child in children:
@@ -254,6 +281,24 @@ class _Drawer:
         for call in turn.members:
             call.caught = True
         return turn
+
+    def _agent(self, agent: Node, in_contest: bool) -> None:
+        dice, in_a_step = self._dice, agent.kind == "agent"
+        agent.manner = dice.choice(["in-turn", "at-once", *["fails-once"] * in_a_step])
+        agent.seconds = dice.choice([0.1, 0.1, 0.5, 2])
+        agent.interrupts = in_a_step and self._chance(0.6)
+        agent.read_only = not in_a_step or self._chance(0.5)
+        weights: dict[str, float] = dict(_FUNCTIONS)
+        weights["mail"] *= not in_contest
+        weights["reserve_in_place"] *= in_a_step
+        for function in dict.fromkeys(_pick(dice, weights) for _ in range(dice.randint(1, 4))):
+            call = Node(kind=_CALLS.get(function, "called-hold"), label=f"{agent.label}.{function}")
+            call.read_only, call.caught = function == "look", self._chance(0.8)
+            # What blocks its worker's event loop is kept short.
+            call.seconds = 0.1 if function == "reserve_in_place" else dice.choice([0.1, 0.1, 1])
+            if self._chance(0.2):
+                call.manner = dice.choice(["raises", *["impatient"] * in_a_step])
+            agent.members.append(call)
 
     def _task(self, task: Node) -> None:
         task.agent = _pick(self._dice, _AGENTS)

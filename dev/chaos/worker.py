@@ -2,20 +2,22 @@
 
 import asyncio
 import errno
+import gc
+import importlib
 import os
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-import countermand
 from countermand.client.feed import FeedReader
 from countermand.settings.store import Folder
 from countermand.worker import logs
-from countermand.worker.serve import serve_until_stopped
+from countermand.worker.serve import connect_for, serve_until_stopped
 from dev.chaos.bugs import BUGS
-from dev.chaos.program import adapter, delegations
+from dev.chaos.program import adapter, delegations, effects, loops
 
 DEAD_FEED, FULL_STORE = "feed-is-dead", "store-is-full"
 """While a file of this name is beside the config, every worker has that fault."""
@@ -39,15 +41,23 @@ def _obey_switches(folder: Path) -> None:
     patch.object(Folder, "_write", write_unless_full).start()
 
 
+def _loops() -> list[ModuleType]:
+    os.environ["OPENAI_API_KEY"] = str(os.getpid())  # So the model knows whose request it has.
+    names = os.environ["FRAMEWORKS"].split()
+    gc.disable()  # Collecting would slow these long imports further.
+    modules = [importlib.import_module(f"{loops.__name__}.{name}") for name in names]
+    gc.enable()
+    return modules
+
+
 async def main(bugs: list[str]) -> None:
     logs.configure()
-    client = await countermand.connect()
+    sources = [delegations, adapter, effects, *_loops()]
+    client = await connect_for(sources, None, None)
     _obey_switches(Path(os.environ["COUNTERMAND_CONFIG"]).parent)
     for bug in bugs:
         BUGS[bug].put_in()
-    await serve_until_stopped(
-        client, [delegations, adapter], _DRAIN, ready=lambda _: print("up", flush=True)
-    )
+    await serve_until_stopped(client, sources, _DRAIN, ready=lambda _: print("up", flush=True))
 
 
 if __name__ == "__main__":

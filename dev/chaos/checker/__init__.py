@@ -38,6 +38,7 @@ def endings(evidence: Json) -> Counter[str]:
 def _check(run: Run) -> Iterator[str]:
     yield from claims.each_began_once(run)
     yield from claims.each_undo_got_what_was_done(run)
+    yield from claims.no_call_is_repeated_before_its_undo(run)
     yield from claims.no_undo_follows_a_newer_run(run)
     if not run.readings or run.readings[0].outcome["clean"] is None:
         yield "it never settled"

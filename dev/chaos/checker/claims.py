@@ -3,7 +3,17 @@
 import math
 from collections.abc import Iterator
 
-from dev.chaos.checker.evidence import Deeds, Json, Reading, Run, by_name, is_open, ref_in
+from dev.chaos.checker.evidence import (
+    AGENTS,
+    Deeds,
+    Json,
+    Reading,
+    Run,
+    by_name,
+    is_open,
+    name_of,
+    ref_in,
+)
 
 _MAY_BEGIN_AGAIN = ("resends", "forks")
 
@@ -14,17 +24,37 @@ def each_began_once(run: Run) -> Iterator[str]:
         if once_only and len(done.work) > 1 + run.resets:
             yield f"{name} was started {len(done.work)} times"
         keys = len({key.partition("@")[2] for key in done.holds | done.voids | done.letters})
-        if keys > 1 + run.resets * (done.node["kind"] != "letter"):
+        may_be_repeated = done.node["kind"] == "called-hold"
+        if keys > 1 + run.resets * (done.node["kind"] != "letter") and not may_be_repeated:
             yield f"{name} reached the bank under {keys} keys"
 
 
 def each_undo_got_what_was_done(run: Run) -> Iterator[str]:
     """After a reset, an undo may be for a start that reached nobody, beside one that did."""
     for name, done in run.deeds.items():
+        if done.is_call:  # Its attempts have a ref each, and a key each.
+            given = {key.partition("@")[2]: key for key in done.voids}
+            if any(given.get(key.partition("@")[2], key) != key for key in done.holds):
+                yield f"the undo of {name} was given another call's arguments"
+            continue
         real = {work.ref for work in done.work} if done.is_task else set(map(ref_in, done.holds))
-        given = set(map(ref_in, done.letters if done.is_task else done.voids))
-        if real and not run.resets and (wrong := given - real):
+        refs = set(map(ref_in, done.letters if done.is_task else done.voids))
+        if real and not run.resets and (wrong := refs - real):
             yield f"the undo of {name} was given the ref {min(wrong)}, where it had {min(real)}"
+
+
+def no_call_is_repeated_before_its_undo(run: Run) -> Iterator[str]:
+    """Nor does a later attempt at an agent's step act before it. Its calls have a greater ref."""
+    for agent in (done.node for done in run.deeds.values() if done.node["kind"] in AGENTS):
+        calls = {name: run.deeds[name] for name in map(name_of, agent["members"])}
+        acts = [(work.ref, work.began) for done in calls.values() for work in done.work]
+        for name, done in calls.items() if not run.resets else ():
+            for key, held in done.holds.items():
+                voided = done.voids.get(key, math.inf)
+                if any(held < again < voided for again in done.holds.values()):
+                    yield f"{name} was made again before it had been undone"
+                if any(ref > ref_in(key) and began < voided for ref, began in acts):
+                    yield f"a later attempt acted before {name} had been undone"
 
 
 def no_undo_follows_a_newer_run(run: Run) -> Iterator[str]:
@@ -62,7 +92,7 @@ def each_item_is_true(run: Run, reading: Reading) -> Iterator[str]:
             yield f"{name} is called attempted, though it is read-only or has an undo"
         # Of a step with no undo that did not complete, 0.2.0 said `none`.
         is_excused = done.node["read_only"] or (run.is_old and done.work and not done.is_task)
-        has_effect = done.happened and not is_excused
+        has_effect = done.happened and not is_excused and done.node["kind"] not in AGENTS
         is_final = not any(is_open(reading.outcome, path) for path, _ in declared[name])
         if has_effect and set(effects) == {"none"} and is_final and not run.resets:
             yield f"{name} is said to have had no effect, but had one"

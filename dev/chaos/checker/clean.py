@@ -6,7 +6,7 @@ children plays no part in that.
 
 from collections.abc import Iterator
 
-from dev.chaos.checker.evidence import Deeds, Json, Run, by_name, name_of, nodes
+from dev.chaos.checker.evidence import AGENTS, Deeds, Json, Run, by_name, name_of, nodes
 
 _CONTESTS = {"race": 1, "quorum": 2}
 _RAW = ("activity", "local-activity", "workflow")
@@ -29,7 +29,7 @@ def loose_in_fact(run: Run, outcome: Json, time: float) -> Iterator[str]:
             yield f"{name} stands, which the program did not mean to keep"
         if name in wanted and not done.standing(run.logs_end) and not (done.is_task and run.resets):
             yield f"{name} does not stand, which the program meant to keep"
-        if done.node["kind"] == "letter" and any(at > time for at in done.letters.values()):
+        if done.is_letter and any(at > time for at in done.letters.values()):
             yield f"{name} was sent later"
     for contest in (node for node in nodes(run.plan) if node["kind"] in _CONTESTS):
         keeping = sum(_keeps_any(run, member, time) for member in contest["members"])
@@ -64,7 +64,8 @@ def _works_on(run: Run, done: Deeds, outcome: Json, time: float) -> bool:
     """Each exception is one that docs/guarantees.md states."""
     if done.node["on_cancel"] == "detach" or done.was_unheard:
         return False
-    return any(work.ended > time for work in done.work)
+    may_be_taken_for_dead = done.is_call or done.node["kind"] in AGENTS
+    return any(w.ended > time and not (may_be_taken_for_dead and w.was_unheard) for w in done.work)
 
 
 def undeclared(run: Run, outcome: Json) -> Iterator[str]:
@@ -74,10 +75,12 @@ def undeclared(run: Run, outcome: Json) -> Iterator[str]:
         listed = [item for _, item in declared[name]]
         if done.happened and not listed and done.node["kind"] not in _RAW:
             yield f"{name} is not declared"
+        elif done.is_call and len(done.holds | done.letters) > len(listed):
+            yield f"a call of {name} is not declared"
         if done.is_task and done.node["agent"] != "forks":
             ids = {work.id for work in done.work} - {item.get("task_id") for item in listed}
             if ids - {None} and done.node["on_cancel"] != "detach":
                 yield f"a task of {name} is not declared"
-        is_sent = done.node["kind"] == "letter" and done.letters
+        is_sent = done.is_letter and done.letters
         if is_sent and not any(item["effect"] == "irreversible" for item in listed):
             yield f"{name} was sent, and is not declared so"

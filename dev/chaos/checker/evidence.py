@@ -1,6 +1,7 @@
 """The evidence, sorted by run and by the name of each node of its plan."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ Json = dict[str, Any]
 
 NEWER = "newer"
 """The name of the one step of a run that supersedes another."""
+AGENTS = ("agent", "pydantic_ai", "openai_agents", "langgraph")
+"""The kinds whose members are calls of `@effect` functions."""
 _TO_BE_HEARD = 3
 """Seconds that a worker may need to connect again, or to tell a run of a thread's end."""
 
@@ -23,7 +26,7 @@ class Work(NamedTuple):
     read_back: bool
     ref: str = ""
     was_unheard: bool = False
-    """A thread whose worker could not speak to Temporal for some of its life."""
+    """Its worker could not speak to Temporal for some of its life."""
     is_lost: bool = False
     """The same, and that worker has died."""
 
@@ -53,13 +56,21 @@ class Deeds:
         return bool(self.node["kind"] == "task")
 
     @property
+    def is_call(self) -> bool:
+        return bool(self.node["kind"].startswith("called"))
+
+    @property
+    def is_letter(self) -> bool:
+        return bool(self.node["kind"].endswith("letter"))
+
+    @property
     def was_unheard(self) -> bool:
         """docs/guarantees.md states this: a run takes a silent worker for dead."""
         return self.node["kind"] == "late-hold" and any(work.was_unheard for work in self.work)
 
     @property
     def is_lost(self) -> bool:
-        return any(work.is_lost for work in self.work)
+        return any(work.is_lost for work in self.work if self.node["kind"] not in AGENTS)
 
     @property
     def happened(self) -> bool:
@@ -173,9 +184,15 @@ def is_open(outcome: Json, path: str) -> bool:
     )
 
 
+def node_at(path: str) -> str:
+    """A call is listed in its agent's branch, under its function's name and a number."""
+    *_, above, name = (part.rstrip("+") for part in f"/{path}".split("/"))
+    return f"{above}.{re.split('[-+]', name)[0]}" if above.partition("-")[0] in AGENTS else name
+
+
 def by_name(outcome: Json) -> dict[str, list[tuple[str, Json]]]:
-    """A node has several items only after a reset."""
+    """A node has several items only after a reset, or if it is a call that was made again."""
     found = defaultdict(list)
     for path, item in items(outcome):
-        found[item["name"].rstrip("+")].append((path, item))
+        found[node_at(path)].append((path, item))
     return found

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dev.chaos.checker.evidence import Json, items
+from dev.chaos.checker.evidence import Json, items, node_at
 
 _UNCLEAN = ("running", "unknown", "undo-due", "undoing", "undo-failed", "undo-held")
 _CAUSES = {
@@ -15,7 +15,7 @@ _CAUSES = {
 
 
 def causes(outcome: Json, lost: set[str]) -> set[str]:
-    found = {cause for _, item in items(outcome) if (cause := _cause(item, lost))}
+    found = {cause for path, item in items(outcome) if (cause := _cause(path, item, lost))}
     effects = {item.get("effect") for _, item in items(outcome)}
     # Its letter is the one step that comes after a commit.
     return found | (
@@ -23,14 +23,17 @@ def causes(outcome: Json, lost: set[str]) -> set[str]:
     )
 
 
-def _cause(item: Json, lost: set[str]) -> str | None:
+def _cause(path: str, item: Json, lost: set[str]) -> str | None:
     if item.get("clean"):
         return None
     if item.get("stop") == "unconfirmed" and item["task_id"] in lost:
         return "an agent forgot its task"
-    if item["name"].rstrip("+") in lost and "is still running" in (item.get("detail") or ""):
+    name = node_at(path)
+    # An agent's step is overdue for as long as one of its calls is.
+    is_agents = name.endswith(".act") and any(each.startswith(name[:-3]) for each in lost)
+    if (name in lost or is_agents) and "is still running" in (item.get("detail") or ""):
         return "a worker died while its thread was overdue"
-    if item.get("effect") == "unknown" and item["name"].startswith("letter"):
+    if item.get("effect") == "unknown" and item["name"].startswith(("letter", "mail")):
         return "an irreversible step failed"
     if item.get("kind") not in ("branch", "delegation"):
         return next(
@@ -46,7 +49,7 @@ def unfinished(outcome: Json, lost: set[str]) -> Iterator[str]:
     excused = bool(causes(outcome, lost))
     for path, item in items(outcome):
         is_task = item.get("kind") not in (None, "branch", "delegation")
-        if _cause(item, lost):
+        if _cause(path, item, lost):
             continue
         if is_task and item["stop"] == "unconfirmed":
             yield f"{path} is still unconfirmed: {item['detail']}"

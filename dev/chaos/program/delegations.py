@@ -3,7 +3,7 @@
 import asyncio
 import os
 import uuid
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +12,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ChildWorkflowError, is_cancelled_exception
 
 from countermand import Saga, Work, WorkFailed, delegation
-from dev.chaos.program.node import Node
+from dev.chaos.program.node import FRAMEWORKS, Node
 from dev.chaos.program.steps import (
     ATTEMPT,
     command,
@@ -36,6 +36,8 @@ _RAW = ("activity", "local-activity", "workflow")
 _FAILURES = (WorkFailed, ActivityError, ChildWorkflowError)
 
 Kept = list[str]
+AGENTS: dict[str, Callable[[Saga, Node], Awaitable[Kept]]] = {}
+"""By kind. Each is added by its own module, which the gateway and 0.2.0 do not import."""
 
 
 @delegation(grace=GRACE)
@@ -92,6 +94,8 @@ async def _perform(saga: Saga, node: Node) -> Kept:
 def _kept(node: Node, result: Any) -> Kept:
     """Of a race or a quorum, only what its winners did."""
     match node.kind:
+        case kind if kind in AGENTS:
+            return list(result)
         case "gather":
             return [
                 name for pair in zip(node.members, result, strict=True) for name in _kept(*pair)
@@ -108,7 +112,7 @@ def _kept(node: Node, result: Any) -> Kept:
 
 def _gave(member: Node, result: Any) -> bool:
     """A race gives only its winner's result: a scope's list, a step's label or a task's Reply."""
-    if member.kind in ("branch", "child", "loop", "tool"):
+    if member.kind in ("branch", "child", "loop", "tool", *AGENTS):
         return isinstance(result, list)
     if isinstance(result, str):
         return result.rstrip() == member.label
@@ -160,6 +164,8 @@ def _work(saga: Saga, node: Node) -> Work[Any]:
             return saga.branch(_in_turn, node, name=name)
         case "loop":
             return saga.branch(_loop, node, name=name)
+        case kind if kind == "agent" or kind in FRAMEWORKS:
+            return saga.branch(AGENTS[kind], node, name=name)
         case "gather":
             return saga.gather(*(_work(saga, member) for member in node.members), limit=node.limit)
         case "race":

@@ -30,6 +30,15 @@ Kind = Literal[
     "gather",
     "race",
     "quorum",
+    # Agents, each in a branch of its own: one in a step, and the frameworks' loops.
+    "agent",
+    "pydantic_ai",
+    "openai_agents",
+    "langgraph",
+    # Their members, which are calls of `@effect` functions.
+    "called-hold",
+    "called-look",
+    "called-letter",
     # Calls that start nothing.
     "approve",
     "forgotten-approve",
@@ -37,6 +46,8 @@ Kind = Literal[
     "continue",
     "raise",
 ]
+
+FRAMEWORKS: tuple[Kind, ...] = ("pydantic_ai", "openai_agents", "langgraph")
 
 
 class Node(BaseModel):
@@ -53,6 +64,8 @@ class Node(BaseModel):
     """What a child is given, if anything. With False, its effects are meant to stand."""
     limit: int | None = None
     read_only: bool = False
+    interrupts: bool = False
+    """A cancel interrupts an agent's step."""
     varies: bool = False
     """The program gives it a random `ref`, so its argument is another on each replay."""
     ref: str = ""
@@ -74,6 +87,16 @@ class Node(BaseModel):
     def mark(self) -> str:
         """What the other side is told: the label, and the ref if it has one."""
         return f"{self.label}~{self.ref}" if self.ref else self.label
+
+    @property
+    def function(self) -> str:
+        """A call is named `AGENT.FUNCTION`, so an agent calls each function at most once."""
+        return self.name.partition(".")[2]
+
+    @property
+    def prompt(self) -> str:
+        """What a framework's loop tells its model, which makes a script of it."""
+        return f"plan={self.model_dump_json(exclude_defaults=True).encode().hex()}"
 
     def walk(self) -> Iterator["Node"]:
         yield self

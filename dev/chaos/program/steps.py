@@ -88,10 +88,10 @@ def _address() -> tuple[str, int]:
     return "127.0.0.1", int(os.environ["WORK_LOG_PORT"])
 
 
-async def _work(node: Node, on_word: Callable[[str], object]) -> None:
+async def work_for(*order: object, on_word: Callable[[str], object] = len) -> None:
     reader, writer = await asyncio.open_connection(*_address())
     with contextlib.closing(writer):
-        writer.write(f"{node.label} {node.seconds}\n".encode())
+        writer.write(f"{' '.join(map(str, order))}\n".encode())
         async for word in reader:
             on_word(word.decode())
 
@@ -99,7 +99,7 @@ async def _work(node: Node, on_word: Callable[[str], object]) -> None:
 @activity.defn
 async def work(node: Node) -> None:
     """It does not heartbeat, so no cancel reaches it."""
-    await _work(node, lambda _: None)
+    await work_for(node.label, node.seconds)
 
 
 @activity.defn
@@ -111,14 +111,18 @@ async def turn(node: Node) -> None:
         step.emit("result", word)
         step.spend(tokens=10)
 
-    await _work(node, on_word)
+    await work_for(node.label, node.seconds, on_word=on_word)
+
+
+def block_for(mark: str, seconds: float) -> None:
+    with socket.create_connection(_address()) as log:
+        log.sendall(f"{mark} {seconds} {os.getpid()}\n".encode())
+        log.recv(1_000_000, socket.MSG_WAITALL)
 
 
 @activity.defn
 def thread(node: Node) -> None:
-    with socket.create_connection(_address()) as log:
-        log.sendall(f"{node.label} {node.seconds} {os.getpid()}\n".encode())
-        log.recv(1_000_000, socket.MSG_WAITALL)
+    block_for(node.label, node.seconds)
 
 
 @activity.defn

@@ -1,8 +1,9 @@
 """The record of one piece of work, and a server that keeps it for work done in other processes.
 
-A step, an ACP agent or an MCP server connects, and sends `LABEL SECONDS`. A thread adds its
-process id. It is then sent a word ten times a second. It counts as working until its time is up or
-its connection closes, which for a process is when the last of its descendants has gone.
+A step, an ACP agent or an MCP server connects, and sends `LABEL SECONDS`. A thread or an
+`@effect` call adds its process id. It is then sent a word ten times a second. It counts as working
+until its time is up or its connection closes, which for a process is when the last of its
+descendants has gone.
 """
 
 import asyncio
@@ -25,7 +26,7 @@ class Work:
     read_back: bool = False
     """A simulated agent was asked for the task after it had written something."""
     pid: int | None = None
-    """For a thread, its worker."""
+    """For a thread, an `@effect` call or a model's answer, its worker."""
 
     @property
     def goes_on(self) -> bool:

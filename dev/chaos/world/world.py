@@ -16,6 +16,7 @@ from dev.chaos.world import coder, tools
 from dev.chaos.world.bank import UnreliableBank
 from dev.chaos.world.jobs import JobService
 from dev.chaos.world.manners import BEHAVIOURS, SIMULATED
+from dev.chaos.world.model import Model
 from dev.chaos.world.work import Work, WorkLog
 
 _LONGEST_DEFIANCE = 3 * GRACE
@@ -27,6 +28,7 @@ class World:
         self.bank = UnreliableBank(dice, tally)
         self.agents = {name: SimulatedAgent(self._manner, **how) for name, how in SIMULATED.items()}
         self.jobs = JobService(self._work)
+        self.model = Model(self._work)
         self.work_log = WorkLog(self._work)
         self.forgotten: list[str] = []
         """The ids of the tasks that were lost in a restart."""
@@ -37,7 +39,7 @@ class World:
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
-        sides: list[Any] = [self.bank, self.jobs, self.work_log, *self.agents.values()]
+        sides: list[Any] = [self.bank, self.jobs, self.model, self.work_log, *self.agents.values()]
         for side in sides:
             await self._stack.enter_async_context(side)
         self._stack.callback(asyncio.create_task(self._tire()).cancel)
