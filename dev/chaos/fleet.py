@@ -128,9 +128,7 @@ class Fleet:
     async def __aenter__(self) -> Self:
         self._port, gateway_port = _lasting_port(), _lasting_port()
         self._temporal, self._stack = contextlib.AsyncExitStack(), contextlib.AsyncExitStack()
-        settings = {"agents": self.world.settings(), "sweep_every": 10}
-        settings |= {"store": {"folder": "store"}} if self.has_folder else {}
-        (config := self.folder / "countermand.yaml").write_text(json.dumps(settings))
+        config = self._write_config()
         serve = ["countermand", "gateway", delegations.__name__, "--port", str(gateway_port)]
         self.gateway = Process(self.folder / "gateway.log", {}, serve)
         self.gateway_url = f"http://127.0.0.1:{gateway_port}/a2a/agents/planned"
@@ -162,8 +160,18 @@ class Fleet:
         processes = (*self.workers, self.gateway)
         await asyncio.gather(*(process.end(signal.SIGTERM) for process in processes))
         self.is_old, self.upgraded_at = False, time.time()
+        self._write_config()
         self._install()
         await asyncio.gather(*(process.start() for process in processes))
+
+    def _write_config(self) -> Path:
+        agents = self.world.settings()
+        if self.is_old:  # It refuses a key that it does not know.
+            del agents["tools"]["stateless"]
+        settings = {"agents": agents, "sweep_every": 10}
+        settings |= {"store": {"folder": "store"}} if self.has_folder else {}
+        (config := self.folder / "countermand.yaml").write_text(json.dumps(settings))
+        return config
 
     def _install(self) -> None:
         arguments, code = ["dev.chaos.worker", *filter(None, [self.bug])], {}
