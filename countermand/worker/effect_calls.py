@@ -93,7 +93,10 @@ class EffectCalls:
 
     async def after_earlier_attempts(self) -> None:
         """Return once their calls have been undone. Raises if one cannot be."""
-        if (standing := await self._ask(None)).is_busy:
+        standing = Standing(is_busy=True)
+        with contextlib.suppress(RPCError):  # A run that is slow to answer is asked again below.
+            standing = await self._ask(None)
+        if standing.is_busy:
             await self._signal(self._message(None))
             standing = await self._until_settled(None)
             if standing.is_cancelled:

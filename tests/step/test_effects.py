@@ -13,7 +13,9 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel, SecretStr
 from temporalio import activity, workflow
+from temporalio.client import WorkflowHandle
 from temporalio.common import RetryPolicy
+from temporalio.service import RPCError, RPCStatusCode
 
 from countermand import NoEffect, Saga, Undo, UsageError, delegation, effect, step_key
 from tests.support import steps
@@ -334,6 +336,25 @@ async def test_a_call_that_stands_bars_the_retry(fleet, book, left):
     outcome = await (await start(fleet, code)).outcome()
     assert len(book.log) == 1 and f"reads {left}" in outcome.error
     assert outcome.clean == (left == "irreversible")
+
+
+async def test_a_retry_is_not_spent_on_a_run_that_is_slow_to_answer(fleet, book, monkeypatch):
+    query, failures = WorkflowHandle.query, [RPCError("late", RPCStatusCode.CANCELLED, b"")]
+
+    async def late_once(*arguments, **options):
+        if activity.in_activity() and failures:
+            raise failures.pop()
+        return await query(*arguments, **options)
+
+    async def code():
+        await hotel("rome")
+        if activity.info().attempt == 1:
+            raise ValueError("the model is down")
+
+    monkeypatch.setattr(WorkflowHandle, "query", late_once)
+    run = await start(fleet, code)
+    await shown(run, lambda outcome: outcome.questions or outcome.state == "failed")
+    assert (book.log, failures) == (["+rome", "-rome", "+rome"], [])
 
 
 async def test_a_call_that_failed_and_stands_is_not_made_again(fleet, book):
