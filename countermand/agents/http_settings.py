@@ -34,10 +34,16 @@ def _variable(name: str) -> str:
     return name
 
 
+def _header_value(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("a header's value must be one line of ASCII; look for a pasted character")
+    return text
+
+
 Url = Annotated[str, AfterValidator(checked_url)]
 Variable = Annotated[str, AfterValidator(_variable)]
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
-HeaderValue = Annotated[str, Field(pattern=r"^[ -~]*$", coerce_numbers_to_str=True)]
+HeaderValue = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_header_value)]
 
 
 def headers_from(headers: dict[str, str], token_env: str | None) -> dict[str, str]:

@@ -42,7 +42,7 @@ def forecast(ledger: Ledger, top: Entry, answer: str) -> Forecast:
         if why is not None:
             result.leave.append(Left(name=path, why=why))
             continue
-        if entry.undo is not None and entry.undo_state in (None, "running", "held"):
+        if entry.undo and not entry.refused and entry.undo_state in (None, "running", "held"):
             undos.append(entry)
         pending += reversed(ledger.children(entry))
     undos.sort(key=lambda entry: entry.order, reverse=True)

@@ -138,8 +138,9 @@ def _read(document: Document, folder: Path) -> Config:
             if server := server_lists.server(*place, more):
                 agents[name] = server
         document.value["agents"] = agents
-    for key in (*server_lists.KEYS, *server_lists.OF_THE_HOST) if servers else server_lists.KEYS:
-        document.value.pop(key, None)
+    if document.value.keys() & server_lists.KEYS:
+        for key in (*server_lists.KEYS, *server_lists.OF_THE_HOST):
+            document.value.pop(key, None)
     config = document.validate(Config)
     config._document, config._listed = document, servers
     for section in (*config.agents.values(), config.store, config.gateway):

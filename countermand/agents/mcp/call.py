@@ -263,6 +263,8 @@ class ToolCall:
     def _needs_exit(self, end: Task | None) -> bool:
         """Of a session's process. One that is on its way out is seen to the end."""
         assert self._connection is not None
+        if end is not None and end.state == "canceled" and self.task and not self.has_undo:
+            return not (self._is_read_only or self._spares_session())  # It is the surer evidence.
         return not self._connection.is_alive or (end is None and not self._is_read_only)
 
     def _answer(self, is_stopped: bool) -> tuple[Task | None, str]:

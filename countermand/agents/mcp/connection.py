@@ -238,18 +238,18 @@ class Connection:
         form = self._message(params.model_dump(mode="json", by_alias=True))
         named = current().caller
         callers = [named] if named else self.callers[::-1]
-        for caller in sorted(callers, key=lambda each: (each.is_stopping, each.is_asking)):
-            if caller.has_ended:
+        for caller in sorted(callers, key=lambda each: each.is_asking):
+            if caller.is_off.is_set():
                 continue
-            both = asyncio.create_task(caller.ask(form)), asyncio.create_task(caller.ended.wait())
+            both = asyncio.create_task(caller.ask(form)), asyncio.create_task(caller.is_off.wait())
             try:
                 await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
                 if both[0].done():
                     return types.ElicitResult.model_validate(both[0].result())
             finally:
                 await cancel_all(both)
-            if caller.is_stopping:
-                await asyncio.Future()  # Even `cancel` is an answer that the tool may go on with.
+        if any(caller.is_stopping for caller in callers):
+            await asyncio.Future()  # Even `cancel` is an answer that the tool may go on with.
         return types.ElicitResult(action="cancel")
 
     def _is_the_servers(self, error: MCPError, exchange: Exchange) -> bool:

@@ -95,7 +95,7 @@ async def try_cancel(
     now: asyncio.Event,
 ) -> None:
     """Call a tool, and cancel it at its first progress, after `wait`, or once `now` is set."""
-    adapter, scrub = MCPAdapter(settings), settings.scrubber()
+    adapter, scrub = MCPAdapter(settings.model_copy(update={"spares": 0})), settings.scrubber()
     try:
         id = await adapter.start(Request(f"probe-{uuid.uuid4().hex}", [Part(text=message)]))
         limit = time.monotonic() + wait

@@ -70,7 +70,11 @@ class MCPSettings(CredentialSettings):
         if isinstance(given, str) and variables.has_any(given) and " " not in given:
             return given
         if isinstance(given, str) and "://" in given:
-            return checked_url(given)
+            try:
+                return checked_url(given)
+            except ValueError as error:
+                advice = ", or write ${env:NAME} in the secret's place" * bool(http_url(given))
+                raise ValueError(f"{error}{advice}") from None
         if not isinstance(given, list | tuple) or not given or given[0] == "":
             raise ValueError("give a URL, or a command as a list, such as [uvx, mcp-server-git]")
         return given

@@ -16,7 +16,8 @@ class Status:
         self._one_question = asyncio.Lock()
         self._answers: asyncio.Queue[object] = asyncio.Queue()
         self.is_stopping = False
-        self.ended = asyncio.Event()
+        self.is_off = asyncio.Event()
+        """It has ended or is stopping, and so puts no more questions."""
 
     @property
     def is_in_doubt(self) -> bool:
@@ -52,6 +53,7 @@ class Status:
     def stopping(self) -> bool:
         """Withdraws its question, if it had one. The server gets no answer to go on with."""
         self.is_stopping, was_asking = True, self.is_asking
+        self.is_off.set()
         if not self.has_ended:
             self._set(Task(state="working"))
         return was_asking
@@ -59,7 +61,7 @@ class Status:
     def end(self, task: Task) -> None:
         self._doubt = None
         self._set(task)
-        self.ended.set()
+        self.is_off.set()
 
     def doubt(self, why: str) -> None:
         self._doubt = why

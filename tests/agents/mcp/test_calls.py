@@ -3,10 +3,11 @@
 import asyncio
 import json
 import uuid
+from contextlib import suppress
 
 import pytest
 
-from countermand import ConfigError
+from countermand import ConfigError, TooLate
 from countermand.settings.config import load
 from countermand.worker.agent_batch import AgentBatch
 from tests.agents.mcp.servers import (
@@ -20,7 +21,7 @@ from tests.agents.mcp.servers import (
     stay,
     tool,
 )
-from tests.support.fleet import shown, stops
+from tests.support.fleet import eventually, shown, stops
 
 EVERY_WAY = [(transport, era) for transport in ("stdio", "http") for era in (OLD, NEW)]
 
@@ -98,6 +99,27 @@ async def test_questions(fleet, use, transport, era):
     await shown(run, lambda outcome: outcome.questions)
     await run.cancel()
     assert (await run.outcome()).clean and len(served.entries("answered")) == answers
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+@pytest.mark.heavy
+async def test_calls_in_one_session_ask_their_questions_side_by_side(fleet, use, transport):
+    use(transport, OLD)
+    await fleet.serve()
+    calls = [{"name": name, "agent": "server", "message": tool("confirm")} for name in "ab"]
+    run = await fleet.start("fanout", {"calls": calls})
+    await shown(run, lambda outcome: len(outcome.questions) == 2)
+    await run.answer("1", to="a")
+    await shown(run, lambda o: o.questions and any(c.state == "completed" for c in o.children))
+
+    async def answer_the_other():
+        with suppress(TooLate):  # Over stdio a question names no call, and may move to its own.
+            return await run.answer("2")
+
+    await eventually(answer_the_other)
+    result = (await run.outcome()).result
+    seats = [json.loads(result[name]["text"])["seats"] for name in "ab"]
+    assert (sorted(seats) if transport == "stdio" else seats) == [1, 2]
 
 
 @pytest.mark.parametrize(("transport", "era"), EVERY_WAY)

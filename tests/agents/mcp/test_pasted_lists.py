@@ -86,6 +86,8 @@ def test_the_config_adds_its_own_settings_to_a_named_list(tmp_path):
         ({"url": "http://127.0.0.1:1/sse", "type": "sse"}, 'with "type": "http"'),
         ({"command": "x", "args": "-y"}, "mcpServers.a.args"),
         ({"command": "x", "evn": {}}, "mcpServers.a.evn: there is no such key"),
+        ({"url": "http://127.0.0.1:1/mcp?key=x"}, r"a.url: .* write \$\{env:NAME\}"),
+        ({"url": "http://127.0.0.1:1", "headers": {"A": "b\xa0c"}}, "one line of ASCII"),
         ({"args": []}, 'its "command" or its "url"'),
     ],
 )

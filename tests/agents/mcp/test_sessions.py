@@ -78,6 +78,15 @@ async def staggered(saga: Saga) -> None:
     await saga.gather(*(saga.branch(open_after, 0.2 * n) for n in range(5)))
 
 
+@delegation
+async def continuing(saga: Saga, is_first: bool) -> str:
+    if is_first:
+        await saga.delegate("server", tool("open", page="a"))
+        await saga.continue_as_new(False)
+    await asyncio.sleep(0.5)
+    return (await saga.delegate("server", tool("page"))).text
+
+
 @activity.defn
 async def remove_unless(undo: Undo[dict, object]) -> None:
     if Path(undo.input["arguments"]["down"]).exists():
@@ -199,6 +208,24 @@ async def test_an_undo_that_the_follow_up_retries_has_the_session(fleet, shop, t
     await shown(run, lambda outcome: outcome.clean)
     assert carts(served) == {"a": []}
     await ended(await served.reached("open", "a"))
+
+
+@pytest.mark.heavy
+async def test_a_terminated_runs_undos_have_its_session_which_then_ends(fleet, shop):
+    served = await shop()
+    run = await fleet.start(browse, "a")
+    process = await served.reached("start", "a")
+    await shown(run, lambda outcome: outcome.children[-1].task_id)
+    await (await fleet.handle(run)).terminate()
+    await eventually((await fleet.client()).sweep)
+    await shown(run, lambda outcome: outcome.clean)
+    assert carts(served) == {"a": []}
+    await ended(process)
+
+
+async def test_a_session_goes_on_into_a_new_history(fleet, shop):
+    await shop()
+    assert (await (await fleet.start(continuing, True)).outcome()).result == "a"
 
 
 @pytest.mark.heavy
