@@ -45,6 +45,9 @@ def users(ledger: Ledger, session: Session) -> list[Entry]:
             return is_let_be or (call.undo is not None and not call.overdue)
         if call.reason is None:
             return goes_on or (may_undo and _lacks_undo(call))
+        if call.undo_state == "held":  # An orphan's are, until its follow-up comes to them.
+            stays_so = call.wait_for_clean or call.behind_commit or root.committed is not None
+            return _lacks_undo(call) and not (stays_so or root.superseded_by)
         return _lacks_undo(call) and (call.undo_state in (None, "running") or call.undo_retry)
 
     return [each for each in _calls(ledger, session.id) if is_user(each)]
