@@ -23,17 +23,8 @@ FORMAT = 1
 _ORDER_MATTERS = frozenset(
     {
         *("phase", "error", "task_id", "context_id", "told", "obstacle", "watched", "last_word"),
-        *(
-            "holder",
-            "in_doubt",
-            "killed",
-            "refused",
-            "unclean",
-            "question",
-            "question_id",
-            "choices",
-        ),
-        *("owner", "reason", "stop_by", "unplaced", "lease", "moves_on"),
+        *("holder", "in_doubt", "killed", "unclean", "question", "question_id", "choices"),
+        *("owner", "reason", "stop_by", "unplaced", "lease", "moves_on", "refused"),
     }
 )
 

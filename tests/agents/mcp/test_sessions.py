@@ -12,6 +12,8 @@ from countermand import ChildFailed, Saga, Undo, delegation, send_undo
 from tests.agents.mcp.servers import call, is_alive, tool
 from tests.support.fleet import eventually, shown
 
+pytestmark = pytest.mark.heavy
+
 HERE = sys.modules[__name__]
 
 
@@ -167,7 +169,6 @@ async def test_a_stateless_server_is_shared(fleet, shop):
     assert len({pid for _, pid in served.entries("open")}) == 1
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 async def test_calls_and_undos_find_the_session_in_a_fleet(fleet, shop, transport):
     served = await shop(transport)
@@ -178,7 +179,6 @@ async def test_calls_and_undos_find_the_session_in_a_fleet(fleet, shop, transpor
     assert carts(served) == {page: [] for page in "abcd"}
 
 
-@pytest.mark.heavy
 async def test_first_calls_that_overlap_open_one_session(fleet, shop):
     served = await shop()
     entry = fleet.config["agents"]["server"]
@@ -198,7 +198,6 @@ async def test_a_childs_session_lasts_while_its_parent_may_undo_its_calls(fleet,
         await ended(process)
 
 
-@pytest.mark.heavy
 async def test_an_undo_that_the_follow_up_retries_has_the_session(fleet, shop, tmp_path):
     served = await shop()
     (down := tmp_path / "down").touch()
@@ -210,7 +209,6 @@ async def test_an_undo_that_the_follow_up_retries_has_the_session(fleet, shop, t
     await ended(await served.reached("open", "a"))
 
 
-@pytest.mark.heavy
 async def test_a_terminated_runs_undos_have_its_session_which_then_ends(fleet, shop):
     served = await shop()
     run = await fleet.start(browse, "a")
@@ -228,7 +226,6 @@ async def test_a_session_goes_on_into_a_new_history(fleet, shop):
     assert (await (await fleet.start(continuing, True)).outcome()).result == "a"
 
 
-@pytest.mark.heavy
 async def test_a_session_is_kept_for_a_failed_undo_only_so_long(fleet, shop):
     served = await shop(keep_session=0.5)
     served.flag("down").touch()
@@ -236,9 +233,7 @@ async def test_a_session_is_kept_for_a_failed_undo_only_so_long(fleet, shop):
     await ended(await served.reached("open", "a"))
 
 
-@pytest.mark.parametrize(
-    "loss", ["exit", "expiry", pytest.param("worker", marks=pytest.mark.heavy)]
-)
+@pytest.mark.parametrize("loss", ["exit", "expiry", "worker"])
 async def test_an_undo_is_not_sent_without_its_session_and_the_outcome_says_so(fleet, shop, loss):
     served = await shop("http" if loss == "expiry" else "stdio")
     async with fleet.serving(HERE):
