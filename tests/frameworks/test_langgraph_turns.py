@@ -1,5 +1,8 @@
 """A model's turn in a graph has time, a few tries, and nothing that a cancel could not stop."""
 
+import asyncio
+import contextlib
+
 import pytest
 from langchain.agents import create_agent
 from pydantic import BaseModel
@@ -66,3 +69,22 @@ async def test_a_large_image_does_not_break_a_budget(fleet, model):
 async def test_what_would_go_on_at_the_provider_is_not_sent(fleet, model, settings, tools, words):
     outcome = await finish(fleet, create_agent(chat(use_responses_api=True, **settings), tools))
     assert words in outcome.error and outcome.clean and not model.entries("send")
+
+
+@heavy
+async def test_a_stream_is_closed_even_if_its_client_swallows_the_cancel(fleet, model):
+    async def think(state):
+        stream = aiter(chat().astream("go"))
+        while True:
+            turn = asyncio.ensure_future(anext(stream))
+            with contextlib.suppress(asyncio.CancelledError):  # As `wait_for` may in Python 3.11.
+                await asyncio.shield(turn)
+            await asyncio.wait([turn])
+            turn.result()
+
+    model.turns = [Turn("word " * 5000, pace=0.02)]
+    run = await start(fleet, chain(think), {"think": "read_only"})
+    await model.wait_for("chunk", 3)
+    await run.cancel()
+    await model.wait_for("disconnected", timeout=15)
+    assert (await run.outcome()).clean

@@ -1,6 +1,7 @@
 """One attempt at a node's step, on a worker."""
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -115,8 +116,10 @@ class Attempt(meter.Meter):
             while not task.done() and not (self.turns and self.step.cancelling):
                 await asyncio.wait([task], timeout=0.1)
         finally:
-            task.cancel()
-            await asyncio.wait([task])
+            self.is_stopped = task.cancel()
+            while not task.done():  # A second cancel must not end the step before its node.
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([task])
         if task.cancelled() or isinstance(task.exception(), NodeCancelledError):
             raise ApplicationError("it was stopped", non_retryable=self.step.cancelling)
         return task.result()

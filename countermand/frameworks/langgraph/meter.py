@@ -35,7 +35,7 @@ class Meter(BaseCallbackHandler):
         self.turns: dict[UUID, ModelTurn] = {}
         """Those that have not ended."""
         self.is_retried, self._may_host_tools = is_retried, may_host_tools
-        self.was_cut = False
+        self.was_cut = self.is_stopped = False
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **about: Any) -> None:
         self.checkpoint()
@@ -60,8 +60,8 @@ class Meter(BaseCallbackHandler):
             turn.write(chunk.text)
             for call in getattr(chunk.message, "tool_call_chunks", ()):
                 turn.write(call.get("args") or "", None)
-            if asyncio._get_running_loop() is None:
-                self.checkpoint()  # No cancel reaches a sync node's thread otherwise.
+            # No cancel reaches a sync node's thread, and in Python 3.11 `wait_for` may swallow one.
+            self.checkpoint()
 
     def on_llm_end(self, response: LLMResult, **about: Any) -> None:
         message: Any = getattr(response.generations[0][0], "message", None)
@@ -85,7 +85,7 @@ class Meter(BaseCallbackHandler):
             self.was_cut |= type(error).__name__ == "LengthFinishReasonError"
 
     def checkpoint(self) -> None:
-        if self.step.cancelling:
+        if self.is_stopped or self.step.cancelling:
             raise asyncio.CancelledError
 
     # A model streams if any of its handlers has these two.
