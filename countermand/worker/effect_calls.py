@@ -20,7 +20,7 @@ from typing import Any
 
 from temporalio import activity
 from temporalio.api.enums.v1 import PendingActivityState
-from temporalio.client import Client, WorkflowExecutionDescription
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQueryFailedError
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.service import RPCError
 
@@ -42,6 +42,8 @@ from countermand.worker import blocking
 from countermand.worker.overruns import Overrun, send_late
 
 _QUERY_WAIT = timedelta(seconds=5)
+_NO_ANSWER = (RPCError, WorkflowQueryFailedError)
+"""A query fails on a worker that cannot replay the run, as during a bad deploy."""
 _GLANCE, _LONGEST_PAUSE = 0.01, 2.0
 _UNWANTED = "its caller stopped waiting"
 
@@ -94,7 +96,7 @@ class EffectCalls:
     async def after_earlier_attempts(self) -> None:
         """Return once their calls have been undone. Raises if one cannot be."""
         standing = Standing(is_busy=True)
-        with contextlib.suppress(RPCError):  # A run that is slow to answer is asked again below.
+        with contextlib.suppress(*_NO_ANSWER):  # It is then asked again below.
             standing = await self._ask(None)
         if standing.is_busy:
             await self._signal(self._message(None))
@@ -341,7 +343,7 @@ class EffectCalls:
             if call is not None and call.is_unwanted:
                 await send_late(self._client, self._run.id, names.EFFECT, self._withdrawal(key))
                 raise self._refusal(call)
-            with contextlib.suppress(RPCError):
+            with contextlib.suppress(*_NO_ANSWER):
                 if not (standing := await self._ask(key)).is_busy or standing.is_cancelled:
                     return standing
             await asyncio.sleep(min(_GLANCE + (time.monotonic() - began) / 8, _LONGEST_PAUSE))

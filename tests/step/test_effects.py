@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel, SecretStr
 from temporalio import activity, workflow
-from temporalio.client import WorkflowHandle
+from temporalio.client import WorkflowHandle, WorkflowQueryFailedError
 from temporalio.common import RetryPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -338,23 +338,42 @@ async def test_a_call_that_stands_bars_the_retry(fleet, book, left):
     assert outcome.clean == (left == "irreversible")
 
 
-async def test_a_retry_is_not_spent_on_a_run_that_is_slow_to_answer(fleet, book, monkeypatch):
-    query, failures = WorkflowHandle.query, [RPCError("late", RPCStatusCode.CANCELLED, b"")]
+@pytest.fixture(params=["is slow", "does not replay"])
+def unanswered(request, monkeypatch):
+    """The first query that a step sends its run fails. The list is empty once it has."""
+    query, slow = WorkflowHandle.query, RPCError("late", RPCStatusCode.CANCELLED, b"")
+    failures = [slow if request.param == "is slow" else WorkflowQueryFailedError("nondeterminism")]
 
-    async def late_once(*arguments, **options):
+    async def fail_once(*arguments, **options):
         if activity.in_activity() and failures:
             raise failures.pop()
         return await query(*arguments, **options)
 
+    monkeypatch.setattr(WorkflowHandle, "query", fail_once)
+    return failures
+
+
+async def test_a_retry_is_not_spent_on_a_run_that_does_not_answer(fleet, book, unanswered):
     async def code():
-        await hotel("rome")
+        await hotel("Rome")
         if activity.info().attempt == 1:
             raise ValueError("the model is down")
 
-    monkeypatch.setattr(WorkflowHandle, "query", late_once)
-    run = await start(fleet, code)
-    await shown(run, lambda outcome: outcome.questions or outcome.state == "failed")
-    assert (book.log, failures) == (["+rome", "-rome", "+rome"], [])
+    await shown(await start(fleet, code), lambda now: now.questions or now.state == "failed")
+    assert (book.log, unanswered) == (["+Rome", "-Rome", "+Rome"], [])
+
+
+async def test_a_failed_call_waits_for_its_undo_though_its_run_does_not_answer(
+    fleet, book, unanswered
+):
+    async def code():
+        try:
+            await hotel("bad")
+        except Exception as error:
+            book.log.append(type(error))
+
+    await asking(await start(fleet, code))
+    assert (book.log, unanswered) == (["+bad", "-bad", ValueError], [])
 
 
 async def test_a_call_that_failed_and_stands_is_not_made_again(fleet, book):
