@@ -283,7 +283,7 @@ class AgentDispatch:
         )
         self._loop.await_at_close(activity, entries)
         self._unheard.update({job.call.key: activity for job in jobs if job.action == "start"})
-        return payloads.cost(argument)
+        return _cost(argument, jobs)
 
     def _handed_over(self, batch: list[tuple[Entry, Job]], future: asyncio.Future[Any]) -> None:
         """An answer for a holder names its question, so it is safe to give again."""
@@ -362,7 +362,7 @@ class AgentDispatch:
             **self._placement(entries[0], holder, names.control_queue(self._loop.task_queue)),
         )
         self._loop.await_at_close(activity, entries)
-        return payloads.cost(argument)
+        return _cost(argument, jobs)
 
     def _stopped(
         self, entries: list[Entry], holder: str | None, future: asyncio.Future[Any]
@@ -406,3 +406,9 @@ class AgentDispatch:
 
 def _found_no_worker(cause: BaseException | None) -> bool:
     return isinstance(cause, TimeoutError) and cause.type == TimeoutType.SCHEDULE_TO_START
+
+
+def _cost(argument: RawValue, jobs: list[Job]) -> int:
+    new = {"has_undo", "session", "session_use", "keeps_session"}
+    added = (job.call.model_dump(mode="json", include=new, exclude_defaults=True) for job in jobs)
+    return payloads.cost(argument, less=added)

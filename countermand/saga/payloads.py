@@ -6,7 +6,7 @@ even a cancel gets through. So all that crosses is raw, and is converted here.
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from temporalio import workflow
@@ -66,7 +66,12 @@ def tolerant(handler: Handler) -> Handler:
     return handler
 
 
-def cost(*values: RawValue) -> int:
-    """About how many bytes a command with these arguments takes. Large ones go to the store."""
-    sizes = (value.payload.ByteSize() for value in values)
+def cost(*values: RawValue, less: Iterable[Mapping[str, Any]] = ()) -> int:
+    """About how many bytes a command with these arguments takes. Large ones go to the store.
+
+    This decides which commands share a workflow task, so a replay must get the same answer. A field
+    that a release adds to an argument must therefore not count: give it in `less`.
+    """
+    added = sum(len(pack(fields).payload.data) - 1 for fields in less if fields)
+    sizes = (value.payload.ByteSize() - added for value in values)
     return 500 + sum(size if size < limits.INLINE_BYTES else 500 for size in sizes)

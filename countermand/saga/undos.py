@@ -25,7 +25,8 @@ def start(loop: Scheduler, entry: Entry) -> int:
         why = f"{entry.undo} cannot run: the store has lost its input"
         loop.ledger.change(entry, undo_state="failed", undo_error=why)
         return 0
-    argument = payloads.pack(undo_argument(loop.ledger, entry))
+    undo = undo_argument(loop.ledger, entry)
+    argument = payloads.pack(undo)
     header = StepHeader(key=entry.key, task_queue=loop.task_queue, has_undo=True, is_undo=True)
     with step_header.preparing(partial(step_header.attach, header)):
         loop.activity(
@@ -40,7 +41,8 @@ def start(loop: Scheduler, entry: Entry) -> int:
             ),
             **loop.placement(entry, loop.task_queue),
         )
-    return payloads.cost(argument)
+    place = {name: undo[name] for name in ("host", "cwd", "sessions") if name in undo}
+    return payloads.cost(argument, less=[place])
 
 
 def _ended(loop: Scheduler, entry: Entry, undo: asyncio.Future[Any]) -> None:
