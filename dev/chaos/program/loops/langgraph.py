@@ -2,14 +2,15 @@
 
 from langchain.agents import create_agent
 
-from countermand import Saga
+from countermand import Effect, Saga
 from countermand.frameworks.langgraph import SagaPlugin
 from dev.chaos.program.delegations import AGENTS, Kept
 from dev.chaos.program.effects import TOOLS, kept_in
+from dev.chaos.program.loops import TURN
 from dev.chaos.program.node import Node
 
 agent = create_agent("openai:gpt-4o", TOOLS)
-PLUGIN = SagaPlugin({"planner": agent})
+PLUGIN = SagaPlugin({"planner": agent}, effects={"model": Effect(read_only=True, timeout=TURN)})
 
 
 async def _loop(saga: Saga, node: Node) -> Kept:
