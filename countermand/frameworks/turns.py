@@ -65,6 +65,8 @@ class ModelTurn:
 
     def __init__(self, model: str | None, prompt: object) -> None:
         self.step = current_step()
+        self.close = self.step.cancel_at_end()
+        """A tool may leave a sub-agent behind in a task of its own."""
         self._model = model or ""
         self._written, self._open_word = _Size(), ""
         read = _Size()
@@ -109,6 +111,7 @@ class ModelTurn:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        self.close()
         self.fail(error)
 
 

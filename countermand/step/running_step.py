@@ -1,5 +1,7 @@
 """What a step's code tells its run as it goes: output, progress and spend."""
 
+import asyncio
+import contextlib
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -39,6 +41,7 @@ class RunningStep:
         self._lengths: dict[str, int] = {}
         self._known, self._guessed, self._least = Spend(), Spend(), Spend()
         self._total = AttemptSpend()
+        self._tasks: dict[object, asyncio.Task[Any]] = {}
 
     @property
     def cancelling(self) -> bool:
@@ -99,6 +102,27 @@ class RunningStep:
     ) -> AbstractAsyncContextManager[None]:
         """For a framework: `watcher` has a say in each `@effect` call within the block."""
         return watched_effects.watching(watcher)
+
+    def cancel_at_end(self) -> Callable[[], object]:
+        """For a framework: the current task must not outlast the attempt, until this is called."""
+        token = object()
+        with contextlib.suppress(RuntimeError):  # A thread has only `cancelling` to go by.
+            if (task := asyncio.current_task()) is not None:
+                self._tasks[token] = task
+        return lambda: self._tasks.pop(token, None)
+
+    async def _cancel_tasks(self) -> None:
+        """For the worker. They may be on any loop, and may swallow a cancel."""
+        own = asyncio.current_task()
+        while tasks := [
+            task
+            for task in list(self._tasks.values())
+            if task is not own and not task.done() and task.get_loop().is_running()
+        ]:
+            for task in tasks:
+                task.get_loop().call_soon_threadsafe(task.cancel)
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(0.1)
 
     def _end(self, succeeded: bool) -> None:
         """For the worker. Whatever a stray thread says later is dropped."""

@@ -39,7 +39,7 @@ class StepReports:
             root.principal if root else None,
             root.labels if root else None,
             send=lambda report: self._loop.call_soon_threadsafe(self._put, report),
-            is_cancelled=lambda: self._cancelled or heard_cancel(),
+            is_cancelled=lambda: self._cancelled or self._ended or heard_cancel(),
         )
 
     @contextlib.asynccontextmanager
@@ -55,6 +55,7 @@ class StepReports:
             if self._asking is not None:
                 self._asking.cancel()
             if self._used:
+                await self._step._cancel_tasks()
                 self._step._end(succeeded)
                 sending = asyncio.create_task(self._buffer.flush())
                 while not sending.done():

@@ -1,5 +1,8 @@
 """However a graph comes to call a tool, the call is in the ledger, and is not blindly repeated."""
 
+import asyncio
+import io
+
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
@@ -13,11 +16,14 @@ from langchain.agents.middleware import (
     wrap_tool_call,
 )
 from langchain_core.messages import ToolMessage
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
-from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt import ToolNode, create_react_agent
 
 from countermand import Effect, effect
 from countermand.frameworks.langgraph import delegate_tool
+from countermand.frameworks.langgraph.nodes import Graph
+from countermand.frameworks.tools import Effects
 from countermand.testing import Turn
 from tests.frameworks.graphs import (
     cancel_at,
@@ -227,3 +233,80 @@ async def test_what_could_act_unrecorded_is_refused_before_the_first_turn(fleet,
 async def test_a_shell_that_lives_in_the_state_is_refused(fleet, model, tmp_path):
     outcome = await finish(fleet, create_agent(chat(), middleware=[ShellToolMiddleware(tmp_path)]))
     assert "run_command" in outcome.error and not outcome.steps
+
+
+@heavy
+async def test_a_sub_agent_that_its_tool_leaves_behind_is_stopped(fleet, model):
+    inner = create_agent(chat("inner"))
+
+    @effect(read_only=True)
+    async def helper() -> str:
+        """Ask the helper, and do not wait."""
+        left_behind.append(asyncio.create_task(inner.ainvoke({"messages": ["go"]})))
+        await model.wait_for("chunk", 2)
+        return "asked"
+
+    left_behind = []
+    model.turns, model.turns_of["inner"] = calling(("helper", {})), [Turn("Let me see", hold=True)]
+    outcome = await finish(fleet, create_agent(chat(), [helper]))
+    assert (outcome.result, outcome.clean) == ("Done.", True)
+    await model.wait_for("disconnected", timeout=20)
+
+
+@heavy
+@pytest.mark.parametrize("effects", [{}, {"charge": "read_only"}])
+async def test_a_node_inside_a_read_only_tool_must_be_declared_too(fleet, model, book, effects):
+    async def charge(state):
+        await steps.current.write("charge")
+
+    def count(state):
+        return {"answer": len(state["messages"])}
+
+    billing = chain(count, charge).compile()
+
+    @effect(read_only=True)
+    async def bill() -> str:
+        """Send the bill."""
+        await billing.ainvoke({"messages": []})
+        return "billed"
+
+    model.turns = calling(("bill", {}))
+    outcome = await cancel_at(await start(fleet, create_agent(chat(), [bill]), effects, wait=True))
+    standing = {name: state for name, state in left(outcome).items() if state != "none"}
+    assert book.log == ["charge"] and standing == ({} if effects else {"charge": "unknown"})
+
+
+@heavy
+@pytest.mark.filterwarnings("ignore:create_react_agent")
+@pytest.mark.parametrize("place", ["prompt", "on_failure", "handle_tool_errors"])
+async def test_a_callback_that_could_act_must_be_declared(fleet, model, book, place):
+    def ticket(given: Exception):
+        book.log.append("ticket")
+        notes.write("ticket")
+        return given["messages"] if place == "prompt" else "It failed."
+
+    notes, retry = io.StringIO(), ToolRetryMiddleware(max_retries=0, on_failure=ticket)
+    graph = {
+        "prompt": lambda: create_react_agent(chat(), [], prompt=ticket),
+        "on_failure": lambda: create_agent(chat(), [hotel], middleware=[retry]),
+        "handle_tool_errors": lambda: loop(ToolNode([hotel], handle_tool_errors=ticket)),
+    }[place]()
+    model.turns = calling() if place == "prompt" else calling(("hotel", {"city": "flaky"}))
+    outcome = await cancel_at(await start(fleet, graph, wait=True))
+    assert "ticket" in book.log and not outcome.clean
+
+
+@heavy
+async def test_a_tool_node_may_have_fallbacks_but_no_retry_of_its_own(fleet, model, book):
+    def around(node):
+        async def think(state):
+            return {"messages": [await chat().ainvoke(state["messages"])]}
+
+        return chain(think, ("tools", node))
+
+    model.turns = calling(("hotel", {"city": "Oslo"}))
+    fallback = ToolNode([hotel]).with_fallbacks([RunnableLambda(dict)], exception_key="error")
+    run = await start(fleet, around(fallback), {"*": "read_only"}, wait=True)
+    assert (await cancel_at(run)).clean and book.log == ["+Oslo", "-Oslo"]
+    nodes = Graph(around(ToolNode([hotel]).with_retry()), Effects(None)).nodes
+    assert "with_retry" in nodes["tools",].refusal()

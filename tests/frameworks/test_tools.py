@@ -210,6 +210,14 @@ async def test_a_sub_agents_tool_that_declares_nothing_leaves_the_run_unclean(sh
 
 
 @OPENAI
+async def test_a_sub_agent_that_its_tool_leaves_behind_is_stopped(shop, model):
+    model.turns_of["gpt-4o-mini"] = [HELD]
+    outcome = await shop.outcome("plain", call("leave_clerk"), DONE)
+    assert (outcome.result, outcome.clean) == ("Done.", True)
+    await model.wait_for("disconnected", timeout=20)
+
+
+@OPENAI
 async def test_an_agent_as_a_tool_has_steps_of_its_own(shop, model, bank):
     model.turns_of["gpt-4o-mini"] = [call("pay", amount=5), HELD]
     run = await shop.start("plain", call("clerk", input="go"))

@@ -64,6 +64,8 @@ class Attempt(meter.Meter):
         """That of the `@effect` function of which the step is a call."""
         self._paused: list[BaseException] = []
         self._judged: set[object] = set()
+        self._unseen: set[str] = set()
+        """The nodes and edges that may act, in the graphs that a read-only node has called."""
         self._has_begun, self._had_no_effect = self._tool is None, False
         is_stated = (call.tool or node.name) in node.effects or Effect.of(
             self._function
@@ -182,9 +184,24 @@ class Attempt(meter.Meter):
 
     # What the node's code calls.
 
+    def on_graph_start(self, graph: Any) -> None:
+        if self.effect.read_only and graph is not self._node.runnable:
+            own = (each.effects for each in self._sources.values() if each.given is graph)
+            graphs = [Graph(graph, effects) for effects in (self._node.effects, *own)]
+            for path, node in graphs[0].nodes.items():
+                if all(each.nodes[path].may_act_unseen() for each in graphs):
+                    self._unseen.add(node.name)
+
     def on_chain_start(self, serialized: Any, inputs: Any, **about: Any) -> None:
         name = about.get("name") or ""
         metadata = about.get("metadata") or {}
+        if name in self._unseen:
+
+            def begin() -> None:
+                """Its entry reads `unknown` after a wind-down, and bars another attempt."""
+
+            begin.__name__ = begin.__qualname__ = name
+            self.step.recorded(begin, Effect())()
         if (
             "|" in metadata.get("langgraph_checkpoint_ns", "")
             and metadata.get("langgraph_node") == name
@@ -347,3 +364,8 @@ def record_tools() -> None:
         return await call(arun, self, tool_input, *args, **kwargs)
 
     BaseTool.run, BaseTool.arun = sync, later  # type: ignore[method-assign]
+
+
+def note_graph(graph: Any) -> None:
+    if (attempt := _current.get()) is not None:
+        attempt.on_graph_start(graph)

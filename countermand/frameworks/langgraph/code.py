@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterable
 from types import CodeType, ModuleType
 from typing import Any
@@ -40,6 +41,8 @@ def is_middleware(value: object) -> bool:
 
 def function_of(value: Any) -> Any:
     """The function that a node, an edge or a tool was made of."""
+    if isinstance(value, RunnableWithFallbacks):  # It would evaluate its parts' annotations.
+        return None
     if isinstance(value, BaseTool) and not hasattr(value, "coroutine"):
         return value._run if type(value)._arun is BaseTool._arun else value._arun
     later = getattr(value, "coroutine", None) or getattr(value, "afunc", None)
@@ -57,6 +60,27 @@ def reachable(root: object, stop_at: Callable[[object], bool] = lambda _: False)
                     seen.add(id(part))
                     found.append(part)
     return found
+
+
+def callbacks(*roots: object) -> dict[str, Any]:
+    """By name, the user's functions that a library's code was given. A middleware's are not."""
+
+    def is_end(value: object) -> bool:
+        is_hook = is_middleware(value.__self__ if inspect.ismethod(value) else value)
+        return is_hook or isinstance(value, type | BaseChatModel | BaseTool | ToolNode | Pregel)
+
+    def is_users(value: Any) -> bool:
+        if not callable(value) or is_end(value):
+            return False
+        function = value.__func__ if inspect.ismethod(value) else value
+        is_function = inspect.isfunction(function)
+        home = function.__globals__.get("__name__") if is_function else type(function).__module__
+        package = str(home).partition(".")[0]
+        is_theirs = package in sys.stdlib_module_names or package.startswith("langchain_")
+        return not (is_theirs or is_librarys(package))
+
+    found = filter(is_users, reachable(roots, lambda value: is_end(value) or is_users(value)))
+    return {getattr(each, "__name__", type(each).__name__): each for each in found}
 
 
 def _parts(value: Any) -> Iterable[Any]:

@@ -65,7 +65,7 @@ class Meter(BaseCallbackHandler):
 
     def on_llm_end(self, response: LLMResult, **about: Any) -> None:
         message: Any = getattr(response.generations[0][0], "message", None)
-        if (turn := self.turns.pop(about["run_id"], None)) is None or message is None:
+        if (turn := self._ended(about["run_id"])) is None or message is None:
             return
         if used := message.usage_metadata:
             cached = used.get("input_token_details", {}).get("cache_read") or 0
@@ -80,9 +80,14 @@ class Meter(BaseCallbackHandler):
             raise ApplicationError(why, non_retryable=True)
 
     def on_llm_error(self, error: BaseException, **about: Any) -> None:
-        if turn := self.turns.pop(about["run_id"], None):
+        if turn := self._ended(about["run_id"]):
             turn.fail(error)
             self.was_cut |= type(error).__name__ == "LengthFinishReasonError"
+
+    def _ended(self, id: UUID) -> ModelTurn | None:
+        if turn := self.turns.pop(id, None):
+            turn.close()
+        return turn
 
     def checkpoint(self) -> None:
         if self.is_stopped or self.step.cancelling:

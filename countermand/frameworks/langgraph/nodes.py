@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from langchain_core.runnables.retry import RunnableRetry
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.graph import StateGraph
 from langgraph.graph.state import CompiledStateGraph
@@ -71,15 +72,19 @@ class Node:
     def hooks(self) -> dict[str, Any]:
         """By name, the user's functions that run around its turn or its tools, and could act."""
         if self.tools is None and not self.is_turn:
-            return {}
+            is_theirs = inspect.ismethod(self.function) and _is_langchains(self.function)
+            return code.callbacks(vars(self.function.__self__)) if is_theirs else {}
         kind = "wrap_model_call" if self.is_turn else "wrap_tool_call"
         root = self.function if self.is_turn else code.wrapper_of(self.runnable)
         ends = (BaseTool, ToolNode, Pregel)
         parts = code.reachable(root, lambda v: isinstance(v, ends) or code.is_middleware(v))
-        if middleware := list(filter(code.is_middleware, parts)):
-            hooks = {f"{each.name}.{kind}": _users_hook(each, f"a{kind}") for each in middleware}
-            return {name: hook for name, hook in hooks.items() if hook}
-        return {} if root is None or self.is_turn else {getattr(root, "__name__", kind): root}
+        middleware = list(filter(code.is_middleware, parts))
+        hooks = {f"{each.name}.{kind}": _users_hook(each, f"a{kind}") for each in middleware}
+        if root is not None and not (middleware or self.is_turn):
+            hooks[getattr(root, "__name__", kind)] = root
+        given = [vars(each) for each in middleware if code.is_librarys(type(each).__module__)]
+        own = root if self.is_turn else self.runnable._handle_tool_errors
+        return {name: hook for name, hook in hooks.items() if hook} | code.callbacks(own, given)
 
     @functools.cached_property
     def undeclared_hooks(self) -> list[str]:
@@ -103,7 +108,7 @@ class Node:
         """For a `ToolNode`, that of the step in which its middleware runs."""
         if self.tools is not None:
             return Effect(read_only=not self.undeclared_hooks)
-        is_safe = _is_langchains(self.function) or (self.is_turn and not self.undeclared_hooks)
+        is_safe = (_is_langchains(self.function) or self.is_turn) and not self.undeclared_hooks
         effect = _effect(self.effects, self.name, self.function, is_safe)
         is_awaited = effect.is_declared or self.name in self.effects
         return (
@@ -124,12 +129,25 @@ class Node:
             return []
         return self.undeclared_hooks or [self.name]
 
+    def may_act_unseen(self) -> bool:
+        """Whether it could act, and declares nothing. Its tools have records of their own."""
+        if self.tools is not None or self.is_turn:
+            return bool(self.undeclared_hooks)
+        return bool(self.undeclared()) and not (self.function and inert.cannot_act(self.function))
+
     def refusal(self) -> str | None:
         """Why a graph that has it cannot be run."""
         if _home(self.function) == _SHELL:
             return (
                 "ShellToolMiddleware keeps a process in the state, which cannot go from step to "
                 "step; give the agent a tool that calls countermand.run_command"
+            )
+        if isinstance(self.runnable, RunnableRetry) and isinstance(
+            self.runnable.bound, ToolNode | Pregel
+        ):
+            return (
+                f"{self.name} would repeat the calls that had succeeded, with no undo between; "
+                "take its with_retry() out, for each call has tries of its own"
             )
         if self.tools is None:
             may_repeat = self.effect.read_only or self.effect.undo
@@ -232,7 +250,9 @@ class Graph:
         return [each for each in code.reachable(self.compiled) if isinstance(each, BaseTool)]
 
     def names(self) -> set[str]:
-        own = {name for node in self.nodes.values() for name in (node.name, *node.hooks)}
+        called = (each for each in code.reachable(self.compiled) if isinstance(each, Pregel))
+        graphs = (self, *(Graph(each, self.effects) for each in called))
+        own = {name for g in graphs for n in g.nodes.values() for name in (n.name, *n.hooks)}
         return own | {tool.name for tool in self.tools}
 
     def undeclared(self) -> list[str]:

@@ -24,6 +24,7 @@ from temporalio import workflow
 
 from countermand import UsageError, current_saga
 from countermand.frameworks.langgraph import nodes, pauses, questions, wire
+from countermand.frameworks.langgraph.attempts import note_graph
 from countermand.frameworks.langgraph.nodes import Graph, Node, Path, Sources
 from countermand.frameworks.langgraph.steps import Steps
 from countermand.frameworks.tools import saga_if_any
@@ -237,6 +238,8 @@ def redirect_graphs() -> None:
 
         @functools.wraps(original)
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if name.endswith("stream"):
+                note_graph(self)
             return (instead if is_users(self) else original)(self, *args, **kwargs)
 
         setattr(Pregel, name, method)

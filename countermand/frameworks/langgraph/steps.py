@@ -75,7 +75,7 @@ class Steps:
         tools: ToolNode = node.runnable
         calls, input_type = tools._parse_input(input)
         state = tools._extract_state(input, config)
-        has_middleware = code.wrapper_of(tools) is not None and not self.is_old
+        has_middleware = bool(code.wrapper_of(tools) or node.undeclared_hooks) and not self.is_old
 
         async def one(call: Any) -> Any:
             name, tool = call["name"], tools.tools_by_name.get(call["name"])

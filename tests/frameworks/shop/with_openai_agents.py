@@ -62,6 +62,13 @@ async def ask_bare_clerk() -> str:
     return result.final_output
 
 
+async def leave_clerk() -> str:
+    async for event in Runner.run_streamed(bare_clerk, "go").stream_events():
+        if event.type == "raw_response_event" and event.data.type.endswith("text.delta"):
+            break
+    return "it has begun"
+
+
 @activity.defn
 async def post(text: str) -> str:
     return await mail(text)
@@ -100,7 +107,7 @@ AGENTS = {
         "plain",
         [
             *tools.PLAIN,
-            *(ask_clerk, ask_bare_clerk, GATED),
+            *(ask_clerk, ask_bare_clerk, leave_clerk, GATED),
             function_tool(pay, name_override="pay_large", needs_approval=is_large),
             function_tool(tools.pay_slowly, timeout=0.3),
             activity_as_tool(post, start_to_close_timeout=timedelta(minutes=1)),
@@ -130,7 +137,7 @@ PLUGIN = SagaPlugin(
     effects={
         "hold": Effect(undo=void),
         "shell": Effect(in_workflow=True),
-        **dict.fromkeys(["search", "ask_clerk", "ask_bare_clerk"], "read_only"),
+        **dict.fromkeys(["search", "ask_clerk", "ask_bare_clerk", "leave_clerk"], "read_only"),
     },
     context_type=Customer,
     mcp_server_providers=[StatelessMCPServerProvider("hotel", hotel)],
