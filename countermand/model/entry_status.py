@@ -27,7 +27,7 @@ def effect(entry: Entry) -> str:
     if entry.is_overrunning:
         return "unknown"
     if entry.undo is not None and entry.refused:
-        return "attempted"
+        return "attempted" if entry.unclean is None else "unknown"
     if entry.undo is not None and entry.reason is not None:
         if entry.undo_retry:
             return "undo-failed"
@@ -104,7 +104,7 @@ def detail(entry: Entry) -> str | None:
             "irreversible, with @effect or in `effects`"
         )
     if entry.undo is not None and entry.refused:
-        notes.append("it was refused, so its undo was not run")
+        notes.append("its undo was not run, as that could reverse other work")
     if entry.unused:
         notes.append("not started: it was never awaited")
     if entry.result_lost:

@@ -30,7 +30,20 @@ def for_undo(ledger: Ledger, entry: Entry) -> dict[str, Session]:
     own = {slot(entry.target, entry.host): entry.session} if entry.session else {}
     if entry.protocol == "mcp" and not own:  # If it had a session, nobody can find it.
         own = {slot(entry.target, entry.host): Session(id=entry.key, lost=True)}
-    return _home(ledger, entry).sessions | own
+    latest = _home(ledger, entry).sessions
+    return {name: _as_of(ledger, entry, name, each) for name, each in latest.items()} | own
+
+
+def _as_of(ledger: Ledger, entry: Entry, name: str, latest: Session) -> Session:
+    """Work from before the latest session belongs to an earlier one, if there was one."""
+    ids = [
+        (each.order, each.session.id)
+        for each in ledger.entries.values()
+        if each.session and each.owner == entry.owner and slot(each.target, each.host) == name
+    ]
+    is_reopened = any(id != latest.id for _, id in ids)
+    is_later = all(order > entry.order for order, id in ids if id == latest.id)
+    return Session(id=entry.key, lost=True) if is_reopened and is_later else latest
 
 
 def users(ledger: Ledger, session: Session) -> list[Entry]:

@@ -30,7 +30,7 @@ class Repeats:
         return {
             str(call.digest): f"{call.name} reads {entry_status.effect(call)}"
             for call in self._calls
-            if call.error is not None
+            if call.error is not None and not _is_undone_by_itself(call)
         }
 
     def admit(self, name: str, arguments: Any) -> str:
@@ -39,3 +39,8 @@ class Repeats:
         if left := self.standing().get(digest):
             raise UsageError(effect_calls.refusal(name, left))
         return digest
+
+
+def _is_undone_by_itself(call: Entry) -> bool:
+    """An MCP call with an undo is barred only by an error that leaves its effect unknown."""
+    return call.kind == "agent" and call.undo is not None and not (call.refused and call.unclean)

@@ -46,4 +46,4 @@ async def test_a_refusal_is_not_undone_and_an_undeclared_tool_is_unknown(
     told, outcome = await told_and_outcome(fleet, plan, model, *calls)
     assert "it already exists" in told and older.exists() and not outcome.clean
     left = {child.name: child.effect for child in outcome.children}
-    assert left == {"create": "attempted", "open": "unknown", "add": "irreversible"}
+    assert left == {"create": "unknown", "open": "unknown", "add": "irreversible"}

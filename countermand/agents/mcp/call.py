@@ -33,6 +33,10 @@ _NOT_TRUSTED = (
     "server's does not, say `trust_cancelled: true` in the config"
 )
 _CUT_SHORT = "it gave an error after the cancel, and may have done part of its work"
+_HALF_WAY = (
+    "it may have done part of its work; list the tool in unchanged_after_error, or in "
+    "undo_after_error if its undo is safe even after a refusal"
+)
 _TASK_SECONDS = 1.0
 """How long a server that has tasks gets to make one of a call."""
 _LISTEN_SECONDS = 600
@@ -56,7 +60,7 @@ class ToolCall:
         self._connection: Connection | None = None
         self._exchange = Exchange(self.status)
         self._keeps_session: bool | None = None
-        self._is_told = self._undoes_errors = False
+        self._is_told = self._undoes_errors = self._fails_whole = False
         self._is_read_only = self._is_durable = self._may_be_a_task = False
         self._is_at_work = False
         """False before the call is sent, and while a stateless one waits for its answers."""
@@ -66,6 +70,7 @@ class ToolCall:
     def start(self, tool: str, arguments: Json) -> None:
         self._is_read_only = tool in self._settings.read_only
         self._undoes_errors = tool in self._settings.undo_after_error
+        self._fails_whole = self._is_read_only or tool in self._settings.unchanged_after_error
         if self.session:
             self.session.calls.add(self)
         self._begin(self._call(tool, arguments))
@@ -292,6 +297,12 @@ class ToolCall:
             return self._work.result().state == "failed"
         return isinstance(error, ErrorReply) and error.code != CANCELLED and not self._is_told
 
+    def _may_have_begun(self) -> bool:
+        """Of a call that was answered with an error, which seldom says how far it got."""
+        code = getattr(self._work.exception(), "code", None)
+        is_invalid = code in (types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
+        return self._sent.is_set() and not (is_invalid or self._fails_whole)
+
     async def _end_process(
         self, process: ServerProcess, end: Task | None, why: str, is_stopped: bool
     ) -> Task | None:
@@ -313,6 +324,8 @@ class ToolCall:
         self.is_refused = is_an_error or not self._sent.is_set()
         if is_an_error and self._is_told and self.has_undo:
             end.unclean = end.unclean or _CUT_SHORT
+        elif is_an_error and self.has_undo and self._may_have_begun():
+            end.unclean = end.unclean or _HALF_WAY
         if self.session and self._sent.is_set() and not self.session.is_lost:
             self.session.has_state = True
         self.status.end(end)

@@ -47,6 +47,8 @@ class MCPSettings(CredentialSettings):
     """Tools that change nothing, and so need no evidence that they have stopped."""
     undo_after_error: list[str] = Field(default_factory=list)
     """Tools whose undo is safe even after the server has answered the call with an error."""
+    unchanged_after_error: list[str] = Field(default_factory=list)
+    """Tools that have changed nothing when they give an error."""
     stateless: bool = False
     """The server keeps nothing in its process or its session, so runs can share those."""
     spares: int = Field(default=1, ge=0, le=100)

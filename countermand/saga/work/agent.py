@@ -37,7 +37,8 @@ class TaskWork(Work[Reply]):
         if message is None:
             raise UsageError(f"delegate() needs a message for the agent {agent!r}")
         check_one_kind(agent, undo, fields)
-        if fields.get("undeclared") or fields.get("irreversible"):
+        is_tool_with_undo = undo is not None and isinstance(message, dict) and "tool" in message
+        if fields.get("undeclared") or fields.get("irreversible") or is_tool_with_undo:
             fields["digest"] = run.repeats.admit(agent, to_jsonable_python(message, fallback=str))
         if fields.get("context_id") is not None:
             fields["conversation"] = fields["context_id"]

@@ -69,7 +69,7 @@ async def test_filesystem(fleet, paste, modules, tmp_path):
 
     await cancel_each(fleet, move, lambda: {path.stem for path in folder.glob("*.final")})
     refused = await (await fleet.start(work, move("c", "older", "missing"))).outcome()
-    assert (refused.state, refused.children[0].effect) == ("failed", "attempted")
+    assert (refused.state, refused.children[0].effect) == ("failed", "unknown")
     assert (folder / "c.older").read_text() == "c.older"
     await eventually(lambda: not processes_of(folder))
 

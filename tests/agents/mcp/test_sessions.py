@@ -1,6 +1,7 @@
 """A session is one run's, and its undos use it. Judged by the carts and processes of a server."""
 
 import asyncio
+import contextlib
 import sys
 from pathlib import Path
 
@@ -304,7 +305,7 @@ async def create(saga: Saga, given: dict) -> None:
 
 @pytest.mark.parametrize("how", [{}, {"as_error": True}, {"tool": "craete"}])
 async def test_no_undo_follows_a_refusal(fleet, shop, tmp_path, how):
-    await shop()
+    await shop(unchanged_after_error=["create"])
     (older := tmp_path / "older").touch()
     outcome = await (await fleet.start(create, {"path": str(older), **how})).outcome()
     assert older.exists() and (outcome.state, outcome.clean) == ("failed", True)
@@ -316,3 +317,55 @@ async def test_the_config_can_say_that_an_undo_is_safe_after_an_error(fleet, sho
     (half := tmp_path / "half").touch()
     outcome = await (await fleet.start(create, {"path": str(half)})).outcome()
     assert outcome.children[0].effect == "undone" and not half.exists()
+
+
+@delegation
+async def insist(saga: Saga, given: dict) -> None:
+    with contextlib.suppress(ChildFailed):
+        await create.function(saga, given)
+    await create.function(saga, given)
+
+
+@pytest.mark.parametrize("how", [{}, {"as_error": True}])
+async def test_an_error_may_have_come_half_way_so_it_is_unknown_and_not_repeated(
+    fleet, shop, tmp_path, how
+):
+    await shop()
+    (older := tmp_path / "older").touch()
+    outcome = await (await fleet.start(insist, {"path": str(older), **how})).outcome()
+    assert older.exists() and not outcome.clean and "may have acted" in outcome.error
+    [call] = outcome.children
+    assert call.effect == "unknown" and "unchanged_after_error" in call.detail
+
+
+@activity.defn
+async def note_tea() -> None:
+    pass
+
+
+@activity.defn
+async def remove_tea(undo: Undo) -> None:
+    await send_undo(undo, "server", tool("remove", item="tea"))
+
+
+@delegation
+async def reopened(saga: Saga) -> None:
+    await saga.delegate("server", tool("add", item="tea"))
+    await saga.step(note_tea, undo=remove_tea, undo_attempts=1)
+    await saga.ask("Go on?")
+    with contextlib.suppress(ChildFailed):
+        await saga.delegate("server", tool("page"))
+    await saga.delegate("server", tool("open", page="new"))
+    raise ValueError("no payment")
+
+
+async def test_a_steps_undo_is_not_sent_in_a_later_session(fleet, shop):
+    served = await shop()
+    run = await asking(fleet, reopened)
+    [(_, process)] = served.entries("cart")
+    await (await asyncio.create_subprocess_exec("kill", str(process))).wait()
+    await ended(process)
+    await run.answer("yes")
+    outcome = await run.outcome()
+    assert not outcome.clean and outcome.steps[0].effect == "undo-failed"
+    assert carts(served) == {None: ["tea"]}
