@@ -46,10 +46,10 @@ async def run(fleet, agent, book):
         await book.reached("churn")
         with pytest.raises(UsageError, match="is not stranded"):
             await run.wind_down()
-    DEPLOYED["version"] = 2
+    DEPLOYED["version"], attempts = 2, book.begun.count("churn")
     await fleet.serve(changed)
-    await eventually(lambda: book.begun.count("churn") == 2)
-    book.log.remove("churn ended")
+    await eventually(lambda: book.begun.count("churn") > attempts)
+    book.log[:] = [line for line in book.log if line != "churn ended"]
     return run
 
 

@@ -262,6 +262,7 @@ async def test_run_prints_or_writes_all_its_output_before_its_temporal_ends(flee
     assert (folder / "tome.txt").read_text() == text and not folder.stat().st_mode & 0o077
 
 
+@pytest.mark.heavy
 @pytest.mark.rare
 @pytest.mark.timeout(900)
 async def test_the_most_output_that_an_agent_may_give_outlives_its_worker(fleet, agent):

@@ -148,10 +148,10 @@ async def test_a_watcher_that_outlasts_a_stop_with_no_evidence_does_not_cost_the
     fleet, use, name, monkeypatch
 ):
     served, stop_has_ended = use("http", NEW), asyncio.Event()
-    # A watcher calls this just before its last report.
-    monkeypatch.setattr(AgentBatch, "_bring_cancel", lambda *_: stop_has_ended.wait())
     run = await fleet.start(call, tool("work", name=name), grace=600)
     await served.reached("start", name)
+    # A watcher calls this just before its last report. So does a send that has to be tried again.
+    monkeypatch.setattr(AgentBatch, "_bring_cancel", lambda *_: stop_has_ended.wait())
     await run.cancel()
     async for event in (await fleet.handle(run)).fetch_history_events(wait_new_event=True):
         if event.HasField("activity_task_completed_event_attributes"):
