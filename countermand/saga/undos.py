@@ -41,7 +41,7 @@ def start(loop: Scheduler, entry: Entry) -> int:
             ),
             **loop.placement(entry, loop.task_queue),
         )
-    place = {name: undo[name] for name in ("host", "cwd", "sessions") if name in undo}
+    place = {name: value for name, value in undo.items() if name in ("host", "cwd", "sessions")}
     return payloads.cost(argument, less=[place])
 
 

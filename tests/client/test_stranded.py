@@ -7,6 +7,7 @@ import pytest
 from temporalio import activity
 
 from countermand import Saga, UsageError, delegation
+from countermand.step import effects
 from countermand.testing import Behaviour
 from tests.support import steps
 from tests.support.fleet import eventually, shown
@@ -35,7 +36,9 @@ async def changed(saga: Saga) -> None:
 
 
 @pytest.fixture
-async def run(fleet, agent, book):
+async def run(fleet, agent, book, monkeypatch):
+    # Where there are `@effect` functions, a retry waits until its run can say what they left.
+    monkeypatch.setattr(effects, "declared_here", {})
     DEPLOYED["version"], agent.behaviour = 1, Behaviour(then="wait")
     async with fleet.serving(changed):
         run = (client := await fleet.client()).run(fleet.queue)

@@ -36,8 +36,7 @@ from tests.frameworks.graphs import (
     start,
 )
 
-pytestmark = pytest.mark.usefixtures("model", "book")
-heavy = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("model", "book")]
 
 
 @dataclass
@@ -65,7 +64,6 @@ async def test_the_nodes_of_subgraphs_are_steps_at_any_depth(fleet, book):
     assert await replay_problem(fleet, run) is None
 
 
-@heavy
 async def test_tools_hand_off_to_the_parent_graph_together(fleet, model, book):
     def hand_off(city: str):
         """Hand a city on."""
@@ -76,7 +74,6 @@ async def test_tools_hand_off_to_the_parent_graph_together(fleet, model, book):
     assert (await finish(fleet, graph)).error is None and book.standing == {"A", "B"}
 
 
-@heavy
 async def test_a_graph_that_a_node_calls_may_command_its_parent(fleet, book):
     def leave(state):
         return Command(graph=Command.PARENT, goto="stay", update={"city": "Oslo"})
@@ -86,7 +83,6 @@ async def test_a_graph_that_a_node_calls_may_command_its_parent(fleet, book):
     assert (await finish(fleet, graph)).error is None and book.log == ["+Oslo"]
 
 
-@heavy
 async def test_a_node_inside_a_step_does_not_act_without_its_undo(fleet, book):
     inner = chain(stay).compile()
 
@@ -137,7 +133,6 @@ async def test_a_replay_gives_messages_the_ids_that_steps_have_named(fleet):
     assert (await run.outcome()).result == 2 and await replay_problem(fleet, run) is None
 
 
-@heavy
 async def test_a_node_runs_each_time_even_with_the_same_input(fleet, book):
     class Nothing(TypedDict):
         city: str
@@ -149,7 +144,6 @@ async def test_a_node_runs_each_time_even_with_the_same_input(fleet, book):
     assert (await finish(fleet, chain(poll))).error is None and len(book.log) == 2
 
 
-@heavy
 @pytest.mark.parametrize(
     ("declared", "log"),
     [
@@ -167,7 +161,6 @@ async def test_a_nodes_retry_policy_holds_only_if_it_may_run_twice(fleet, book, 
     assert book.log == log and (outcome.error is None if log else "retry_policy" in outcome.error)
 
 
-@heavy
 async def test_a_node_that_times_out_is_undone_before_its_handler_runs(fleet, book):
     def handle(state, error: NodeError):
         return {"answer": [error.node, error.error.type, *book.log]}
@@ -179,7 +172,6 @@ async def test_a_node_that_times_out_is_undone_before_its_handler_runs(fleet, bo
     assert outcome.result == ["stay", "NodeTimeoutError", "-Rome"]
 
 
-@heavy
 @pytest.mark.parametrize(
     "options", [{"checkpointer": BaseCheckpointSaver()}, {"cache": InMemoryCache()}]
 )
@@ -235,13 +227,11 @@ async def test_a_graph_needs_no_plugin_and_may_be_built_for_each_request(fleet, 
     assert await replay_problem(fleet, run) is None
 
 
-@heavy
 async def test_a_thread_lasts_for_the_run(fleet):
     for _ in range(2):
         assert (await (await fleet.start(unlisted, "thread")).outcome()).result == 4
 
 
-@heavy
 @pytest.mark.parametrize(("how", "words"), [("inline", "build={"), ("blocking", "ainvoke")])
 async def test_no_node_runs_in_workflow_code_by_mistake(fleet, model, book, how, words):
     outcome = await (await fleet.start(unlisted, how)).outcome()

@@ -35,10 +35,9 @@ from tests.frameworks.graphs import (
 )
 from tests.support.fleet import shown
 
-pytestmark = pytest.mark.usefixtures("model", "book")
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("model", "book")]
 UNDO = {"reserve": Effect(undo=release)}
 THREAD = {"configurable": {"thread_id": "1"}}
-heavy = pytest.mark.heavy
 
 
 async def before(state):
@@ -82,7 +81,7 @@ async def test_an_effect_before_the_pause_in_the_same_node_is_done_once(fleet, b
     ("declared", "log"),
     [
         (None, ["+Rome"]),
-        pytest.param(Effect(undo=release), ["+Rome", "-Rome", "+Rome"], marks=heavy),
+        (Effect(undo=release), ["+Rome", "-Rome", "+Rome"]),
     ],
 )
 async def test_a_node_that_has_acted_runs_again_only_after_its_undo(fleet, book, declared, log):
@@ -98,7 +97,6 @@ async def test_a_node_that_has_acted_runs_again_only_after_its_undo(fleet, book,
     assert declared or "call interrupt() first" in outcome.error
 
 
-@heavy
 @pytest.mark.parametrize("is_wrapped", [False, True])
 async def test_a_cancel_while_a_tool_asks_first_leaves_nothing(fleet, model, book, is_wrapped):
     @effect(irreversible=True)
@@ -115,7 +113,6 @@ async def test_a_cancel_while_a_tool_asks_first_leaves_nothing(fleet, model, boo
     assert list(left(outcome).values()).count("irreversible") == 1
 
 
-@heavy
 async def test_an_answer_that_does_not_fit_is_asked_for_again(fleet):
     def count(state):
         return {"answer": interrupt("How many?", response_schema=int)}
@@ -126,7 +123,7 @@ async def test_an_answer_that_does_not_fit_is_asked_for_again(fleet):
     assert (await run.outcome()).result == 3
 
 
-@pytest.mark.parametrize("mode", ["batched", pytest.param("per_call", marks=heavy)])
+@pytest.mark.parametrize("mode", ["batched", "per_call"])
 async def test_a_person_approves_edits_or_rejects_each_gated_call(fleet, model, book, mode):
     gate = HumanInTheLoopMiddleware({"reserve": True}, interrupt_mode=mode)
     calls = [("reserve", {"city": city}) for city in ("Rome", "Oslo", "Bern")]
@@ -146,7 +143,6 @@ async def test_a_person_approves_edits_or_rejects_each_gated_call(fleet, model, 
     assert await replay_problem(fleet, run) is None
 
 
-@heavy
 async def test_a_gate_holds_for_a_tool_that_runs_in_the_workflow(fleet, model, agent):
     gate = HumanInTheLoopMiddleware({"agent": True}, interrupt_mode="per_call")
     model.turns = [Turn(calls=[("agent", {"message": "fly"})]), Turn("Done.")]
@@ -171,7 +167,6 @@ async def test_a_static_interrupt_is_an_approval(fleet, model, book):
     assert (outcome.reason.code, outcome.clean, book.log) == ("declined", True, ["+Rome", "-Rome"])
 
 
-@heavy
 @pytest.mark.parametrize("gate", ["middleware", "static"])
 async def test_an_agent_inside_a_tool_goes_on_from_where_it_paused(fleet, model, book, gate):
     gates = {"middleware": [HumanInTheLoopMiddleware({"letter": True})]}
@@ -198,7 +193,6 @@ async def test_an_agent_inside_a_tool_goes_on_from_where_it_paused(fleet, model,
     assert len(model.entries("send")) == 5 and "Helped." in heard(model)
 
 
-@heavy
 async def test_an_entrypoint_is_one_step_whose_tasks_are_not_repeated(fleet, book):
     @task
     async def notify(to):
@@ -215,7 +209,6 @@ async def test_an_entrypoint_is_one_step_whose_tasks_are_not_repeated(fleet, boo
     assert book.log == ["mail ann", "+Oslo"]
 
 
-@heavy
 async def test_a_call_that_is_under_way_at_the_pause_is_not_made_again(fleet, book):
     async def confirm():
         return await hotel(interrupt("Where else?"))
@@ -228,7 +221,6 @@ async def test_a_call_that_is_under_way_at_the_pause_is_not_made_again(fleet, bo
     assert (await run.outcome()).clean and book.log == ["+Oslo", "+Bern"]
 
 
-@heavy
 async def test_an_approval_under_middleware_is_asked_once_and_holds_no_step(fleet, model, book):
     model.turns = [Turn(calls=[("hotel", {"city": "Rome"})]), Turn("Done.")]
     agent = create_agent(chat(), [hotel], middleware=[HumanInTheLoopMiddleware({})])
@@ -239,7 +231,6 @@ async def test_an_approval_under_middleware_is_asked_once_and_holds_no_step(flee
     assert (await cancel_at(run)).clean and book.log == ["+Rome", "-Rome"]
 
 
-@heavy
 async def test_a_node_in_the_workflow_may_pause_before_it_acts(fleet, book):
     async def here(state):
         return {"answer": await hotel(interrupt("Where?"))}
@@ -250,7 +241,6 @@ async def test_a_node_in_the_workflow_may_pause_before_it_acts(fleet, book):
     assert (outcome.result, left(outcome)) == ("room in Oslo", {"hotel": "kept"})
 
 
-@heavy
 async def test_a_pause_puts_nothing_in_history_that_the_worker_gave_the_graph(fleet):
     graph = chain(review).compile().with_config(configurable={"login": "hunter2"})
     run = await start(fleet, graph, {"*": "read_only"})
@@ -261,7 +251,6 @@ async def test_a_pause_puts_nothing_in_history_that_the_worker_gave_the_graph(fl
     assert b"Go to Rome?" in packed and b"hunter2" not in whole + packed
 
 
-@heavy
 @pytest.mark.parametrize("is_retried", [False, True])
 async def test_a_tool_that_fails_after_its_pause_does_not_book_twice(
     fleet, model, book, is_retried

@@ -42,9 +42,8 @@ from tests.frameworks.graphs import (
 )
 from tests.support import steps
 
-pytestmark = pytest.mark.usefixtures("model", "book")
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("model", "book")]
 UNDO = {"reserve": Effect(undo=release)}
-heavy = pytest.mark.heavy
 
 
 def calling(*calls):
@@ -63,7 +62,6 @@ async def test_an_error_that_the_model_hears_of_has_been_undone(fleet, model, bo
     assert book.log == ["+flaky", "-flaky", "+flaky"] and len(set(book.keys["+flaky"])) == 2
 
 
-@heavy
 @pytest.mark.parametrize("middleware", [[], [ToolRetryMiddleware()]])
 async def test_an_error_message_that_a_tool_returns_is_no_success(fleet, model, book, middleware):
     @effect(undo=release)
@@ -118,7 +116,6 @@ async def test_an_effect_function_is_recorded_once_as_a_tool_a_node_or_a_call(fl
     assert [undo.step_key] == book.keys["+Bern"]
 
 
-@heavy
 async def test_arguments_that_do_not_fit_leave_even_an_irreversible_tool_clean(fleet, model, book):
     model.turns = calling(("letter", {"too": "ann"}))
     outcome = await finish(fleet, create_agent(chat(), [letter]))
@@ -147,7 +144,6 @@ async def test_an_agent_inside_a_tool_is_stopped_and_undone(fleet, model, book):
     assert len(model.entries("send")) == 4 and outcome.spend.tokens > 300
 
 
-@heavy
 async def test_a_tool_that_a_node_calls_itself_keeps_its_declaration(fleet, book):
     def inn(city: str) -> str:
         """Book an inn."""
@@ -174,7 +170,6 @@ async def test_middleware_retries_a_tool_only_after_its_undo(fleet, model, book)
     assert len(set(book.keys["+flaky"])) == 2 and "room in flaky" in heard(model)
 
 
-@heavy
 async def test_the_undo_is_for_the_call_that_middleware_really_made(fleet, model, book):
     added = tool(reserve)
 
@@ -192,7 +187,6 @@ async def test_the_undo_is_for_the_call_that_middleware_really_made(fleet, model
     assert book.log == ["+Oslo", "-Oslo"]
 
 
-@heavy
 async def test_middleware_that_could_act_must_be_declared(fleet, model, book):
     @wrap_tool_call
     async def audit(request, handler):
@@ -216,7 +210,6 @@ async def test_middleware_that_could_act_must_be_declared(fleet, model, book):
     assert left(outcome) == {**unknown, "hotel": "undone", "model-3": "none"}
 
 
-@heavy
 async def test_what_could_act_unrecorded_is_refused_before_the_first_turn(fleet, model, tmp_path):
     @wrap_tool_call
     async def audit(request, handler):
@@ -229,13 +222,11 @@ async def test_what_could_act_unrecorded_is_refused_before_the_first_turn(fleet,
     assert not model.entries("send")
 
 
-@heavy
 async def test_a_shell_that_lives_in_the_state_is_refused(fleet, model, tmp_path):
     outcome = await finish(fleet, create_agent(chat(), middleware=[ShellToolMiddleware(tmp_path)]))
     assert "run_command" in outcome.error and not outcome.steps
 
 
-@heavy
 async def test_a_sub_agent_that_its_tool_leaves_behind_is_stopped(fleet, model):
     inner = create_agent(chat("inner"))
 
@@ -253,7 +244,6 @@ async def test_a_sub_agent_that_its_tool_leaves_behind_is_stopped(fleet, model):
     await model.wait_for("disconnected", timeout=20)
 
 
-@heavy
 @pytest.mark.parametrize("effects", [{}, {"charge": "read_only"}])
 async def test_a_node_inside_a_read_only_tool_must_be_declared_too(fleet, model, book, effects):
     async def charge(state):
@@ -276,7 +266,6 @@ async def test_a_node_inside_a_read_only_tool_must_be_declared_too(fleet, model,
     assert book.log == ["charge"] and standing == ({} if effects else {"charge": "unknown"})
 
 
-@heavy
 @pytest.mark.filterwarnings("ignore:create_react_agent")
 @pytest.mark.parametrize("place", ["prompt", "on_failure", "handle_tool_errors"])
 async def test_a_callback_that_could_act_must_be_declared(fleet, model, book, place):
@@ -296,7 +285,6 @@ async def test_a_callback_that_could_act_must_be_declared(fleet, model, book, pl
     assert "ticket" in book.log and not outcome.clean
 
 
-@heavy
 async def test_a_tool_node_may_have_fallbacks_but_no_retry_of_its_own(fleet, model, book):
     def around(node):
         async def think(state):

@@ -10,8 +10,7 @@ from pydantic import BaseModel
 from countermand.testing import Turn
 from tests.frameworks.graphs import chain, chat, finish, hotel, start
 
-pytestmark = pytest.mark.usefixtures("model", "book")
-heavy = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("model", "book")]
 
 
 class Trip(BaseModel):
@@ -31,9 +30,9 @@ async def test_a_turn_may_take_ten_minutes(fleet, model):
 @pytest.mark.parametrize(
     ("turn", "options", "requests"),
     [
-        pytest.param(Turn("server_error", status=500), {}, 4, marks=heavy),
+        (Turn("server_error", status=500), {}, 4),
         (Turn("insufficient_quota", status=429), {}, 1),
-        pytest.param(Turn('{"city": "Ro', cut=True), {"response_format": Trip}, 1, marks=heavy),
+        (Turn('{"city": "Ro', cut=True), {"response_format": Trip}, 1),
         (Turn(calls=[("hotel", {"city": "Ro"})], cut=True), {}, 1),
     ],
     ids=["outage", "quota", "cut-answer", "cut-call"],
@@ -47,7 +46,6 @@ async def test_a_turn_is_tried_again_only_if_that_could_help(
     assert len(model.entries("send")) == requests
 
 
-@heavy
 async def test_a_large_image_does_not_break_a_budget(fleet, model):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 300_000}}
 
@@ -62,7 +60,7 @@ async def test_a_large_image_does_not_break_a_budget(fleet, model):
     ("settings", "tools", "words"),
     [
         ({"model_kwargs": {"background": True}}, [], "background"),
-        pytest.param({"extra_body": {"background": True}}, [], "background", marks=heavy),
+        ({"extra_body": {"background": True}}, [], "background"),
         ({}, [{"type": "mcp", "server_label": "shop", "require_approval": "never"}], "mcp_tools"),
     ],
 )
@@ -71,7 +69,6 @@ async def test_what_would_go_on_at_the_provider_is_not_sent(fleet, model, settin
     assert words in outcome.error and outcome.clean and not model.entries("send")
 
 
-@heavy
 async def test_a_stream_is_closed_even_if_its_client_swallows_the_cancel(fleet, model):
     async def think(state):
         stream = aiter(chat().astream("go"))

@@ -14,6 +14,8 @@ from countermand.testing import Turn
 from tests.frameworks.shop import tools
 from tests.support.fleet import Fleet, effects, eventually, shown
 
+pytestmark = pytest.mark.heavy
+
 DONE, HELD = Turn("Done."), Turn("Let me see", hold=True)
 
 
@@ -168,7 +170,6 @@ async def test_a_tool_that_raises_model_retry_is_undone_before_the_next_try(shop
 
 
 @BOTH
-@pytest.mark.heavy
 async def test_a_tool_past_the_frameworks_own_time_out_is_undone_before_the_model_hears(shop, bank):
     await shop.start("plain", call("pay_slowly", amount=5), HELD)
     await shop.reached("turn 2")
@@ -268,7 +269,6 @@ async def test_a_frameworks_approval_is_a_question_and_the_loop_goes_on(shop, ba
 
 
 @BOTH
-@pytest.mark.heavy
 async def test_a_sub_agents_approval_is_a_question_too(shop, model, bank):
     model.turns_of["gpt-4o-mini"] = [call("gated", amount=5), DONE]
     run = await shop.start("plain", call("ask_clerk"), DONE)
@@ -303,7 +303,6 @@ async def test_a_handler_of_the_users_own_answers_first(shop, bank):
 
 
 @BOTH
-@pytest.mark.heavy
 async def test_a_streamed_run_has_the_same_steps(shop, model, bank):
     outcome = await shop.cancelled("streamed", call("pay", amount=5))
     await model.wait_for("disconnected")
@@ -347,7 +346,6 @@ async def test_an_output_function_that_only_reads_runs(shop):
 
 
 @BOTH
-@pytest.mark.heavy
 async def test_a_providers_search_needs_no_declaration(shop):
     assert (await shop.outcome("web search", DONE)).result == "Done."
 
@@ -362,7 +360,6 @@ async def test_an_activity_or_a_callback_that_declares_nothing_is_unknown(shop, 
 
 
 @OPENAI
-@pytest.mark.heavy
 async def test_a_guardrail_that_trips_undoes_the_tools_that_ran_beside_it(shop, bank):
     run = await shop.start("guarded", call("pay", amount=5), HELD)
     await shop.question()
@@ -373,7 +370,6 @@ async def test_a_guardrail_that_trips_undoes_the_tools_that_ran_beside_it(shop, 
 
 
 @OPENAI
-@pytest.mark.heavy
 async def test_a_shell_that_is_workflow_code_asks_and_acts_through_steps(shop, bank):
     action = {"commands": ["a", "b"], "timeout_ms": None, "max_output_length": None}
     item = {
@@ -392,7 +388,6 @@ async def test_a_shell_that_is_workflow_code_asks_and_acts_through_steps(shop, b
 
 
 @OPENAI
-@pytest.mark.heavy
 async def test_a_tool_of_the_sdks_own_mcp_server_is_a_step(shop, tmp_path):
     shop.module.MCP_LOG[:] = [str(tmp_path / "log")]
     outcome = await shop.cancelled("mcp", call("reserve", name="a"), call("reserve", nmae="b"))
@@ -470,7 +465,6 @@ async def test_an_estimate_that_may_be_too_high_cancels_no_run(shop, model):
 
 
 @BOTH
-@pytest.mark.heavy
 async def test_a_long_chat_is_estimated_by_its_text_alone(shop, model):
     turns = [Turn("Then this.")] * 8 + [Turn("Then this.", hold=True)]
     run = await shop.start("long", *turns, budget={"tokens": 1000})

@@ -11,6 +11,8 @@ from countermand.testing import Behaviour
 from tests.support.fleet import effects, eventually, reset, shown
 from tests.support.steps import ask, do, recall
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(autouse=True)
 def agent_waits(agent):
