@@ -125,6 +125,8 @@ class ToolCall:
         if (tool := connection.tools.get(name)) is None:
             return Task(state="failed", detail=_unknown(name, connection.tools))
         self._prepare(connection, tool)
+        if isinstance(required := tool.input_schema.get("required"), list):
+            self._fails_whole |= any(str(each) not in arguments for each in required)
         if self._may_be_a_task and not connection.is_stateless:
             params["task"] = {}
         again: Json = {}
