@@ -73,7 +73,7 @@ async def test_a_trip_is_paid_for_or_leaves_the_bank_at_zero(options, agent, ban
     assert found.unclean == [
         f"fail {moment} step {step}"
         for step in ("capture_card", "email_tickets")
-        for moment in ("before", "after")
+        for moment in ("before", "during", "after")
     ]
 
 
