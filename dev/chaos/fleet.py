@@ -73,8 +73,9 @@ class Process:
                     stdout=subprocess.PIPE,
                     stderr=log,
                 )
-            if process.stdout and await process.stdout.readline():
-                return
+            while process.stdout and (line := await process.stdout.readline()):
+                if b"temporalio_" not in line:  # The SDK's core logs there while Temporal is down.
+                    return
             await process.wait()
             await asyncio.sleep(1)
         raise countermand.Unavailable(f"{self.arguments[0]} does not start; see {self.log}")
