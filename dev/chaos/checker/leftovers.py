@@ -31,14 +31,14 @@ def _cause(path: str, item: Json, lost: set[str]) -> str | None:
     name = node_at(path)
     # An agent's step is overdue for as long as one of its calls is.
     is_agents = name.endswith(".act") and any(each.startswith(name[:-3]) for each in lost)
-    if (name in lost or is_agents) and "is still running" in (item.get("detail") or ""):
+    detail = item.get("detail") or ""
+    has_died = name in lost or is_agents or detail.startswith("WorkerShutdown")
+    if has_died and "still running past its time" in detail:
         return "a worker died while its thread was overdue"
     if item.get("effect") == "unknown" and item["name"].startswith(("letter", "mail")):
         return "an irreversible step failed"
     if item.get("kind") not in ("branch", "delegation"):
-        return next(
-            (c for words, c in _CAUSES.items() if words in (item.get("detail") or "")), None
-        )
+        return next((c for words, c in _CAUSES.items() if words in detail), None)
     return None
 
 
