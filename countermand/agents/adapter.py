@@ -8,14 +8,14 @@ from typing import TypeVar
 
 from countermand.adapters import Adapter, NoEvidence, NotStarted, Request, Task
 from countermand.agents.base import Reports
-from countermand.agents.concurrency import Emit, fault, relay, unreachable
-from countermand.agents.errors import AgentError
-from countermand.agents.following import LAG_SECONDS, Follower
-from countermand.agents.remote import Piece, Remote, Update, within
+from countermand.agents.runtime.concurrency import Emit, fault, relay, unreachable
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.following import LAG_SECONDS, Follower
+from countermand.agents.runtime.remote import Piece, Remote, Update, within
+from countermand.agents.runtime.stopping import Stopper
+from countermand.agents.secrets.credentials import NoCredentials
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.settings import AdapterSettings, add_settings
-from countermand.agents.stopping import Stopper
-from countermand.agents.user_credentials import NoCredentials
 from countermand.model.calls import ENDED, Call, Report
 from countermand.model.errors import clip
 from countermand.model.values import Part, Spend

@@ -12,10 +12,9 @@ from countermand.adapters import Adapter
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.base import Agent
-from countermand.agents.http_settings import NAMES_A_VARIABLE
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.registry import AgentSettings, make_agent
-from countermand.agents.settings import AdapterSettings
+from countermand.agents.settings import NAMES_A_VARIABLE, AdapterSettings
 from countermand.model import limits
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError

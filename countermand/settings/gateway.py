@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from countermand.agents.http_settings import Variable
+from countermand.agents.settings import Variable
 from countermand.model import limits
 from countermand.model.durations import Seconds
 from countermand.model.urls import http_url

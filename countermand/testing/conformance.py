@@ -9,9 +9,9 @@ from typing import Any
 
 from countermand.adapters import Adapter
 from countermand.agents.adapter import AdapterCalls
-from countermand.agents.errors import AgentError
 from countermand.agents.registry import make_adapter
-from countermand.agents.remote import Update
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.remote import Update
 from countermand.agents.settings import AdapterSettings
 from countermand.model.calls import Call
 from countermand.model.durations import Duration, seconds

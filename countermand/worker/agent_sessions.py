@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from temporalio.client import Client, WorkflowExecutionDescription
 
 from countermand.agents.base import KeepsSessions
-from countermand.agents.concurrency import cancel_all
+from countermand.agents.runtime.concurrency import cancel_all
 from countermand.client import late_reports, orphans, rpc
 from countermand.client.history import History
 from countermand.model import sessions

@@ -15,8 +15,8 @@ from temporalio.worker import Worker
 
 from countermand.agents.a2a import errors
 from countermand.agents.adapter import AdapterCalls
-from countermand.agents.errors import AgentError
-from countermand.agents.user_credentials import NoCredentials
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.secrets.credentials import NoCredentials
 from countermand.model import names
 from countermand.model.calls import Report
 from countermand.saga import patches
@@ -153,12 +153,12 @@ BUGS = {
         "without approval",
     ),
     "resend-hides-a-task": Bug(
-        {f"{_AGENTS}.other_tasks.of_repeated_send": _nothing_later},
+        {f"{_AGENTS}.runtime.endings.doubt_of_repeated_send": _nothing_later},
         _begins_with(agent="resends", manner="drops-reply-lists-late"),
         "is not declared",
     ),
     "lost-answer-hides-a-task": Bug(
-        {f"{_AGENTS}.other_tasks.of_lost_answer": _nothing},
+        {f"{_AGENTS}.runtime.endings.doubt_of_lost_answer": _nothing},
         _begins_with(manner="asks-drops-reply"),
         _WORKS,
     ),

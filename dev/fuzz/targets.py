@@ -20,11 +20,11 @@ from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.acp import output as acp_output
 from countermand.agents.acp.questions import Permission
 from countermand.agents.acp.wire import Wire
-from countermand.agents.endings import ending
-from countermand.agents.errors import AgentError
-from countermand.agents.forms import Form
-from countermand.agents.json_values import fields, string
-from countermand.agents.output import Output
+from countermand.agents.runtime.endings import ending
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.forms import Form
+from countermand.agents.runtime.json_values import fields, string
+from countermand.agents.runtime.output import Output
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.cli.run import _read_job
 from countermand.gateway.a2a.app import Gateway

@@ -13,10 +13,10 @@ from countermand.agents.a2a.agno_dialect import Agno
 from countermand.agents.a2a.errors import refusal
 from countermand.agents.acp import output as acp_output
 from countermand.agents.acp.wire import Wire
-from countermand.agents.errors import AgentError
-from countermand.agents.following import ending
-from countermand.agents.json_values import fields
-from countermand.agents.output import Output
+from countermand.agents.runtime.endings import ending
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.json_values import fields
+from countermand.agents.runtime.output import Output
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Report
 from countermand.model.durations import seconds

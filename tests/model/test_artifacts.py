@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from countermand.agents.output import Output
-from countermand.agents.remote import Piece, Update
+from countermand.agents.runtime.output import Output
+from countermand.agents.runtime.remote import Piece, Update
 from countermand.model.transcript import Chunk, Transcript, coalesce
 from countermand.model.values import Part
 from tests.model.cases import Tape, cases

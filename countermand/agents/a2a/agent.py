@@ -9,11 +9,11 @@ from countermand.agents.a2a.client import A2AClient
 from countermand.agents.a2a.dialects import Dialect
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.base import Reports
-from countermand.agents.concurrency import Emit, fault, relay, unreachable
-from countermand.agents.endings import unsent
-from countermand.agents.errors import AgentError
-from countermand.agents.following import Follower
-from countermand.agents.stopping import Stopper, heading
+from countermand.agents.runtime.concurrency import Emit, fault, relay, unreachable
+from countermand.agents.runtime.endings import unsent
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.following import Follower
+from countermand.agents.runtime.stopping import Stopper, heading
 from countermand.model.calls import Call, Report
 
 _CARD_RETRY_SECONDS = 0.5

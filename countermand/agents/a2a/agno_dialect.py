@@ -10,8 +10,8 @@ from countermand.agents.a2a import metadata, wire
 from countermand.agents.a2a.dialects import JsonRpc03, rpc
 from countermand.agents.a2a.http import Request
 from countermand.agents.a2a.wire import Json
-from countermand.agents.errors import AgentError
-from countermand.agents.remote import Piece, Update
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.remote import Piece, Update
 from countermand.model.calls import Call
 from countermand.model.errors import clip
 from countermand.model.urls import below

@@ -10,11 +10,11 @@ from time import monotonic
 
 from countermand.agents.a2a.agno_dialect import Agno
 from countermand.agents.a2a.client import A2AClient
-from countermand.agents.concurrency import pause
-from countermand.agents.errors import AgentError
-from countermand.agents.following import LAG_SECONDS, POLL_SECONDS, Follower
-from countermand.agents.remote import Update
-from countermand.agents.stopping import Stopper
+from countermand.agents.runtime.concurrency import pause
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.following import LAG_SECONDS, POLL_SECONDS, Follower
+from countermand.agents.runtime.remote import Update
+from countermand.agents.runtime.stopping import Stopper
 from countermand.model.calls import Report
 
 _LOST = "run lost: Agno drops a run with the connection that started it"

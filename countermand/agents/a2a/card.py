@@ -11,7 +11,7 @@ from countermand.agents.a2a.dialects import Dialect, HttpJson, HttpJson03, JsonR
 from countermand.agents.a2a.http import Http, Request
 from countermand.agents.a2a.settings import A2ASettings, DialectName
 from countermand.agents.a2a.wire import Json
-from countermand.agents.errors import AgentError
+from countermand.agents.runtime.errors import AgentError
 from countermand.model.urls import below
 
 # In order of preference: 1.0 can look up a lost send.

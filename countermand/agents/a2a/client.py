@@ -12,8 +12,8 @@ from countermand.agents.a2a import card, wire
 from countermand.agents.a2a.dialects import Dialect
 from countermand.agents.a2a.http import Http, Request
 from countermand.agents.a2a.settings import A2ASettings
-from countermand.agents.errors import AgentError, UnknownTask
-from countermand.agents.remote import Remote, Update, within
+from countermand.agents.runtime.errors import AgentError, UnknownTask
+from countermand.agents.runtime.remote import Remote, Update, within
 from countermand.model.calls import Call
 
 _CARD_SECONDS = 15

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from countermand.agents.named_code import import_named
+from countermand.agents.secrets.credentials import import_named
 from countermand.model.errors import ConfigError
 
 _PUBLIC_HEADERS = frozenset(

@@ -9,8 +9,8 @@ from countermand.agents.a2a import metadata, wire
 from countermand.agents.a2a.http import Request
 from countermand.agents.a2a.settings import DialectName
 from countermand.agents.a2a.wire import Json, present
-from countermand.agents.errors import AgentError
-from countermand.agents.remote import Update
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.remote import Update
 from countermand.model.calls import Call
 from countermand.model.urls import below
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from countermand.agents.errors import AgentError, Kind, UnknownTask
+from countermand.agents.runtime.errors import AgentError, Kind, UnknownTask
 
 _CODES: dict[object, Kind] = {
     -32001: "not found",

@@ -11,9 +11,9 @@ from pydantic import Field
 
 from countermand.agents.a2a.agent import A2AAgent
 from countermand.agents.base import Reports
-from countermand.agents.concurrency import cancel_all
-from countermand.agents.errors import AgentError
-from countermand.agents.remote import Update
+from countermand.agents.runtime.concurrency import cancel_all
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.remote import Update
 from countermand.model.calls import ENDED, Call, Report
 from countermand.model.errors import Unavailable
 from countermand.model.transcript import Transcript

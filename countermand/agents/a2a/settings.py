@@ -6,19 +6,19 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from countermand.agents.http_settings import (
+from countermand.agents.secrets import variables
+from countermand.agents.secrets.scrubber import Scrubber
+from countermand.agents.settings import (
     NAMES_A_VARIABLE,
     HeaderName,
     HeaderValue,
+    RemoteSettings,
     Url,
     Variable,
     add_headers,
     headers_from,
     secret,
 )
-from countermand.agents.secrets import variables
-from countermand.agents.secrets.scrubber import Scrubber
-from countermand.agents.settings import RemoteSettings
 from countermand.model.errors import ConfigError
 
 DialectName = Literal["jsonrpc-1.0", "jsonrpc-0.3", "http+json", "http+json-0.3", "agno"]

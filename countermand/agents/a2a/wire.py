@@ -9,8 +9,8 @@ import re
 from typing import Any
 
 from countermand.agents.a2a import metadata
-from countermand.agents.errors import AgentError
-from countermand.agents.remote import Piece, Update
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.remote import Piece, Update
 from countermand.model import limits, names
 from countermand.model.calls import TaskState
 from countermand.model.errors import clip

@@ -11,8 +11,8 @@ from countermand.agents.acp.turn import KILL, OUTLIVED, Turn
 from countermand.agents.base import Reports
 from countermand.agents.processes import exit_records
 from countermand.agents.processes.exit_records import ExitRecord
-from countermand.agents.scrubbed_reports import scrubbed
-from countermand.agents.user_credentials import NoCredentials
+from countermand.agents.runtime.scrubbed_reports import scrubbed
+from countermand.agents.secrets.credentials import NoCredentials
 from countermand.model.calls import Call, Report, TaskState
 from countermand.model.errors import ConfigError, UsageError, clip
 from countermand.model.values import Reason, Spend

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from countermand.agents.json_values import Json, items, string
+from countermand.agents.runtime.json_values import Json, items, string
 from countermand.model.errors import clip
 
 _AUTH_REQUIRED = -32000

@@ -4,7 +4,7 @@ import json
 from collections.abc import Container
 from urllib.parse import quote
 
-from countermand.agents.json_values import Json, fields, string
+from countermand.agents.runtime.json_values import Json, fields, string
 from countermand.model.errors import UsageError
 from countermand.model.values import Part
 

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Container, Mapping
 
 from countermand.agents.acp.settings import ACPSettings, MCPServer
-from countermand.agents.json_values import Json
+from countermand.agents.runtime.json_values import Json
 from countermand.model.errors import UsageError
 
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from countermand.agents.acp.content import to_part
-from countermand.agents.json_values import Json, fields, items, string
+from countermand.agents.runtime.json_values import Json, fields, items, string
 from countermand.agents.secrets.scrubber import Scrubber, TextStream
 from countermand.model.calls import Report
 from countermand.model.errors import clip

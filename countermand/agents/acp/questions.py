@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import count
 
 from countermand.agents.acp.wire import CANCELLED, RequestId, Wire
-from countermand.agents.forms import Form
-from countermand.agents.json_values import Json, fields, items, string
+from countermand.agents.runtime.forms import Form
+from countermand.agents.runtime.json_values import Json, fields, items, string
 from countermand.model.calls import Report
 from countermand.model.errors import clip
 from countermand.model.values import Part

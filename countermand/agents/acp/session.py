@@ -18,8 +18,8 @@ from countermand.agents.acp.wire import (
     PendingRequest,
     Wire,
 )
-from countermand.agents.forms import Form
-from countermand.agents.json_values import Json, fields, string
+from countermand.agents.runtime.forms import Form
+from countermand.agents.runtime.json_values import Json, fields, string
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Report
 from countermand.model.errors import UsageError, clip

@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from countermand.agents.http_settings import add_headers
+from countermand.agents.secrets.credentials import CredentialSettings
 from countermand.agents.secrets.scrubber import Scrubber
-from countermand.agents.user_credentials import CredentialSettings
+from countermand.agents.settings import add_headers
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
 from countermand.model.urls import http_url

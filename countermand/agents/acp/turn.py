@@ -25,10 +25,10 @@ from countermand.agents.acp.mcp_servers import mcp_servers
 from countermand.agents.acp.session import Session
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.acp.wire import PendingRequest
-from countermand.agents.json_values import fields
 from countermand.agents.processes.exit_records import ExitRecord
 from countermand.agents.processes.last_words import LastWords
 from countermand.agents.processes.tree import ProcessTree
+from countermand.agents.runtime.json_values import fields
 from countermand.model.calls import Call, Report
 from countermand.model.errors import UsageError, clip
 from countermand.model.limits import MIB, SOURCE_BYTES

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from countermand.agents.json_values import Json, fields, storable
 from countermand.agents.processes.lines import read_line
+from countermand.agents.runtime.json_values import Json, fields, storable
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.errors import clip
 from countermand.model.limits import MIB

@@ -10,8 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from countermand.adapters import Adapter, NoEvidence, NotStarted, Request, Task
-from countermand.agents.concurrency import cancel_all
-from countermand.agents.json_values import Json
 from countermand.agents.mcp.call import OUTLIVES, ToolCall
 from countermand.agents.mcp.connection import NoAnswer
 from countermand.agents.mcp.pool import Pool
@@ -19,6 +17,8 @@ from countermand.agents.mcp.session import Session
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.processes import exit_records
 from countermand.agents.processes.exit_records import ExitRecord
+from countermand.agents.runtime.concurrency import cancel_all
+from countermand.agents.runtime.json_values import Json
 from countermand.model import values
 
 _TASK, _READ_ONLY = "task:", "read-only:"

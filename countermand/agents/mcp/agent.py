@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable
 from countermand.adapters import Adapter, Request
 from countermand.agents.adapter import AdapterAgent, AdapterCalls
 from countermand.agents.base import Reports
-from countermand.agents.concurrency import Emit, cancel_all, relay, unreachable
-from countermand.agents.errors import AgentError
 from countermand.agents.mcp.adapter import MCPAdapter, SessionRequest
 from countermand.agents.mcp.connection import GONE
 from countermand.agents.mcp.settings import MCPSettings
+from countermand.agents.runtime.concurrency import Emit, cancel_all, relay, unreachable
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.stopping import Stopper
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.settings import AdapterSettings
-from countermand.agents.stopping import Stopper
 from countermand.model.calls import Call, Report
 
 _JOIN_AGAIN = 0.5

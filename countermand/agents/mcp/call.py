@@ -13,8 +13,6 @@ from typing import Any
 from mcp import types
 
 from countermand.adapters import NotStarted, Task
-from countermand.agents.concurrency import cancel_all
-from countermand.agents.json_values import Json, fields
 from countermand.agents.mcp.connection import CANCELLED, Connection, ErrorReply, NoAnswer
 from countermand.agents.mcp.exchange import Exchange
 from countermand.agents.mcp.pool import Pool
@@ -25,6 +23,8 @@ from countermand.agents.mcp.status import Status
 from countermand.agents.mcp.stdio import ServerProcess
 from countermand.agents.mcp.tasks import ServerTask, responses_to, task_in
 from countermand.agents.processes.exit_records import ExitRecord
+from countermand.agents.runtime.concurrency import cancel_all
+from countermand.agents.runtime.json_values import Json, fields
 from countermand.model.errors import clip, describe
 
 OUTLIVES = "the server's process is gone, but it said that its work goes on without it"

@@ -12,13 +12,13 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from pydantic import ValidationError
 
-from countermand.agents.concurrency import cancel_all
-from countermand.agents.json_values import Json, fields, storable
 from countermand.agents.mcp.exchange import Exchange, current, during
 from countermand.agents.mcp.http import Endpoint
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.mcp.status import Status
 from countermand.agents.mcp.stdio import ServerProcess
+from countermand.agents.runtime.concurrency import cancel_all
+from countermand.agents.runtime.json_values import Json, fields, storable
 from countermand.model.errors import CountermandError, clip
 
 TASKS = "io.modelcontextprotocol/tasks"

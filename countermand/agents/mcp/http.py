@@ -9,7 +9,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from countermand.agents.mcp import exchange
 from countermand.agents.mcp.settings import MCPSettings
-from countermand.agents.user_credentials import NoCredentials
+from countermand.agents.secrets.credentials import NoCredentials
 
 _SESSION = "mcp-session-id"
 

@@ -6,9 +6,9 @@ One that has a session is handed out only once. Its successor is started ahead o
 import asyncio
 from contextlib import suppress
 
-from countermand.agents.concurrency import cancel_all
 from countermand.agents.mcp.connection import Connection, NoAnswer
 from countermand.agents.mcp.settings import MCPSettings
+from countermand.agents.runtime.concurrency import cancel_all
 
 _MOST_IDLE = 4
 _SPARE_DELAY = 0.25

@@ -1,7 +1,7 @@
 """What a server says, as the adapter's `Task`."""
 
 from countermand.adapters import Part, Task
-from countermand.agents.json_values import Json, fields, items, string
+from countermand.agents.runtime.json_values import Json, fields, items, string
 
 
 def task_of(result: Json) -> Task:

@@ -8,7 +8,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from countermand.agents.http_settings import (
+from countermand.agents.mcp import variables
+from countermand.agents.secrets.credentials import CredentialSettings
+from countermand.agents.secrets.scrubber import Scrubber
+from countermand.agents.settings import (
+    AdapterSettings,
     HeaderName,
     HeaderValue,
     Variable,
@@ -17,10 +21,6 @@ from countermand.agents.http_settings import (
     headers_from,
     secret,
 )
-from countermand.agents.mcp import variables
-from countermand.agents.secrets.scrubber import Scrubber
-from countermand.agents.settings import AdapterSettings
-from countermand.agents.user_credentials import CredentialSettings
 from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
 from countermand.model.limits import SOURCE_BYTES

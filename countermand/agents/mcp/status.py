@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from countermand.adapters import NoEvidence, Task
-from countermand.agents.forms import Form
-from countermand.agents.json_values import Json, fields, string
+from countermand.agents.runtime.forms import Form
+from countermand.agents.runtime.json_values import Json, fields, string
 
 
 class Status:

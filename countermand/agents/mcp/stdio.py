@@ -13,12 +13,12 @@ from mcp import types
 from mcp.shared.message import SessionMessage
 from pydantic import ValidationError
 
-from countermand.agents.json_values import Json
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.processes.exit_records import ExitRecord
 from countermand.agents.processes.last_words import LastWords
 from countermand.agents.processes.lines import read_line
 from countermand.agents.processes.tree import ProcessTree
+from countermand.agents.runtime.json_values import Json
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.errors import ConfigError
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 from time import monotonic
 
 from countermand.adapters import Task
-from countermand.agents.concurrency import cancel_all, pause
-from countermand.agents.json_values import Json, fields, string
 from countermand.agents.mcp.connection import Connection, ErrorReply, NoAnswer
 from countermand.agents.mcp.exchange import Exchange
 from countermand.agents.mcp.results import task_of
 from countermand.agents.mcp.status import Status
+from countermand.agents.runtime.concurrency import cancel_all, pause
+from countermand.agents.runtime.json_values import Json, fields, string
 
 _FIRST_POLL, _LAST_POLL = 0.02, 1.0
 """Between polls, unless the server asks for longer."""

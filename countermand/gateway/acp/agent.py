@@ -13,7 +13,7 @@ from acp import RequestError
 from acp.connection import Connection, StreamDirection, StreamEvent
 
 from countermand.agents.acp.session import IMPLEMENTATION
-from countermand.agents.json_values import Json, fields, string
+from countermand.agents.runtime.json_values import Json, fields, string
 from countermand.gateway.acp import requests
 from countermand.gateway.acp.editor import Editor
 from countermand.gateway.acp.requests import read

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from acp.connection import Connection
 
-from countermand.agents.json_values import Json, fields
+from countermand.agents.runtime.json_values import Json, fields
 
 
 def text_block(text: str) -> Json:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from acp import RequestError
 
-from countermand.agents.json_values import Json, fields
+from countermand.agents.runtime.json_values import Json, fields
 from countermand.client.run import Run
 from countermand.gateway.acp.editor import Editor
 from countermand.gateway.acp.updates import UpdateSender

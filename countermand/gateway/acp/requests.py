@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
-from countermand.agents.json_values import Json, fields
+from countermand.agents.runtime.json_values import Json, fields
 from countermand.model.errors import UsageError, clip, describe
 from countermand.model.messages import CancelRequest
 from countermand.model.values import Reason, portable

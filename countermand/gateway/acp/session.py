@@ -4,7 +4,7 @@ import asyncio
 
 from acp import RequestError
 
-from countermand.agents.json_values import Json
+from countermand.agents.runtime.json_values import Json
 from countermand.gateway.acp.editor import Editor
 from countermand.gateway.acp.requests import Prompt, input_of
 from countermand.gateway.acp.turn import Service, Turn

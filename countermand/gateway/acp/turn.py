@@ -14,7 +14,7 @@ from typing import Any
 
 from temporalio.service import RPCError
 
-from countermand.agents.json_values import Json
+from countermand.agents.runtime.json_values import Json
 from countermand.client import namespace
 from countermand.client.client import Client
 from countermand.client.rpc import translated

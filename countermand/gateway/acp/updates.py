@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import count
 
 from countermand.agents.acp.content import to_block
-from countermand.agents.json_values import Json
+from countermand.agents.runtime.json_values import Json
 from countermand.gateway.acp.editor import Editor, text_block
 from countermand.model.events import Event
 from countermand.model.outcome import Outcome

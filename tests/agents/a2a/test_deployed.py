@@ -11,13 +11,13 @@ from botocore.credentials import Credentials
 from starlette.responses import Response, StreamingResponse
 
 from countermand import Part, Saga, delegation
-from countermand.agents import following
 from countermand.agents.a2a import card as cards
 from countermand.agents.a2a.probe import probe
-from countermand.agents.answer import in_messages
-from countermand.agents.errors import AgentError
-from countermand.agents.output import Output
-from countermand.agents.remote import Piece, Update
+from countermand.agents.runtime import following
+from countermand.agents.runtime.answer import in_messages
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.output import Output
+from countermand.agents.runtime.remote import Piece, Update
 from countermand.testing import Behaviour, Deployment
 from tests.agents.a2a.driver import Worker, pair
 from tests.agents.a2a.stubs import card, greeting, stub

@@ -7,7 +7,7 @@ import pytest
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from countermand.agents.a2a import metadata
-from countermand.agents.output import reconcile
+from countermand.agents.runtime.output import reconcile
 from countermand.model.values import Part, Spend, as_parts
 from tests.agents.a2a.driver import Worker, new_call
 from tests.agents.a2a.stubs import card, greeting, result, stub

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 from countermand import Saga, delegation
 from countermand.agents.a2a import client
 from countermand.agents.a2a.settings import A2ASettings
-from countermand.agents.errors import AgentError
+from countermand.agents.runtime.errors import AgentError
 from countermand.model.calls import Call
 from countermand.testing import Behaviour, SimulatedAgent
 from countermand.testing.loopback import Loopback

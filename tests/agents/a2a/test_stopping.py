@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from countermand.agents.concurrency import cancel_all
+from countermand.agents.runtime.concurrency import cancel_all
 from countermand.testing.a2a import Behaviour
 from tests.agents.a2a.driver import DIALECTS, Worker, pair
 

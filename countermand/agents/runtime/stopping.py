@@ -8,13 +8,12 @@ import asyncio
 from contextlib import suppress
 from time import monotonic, time
 
-from countermand.agents import other_tasks
-from countermand.agents.concurrency import Emit, cancel_all, pause
-from countermand.agents.endings import ending
-from countermand.agents.errors import AgentError
-from countermand.agents.following import POLL_SECONDS
-from countermand.agents.output import Output
-from countermand.agents.remote import Remote, Update
+from countermand.agents.runtime import endings
+from countermand.agents.runtime.concurrency import Emit, cancel_all, pause
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.following import POLL_SECONDS
+from countermand.agents.runtime.output import Output
+from countermand.agents.runtime.remote import Remote, Update
 from countermand.model.calls import Call, Report
 
 _FIRST_READ, _READ_UNANSWERED = 0.02, 0.25
@@ -55,9 +54,9 @@ class Stopper:
             # Of a canceled task, the run asks the watcher that sent the answer.
             unplaced = self._call.unplaced and task.state != "canceled"
             last.unclean = (
-                await other_tasks.of_repeated_send(self._remote, self._call)
+                await endings.doubt_of_repeated_send(self._remote, self._call)
                 or last.unclean
-                or other_tasks.of_lost_answer(self._remote, self._call, task, unplaced)
+                or endings.doubt_of_lost_answer(self._remote, self._call, task, unplaced)
             )
             self._emit(last)
         except AgentError as error:
@@ -71,11 +70,11 @@ class Stopper:
 
     def _ending(self, task: Update) -> Report:
         try:
-            return ending(task, self._output)
+            return endings.ending(task, self._output)
         except AgentError:
             # Too much output to keep. The task has ended all the same.
             task.pieces, task.said, task.history = [], [], []
-            return ending(task, self._output)
+            return endings.ending(task, self._output)
 
     async def _look_up(self) -> bool:
         self._blocked("send lost: the agent has not named a task")

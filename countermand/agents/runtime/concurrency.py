@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from countermand.agents.base import Reports
-from countermand.agents.errors import AgentError
-from countermand.agents.scrubbed_reports import scrubbed
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.scrubbed_reports import scrubbed
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Report
 

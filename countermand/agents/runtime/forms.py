@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 
-from countermand.agents.json_values import Json, fields, items, string
+from countermand.agents.runtime.json_values import Json, fields, items, string
 
 _DECLINE = "decline"
 _TYPES: dict[str, list[type]] = {

@@ -4,13 +4,15 @@ import asyncio
 import copy
 import functools
 import inspect
+import os
+import pkgutil
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, PrivateAttr
 
-from countermand.agents.named_code import import_named
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.errors import ConfigError, CountermandError
 from countermand.model.values import Identity
@@ -102,3 +104,16 @@ def _is_sendable(pair: tuple[object, object]) -> bool:
     name, value = pair
     is_line = isinstance(value, str) and value.isascii() and value.strip().isprintable()
     return isinstance(name, str) and bool(_NAME.fullmatch(name) and is_line and str(value).strip())
+
+
+def import_named(setting: str, target: str) -> Any:
+    """`target` is `module:name`. An error is named but not quoted, for it may hold a secret."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return pkgutil.resolve_name(target)
+    except Exception as error:
+        raise ConfigError(
+            f"{setting}: loading {target} raised {type(error).__name__}; "
+            "check that it can be imported from the worker's folder"
+        ) from None

@@ -11,12 +11,11 @@ import random
 from contextlib import aclosing
 from time import monotonic
 
-from countermand.agents import other_tasks
-from countermand.agents.concurrency import Emit, cancel_all, pause
-from countermand.agents.endings import ending, question_of, unsent
-from countermand.agents.errors import AgentError
-from countermand.agents.output import Output
-from countermand.agents.remote import Remote, Update
+from countermand.agents.runtime import endings
+from countermand.agents.runtime.concurrency import Emit, cancel_all, pause
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.output import Output
+from countermand.agents.runtime.remote import Remote, Update
 from countermand.model.calls import ENDED, Call, Report
 from countermand.model.transcript import Chunk
 
@@ -93,7 +92,9 @@ class Follower:
             if self._verdict:
                 return self._emit(self._verdict)
             await asyncio.sleep(POLL_SECONDS)
-        if task.resting and (task.ended or self._call.question not in (None, question_of(task))):
+        if task.resting and (
+            task.ended or self._call.question not in (None, endings.question_of(task))
+        ):
             self._place()
             return await self._finish(self._conclude(task))
         self._tell(task, self._output.read(task))
@@ -121,7 +122,7 @@ class Follower:
     async def _finish(self, last: Report) -> None:
         if last.state in ENDED:
             last.unclean = (
-                await other_tasks.of_repeated_send(self._remote, self._call) or last.unclean
+                await endings.doubt_of_repeated_send(self._remote, self._call) or last.unclean
             )
         self._emit(last)
 
@@ -164,7 +165,7 @@ class Follower:
             if error.kind == "broken reply":
                 self._verdict = Report(fault=str(error))
             elif error.declined and send.task_id is None:
-                self._verdict = unsent(self._remote, error)
+                self._verdict = endings.unsent(self._remote, error)
             elif error.declined:
                 # The task exists, so a declined answer must not be reported as `unsent`.
                 if error.retry_in is not None:
@@ -354,9 +355,9 @@ class Follower:
     def _ask(self, task: Update) -> None:
         """Report a question, and go on following: the answer is handed over by another call."""
         self._claim = None
-        if self._told.state != "input-required" or self._asking != question_of(task):
-            self._told.state, self._asking = "input-required", question_of(task)
-            question = ending(task, self._output)
+        if self._told.state != "input-required" or self._asking != endings.question_of(task):
+            self._told.state, self._asking = "input-required", endings.question_of(task)
+            question = endings.ending(task, self._output)
             question.moves_on = task.moves_on
             self._emit(question)
 
@@ -373,7 +374,7 @@ class Follower:
     def _conclude(self, task: Update) -> Report:
         claim = self._claim or task
         witnessed = bool(self._claim) or (self._streaming and task.state == "canceled")
-        report = ending(task, self._output, witnessed)
+        report = endings.ending(task, self._output, witnessed)
         if claim.usage:
             report.usage = claim.usage.at_least(report.usage or claim.usage)
         if claim.state == task.state:
@@ -381,7 +382,7 @@ class Follower:
             report.unclean = report.unclean or claim.unclean
         if task.ended:
             unplaced = self._unplaced and self._call.unplaced
-            report.unclean = report.unclean or other_tasks.of_lost_answer(
+            report.unclean = report.unclean or endings.doubt_of_lost_answer(
                 self._remote, self._call, task, unplaced
             )
         self._streaming = False

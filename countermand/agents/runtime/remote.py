@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from countermand.agents.backoff import Backoff
-from countermand.agents.errors import AgentError
+from countermand.agents.runtime.backoff import Backoff
+from countermand.agents.runtime.errors import AgentError
 from countermand.agents.settings import RemoteSettings
 from countermand.model.calls import ENDED, Call, TaskState
 from countermand.model.values import Part, Spend

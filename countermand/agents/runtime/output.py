@@ -7,9 +7,15 @@ chunk twice when a cancel overlaps it, drop artifacts from a later read, and rep
 from collections import Counter
 from collections.abc import Iterable
 
-from countermand.agents.answer import Speech, before_the_cancel, in_messages, is_blank, text_of
-from countermand.agents.errors import AgentError
-from countermand.agents.remote import Piece, Update
+from countermand.agents.runtime.answer import (
+    Speech,
+    before_the_cancel,
+    in_messages,
+    is_blank,
+    text_of,
+)
+from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.remote import Piece, Update
 from countermand.model import names
 from countermand.model.transcript import Chunk, Transcript, joined, length, starts_with
 from countermand.model.values import Part
