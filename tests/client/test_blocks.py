@@ -1,9 +1,12 @@
 """Blocks hold, whatever is done to the workflow that keeps them."""
 
+import contextlib
+
 import pytest
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import ResetReapplyExcludeType
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.service import RPCError
 
 from countermand import Saga, delegation
 from countermand.client import blocks
@@ -93,10 +96,12 @@ async def test_a_worker_copies_blocks_that_have_no_copy_and_starts_their_workflo
     )
     await holder.terminate()
 
-    async def is_open():
-        return (await describe(temporal, id)).close_time is None
+    async def is_mended():
+        with contextlib.suppress(RPCError):
+            await temporal.get_schedule_handle(names.blocks_copy_id(fleet.queue)).describe()
+            return (await describe(temporal, id)).close_time is None
 
     async with fleet.serving(chore):
-        await eventually(is_open, 10)
+        await eventually(is_mended)
     await expire(temporal, id)
     assert await blocked(fleet) == {"ann"}
