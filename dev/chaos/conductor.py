@@ -159,7 +159,11 @@ async def _mend(callers: Sequence[Caller], fleet: Fleet, seconds: float) -> None
         while not readings[-1]["outcome"]["clean"]:
             async with room:
                 await look()
-            ends = list(leftovers.unfinished(readings[-1]["outcome"], lost[caller.record["name"]]))
+            ends = list(
+                leftovers.unfinished(
+                    readings[-1]["outcome"], lost[caller.record["name"]], caller.record["is_old"]
+                )
+            )
             if not ends:
                 return
             # A retry asks lost children again sooner. A failed undo must need none.

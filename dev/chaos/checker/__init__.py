@@ -30,7 +30,7 @@ def endings(evidence: Json) -> Counter[str]:
             continue
         in_vain = not any(clean.loose_in_fact(run, last.outcome, run.logs_end))
         left = "left for a person" + ", though all was stopped and undone" * in_vain
-        cause = min(leftovers.causes(last.outcome, run.lost), default="no cause")
+        cause = min(leftovers.causes(last.outcome, run.lost, run.is_old), default="no cause")
         counts.update([left, f"{left}: {cause}"])
     return counts
 
@@ -49,4 +49,4 @@ def _check(run: Run) -> Iterator[str]:
         if reading.outcome["clean"]:
             faults = (*clean.loose_in_fact(run, *reading), *clean.undeclared(run, reading.outcome))
             yield from (f"clean, but {fault}" for fault in faults)
-    yield from leftovers.unfinished(run.readings[-1].outcome, run.lost)
+    yield from leftovers.unfinished(run.readings[-1].outcome, run.lost, run.is_old)

@@ -14,8 +14,8 @@ _CAUSES = {
 }
 
 
-def causes(outcome: Json, lost: set[str]) -> set[str]:
-    found = {cause for path, item in items(outcome) if (cause := _cause(path, item, lost))}
+def causes(outcome: Json, lost: set[str], is_old: bool) -> set[str]:
+    found = {cause for path, item in items(outcome) if (cause := _cause(path, item, lost, is_old))}
     effects = {item.get("effect") for _, item in items(outcome)}
     # Its letter is the one step that comes after a commit.
     return found | (
@@ -23,7 +23,7 @@ def causes(outcome: Json, lost: set[str]) -> set[str]:
     )
 
 
-def _cause(path: str, item: Json, lost: set[str]) -> str | None:
+def _cause(path: str, item: Json, lost: set[str], is_old: bool) -> str | None:
     if item.get("clean"):
         return None
     if item.get("stop") == "unconfirmed" and item["task_id"] in lost:
@@ -35,6 +35,9 @@ def _cause(path: str, item: Json, lost: set[str]) -> str | None:
     has_died = name in lost or is_agents or detail.startswith("WorkerShutdown")
     if has_died and "still running past its time" in detail:
         return "a worker died while its thread was overdue"
+    # Its history does not say whether the error was one to retry.
+    if is_old and item.get("effect") == "undo-failed" and "tries it again" not in detail:
+        return "an undo failed before the upgrade"
     if item.get("effect") == "unknown" and item["name"].startswith(("letter", "mail")):
         return "an irreversible step failed"
     if item.get("kind") not in ("branch", "delegation"):
@@ -42,14 +45,14 @@ def _cause(path: str, item: Json, lost: set[str]) -> str | None:
     return None
 
 
-def unfinished(outcome: Json, lost: set[str]) -> Iterator[str]:
+def unfinished(outcome: Json, lost: set[str], is_old: bool) -> Iterator[str]:
     """What the follow-up should have finished by itself."""
     if outcome["clean"]:
         return
-    excused = bool(causes(outcome, lost))
+    excused = bool(causes(outcome, lost, is_old))
     for path, item in items(outcome):
         is_task = item.get("kind") not in (None, "branch", "delegation")
-        if _cause(path, item, lost):
+        if _cause(path, item, lost, is_old):
             continue
         if is_task and item["stop"] == "unconfirmed":
             yield f"{path} is still unconfirmed: {item['detail']}"
