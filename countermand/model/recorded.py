@@ -5,7 +5,7 @@ that a deploy has changed, can replay with other values than its work was given.
 the real ones.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,21 +23,38 @@ _OF_A_QUESTION = ("question", "choices")
 
 
 class Recorded:
-    def __init__(self, pages: Iterable[Page] = ()) -> None:
+    def __init__(self) -> None:
         self.computed: dict[str, dict[str, Any]] = {}
         """By key: what the replay gave, for the fields in which the journal's value was kept."""
+        self._pages = 0
         self._entries: dict[str, dict[str, Any]] = {}
+        """What is written of the entries that the code has yet to make."""
+        self._names: set[tuple[str | None, str | None]] = set()
         self._chunks: dict[tuple[str, str], Chunk] = {}
-        self._spends: defaultdict[str, deque[Any]] = defaultdict(deque)
-        for page in pages:
+        self._spends: defaultdict[str, list[Any]] = defaultdict(list)
+        self._spends_written: Counter[str] = Counter()
+
+    def read(self, pages: list[Page], ledger: Ledger) -> None:
+        """Take in the journal so far: before a replay, and when a cached run has to catch up."""
+        if len(pages) <= self._pages:
+            return
+        for page in pages[self._pages :]:
             for change in page.changes:
-                if "kind" in change or change["key"] in self._entries:
-                    self._entries.setdefault(change["key"], {}).update(change)
+                key = change["key"]
+                if "kind" in change or key in self._entries or key in ledger.entries:
+                    self._entries.setdefault(key, {}).update(change)
                 if "spend" in change:
-                    self._spends[change["key"]].append(change["spend"])
+                    self._spends[key].append(change["spend"])
             for _, report in page.output:
                 self._chunks |= {(report.key, chunk.id): chunk for chunk in report.chunks}
-        self._names = {(each.get("parent"), each.get("name")) for each in self._entries.values()}
+        self._pages = len(pages)
+        self._names |= {(each.get("parent"), each.get("name")) for each in self._entries.values()}
+        # Another worker may have sent, with values of its own, what this one had only entered.
+        for entry in ledger.subtree(ledger.root)[1:]:
+            if written := self._entries.pop(entry.key, None):
+                self._hold_to(
+                    entry, written, [name for name in (*_FACTS, "cwd") if name in written]
+                )
 
     def restore(self, entry: Entry) -> str | None:
         """Give a new entry what it had. If the code now does other work here, say so."""
@@ -47,17 +64,21 @@ class Recorded:
         is_renamed = entry.name != was.name and entry.raw is None
         if entry.kind != was.kind or (is_renamed and (entry.parent, entry.name) in self._names):
             return f"the run started {was.name} where this code starts {entry.name}"
-        facts = _FACTS + _OF_A_QUESTION * (entry.kind == "question")
+        facts = _FACTS + _OF_A_QUESTION * (entry.kind == "question") + ("name",) * is_renamed
         facts += ("cwd",) * ("cwd" in written)  # Version 0.2.0 did not write it.
+        self._hold_to(entry, written, facts)
+        return None
+
+    def _hold_to(self, entry: Entry, written: dict[str, Any], facts: Iterable[str]) -> None:
+        was = Entry.model_validate(written)
         differing = [name for name in facts if getattr(entry, name) != getattr(was, name)]
-        differing += ["context_id"] * ("conversation" in differing) + ["name"] * is_renamed
+        differing += ["context_id"] * ("conversation" in differing)
         was.context_id = was.conversation
         for name in differing:
-            self.computed.setdefault(entry.key, {})[name] = getattr(entry, name)
+            self.computed.setdefault(entry.key, {}).setdefault(name, getattr(entry, name))
             setattr(entry, name, getattr(was, name))
             if name not in written:
                 entry.model_fields_set.discard(name)
-        return None
 
     def renew(self, ledger: Ledger, entry: Entry) -> None:
         """For work that leaves only after the replay, and so with the values of the replay."""
@@ -70,12 +91,13 @@ class Recorded:
 
     def correct_spend(self, ledger: Ledger, page: Page) -> None:
         """A page has each scope's total, and a replay writes the same pages in the same order."""
-        for change in page.changes if self._spends else ():
-            if "spend" in change and (totals := self._spends.get(change["key"])):
-                total = totals.popleft()
+        for key in (change["key"] for change in page.changes if "spend" in change):
+            number = self._spends_written[key]
+            self._spends_written[key] += 1
+            for total in self._spends[key][number : number + 1]:
                 with ledger.quietly():
                     spend = None if total is None else Spend.model_validate(total)
-                    ledger.change(ledger.entries[change["key"]], spend=spend)
+                    ledger.change(ledger.entries[key], spend=spend)
 
     def warnings(self, ledger: Ledger) -> list[str]:
         changed = [key for key, computed in self.computed.items() if "input" in computed]

@@ -5,9 +5,13 @@ run that a signal woke would start work that a cancel forbids, or under a key th
 """
 
 import asyncio
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from temporalio import workflow
+
+from countermand.model.ledger import Page
+from countermand.saga import replays
 
 if TYPE_CHECKING:
     from temporalio.bridge.proto.workflow_activation import WorkflowActivation
@@ -16,7 +20,8 @@ if TYPE_CHECKING:
 class Activations:
     """Reads each of the current workflow's activations before the SDK does."""
 
-    def __init__(self) -> None:
+    def __init__(self, catch_up: Callable[[list[Page]], object]) -> None:
+        self._catch_up = catch_up
         self.cancel: str | None = None
         """What `workflow.cancellation_reason()` gives, or is about to."""
         self._seed: int | None = None
@@ -30,6 +35,8 @@ class Activations:
         return workflow.random_seed() if self._seed is None else self._seed
 
     def _read_ahead(self, activation: "WorkflowActivation") -> object:
+        if activation.is_replaying and (pages := replays.offered(activation.run_id)):
+            self._catch_up(pages)
         for job in activation.jobs:
             if job.HasField("update_random_seed"):
                 self._seed = job.update_random_seed.randomness_seed

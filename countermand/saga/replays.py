@@ -7,7 +7,6 @@ from temporalio import workflow
 
 from countermand.model.errors import Unavailable, describe
 from countermand.model.ledger import Page
-from countermand.model.recorded import Recorded
 
 Journal = list[Page] | Exception
 """The pages, or why they could not be read."""
@@ -27,13 +26,22 @@ def offering(execution: str, journal: Journal) -> Iterator[None]:
             del _offered[execution]
 
 
-def recorded() -> Recorded:
-    """Without its journal the workflow task fails, and Temporal tries it again."""
+def offered(execution: str) -> list[Page] | None:
+    """None if no worker has seen a need to read it.
+
+    If it could not be read, the workflow task fails, and Temporal tries it again.
+    """
+    journals = list(_offered.get(execution, ()))
+    if read := [each for each in journals if isinstance(each, list)]:
+        return max(read, key=len)
+    if failure := next((each for each in journals if isinstance(each, Exception)), None):
+        raise Unavailable(f"its journal was not read: {describe(failure)}")
+    return None
+
+
+def at_start() -> list[Page]:
     if not workflow.unsafe.is_replaying():
-        return Recorded()
-    offered = list(_offered.get(workflow.info().run_id, ()))
-    if read := [each for each in offered if isinstance(each, list)]:
-        longest = max(read, key=len)
-        return Recorded(longest)
-    why = next((describe(each) for each in offered if isinstance(each, Exception)), None)
-    raise Unavailable(f"its journal was not read: {why or 'a replay needs CountermandPlugin'}")
+        return []
+    if (pages := offered(workflow.info().run_id)) is None:
+        raise Unavailable("its journal was not read: a replay needs CountermandPlugin")
+    return pages

@@ -76,7 +76,7 @@ class RunState(Loop):
         self.root = root = self.before.root if self.before else root
         super().__init__(Ledger(root), grace)
         if delegation is not None:
-            self.recorded = replays.recorded()
+            self.recorded.read(replays.at_start(), self.ledger)
         self.next_start: dict[str, Any] | None = None
         """Once its code has asked to continue as new, this has the `input`."""
         self.scopes = Scopes(self)
@@ -84,7 +84,7 @@ class RunState(Loop):
         self.repeats = Repeats(self.ledger)
         self.feed = FeedLink(self, self.link, self.options)
         self.visibility = Visibility(self.ledger, self.options.principal)
-        self._activations = Activations()
+        self._activations = Activations(lambda pages: self.recorded.read(pages, self.ledger))
         self.resets = Resets(self, self.scopes, self._activations, self.fail)
         self.child_ledgers = ChildLedgers(self, self.take_notice)
         self.parent_link = None

@@ -22,14 +22,31 @@ def offer_journals(worker: Worker) -> None:
     client, handle = config["client"], inner._handle_activation
     delegations = {each.name for w in config["workflows"] if (each := vars(w).get("delegation"))}
 
+    runs: dict[str, str] = {}
+    """By execution, the id of each delegation that is in the worker's cache."""
+    read_through: dict[str, int] = {}
+    """And how many events of its history have been read."""
+
     async def with_journal(act: WorkflowActivation) -> None:
-        starts = (job.initialize_workflow for job in act.jobs if act.is_replaying)
-        start = next((each for each in starts if each.workflow_type in delegations), None)
-        if start is None:
+        jobs = {job.WhichOneof("variant") for job in act.jobs}
+        for start in (job.initialize_workflow for job in act.jobs):
+            if start.workflow_type in delegations:
+                runs[act.run_id] = start.workflow_id
+        if "remove_from_cache" in jobs:
+            runs.pop(act.run_id, None)
+            read_through.pop(act.run_id, None)
+        # A cached run is replayed too, where another worker has taken it further.
+        is_replay = act.run_id in runs and act.is_replaying and jobs != {"query_workflow"}
+        if not is_replay or act.history_length <= read_through.get(act.run_id, -1):
             return await handle(act)
-        run = client.get_workflow_handle(start.workflow_id, run_id=act.run_id)
-        events = run.fetch_history_events(page_size=1000)
-        pages = await _read(events, client.data_converter, client.namespace, run.id)
+        run = client.get_workflow_handle(runs[act.run_id], run_id=act.run_id)
+
+        async def events() -> AsyncIterator[HistoryEvent]:
+            async for event in run.fetch_history_events(page_size=1000):
+                read_through[act.run_id] = event.event_id
+                yield event
+
+        pages = await _read(events(), client.data_converter, client.namespace, run.id)
         with replays.offering(act.run_id, pages):
             return await handle(act)
 

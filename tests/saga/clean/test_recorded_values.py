@@ -4,9 +4,12 @@ import contextlib
 import itertools
 import uuid
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from temporalio import workflow
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetStickyTaskQueueRequest
 
 from countermand import Saga, delegation
 from countermand.ops.replay import ReplayCheck
@@ -130,6 +133,44 @@ async def test_work_that_starts_after_a_replay_is_undone_as_it_was_done(fleet, b
         await run.wind_down()
     await shown(run, lambda outcome: outcome.clean)
     assert len(book.log) == 2 and not book.standing
+
+
+@delegation
+async def again_and_again(saga: Saga, how: str) -> None:
+    for turn in itertools.count():
+        saga.spend(tokens=next(prices))
+        step, question = saga.step(act, ref(), undo=revert), partial(ask_for, turn)
+        if how == "queued":  # It is entered by one worker, and sent by the next.
+            await saga.gather(saga.branch(question, name=f"turn-{turn}"), step, limit=1)
+        else:
+            await step
+            await question(saga)
+
+
+async def ask_for(turn, saga):
+    await saga.ask(str(turn))
+
+
+@pytest.mark.parametrize("how", ["made", "queued"])
+async def test_a_worker_that_gets_a_run_back_holds_to_what_another_did_meanwhile(fleet, book, how):
+    await fleet.serve(again_and_again, identity="a")
+    await fleet.serve(again_and_again, identity="b")
+    handle = await fleet.handle(run := await fleet.start(again_and_again, how))
+    temporal = (await fleet.client()).temporal
+    to_any_worker = ResetStickyTaskQueueRequest(
+        namespace=temporal.namespace, execution=WorkflowExecution(workflow_id=run.id)
+    )
+    for turn in itertools.count():
+        before = await shown(run, lambda o, text=str(turn): text in [q.text for q in o.questions])
+        events = (await handle.fetch_history()).events
+        workers = "".join(e.workflow_task_completed_event_attributes.identity for e in events)
+        if len(list(itertools.groupby(workers))) > 3:
+            break
+        await temporal.workflow_service.reset_sticky_task_queue(to_any_worker)
+        await run.answer("yes")
+    await run.cancel()
+    outcome = await run.outcome()
+    assert outcome.clean and not book.standing and outcome.spend == before.spend
 
 
 prices = itertools.count(1)
