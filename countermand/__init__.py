@@ -9,9 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from countermand.builtin.fanout.undo import send_undo
+    from countermand.client.artifacts import Saved
+    from countermand.client.audit import Audit, Line, Span
+    from countermand.client.bulk import Answered, BulkReceipt, Foreseen, Settled
     from countermand.client.client import Client, connect
+    from countermand.client.listing import Listed
     from countermand.client.run import Run
     from countermand.client.sync import SyncClient, SyncRun, connect_sync
+    from countermand.model.entry_status import EffectState, State, Stop
     from countermand.model.errors import (
         ChildFailed,
         ConfigError,
@@ -24,10 +29,13 @@ if TYPE_CHECKING:
         WorkFailed,
     )
     from countermand.model.events import Event
+    from countermand.model.forecast import Forecast, Left
     from countermand.model.messages import Receipt
-    from countermand.model.outcome import Outcome
-    from countermand.model.values import Artifact, Budget, Part, Reason, Reply, Undo
-    from countermand.saga.api import Saga
+    from countermand.model.outcome import Child, Cost, Outcome, Question, Step, Timing
+    from countermand.model.transcript import Chunk
+    from countermand.model.values import Artifact, Budget, Part, Reason, Reply, Session, Spend, Undo
+    from countermand.saga.api import Done, Saga
+    from countermand.saga.declared_steps import Declaration
     from countermand.saga.definition import delegation
     from countermand.saga.delegation import Delegation
     from countermand.saga.work.base import Work
@@ -41,70 +49,47 @@ if TYPE_CHECKING:
     from countermand.worker.serve import serve
 
 _HOMES = {
-    "builtin.fanout.undo": "send_undo",
-    "client.client": "Client connect",
-    "client.run": "Run",
-    "client.sync": "SyncClient SyncRun connect_sync",
-    "model.errors": "ChildFailed ConfigError CountermandError StepFailed TooLate Unavailable "
-    "UnknownRun UsageError WorkFailed",
-    "model.events": "Event",
-    "model.messages": "Receipt",
-    "model.outcome": "Outcome",
-    "model.values": "Artifact Budget Part Reason Reply Undo",
-    "step.context": "NoEffect step_key",
-    "step.running_step": "RunningStep current_step",
-    "saga.workflow": "current_saga",
-    "step.declarations": "Effect",
-    "step.effects": "as_effect effect",
-    "step.commands": "run_command",
-    "worker.plugin": "CountermandPlugin",
-    "worker.serve": "serve",
-    "saga.api": "Saga",
-    "saga.definition": "delegation",
-    "saga.delegation": "Delegation",
-    "saga.work.base": "Work",
+    "countermand.builtin.fanout.undo": "send_undo",
+    "countermand.client.artifacts": "Saved",
+    "countermand.client.audit": "Audit Line Span",
+    "countermand.client.bulk": "Answered BulkReceipt Foreseen Settled",
+    "countermand.client.client": "Client connect",
+    "countermand.client.listing": "Listed",
+    "countermand.client.run": "Run",
+    "countermand.client.sync": "SyncClient SyncRun connect_sync",
+    "countermand.model.entry_status": "EffectState State Stop",
+    "countermand.model.errors": "ChildFailed ConfigError CountermandError StepFailed "
+    "TooLate Unavailable UnknownRun UsageError WorkFailed",
+    "countermand.model.events": "Event",
+    "countermand.model.forecast": "Forecast Left",
+    "countermand.model.messages": "Receipt",
+    "countermand.model.outcome": "Child Cost Outcome Question Step Timing",
+    "countermand.model.transcript": "Chunk",
+    "countermand.model.values": "Artifact Budget Part Reason Reply Session Spend Undo",
+    "countermand.saga.api": "Done Saga",
+    "countermand.saga.declared_steps": "Declaration",
+    "countermand.saga.definition": "delegation",
+    "countermand.saga.delegation": "Delegation",
+    "countermand.saga.work.base": "Work",
+    "countermand.saga.workflow": "current_saga",
+    "countermand.step.commands": "run_command",
+    "countermand.step.context": "NoEffect step_key",
+    "countermand.step.declarations": "Effect",
+    "countermand.step.effects": "as_effect effect",
+    "countermand.step.running_step": "RunningStep current_step",
+    "countermand.worker.plugin": "CountermandPlugin",
+    "countermand.worker.serve": "serve",
 }
 
 __all__ = [
-    "Artifact",
-    "Budget",
-    "ChildFailed",
-    "Client",
-    "ConfigError",
-    "CountermandError",
-    "CountermandPlugin",
-    "Delegation",
-    "Effect",
-    "Event",
-    "NoEffect",
-    "Outcome",
-    "Part",
-    "Reason",
-    "Receipt",
-    "Reply",
-    "Run",
-    "RunningStep",
-    "Saga",
-    "StepFailed",
-    "SyncClient",
-    "SyncRun",
-    "TooLate",
-    "Unavailable",
-    "Undo",
-    "UnknownRun",
-    "UsageError",
-    "Work",
-    "WorkFailed",
-    "as_effect",
-    "connect",
-    "connect_sync",
-    "current_saga",
-    "current_step",
-    "delegation",
-    "effect",
-    "run_command",
-    "send_undo",
-    "serve",
+    "Answered", "Artifact", "Audit", "Budget", "BulkReceipt", "Child", "ChildFailed", "Chunk",
+    "Client", "ConfigError", "Cost", "CountermandError", "CountermandPlugin", "Declaration",
+    "Delegation", "Done", "Effect", "EffectState", "Event", "Forecast", "Foreseen", "Left", "Line",
+    "Listed", "NoEffect", "Outcome", "Part", "Question", "Reason", "Receipt", "Reply", "Run",
+    "RunningStep", "Saga", "Saved", "Session", "Settled", "Span", "Spend", "State", "Step",
+    "StepFailed", "Stop", "SyncClient", "SyncRun", "Timing", "TooLate", "Unavailable", "Undo",
+    "UnknownRun", "UsageError", "Work", "WorkFailed", "as_effect", "connect", "connect_sync",
+    "current_saga", "current_step", "delegation", "effect", "run_command", "send_undo", "serve",
     "step_key",
 ]  # fmt: skip
 
@@ -112,6 +97,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names.split():
-            value = globals()[name] = getattr(import_module(f"countermand.{home}"), name)
+            value = globals()[name] = getattr(import_module(home), name)
             return value
     raise AttributeError(f"module 'countermand' has no attribute {name!r}")

@@ -19,11 +19,12 @@ from countermand.client.rpc import in_parallel, is_gone, until_closed
 from countermand.client.run import Run, but_for_its_result
 from countermand.model import limits, names
 from countermand.model.bulk import Block, BulkCancel, Selector
+from countermand.model.entry_status import State
 from countermand.model.errors import Unavailable, UsageError, describe
 from countermand.model.feed import FeedEntry
 from countermand.model.forecast import Forecast
-from countermand.model.messages import CancelRequest
-from countermand.model.values import Record
+from countermand.model.messages import CancelRequest, Standing
+from countermand.model.values import Open, Record
 
 _MOST_BLOCKS = 200
 _AT_ONCE = 24
@@ -41,7 +42,7 @@ class ListingBehind(Unavailable):
 
 class Answered(Record):
     id: str
-    answer: str
+    answer: Standing
 
 
 class Foreseen(Forecast):
@@ -50,7 +51,7 @@ class Foreseen(Forecast):
 
 class Settled(Record):
     id: str
-    state: str
+    state: Open[State]
     clean: bool
 
 
@@ -135,7 +136,7 @@ async def _record(client: temporal.Client, order: BulkCancel) -> tuple[str, floa
     return recorded.id, (await recorded.describe()).start_time.timestamp()
 
 
-async def _answer(run: WorkflowExecution, order: BulkCancel) -> str:
+async def _answer(run: WorkflowExecution, order: BulkCancel) -> Standing:
     status = await status_of(run)
     if status.canceled_at is not None and status.canceled_at < order.time:
         return "already-canceling"

@@ -3,7 +3,6 @@
 import contextlib
 import json
 from functools import partial
-from typing import Literal
 
 from temporalio import client as temporal
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
@@ -20,13 +19,11 @@ from countermand.model.entry import Entry
 from countermand.model.errors import UsageError
 from countermand.model.feed import FeedEntry
 from countermand.model.ledger import Ledger
-from countermand.model.messages import CancelRequest, Options, Receipt, Status
+from countermand.model.messages import CancelRequest, Options, Receipt, Standing, Status
 from countermand.model.outcome import Outcome
 from countermand.model.recovery import path_at_home
 from countermand.model.states import ENDED
 from countermand.saga import visibility
-
-Standing = Literal["accepted", "already-canceling", "too-late"]
 
 
 async def status_of(run: temporal.WorkflowExecution) -> Status:

@@ -76,6 +76,20 @@ async def connect_temporal(**options: Any) -> temporal.Client:
         ) from None
 
 
+class OtherOptions(UsageError):
+    """A start repeats an id and its input, but not its options. The run keeps those it had."""
+
+    def __init__(self, id: str, changed: list[str]) -> None:
+        super().__init__(id, changed)
+        self.id, self.changed = id, changed
+
+    def __str__(self) -> str:
+        return (
+            f"the id {self.id!r} was already used with other options: {', '.join(self.changed)}; "
+            "repeat those of the first start, or choose a new id"
+        )
+
+
 class Client(Connection):
     """Made by `connect`. `temporal` is the Temporal client underneath."""
 
@@ -97,7 +111,10 @@ class Client(Connection):
         labels: Mapping[str, str] | None = None,
         memo: Mapping[str, Any] | None = None,
     ) -> Run:
-        """Start a run, whether or not a worker is up. The same id and input give the same run."""
+        """Start a run, whether or not a worker is up. The same call again gives the same run.
+
+        An id that was used with another input, or with other options, raises UsageError.
+        """
         name = delegation if isinstance(delegation, str) else delegation.name
         run = self.run(names.fitted(f"{name}-{uuid.uuid4().hex[:12]}") if id is None else id)
         given = {"deadline": deadline, "grace": grace, "budget": budget, "supersede": supersede}
@@ -123,7 +140,7 @@ class Client(Connection):
                     {**(memo or {}), names.INPUT_DIGEST: _digest(value)},
                 )
             except WorkflowAlreadyStartedError:
-                await self._check_same(run.id, name, value)
+                await self._check_same(run.id, name, value, options, memo or {})
             if supersede is not None:
                 await self._claim(run.id, name, options)
         return run
@@ -234,7 +251,9 @@ class Client(Connection):
             static_summary=start_summary(name, options),
         )
 
-    async def _check_same(self, id: str, name: str, value: Any) -> None:
+    async def _check_same(
+        self, id: str, name: str, value: Any, options: Options, memo: Mapping[str, Any]
+    ) -> None:
         latest = await self.temporal.get_workflow_handle(id).describe()
         if latest.workflow_type == names.WITHDRAWN:
             return
@@ -248,6 +267,17 @@ class Client(Connection):
         if latest.workflow_type != name or not is_same_input:
             differs = "other input" if latest.workflow_type == name else "another delegation"
             raise UsageError(f"the id {id!r} was already used for {differs}; choose a new id")
+        try:
+            recorded = Options.model_validate(await latest.memo_value(names.OPTIONS, None) or {})
+        except ValueError as error:
+            raise UsageError(f"the id {id!r} was already used, with {describe(error)}") from None
+        changed = [option for option, given in options if given != getattr(recorded, option)]
+        for key in (key for key in memo if not key.startswith(names.PREFIX)):
+            was = await continued.first_memo(self.temporal, latest, key)
+            if to_jsonable_python(was) != to_jsonable_python(memo[key]):
+                raise OtherOptions(id, [*changed, "memo"])
+        if changed:
+            raise OtherOptions(id, changed)
 
     async def _claim(self, id: str, name: str, options: Options) -> None:
         """The run files the same claim, but the older run need not wait for it to be picked up."""

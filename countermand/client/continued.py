@@ -47,11 +47,22 @@ async def first_input(client: Client, run: WorkflowExecutionDescription) -> list
 
     Those of a later execution are not the caller's: they hold the ledger.
     """
-    is_later = names.CONTINUED in run.raw_info.memo.fields
-    execution = run.raw_info.first_run_id if is_later else run.run_id
-    if (started := await _start_of(client, run.id, execution)) is None:
+    if (started := await _first_event(client, run)) is None:
         return None
     return [await decode(client, run.id, payload) for payload in started.input.payloads] or [None]
+
+
+async def first_memo(client: Client, run: WorkflowExecutionDescription, key: str) -> Any:
+    """What the run was started with under `key`, which its code may have changed since."""
+    memo = ((await _first_event(client, run)) or run.raw_info).memo.fields
+    return await decode(client, run.id, memo[key]) if key in memo else None
+
+
+async def _first_event(
+    client: Client, run: WorkflowExecutionDescription
+) -> WorkflowExecutionStartedEventAttributes | None:
+    is_later = names.CONTINUED in run.raw_info.memo.fields
+    return await _start_of(client, run.id, run.raw_info.first_run_id if is_later else run.run_id)
 
 
 async def _start_of(

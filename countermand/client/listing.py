@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import Literal, get_args
 
 from pydantic import Field
 from temporalio.client import Client, WorkflowExecution
@@ -14,20 +15,22 @@ from countermand.client.queries import can_match, quoted
 from countermand.client.read_tree import read_past_retention, read_tree
 from countermand.client.rpc import describe, in_parallel, is_encoded
 from countermand.model import names
+from countermand.model.entry_status import State
 from countermand.model.errors import UsageError
 from countermand.model.messages import ORPHANED, Status
 from countermand.model.outcome import SETTLED, state_of, unclean
-from countermand.model.values import Record
+from countermand.model.values import Open, Record
 from countermand.saga import visibility
 
-STATES = ("working", "input-required", "canceling", *SETTLED)
+STATES = get_args(State)
 _RUNS = f"(WorkflowType NOT STARTS_WITH '{names.PREFIX}' OR WorkflowType = '{names.WITHDRAWN}')"
 
 
 class Listed(Record):
     id: str
     delegation: str
-    state: str
+    state: Open[State | Literal["unknown"]]
+    """It is `unknown` for a run behind another fleet's codec, unless Temporal lists its state."""
     clean: bool | None
     reason: str | None
     started: datetime
@@ -138,10 +141,12 @@ async def _listed(client: Client, run: WorkflowExecution) -> Listed:
             raise
         # Another fleet's, in the same namespace. No codec touches search attributes.
         known, labels = run.typed_search_attributes, {}
-        status = Status(
-            state=known.get(visibility.STATE, "unknown"),
-            reason=known.get(visibility.REASON),
-            clean=known.get(visibility.CLEAN),
+        status = Status.model_validate(
+            {
+                "state": known.get(visibility.STATE, "unknown"),
+                "reason": known.get(visibility.REASON),
+                "clean": known.get(visibility.CLEAN),
+            }
         )
     listed = Listed(
         id=run.id,

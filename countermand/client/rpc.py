@@ -1,8 +1,8 @@
 """Small helpers around calls to Temporal. Above all, they turn its errors into ours."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 from temporalio.api.common.v1 import Payload
@@ -18,6 +18,7 @@ from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
 
 from countermand.model import limits, names
+from countermand.model.durations import Duration, seconds
 from countermand.model.errors import (
     CountermandError,
     Unavailable,
@@ -57,6 +58,22 @@ def translated(client: Client, run: str | None = None) -> Iterator[None]:
     except TemporalError as error:
         if isinstance(error.__cause__, CountermandError):  # The store's, which the SDK wrapped.
             raise error.__cause__ from None
+        raise
+
+
+@asynccontextmanager
+async def within(timeout: Duration | None, complaint: str) -> AsyncIterator[None]:
+    """A caller's time limit on the block."""
+    try:
+        limit = asyncio.timeout(None if timeout is None else seconds(timeout))
+    except ValueError as error:
+        raise UsageError(f"timeout: {error}") from None
+    try:
+        async with limit:
+            yield
+    except TimeoutError:
+        if limit.expired():
+            raise TimeoutError(f"{complaint} within the timeout") from None
         raise
 
 

@@ -29,8 +29,9 @@ from countermand.client.artifacts import Saved
 from countermand.client.audit import Audit, audit
 from countermand.client.connection import Connection
 from countermand.client.read_tree import RunTree, read_tree
-from countermand.client.rpc import is_gone, translated, until_closed
+from countermand.client.rpc import is_gone, translated, until_closed, within
 from countermand.model import names
+from countermand.model.durations import Duration
 from countermand.model.errors import Lost, TooLate, UnknownRun, UsageError, clip
 from countermand.model.events import Event
 from countermand.model.forecast import Forecast, forecast
@@ -102,14 +103,18 @@ class Run:
         with translated(self._temporal, self.id):
             return await audit(self._temporal, self.id)
 
-    async def outcome(self) -> Outcome:
-        """Wait for the run to settle. A canceled or a failed run is an Outcome, not an error."""
-        with translated(self._temporal, self.id):
-            run = await self._find()
-            if not (isinstance(run, RunTree) or run.close_time or _has_outcome(run)):
-                await until_closed(self._handle)
+    async def outcome(self, timeout: Duration | None = None) -> Outcome:
+        """Wait for the run to settle. A canceled or a failed run is an Outcome, not an error.
+
+        Past `timeout` this raises TimeoutError, and the run goes on.
+        """
+        async with within(timeout, f"{self.id} has not settled"):
+            with translated(self._temporal, self.id):
                 run = await self._find()
-            return await self._outcome_of(run)
+                if not (isinstance(run, RunTree) or run.close_time or _has_outcome(run)):
+                    await until_closed(self._handle)
+                    run = await self._find()
+                return await self._outcome_of(run)
 
     async def show(self) -> Outcome:
         """The Outcome so far. Once the run has settled, it includes all that was mended since."""
@@ -213,9 +218,17 @@ class Run:
     async def wind_down(self, *, by: str | None = None) -> Outcome:
         """Stop and undo a stranded run from its ledger, with none of its delegation's code.
 
-        Returns once the follow-up has done all that it can for now.
+        Returns once the follow-up has done all that it can for now. Raises UsageError for a run
+        that can still act, or has settled by itself.
         """
         with translated(self._temporal, self.id):
+            run = await self._find()
+            if isinstance(run, RunTree) or _has_outcome(run):
+                ended = await but_for_its_result(self._outcome_of(run))
+                advice = "nothing is owed" if ended.clean else "mend it with `retry` or `resolve`"
+                raise UsageError(
+                    f"{self.id} is not stranded: it has settled, as {ended.state}; {advice}"
+                )
             await stranded.wind_down(self._temporal, self.id, by and clip(by, 100))
             await repairs.order(self._client, self.id, "retry", None, by=by)
         return await self.show()

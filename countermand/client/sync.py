@@ -9,10 +9,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 from countermand.client import background_loop
 from countermand.client.background_loop import BackgroundLoop
 from countermand.client.client import Client, connect
-from countermand.client.rpc import check_id
+from countermand.client.rpc import check_id, within
 from countermand.client.run import Run
-from countermand.model.durations import Duration, seconds
-from countermand.model.errors import UsageError
+from countermand.model.durations import Duration
 from countermand.model.events import Event
 from countermand.model.outcome import Outcome
 from countermand.settings import config as settings
@@ -113,13 +112,9 @@ class SyncRun(_Wrapper[Run]):
 
     def outcome(self, timeout: Duration | None = None) -> Outcome:
         """Wait for the run to settle. Past `timeout` this raises TimeoutError; the run goes on."""
-        try:
-            patience = None if timeout is None else seconds(timeout)
-        except ValueError as error:
-            raise UsageError(f"timeout: {error}") from None
 
         async def work() -> Outcome:
-            async with asyncio.timeout(patience):
+            async with within(timeout, f"{self.id} has not settled"):  # Connecting counts too.
                 return await (await self._wrapped()).outcome()
 
         return background_loop.current().wait(work())

@@ -1,12 +1,21 @@
 """Where one entry stands, in the Outcome's words. Whatever is not known to be clean is not."""
 
+from typing import Literal
+
 from countermand.model.entry import Entry
 from countermand.model.states import ENDED
+
+State = Literal["working", "input-required", "canceling", "completed", "canceled", "failed"]
+Stop = Literal["not-started", "confirmed", "finished", "killed", "detached", "unconfirmed"]
+EffectState = Literal[
+    "none", "attempted", "kept", "undone", "irreversible", "resolved",
+    "running", "undo-due", "undoing", "undo-failed", "undo-held", "unknown",
+]  # fmt: skip
 
 UNCLEAN_EFFECTS = frozenset(
     {"undo-failed", "undo-held", "unknown", "running", "undo-due", "undoing"}
 )
-_UNDO_EFFECTS = {
+_UNDO_EFFECTS: dict[str, EffectState] = {
     "running": "undoing",
     "done": "undone",
     "failed": "undo-failed",
@@ -14,7 +23,7 @@ _UNDO_EFFECTS = {
 }
 
 
-def effect(entry: Entry) -> str:
+def effect(entry: Entry) -> EffectState:
     """What is left of a step, or of an agent's work."""
     if entry.resolved is not None:
         return "resolved"
@@ -50,7 +59,7 @@ def is_step(entry: Entry) -> bool:
     return entry.kind == "step" and entry.raw != "workflow"
 
 
-def stop(entry: Entry) -> str | None:
+def stop(entry: Entry) -> Stop | None:
     """How a child's stop went. None if it needed none, or is still being stopped."""
     if entry.phase == "unsent":
         return "not-started"
@@ -67,7 +76,7 @@ def stop(entry: Entry) -> str | None:
     return "finished" if entry.phase == "completed" else "confirmed"
 
 
-def state(entry: Entry) -> str:
+def state(entry: Entry) -> State:
     """A child's or a step's state."""
     if entry.phase in ENDED:
         if entry.phase == "failed" or (entry.error is not None and not _gave_up(entry)):

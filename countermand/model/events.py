@@ -1,17 +1,20 @@
 """Tells a run's story as events, from the same records that rebuild its ledger."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from countermand.model import entry_status
 from countermand.model.budgets import budget_warning
 from countermand.model.calls import Report
 from countermand.model.entry import Entry
+from countermand.model.entry_status import EffectState, State, Stop
 from countermand.model.ledger import Ledger, Page
 from countermand.model.messages import Notice
 from countermand.model.outcome import Outcome, kind_of, source_of, state_of
 from countermand.model.reports import apply_report, take_notice
 from countermand.model.transcript import Chunk, Transcript
-from countermand.model.values import Reason, Record
+from countermand.model.values import Open, Reason, Record
 
 
 class Event(Record):
@@ -25,15 +28,15 @@ class Event(Record):
     outcome    the last event: the run has settled
     """
 
-    type: str
+    type: Open[Literal["state", "status", "progress", "artifact", "question", "outcome"]]
     offset: str = ""
     """Give this to `events()` to go on after this event."""
     time: float = 0
     source: str = ""
     kind: str | None = None
-    state: str | None = None
-    stop: str | None = None
-    effect: str | None = None
+    state: Open[State] | None = None
+    stop: Open[Stop] | None = None
+    effect: Open[EffectState] | None = None
     reason: Reason | None = None
     text: str | None = None
     choices: list[str] = Field(default_factory=list)

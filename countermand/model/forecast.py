@@ -5,6 +5,7 @@ from pydantic import Field
 from countermand.model import entry_status
 from countermand.model.entry import Entry
 from countermand.model.ledger import Ledger
+from countermand.model.messages import Standing
 from countermand.model.values import Record
 
 
@@ -14,28 +15,30 @@ class Left(Record):
 
 
 class Forecast(Record):
-    answer: str
+    answer: Standing
     stop: list[str] = Field(default_factory=list)
+    """Children, and the steps that a cancel interrupts, such as a model's turn."""
     wait_for: list[str] = Field(default_factory=list)
-    """Steps in flight, and children that are let finish."""
+    """Other steps in flight, and children that are let finish, with all that is below them."""
     undo: list[str] = Field(default_factory=list)
     """In the order in which they would run."""
     leave: list[Left] = Field(default_factory=list)
 
 
-def forecast(ledger: Ledger, top: Entry, answer: str) -> Forecast:
+def forecast(ledger: Ledger, top: Entry, answer: Standing) -> Forecast:
     result = Forecast(answer=answer)
     if answer == "too-late":
         return result
-    undos, pending = [], [top]
+    undos, pending = [], [(top, False)]
     while pending:
-        entry = pending.pop()
+        entry, let_finish = pending.pop()
         path, why = ledger.path(entry), _spared(entry, insist=entry is top)
         if entry.phase in ("queued", "unsent"):
             continue
+        let_finish |= entry.on_cancel == "finish" and entry is not top
         if entry.live and entry.kind in ("step", "agent", "delegation") and path:
-            let_finish = entry_status.is_step(entry) or entry.committed is not None
-            if let_finish or (entry.on_cancel == "finish" and entry is not top):
+            runs_on = entry_status.is_step(entry) and not entry.interrupt
+            if let_finish or runs_on or entry.committed is not None:
                 result.wait_for.append(path)
             elif why is None:
                 result.stop.append(path)
@@ -44,7 +47,7 @@ def forecast(ledger: Ledger, top: Entry, answer: str) -> Forecast:
             continue
         if entry.undo and not entry.refused and entry.undo_state in (None, "running", "held"):
             undos.append(entry)
-        pending += reversed(ledger.children(entry))
+        pending += [(below, let_finish) for below in reversed(ledger.children(entry))]
     undos.sort(key=lambda entry: entry.order, reverse=True)
     result.undo = [ledger.path(entry) for entry in undos]
     return result

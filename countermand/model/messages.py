@@ -8,12 +8,13 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 from countermand.model.calls import Call, OnStepCancel
 from countermand.model.durations import Seconds
 from countermand.model.entry import Entry
+from countermand.model.entry_status import State
 from countermand.model.errors import clip
 from countermand.model.feed import Lineage
 from countermand.model.labels import Labels
 from countermand.model.ledger import Snapshot
 from countermand.model.states import Phase
-from countermand.model.values import Budget, Identity, Reason, Record, Spend
+from countermand.model.values import Budget, Identity, Open, Reason, Record, Spend
 
 CLIENT_REQUESTED = "client-requested"
 BUDGET_EXCEEDED = "budget-exceeded"
@@ -83,7 +84,7 @@ class Link(Record):
 class Status(Record):
     """What a receipt or a listing needs, readable with no worker."""
 
-    state: str = "working"
+    state: Open[State] = "working"
     committed: bool = False
     reason: str | None = None
     clean: bool | None = None
@@ -91,10 +92,13 @@ class Status(Record):
     slow: bool | None = None
 
 
+Standing = Literal["accepted", "already-canceling", "too-late"]
+
+
 class Receipt(Record):
     """The answer to a cancel. `accepted` means recorded: a completion can still win the race."""
 
-    answer: Literal["accepted", "already-canceling", "too-late"]
+    answer: Standing
 
 
 class CancelRequest(Record):

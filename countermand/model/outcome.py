@@ -8,10 +8,11 @@ from pydantic import Field
 from countermand.model import entry_status, names, sessions
 from countermand.model.budgets import budget_warning
 from countermand.model.entry import Entry
+from countermand.model.entry_status import EffectState, State, Stop
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ORPHANED
 from countermand.model.transcript import Chunk
-from countermand.model.values import Artifact, Budget, Reason, Record, Reply, Spend
+from countermand.model.values import Artifact, Budget, Open, Reason, Record, Reply, Spend
 
 FORMAT = 1
 SETTLED = ("completed", "canceled", "failed")
@@ -23,7 +24,7 @@ def _optional() -> Any:
 
 class Step(Record):
     name: str
-    effect: str
+    effect: Open[EffectState]
     detail: str | None = _optional()
     error_at: str | None = _optional()
 
@@ -32,13 +33,13 @@ class Child(Record):
     name: str
     kind: str
     task_id: str | None
-    state: str
-    stop: str | None
+    state: Open[State]
+    stop: Open[Stop] | None
     detail: str | None
     clean: bool | None
     steps: list[Step]
     children: list["Child"]
-    effect: str | None = _optional()
+    effect: Open[EffectState] | None = _optional()
     """What became of an agent's work, if it was given an undo."""
     reason: Reason | None = _optional()
     spend: Spend | None = _optional()
@@ -76,7 +77,7 @@ class Outcome(Record):
     format: int = FORMAT
     id: str
     delegation: str
-    state: str
+    state: Open[State]
     clean: bool | None = None
     reason: Reason | None = None
     result: Any = None
@@ -102,7 +103,7 @@ class Outcome(Record):
         return self.state in SETTLED
 
 
-def state_of(ledger: Ledger) -> str:
+def state_of(ledger: Ledger) -> State:
     root = ledger.root
     if root.settled_at is not None:
         assert root.verdict is not None

@@ -10,6 +10,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     PlainSerializer,
     SerializerFunctionWrapHandler,
     ValidationError,
@@ -47,6 +48,11 @@ def portable(value: Any) -> Any:
             to_json(value)
             return value
     raise ValueError(f"data is nested more than {limits.NESTING} levels deep")
+
+
+_Words = TypeVar("_Words")
+Open = Annotated[_Words, GetPydanticSchema(lambda _, schema_of: schema_of(str))]
+"""One of these words, to a type checker. Any text is read, as another release may have more."""
 
 
 class Record(BaseModel):

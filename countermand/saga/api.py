@@ -22,7 +22,7 @@ from countermand.saga.delegation import Delegation
 from countermand.saga.state import RunState
 from countermand.saga.work.agent import TaskWork
 from countermand.saga.work.awaiting import must_be_awaited
-from countermand.saga.work.base import Work, time_limit
+from countermand.saga.work.base import Giving, Work, time_limit
 from countermand.saga.work.branch import BranchWork
 from countermand.saga.work.child import ChildWork
 from countermand.saga.work.continuing import ask_to_continue
@@ -32,9 +32,6 @@ from countermand.saga.work.step import NO_ARGUMENT, StepWork
 
 A = TypeVar("A")
 R = TypeVar("R")
-R2 = TypeVar("R2")
-R3 = TypeVar("R3")
-R4 = TypeVar("R4")
 
 
 class _UndoOptions(TypedDict, total=False):
@@ -133,7 +130,15 @@ class Saga:
     @overload
     def step(
         self,
-        activity: Callable[[], Awaitable[R]] | Callable[[], R],
+        activity: Callable[[], Awaitable[R]],
+        *,
+        undo: Callable[[Undo[None, R]], object] | None = None,
+        **options: Unpack[_StepOptions],
+    ) -> Work[R]: ...
+    @overload
+    def step(
+        self,
+        activity: Callable[[], R],
         *,
         undo: Callable[[Undo[None, R]], object] | None = None,
         **options: Unpack[_StepOptions],
@@ -220,20 +225,10 @@ class Saga:
         return BranchWork(self._run, lambda: function(*arguments), name, default)
 
     @overload
-    def gather(
-        self, a: Work[R], b: Work[R2], /, *, limit: int | None = None
-    ) -> Work[tuple[R, R2]]: ...
+    def gather(self, *work: Giving[R], limit: int | None = None) -> Work[list[R]]: ...
     @overload
-    def gather(
-        self, a: Work[R], b: Work[R2], c: Work[R3], /, *, limit: int | None = None
-    ) -> Work[tuple[R, R2, R3]]: ...
-    @overload
-    def gather(
-        self, a: Work[R], b: Work[R2], c: Work[R3], d: Work[R4], /, *, limit: int | None = None
-    ) -> Work[tuple[R, R2, R3, R4]]: ...
-    @overload
-    def gather(self, *work: Work[R], limit: int | None = None) -> Work[list[R]]: ...
-    def gather(self, *work: Work[Any], limit: int | None = None) -> Work[Any]:
+    def gather(self, *work: Work[Any], limit: int | None = None) -> Work[list[Any]]: ...
+    def gather(self, *work: Any, limit: int | None = None) -> Work[Any]:
         """All the results, in order. If one fails, all are stopped and undone, and it is raised."""
         return GroupWork(
             self._run, "gather", work, need=len(work), limit=limit, value=lambda r: [*r.values()]

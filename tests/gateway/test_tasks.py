@@ -6,7 +6,7 @@ import pytest
 
 from countermand.testing import Behaviour
 from tests.gateway import delegations
-from tests.gateway.harness import message, ours, result, said, state
+from tests.gateway.harness import RpcError, message, ours, result, said, state
 from tests.support.fleet import eventually
 
 ORDER = {"item": "tea", "count": 2}
@@ -154,6 +154,18 @@ async def test_the_callers_deadline_cancels_the_run_and_cannot_extend_its_own(si
     await relay.send("early", metadata=due(days=9))
     passed_on = datetime.fromisoformat(agent.entries("send")[0].detail["countermand"]["deadline"])
     assert before < passed_on <= datetime.now(UTC) + timedelta(hours=1)
+
+
+async def test_a_repeated_send_has_less_time_left_and_may_change_no_other_option(site, fleet):
+    interview, due = await site.agent("interview"), datetime.now(UTC) + timedelta(minutes=30)
+
+    def send(**ours):
+        metadata = {"countermand": {"deadline": due.isoformat(), **ours}}
+        return interview.send("a", metadata=metadata, messageId="once", contextId=fleet.queue)
+
+    assert (await send())["id"] == (await send())["id"]
+    with pytest.raises(RpcError, match="already used"):
+        await send(supersede="key")
 
 
 async def test_a_newer_send_supersedes_one_with_the_same_key(site):

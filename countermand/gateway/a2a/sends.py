@@ -17,7 +17,7 @@ from countermand.builtin.fanout.delegation import fanout
 from countermand.builtin.fanout.job import Job
 from countermand.client import a2a_task, earlier_runs, follow_ups
 from countermand.client.a2a_task import Origin, TaskView
-from countermand.client.client import Client
+from countermand.client.client import Client, OtherOptions
 from countermand.client.read_tree import read_tree
 from countermand.client.rpc import is_gone
 from countermand.gateway.a2a import inputs
@@ -126,6 +126,9 @@ class Sends:
                 principal=exchange.caller.principal,
                 memo=memo,
             )
+        except OtherOptions as other:
+            if other.changed != ["deadline"]:  # It is the time left, of which a repeat has less.
+                raise used from None
         except UsageError:
             if earlier or await self._tasks.describe(id):
                 raise used from None

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from temporalio import workflow
 
@@ -17,8 +17,15 @@ from countermand.saga.state import RunState
 from countermand.saga.work.awaiting import Call
 
 T = TypeVar("T", covariant=True)
+Exact = TypeVar("Exact")
 
 _METHODS = {"step": "step", "agent": "delegate", "delegation": "delegate", "branch": "branch"}
+
+
+class Giving(Protocol[Exact]):
+    """Work of just this type, so that a mixed `gather` gives `list[Any]`, not `list[object]`."""
+
+    _gives: Exact
 
 
 class Work(Call[T]):
@@ -26,6 +33,8 @@ class Work(Call[T]):
 
     _failure: type[WorkFailed] = ChildFailed
     _entry: Entry
+    _gives: T
+    """Only for type checkers: see `Giving`."""
 
     def __init__(self, run: RunState, name: str | None, default_name: str, **fields: Any) -> None:
         self._ledger = run.ledger
