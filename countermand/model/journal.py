@@ -3,6 +3,7 @@
 Whoever stops a run needs its entries and their ids, and must not need the store for them.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import to_json
@@ -20,6 +21,15 @@ _PAGE_BYTES = limits.INLINE_BYTES * 3 // 4
 _SMALL_VALUE = 1024
 _MOST_INLINE = limits.MIB
 """A workflow task's reply must have room for its sends too."""
+
+
+@dataclass
+class Write:
+    """What one turn of the loop wrote."""
+
+    pages: list[Page]
+    is_large: bool
+    """It was too large for one page, even without its values."""
 
 
 def read(value: Any) -> Page:
@@ -75,6 +85,12 @@ def divide(page: Page) -> list[Page]:
         changes = [{"key": key} for key in page.apart]
         pages.append(Page(format=page.format, changes=changes, apart=page.apart))
     return pages
+
+
+def goes_on(page: Page, following: Page) -> bool:
+    """Whether `divide` made these two, given that the first has no values and is next to it."""
+    sizes = [len(to_json(change)) for change in (*page.changes, *following.changes[:1])]
+    return page.format == FORMAT or _PAGE_BYTES < sum(sizes) <= _MOST_INLINE
 
 
 def warn(ledger: Ledger, warning: str) -> None:

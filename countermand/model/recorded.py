@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from countermand.model.entry import Entry
+from countermand.model.journal import Write
 from countermand.model.ledger import Ledger, Page
 from countermand.model.transcript import Chunk
 from countermand.model.values import Spend
@@ -26,7 +27,9 @@ class Recorded:
     def __init__(self) -> None:
         self.computed: dict[str, dict[str, Any]] = {}
         """By key: what the replay gave, for the fields in which the journal's value was kept."""
-        self._pages = 0
+        self._sizes: list[int] = []
+        """Of each write: how many pages it took if it was large, and otherwise 0."""
+        self._writes = 0
         self._entries: dict[str, dict[str, Any]] = {}
         """What is written of the entries that the code has yet to make."""
         self._names: set[tuple[str | None, str | None]] = set()
@@ -34,11 +37,12 @@ class Recorded:
         self._spends: defaultdict[str, list[Any]] = defaultdict(list)
         self._spends_written: Counter[str] = Counter()
 
-    def read(self, pages: list[Page], ledger: Ledger) -> None:
+    def read(self, writes: list[Write], ledger: Ledger) -> None:
         """Take in the journal so far: before a replay, and when a cached run has to catch up."""
-        if len(pages) <= self._pages:
+        if not (new := writes[len(self._sizes) :]):
             return
-        for page in pages[self._pages :]:
+        self._sizes += [len(write.pages) * write.is_large for write in new]
+        for page in (page for write in new for page in write.pages):
             for change in page.changes:
                 key = change["key"]
                 if "kind" in change or key in self._entries or key in ledger.entries:
@@ -47,7 +51,6 @@ class Recorded:
                     self._spends[key].append(change["spend"])
             for _, report in page.output:
                 self._chunks |= {(report.key, chunk.id): chunk for chunk in report.chunks}
-        self._pages = len(pages)
         self._names |= {(each.get("parent"), each.get("name")) for each in self._entries.values()}
         # Another worker may have sent, with values of its own, what this one had only entered.
         for entry in ledger.subtree(ledger.root)[1:]:
@@ -88,6 +91,14 @@ class Recorded:
 
     def emitted(self, scope: Entry, chunk: Chunk) -> Chunk:
         return self._chunks.pop((scope.key, chunk.id), chunk)
+
+    def next_write(self) -> int | None:
+        """Each page is a command, so a replay must write as many, whatever their size is today.
+
+        Gives 0 for a write that was not large, and None for one that is not in the journal.
+        """
+        self._writes += 1
+        return self._sizes[self._writes - 1] if self._writes <= len(self._sizes) else None
 
     def correct_spend(self, ledger: Ledger, page: Page) -> None:
         """A page has each scope's total, and a replay writes the same pages in the same order."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from temporalio import workflow
 
-from countermand.model.ledger import Page
+from countermand.model.journal import Write
 from countermand.saga import replays
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Activations:
     """Reads each of the current workflow's activations before the SDK does."""
 
-    def __init__(self, catch_up: Callable[[list[Page]], object]) -> None:
+    def __init__(self, catch_up: Callable[[list[Write]], object]) -> None:
         self._catch_up = catch_up
         self.cancel: str | None = None
         """What `workflow.cancellation_reason()` gives, or is about to."""
@@ -35,8 +35,8 @@ class Activations:
         return workflow.random_seed() if self._seed is None else self._seed
 
     def _read_ahead(self, activation: "WorkflowActivation") -> object:
-        if activation.is_replaying and (pages := replays.offered(activation.run_id)):
-            self._catch_up(pages)
+        if activation.is_replaying and (writes := replays.offered(activation.run_id)):
+            self._catch_up(writes)
         for job in activation.jobs:
             if job.HasField("update_random_seed"):
                 self._seed = job.update_random_seed.randomness_seed

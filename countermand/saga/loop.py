@@ -93,20 +93,22 @@ class Loop(Scheduler):
         memo = dict(memo or {})
         if page := self.ledger.turn_page():
             self.recorded.correct_spend(self.ledger, page)
-            if journal.is_large(page):
-                page = self._keep_out_of_store(page, memo)
+            if journal.is_large(page) and (values := journal.take_values(page)):
+                memo[names.VALUES] = values.plain()
+            *ahead, page = self._divide(page)
+            for each in ahead:
+                workflow.upsert_memo({names.JOURNAL: each.plain()})
             memo[names.JOURNAL] = page.plain()
         self.publish(memo)
 
-    def _keep_out_of_store(self, page: Page, memo: dict[str, Any]) -> Page:
-        """Write what must go ahead of a large page's end, and give that end."""
-        if values := journal.take_values(page):
-            memo[names.VALUES] = values.plain()
-        if journal.is_large(page) and patches.is_on(names.PAGES_PATCH):
-            *ahead, page = journal.divide(page)
-            for each in ahead:
-                workflow.upsert_memo({names.JOURNAL: each.plain()})
-        return page
+    def _divide(self, page: Page) -> list[Page]:
+        """Into pages that each stay out of the store. What a replay writes is not kept."""
+        count = self.recorded.next_write()
+        if count is not None and workflow.unsafe.is_replaying():
+            ahead = count - 1 if count and patches.is_on(names.PAGES_PATCH) else 0
+            return [Page(format=page.format)] * ahead + [page]
+        is_divided = journal.is_large(page) and patches.is_on(names.PAGES_PATCH)
+        return journal.divide(page) if is_divided else [page]
 
     def _decide(self) -> float | None:
         now = workflow.time()

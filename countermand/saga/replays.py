@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from temporalio import workflow
 
 from countermand.model.errors import Unavailable, describe
-from countermand.model.ledger import Page
+from countermand.model.journal import Write
 
-Journal = list[Page] | Exception
-"""The pages, or why they could not be read."""
+Journal = list[Write] | Exception
+"""The journal, or why it could not be read."""
 
 _offered: dict[str, list[Journal]] = {}
 """By execution. Two workers in one process may replay the same one at once."""
@@ -26,7 +26,7 @@ def offering(execution: str, journal: Journal) -> Iterator[None]:
             del _offered[execution]
 
 
-def offered(execution: str) -> list[Page] | None:
+def offered(execution: str) -> list[Write] | None:
     """None if no worker has seen a need to read it.
 
     If it could not be read, the workflow task fails, and Temporal tries it again.
@@ -39,9 +39,9 @@ def offered(execution: str) -> list[Page] | None:
     return None
 
 
-def at_start() -> list[Page]:
+def at_start() -> list[Write]:
     if not workflow.unsafe.is_replaying():
         return []
-    if (pages := offered(workflow.info().run_id)) is None:
+    if (writes := offered(workflow.info().run_id)) is None:
         raise Unavailable("its journal was not read: a replay needs CountermandPlugin")
-    return pages
+    return writes

@@ -84,7 +84,7 @@ class RunState(Loop):
         self.repeats = Repeats(self.ledger)
         self.feed = FeedLink(self, self.link, self.options)
         self.visibility = Visibility(self.ledger, self.options.principal)
-        self._activations = Activations(lambda pages: self.recorded.read(pages, self.ledger))
+        self._activations = Activations(lambda writes: self.recorded.read(writes, self.ledger))
         self.resets = Resets(self, self.scopes, self._activations, self.fail)
         self.child_ledgers = ChildLedgers(self, self.take_notice)
         self.parent_link = None

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 
+from temporalio.api.common.v1 import Payload
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.bridge.proto.workflow_activation import WorkflowActivation
 from temporalio.client import WorkflowHistory
@@ -10,6 +11,7 @@ from temporalio.converter import DataConverter, WorkflowSerializationContext
 from temporalio.worker import Replayer, Worker
 
 from countermand.model import journal, names
+from countermand.model.journal import Write
 from countermand.model.ledger import Page
 from countermand.saga import replays
 from countermand.settings.converter import store_failure
@@ -46,8 +48,8 @@ def offer_journals(worker: Worker) -> None:
                 read_through[act.run_id] = event.event_id
                 yield event
 
-        pages = await _read(events(), client.data_converter, client.namespace, run.id)
-        with replays.offering(act.run_id, pages):
+        writes = await _read(events(), client.data_converter, client.namespace, run.id)
+        with replays.offering(act.run_id, writes):
             return await handle(act)
 
     vars(inner)["_handle_activation"] = with_journal
@@ -61,10 +63,10 @@ async def with_journals(
     async for history in histories:
         stack.close()
         events = _in_turn(history.events)
-        pages = await _read(
+        writes = await _read(
             events, config["data_converter"], config["namespace"], history.workflow_id
         )
-        stack.enter_context(replays.offering(history.run_id, pages))
+        stack.enter_context(replays.offering(history.run_id, writes))
         yield history
 
 
@@ -77,22 +79,31 @@ async def _read(
     events: AsyncIterable[HistoryEvent], converter: DataConverter, namespace: str, run: str
 ) -> replays.Journal:
     converter = converter.with_context(WorkflowSerializationContext(namespace, run))
+    writes: list[Write] = []
+    open_end: Page | None = None
     try:
-        return [page async for event in events if (page := await _page(event, converter))]
+        async for event in events:
+            memo = event.workflow_properties_modified_event_attributes.upserted_memo.fields
+            if names.JOURNAL not in memo:
+                open_end = None
+                continue
+            page = journal.read(*await converter.decode([memo[names.JOURNAL]]))
+            if open_end is not None and journal.goes_on(open_end, page):
+                writes[-1] = Write([*writes[-1].pages, page], is_large=True)
+            else:
+                writes.append(Write([page], journal.is_large(page)))
+            open_end = page if len(memo) == 1 else None
+            if names.VALUES in memo:
+                await _put_back(page, memo[names.VALUES], converter)
     except Exception as error:
         return store_failure(error) or error
+    return writes
 
 
-async def _page(event: HistoryEvent, converter: DataConverter) -> Page | None:
-    memo = event.workflow_properties_modified_event_attributes.upserted_memo.fields
-    if names.JOURNAL not in memo:
-        return None
-    page = journal.read(*await converter.decode([memo[names.JOURNAL]]))
-    if names.VALUES in memo:
-        try:
-            journal.put_back(page, journal.read(*await converter.decode([memo[names.VALUES]])))
-        except Exception as error:
-            # No undo depends on output, and a result comes from its activity's own event.
-            if not store_failure(error) or any("input" in each for each in page.apart.values()):
-                raise
-    return page
+async def _put_back(page: Page, values: Payload, converter: DataConverter) -> None:
+    try:
+        journal.put_back(page, journal.read(*await converter.decode([values])))
+    except Exception as error:
+        # No undo depends on output, and a result comes from its activity's own event.
+        if not store_failure(error) or any("input" in each for each in page.apart.values()):
+            raise

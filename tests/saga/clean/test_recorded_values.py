@@ -192,6 +192,25 @@ async def test_the_outcome_has_the_output_and_spend_that_watchers_saw(fleet):
 
 
 @delegation
+async def many(saga: Saga) -> None:
+    steps = [saga.step(act, "a", undo=revert, **deployed["options"]) for _ in range(1900)]
+    await saga.gather(saga.branch(first), *steps, limit=1)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("grows", [True, False])
+async def test_a_replay_writes_as_many_pages_as_history_has_whatever_their_size(fleet, grows):
+    long = {"timeout": 1e5 / 3, "undo_timeout": 1e5 / 3, "on_cancel": "interrupt"}
+    deployed["options"] = {} if grows else long
+    async with restarting(fleet, many) as run:
+        await asking(run)
+        deployed["options"] = long if grows else {}
+    await run.cancel()
+    outcome = await shown(run, lambda outcome: outcome.stranded or outcome.settled)
+    assert (outcome.stranded, outcome.clean) == (None, True)
+
+
+@delegation
 async def pair(saga: Saga) -> list[str]:
     replies = await saga.gather(*(saga.delegate("agent", n, name=n) for n in deployed["order"]))
     return [reply.name for reply in replies]
