@@ -79,6 +79,8 @@ class Link(Record):
     """An ancestor has a budget."""
     adopt: bool = False
     lineage: Lineage | None = None
+    agents_called: list[str] = Field(default_factory=list)
+    """Those that may hold the work of other runs of the tree in a session."""
 
 
 class Status(Record):

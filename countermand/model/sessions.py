@@ -26,24 +26,45 @@ def note(ledger: Ledger, entry: Entry, session: Session) -> None:
 
 
 def for_undo(ledger: Ledger, entry: Entry) -> dict[str, Session]:
-    """By slot: the call's own session, and the others of the run that made it."""
-    own = {slot(entry.target, entry.host): entry.session} if entry.session else {}
-    if entry.protocol == "mcp" and not own:  # If it had a session, nobody can find it.
-        own = {slot(entry.target, entry.host): Session(id=entry.key, lost=True)}
-    latest = _home(ledger, entry).sessions
-    return {name: _as_of(ledger, entry, name, each) for name, each in latest.items()} | own
+    """By slot, the session that the undo of `entry` may use with each agent that needs one.
+
+    A call's undo has the call's. Nothing says which calls another undo reverses, so it has the one
+    session of its delegation and all below that. It opens one only where the tree has had none.
+    """
+    own = {slot(entry.target, entry.host): _session_of(entry)} if _is_a_call(entry) else {}
+    if entry.undo == names.FANOUT_UNDO or not (agents := agents_called(ledger)):
+        return own
+    calls = list(filter(_may_hold_work, ledger.subtree(_home(ledger, entry))))
+    return {slot(agent, entry.host): _only(agent, entry.host, calls) for agent in agents} | own
 
 
-def _as_of(ledger: Ledger, entry: Entry, name: str, latest: Session) -> Session:
-    """Work from before the latest session belongs to an earlier one, if there was one."""
-    ids = [
-        (each.order, each.session.id)
-        for each in ledger.entries.values()
-        if each.session and each.owner == entry.owner and slot(each.target, each.host) == name
-    ]
-    is_reopened = any(id != latest.id for _, id in ids)
-    is_later = all(order > entry.order for order, id in ids if id == latest.id)
-    return Session(id=entry.key, lost=True) if is_reopened and is_later else latest
+def agents_called(ledger: Ledger) -> list[str]:
+    """Those that may hold work of the run's tree in a session, as far as the run knows."""
+    around = {agent for agent, each in ledger.root.sessions.items() if each.is_unclear}
+    return sorted(around | {e.target for e in ledger.entries.values() if _may_hold_work(e)})
+
+
+def unclear(agent: str) -> Session:
+    return Session(id=agent, lost=True, is_unclear=True)
+
+
+def _only(agent: str, host: str | None, calls: list[Entry]) -> Session:
+    made = [each for each in calls if each.target == agent and host in (None, each.host)]
+    found = list({session.id: session for session in map(_session_of, made)}.values())
+    return found[0] if len(found) == 1 else unclear(agent)
+
+
+def _is_a_call(entry: Entry) -> bool:
+    return entry.protocol == "mcp"
+
+
+def _may_hold_work(entry: Entry) -> bool:
+    return _is_a_call(entry) and entry.phase not in ("queued", "unsent")
+
+
+def _session_of(call: Entry) -> Session:
+    """If it had one that was never named, nobody can find it."""
+    return call.session or Session(id=call.key, lost=True)
 
 
 def users(ledger: Ledger, session: Session) -> list[Entry]:

@@ -234,6 +234,8 @@ class Session(Record):
     lost: bool = False
     is_adoptable: bool = False
     """Its run's parent may take over the undos of its calls."""
+    is_unclear: bool = False
+    """It stands for whichever session holds the work that an undo reverses, which is not known."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from temporalio import workflow
 
-from countermand.model import limits, names, recovery
+from countermand.model import limits, names, recovery, sessions
 from countermand.model.calls import AncestorCancel
 from countermand.model.entry import Entry, Verdict
 from countermand.model.errors import clip, describe
@@ -68,6 +68,8 @@ class RunState(Loop):
         )
         if self.options.labels:
             root.labels = self.options.labels
+        if self.link and self.link.agents_called:
+            root.sessions = {agent: sessions.unclear(agent) for agent in self.link.agents_called}
         whose = Identity(principal=self.options.principal, labels=self.options.labels).plain()
         if whose := workflow.memo_value(names.IDENTITY, None) or whose:
             root.identity = Identity.model_validate(whose)

@@ -13,7 +13,7 @@ from temporalio.exceptions import (
     WorkflowAlreadyStartedError,
 )
 
-from countermand.model import limits, names
+from countermand.model import limits, names, sessions
 from countermand.model.errors import describe
 from countermand.model.markdown import code
 from countermand.model.messages import CancelRequest, Link, Options
@@ -76,6 +76,7 @@ class ChildWork(Work[T]):
             metered=run.root.budget is not None or bool(run.link and run.link.metered),
             adopt=entry.adopt or provisional,
             lineage=run.lineage(entry),
+            agents_called=sessions.agents_called(self._ledger),
         )
         options = Options(principal=run.options.principal)
         policies = workflow.ParentClosePolicy
