@@ -21,7 +21,10 @@ from countermand.agents.runtime.concurrency import cancel_all
 from countermand.agents.runtime.json_values import Json
 from countermand.model import values
 
-_TASK, _READ_ONLY = "task:", "read-only:"
+READ_ONLY = "read-only:"
+UNDOABLE = ("undoable:", "undoable-task:")
+"""Its undo is safe however far it got."""
+_TASK = ("task:", UNDOABLE[1])
 _REMEMBERED = 60.0
 """How long an ended call can still be read."""
 _REMEMBERED_DEFERRED = 86400.0
@@ -104,9 +107,11 @@ class MCPAdapter(Adapter):
         except NotStarted:
             if key not in self._ids:  # Or else `find` has named it, and a read says why it ended.
                 raise
-        id = _READ_ONLY + key if tool in self.settings.read_only else key
+        id = (
+            READ_ONLY if tool in self.settings.read_only else UNDOABLE[0] * call.undo_is_safe
+        ) + key
         if call.task and call.outlives_worker:
-            id = _TASK + call.task.id
+            id = _TASK[call.undo_is_safe] + call.task.id
         id = self._ids.setdefault(key, id)
         self._calls[id] = call
         return id
@@ -121,9 +126,9 @@ class MCPAdapter(Adapter):
             if task_id.startswith(_TASK) and call.status.is_in_doubt:
                 del self._calls[task_id]  # The next read asks the server again.
             return call.status.read()
-        if task_id.startswith(_READ_ONLY):
+        if task_id.startswith(READ_ONLY):
             return Task(state="failed", detail=f"{_LOST}; the call is not repeated")
-        if (record := self._record(task_id)) is None:
+        if (record := self._record(task_id.removeprefix(UNDOABLE[0]))) is None:
             raise NoEvidence("no worker holds the call any more, and MCP cannot look one up")
         if not record.gone:
             raise ConnectionError(f"{_LOST}, and the server's process is not known to be gone")
@@ -159,7 +164,7 @@ class MCPAdapter(Adapter):
     def _call(self, id: str) -> ToolCall | None:
         if id.startswith(_TASK) and id not in self._calls:
             call = ToolCall(self.settings, self._pool, id)
-            call.resume(id.removeprefix(_TASK))
+            call.resume(id.partition(":")[2], undo_is_safe=id.startswith(UNDOABLE))
             self._keep(id, call)
         return self._calls.get(id)
 

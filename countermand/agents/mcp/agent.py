@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 from countermand.adapters import Adapter, Request
 from countermand.agents.adapter import AdapterAgent, AdapterCalls
 from countermand.agents.base import Reports
-from countermand.agents.mcp.adapter import MCPAdapter, SessionRequest
+from countermand.agents.mcp.adapter import READ_ONLY, UNDOABLE, MCPAdapter, SessionRequest
+from countermand.agents.mcp.call import ToolCall
 from countermand.agents.mcp.connection import GONE
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.runtime.concurrency import Emit, cancel_all, relay, unreachable
@@ -21,6 +22,19 @@ _JOIN_AGAIN = 0.5
 _DEFERRED = (
     "no evidence: the cancel was sent; only the exit of the server's process would show a stop, "
     "and the run still needs that process's state"
+)
+_UNCLEAR = (
+    "the work may be in any of several sessions with the server, or in another run's, so the undo "
+    "was not sent; give it to the call itself, or if the server keeps no state, say "
+    "`stateless: true` in the config"
+)
+_HALF_WAY = (
+    "it may have done part of its work; list the tool in unchanged_after_error, or in "
+    "undo_after_error if its undo is safe even after a refusal"
+)
+_UNANSWERED = (
+    "it did not end by itself, and may have done all, part or none of its work; list the tool in "
+    "undo_after_error if its undo is safe in each case"
 )
 
 
@@ -93,7 +107,9 @@ class MCPAgent(AdapterAgent):
 
     def _enter_session(self, call: Call) -> Report | None:
         """Open it if the call may. Gives an `unsent` report if the call cannot be made here."""
-        if call.session is None or not self._mcp.has_sessions:
+        if call.session is None or self._settings.stateless:
+            return None
+        if not self._mcp.has_sessions and call.session.holder is None:
             return None
         session, use = self._mcp.sessions.get(call.session.id), call.session_use
         if session is None and use == "open":
@@ -106,7 +122,16 @@ class MCPAgent(AdapterAgent):
         lost = call.session.model_copy(update={"lost": True})
         if session is not None and not session.has_state and use != "undo":
             return Report(state="unsent", session=lost, retry_in=0, throttled=True)
-        return Report(state="unsent", session=lost, detail=GONE)
+        return Report(state="unsent", session=lost, detail=_UNCLEAR if lost.is_unclear else GONE)
+
+    def _judge_undo(self, call: Call, made: ToolCall | None, end: Report) -> None:
+        """The undo has no key, so after a call that did nothing it would reverse other work."""
+        id = end.task_id or call.task_id or ""
+        undo_is_safe = made.undo_is_safe if made else id.startswith(UNDOABLE)
+        end.refused = not undo_is_safe or bool(made and not made.was_sent)
+        is_unchanged = made.is_unchanged if made else id.startswith(READ_ONLY)
+        if end.refused and call.has_undo and not is_unchanged:
+            end.unclean = end.unclean or (_HALF_WAY if made and made.is_refused else _UNANSWERED)
 
     async def _with_facts(self, call: Call, reports: Reports) -> Reports:
         """Adds what an adapter's `Task` has no place for."""
@@ -114,8 +139,8 @@ class MCPAgent(AdapterAgent):
         async with contextlib.aclosing(reports):
             async for report in reports:
                 made = self._mcp.made(call.key, report.task_id or call.task_id)
-                if made and made.is_refused and report.state in ("failed", "canceled"):
-                    report.refused = True
+                if report.state in ("failed", "canceled"):
+                    self._judge_undo(call, made, report)
                 if made and made.session:
                     if made.is_refused and made.session.is_lost:
                         report.session = made.session.record.model_copy(update={"lost": True})

@@ -32,11 +32,6 @@ _NOT_TRUSTED = (
     "its task reads cancelled, which in MCP 2025-11-25 it may do while its work goes on; if this "
     "server's does not, say `trust_cancelled: true` in the config"
 )
-_CUT_SHORT = "it gave an error after the cancel, and may have done part of its work"
-_HALF_WAY = (
-    "it may have done part of its work; list the tool in unchanged_after_error, or in "
-    "undo_after_error if its undo is safe even after a refusal"
-)
 _TASK_SECONDS = 1.0
 """How long a server that has tasks gets to make one of a call."""
 _LISTEN_SECONDS = 600
@@ -50,8 +45,12 @@ class ToolCall:
         self.task: ServerTask | None = None
         self.session: Session | None = None
         self.has_undo = self.was_deferred = False
+        self.undo_is_safe = False
+        """However far it got, as the config says."""
         self.is_refused = False
-        """It was never sent, or the server turned it down. Its undo could reverse other work."""
+        """It was never sent, or the server turned it down before any cancel."""
+        self.is_unchanged = False
+        """It has ended, and is known to have changed nothing."""
         self.deferred = asyncio.Event()
         """It has been told to stop, and nothing more is done while its session is needed."""
         self._settings = settings
@@ -60,7 +59,7 @@ class ToolCall:
         self._connection: Connection | None = None
         self._exchange = Exchange(self.status)
         self._keeps_session: bool | None = None
-        self._is_told = self._undoes_errors = self._fails_whole = False
+        self._is_told = self._fails_whole = False
         self._is_read_only = self._is_durable = self._may_be_a_task = False
         self._is_at_work = False
         """False before the call is sent, and while a stateless one waits for its answers."""
@@ -69,14 +68,15 @@ class ToolCall:
 
     def start(self, tool: str, arguments: Json) -> None:
         self._is_read_only = tool in self._settings.read_only
-        self._undoes_errors = tool in self._settings.undo_after_error
-        self._fails_whole = self._is_read_only or tool in self._settings.unchanged_after_error
+        self.undo_is_safe = tool in self._settings.undo_after_error
+        self._fails_whole = tool in self._settings.unchanged_after_error
         if self.session:
             self.session.calls.add(self)
         self._begin(self._call(tool, arguments))
 
-    def resume(self, task_id: str) -> None:
+    def resume(self, task_id: str, undo_is_safe: bool) -> None:
         """Follow a task that another worker's call made."""
+        self.undo_is_safe = undo_is_safe
         self._is_at_work = self._may_be_a_task = True
         self._sent.set()
         self._begin(self._resume(task_id))
@@ -92,6 +92,10 @@ class ToolCall:
     def outlives_worker(self) -> bool:
         connection = self._connection
         return bool(self.task and connection and connection.is_stateless and not connection.process)
+
+    @property
+    def was_sent(self) -> bool:
+        return self._sent.is_set()
 
     @property
     def is_cancelled(self) -> bool:
@@ -222,8 +226,9 @@ class ToolCall:
             self._connection and self._connection.process,
             self._settings.cancel_timeout,
         )
-        if process and self.session and self.has_undo and not (self.task or was_asking):
-            # Once told, it would never answer, and its undo needs the process to live.
+        needs_answer = not self.undo_is_safe or (process and self.session)
+        if self.has_undo and needs_answer and not (self.task or was_asking):
+            # Once told, it would never answer. Its undo needs that answer, or its process to live.
             await _first(self._work, self._killed.wait(), seconds=limit)
         if (connection := self._connection) is None or self._work.done():
             await _first(self._work)
@@ -270,7 +275,8 @@ class ToolCall:
     def _needs_exit(self, end: Task | None) -> bool:
         """Of a session's process. One that is on its way out is seen to the end."""
         assert self._connection is not None
-        if end is not None and end.state == "canceled" and self.task and not self.has_undo:
+        owes_undo = self.has_undo and self.undo_is_safe
+        if end is not None and end.state == "canceled" and self.task and not owes_undo:
             return not (self._is_read_only or self._spares_session())  # It is the surer evidence.
         return not self._connection.is_alive or (end is None and not self._is_read_only)
 
@@ -293,17 +299,17 @@ class ToolCall:
         return is_new or self._settings.trust_cancelled
 
     def _is_turned_down(self) -> bool:
-        if self._work.cancelled():
+        if self._work.cancelled() or self._is_told:
             return False
         if (error := self._work.exception()) is None:
             return self._work.result().state == "failed"
-        return isinstance(error, ErrorReply) and error.code != CANCELLED and not self._is_told
+        return isinstance(error, ErrorReply) and error.code != CANCELLED
 
     def _may_have_begun(self) -> bool:
         """Of a call that was answered with an error, which seldom says how far it got."""
         code = getattr(self._work.exception(), "code", None)
         is_invalid = code in (types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
-        return self._sent.is_set() and not (is_invalid or self._fails_whole)
+        return not (is_invalid or self._fails_whole)
 
     async def _end_process(
         self, process: ServerProcess, end: Task | None, why: str, is_stopped: bool
@@ -322,12 +328,9 @@ class ToolCall:
         if end is None:
             self.status.doubt(why if is_stopped else f"{why}; the tool may be running still")
             return
-        is_an_error = self._is_turned_down() and not self._undoes_errors
-        self.is_refused = is_an_error or not self._sent.is_set()
-        if is_an_error and self._is_told and self.has_undo:
-            end.unclean = end.unclean or _CUT_SHORT
-        elif is_an_error and self.has_undo and self._may_have_begun():
-            end.unclean = end.unclean or _HALF_WAY
+        self.is_refused = not self.was_sent or self._is_turned_down()
+        failed_whole = self.is_refused and not (self.was_sent and self._may_have_begun())
+        self.is_unchanged = failed_whole or self._is_read_only
         if self.session and self._sent.is_set() and not self.session.is_lost:
             self.session.has_state = True
         self.status.end(end)

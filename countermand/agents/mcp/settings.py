@@ -46,7 +46,7 @@ class MCPSettings(CredentialSettings):
     read_only: list[str] = Field(default_factory=list)
     """Tools that change nothing, and so need no evidence that they have stopped."""
     undo_after_error: list[str] = Field(default_factory=list)
-    """Tools whose undo is safe even after the server has answered the call with an error."""
+    """Tools whose undo is safe however far the call got: after an error, a cancel or a loss."""
     unchanged_after_error: list[str] = Field(default_factory=list)
     """Tools that have changed nothing when they give an error."""
     stateless: bool = False

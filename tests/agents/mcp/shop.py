@@ -44,6 +44,7 @@ def is_set(flag):
 class Session:
     def __init__(self):
         self.page, self.cart, self.cancelled, self.task = None, [], set(), "working"
+        self.id = uuid.uuid4().hex
 
     def reply(self, message):
         method, params = message.get("method"), message.get("params", {})
@@ -54,7 +55,8 @@ class Session:
         try:
             answer = {"result": self.result(id, method, params)}
         except Exception as error:
-            answer = {"error": {"code": -32603, "message": repr(error)}}
+            code = params.get("arguments", {}).get("as_error")
+            answer = {"error": {"code": code if code == -32602 else -32603, "message": repr(error)}}
         return None if id in self.cancelled else {"jsonrpc": "2.0", "id": id, **answer}
 
     def result(self, id, method, params):
@@ -65,6 +67,7 @@ class Session:
         if method == "tools/list":
             note("listed")
             tools = {name: {"name": name, "inputSchema": {"type": "object"}} for name in TOOLS}
+            tools["need"] = {"name": "need", "inputSchema": {"type": "object", "required": ["x"]}}
             tools["job"]["execution"] = {"taskSupport": "required"}
             tools["page"]["annotations"] = {"readOnlyHint": True}
             tools["delete"]["annotations"] = {"destructiveHint": True}
@@ -103,13 +106,20 @@ class Session:
             while not is_set(given["until"]):
                 time.sleep(0.01)
         self.cart.append(given["item"])
-        note("cart", [self.page, self.cart])
+        self.note_cart()
 
     def do_remove(self, id, given):
         if is_set("down"):
             raise ConnectionError
         self.cart = [item for item in self.cart if item != given["item"]]
+        self.note_cart()
+
+    def note_cart(self):
         note("cart", [self.page, self.cart])
+        note("cart in", self.id)
+
+    def do_need(self, id, given):
+        raise FileExistsError
 
     def do_slow(self, id, given):
         note("start", self.page)

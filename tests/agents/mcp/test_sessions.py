@@ -10,6 +10,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from countermand import ChildFailed, Saga, Undo, delegation, send_undo
+from countermand.model.outcome import walk
 from tests.agents.mcp.servers import call, is_alive, tool
 from tests.support.fleet import eventually, shown
 
@@ -268,20 +269,26 @@ async def test_a_call_is_told_that_the_session_is_gone_and_the_next_has_a_new_on
     assert "session with the server is gone" in told and page == "None"
 
 
-async def test_a_call_with_an_undo_is_given_time_to_end_and_is_undone(fleet, shop):
-    served = await shop(cancel_timeout=600)
+@pytest.mark.parametrize(
+    ("transport", "stateless"), [("stdio", False), ("stdio", True), ("http", False)]
+)
+async def test_a_call_with_an_undo_is_given_time_to_end_and_is_undone(
+    fleet, shop, transport, stateless
+):
+    served = await shop(transport, cancel_timeout=600, stateless=stateless)
     run = await fleet.start(add_slowly, grace=600)
     await served.reached("start", "a")
     await run.cancel()
     await shown(run, lambda outcome: outcome.children[1].state == "canceling")
     await asyncio.sleep(0.3)
     served.release()
-    assert (await run.outcome()).clean and served.names("cart") == [["a", ["tea"]], ["a", []]]
+    assert (await run.outcome()).clean
+    assert [cart for _, cart in served.names("cart")] == [["tea"], []]
 
 
 @pytest.mark.parametrize(("adding", "calls"), [(add_slowly, 1), (add_twice, 2)])
 async def test_a_call_whose_stop_costs_the_session_is_not_undone(fleet, shop, adding, calls):
-    served = await shop(cancel_timeout=0.1)
+    served = await shop(cancel_timeout=0.1, undo_after_error=["add"])
     run = await fleet.start(adding)
     await eventually(lambda: len(served.entries("start")) == calls)
     process = await served.reached("start", "a")
@@ -295,47 +302,6 @@ async def test_a_run_goes_on_in_its_session_after_a_race_and_ends_clean(fleet, s
     outcome = await (await fleet.start(impatient, grace=600)).outcome()
     assert (outcome.result, outcome.clean) == ("a", True)
     assert not is_alive(await served.reached("stop", "a"))
-
-
-@delegation
-async def create(saga: Saga, given: dict) -> None:
-    undo = tool("delete", path=given["path"])
-    await saga.delegate("server", tool(given.pop("tool", "create"), **given), undo=undo)
-
-
-@pytest.mark.parametrize("how", [{}, {"as_error": True}, {"tool": "craete"}])
-async def test_no_undo_follows_a_refusal(fleet, shop, tmp_path, how):
-    await shop(unchanged_after_error=["create"])
-    (older := tmp_path / "older").touch()
-    outcome = await (await fleet.start(create, {"path": str(older), **how})).outcome()
-    assert older.exists() and (outcome.state, outcome.clean) == ("failed", True)
-    assert outcome.children[0].effect in ("attempted", "none")
-
-
-async def test_the_config_can_say_that_an_undo_is_safe_after_an_error(fleet, shop, tmp_path):
-    await shop(undo_after_error=["create"])
-    (half := tmp_path / "half").touch()
-    outcome = await (await fleet.start(create, {"path": str(half)})).outcome()
-    assert outcome.children[0].effect == "undone" and not half.exists()
-
-
-@delegation
-async def insist(saga: Saga, given: dict) -> None:
-    with contextlib.suppress(ChildFailed):
-        await create.function(saga, given)
-    await create.function(saga, given)
-
-
-@pytest.mark.parametrize("how", [{}, {"as_error": True}])
-async def test_an_error_may_have_come_half_way_so_it_is_unknown_and_not_repeated(
-    fleet, shop, tmp_path, how
-):
-    await shop()
-    (older := tmp_path / "older").touch()
-    outcome = await (await fleet.start(insist, {"path": str(older), **how})).outcome()
-    assert older.exists() and not outcome.clean and "may have acted" in outcome.error
-    [call] = outcome.children
-    assert call.effect == "unknown" and "unchanged_after_error" in call.detail
 
 
 @activity.defn
@@ -369,3 +335,65 @@ async def test_a_steps_undo_is_not_sent_in_a_later_session(fleet, shop):
     outcome = await run.outcome()
     assert not outcome.clean and outcome.steps[0].effect == "undo-failed"
     assert carts(served) == {None: ["tea"]}
+
+
+@delegation
+async def script(saga: Saga, moves: list) -> None:
+    """A list is a child delegation."""
+    for move in moves:
+        if isinstance(move, list):
+            await saga.delegate(script, move)
+        elif move in ("add", "add there"):
+            host = await saga.host() if move == "add there" else None
+            await saga.delegate("server", tool("add", item="tea"), host=host)
+        elif move == "open":
+            await saga.delegate("server", tool("open", page="other"))
+        elif move == "step":
+            await saga.step(note_tea, undo=remove_tea, undo_attempts=1)
+        else:
+            raise ValueError("no payment")
+
+
+def undone(outcome):
+    return [item.effect for path, item in walk(outcome) if path.endswith("note_tea")]
+
+
+@pytest.mark.parametrize(
+    "moves",
+    [
+        [["add"], "step", "fail"],
+        ["open", ["add"], "step", "fail"],
+        ["add", ["step"], "fail"],
+        ["add", [["step", "fail"]]],
+        [["add"], ["step", "fail"]],
+        [["step"], "add", "fail"],
+        ["add there", "step", "fail"],
+    ],
+    ids=str,
+)
+async def test_a_steps_undo_reaches_the_session_of_the_work_or_is_not_clean(fleet, shop, moves):
+    served = await shop("http")
+    fleet.config["host"] = "here"
+    outcome = await (await fleet.start(script, moves)).outcome()
+    made = served.entries("cart")
+    assert (outcome.clean, undone(outcome), len(made)) in [
+        (False, ["undo-failed"], 1),
+        (True, ["undone"], 2),
+    ]
+    assert len(set(served.names("cart in"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("moves", "stateless"),
+    [
+        (["step", "fail"], False),
+        (["open", ["add", "step"], "fail"], False),
+        (["open", ["add"], "step", "fail"], True),
+    ],
+    ids=str,
+)
+async def test_a_steps_undo_is_sent_where_there_is_no_doubt(fleet, shop, moves, stateless):
+    served = await shop("http", stateless=stateless)
+    outcome = await (await fleet.start(script, moves)).outcome()
+    assert outcome.clean and undone(outcome) == ["undone"] and served.names("cart")[-1][1] == []
+    assert stateless or len(set(served.names("cart in"))) == 1

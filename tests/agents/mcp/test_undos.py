@@ -1,0 +1,97 @@
+"""An undo has no key, so it follows only a call that is known to have done its work."""
+
+import contextlib
+import os
+import signal
+
+import pytest
+
+from countermand import ChildFailed, Saga, delegation
+from tests.agents.mcp.servers import tool
+from tests.support.fleet import eventually, shown
+
+pytestmark = pytest.mark.heavy
+
+
+@delegation
+async def create(saga: Saga, given: dict) -> None:
+    undo = tool("delete", path=given["path"])
+    await saga.delegate("server", tool(given.pop("tool", "create"), **given), undo=undo)
+
+
+@pytest.mark.parametrize("how", [{}, {"as_error": True}, {"tool": "craete"}])
+async def test_no_undo_follows_a_refusal(fleet, shop, tmp_path, how):
+    await shop(unchanged_after_error=["create"])
+    (older := tmp_path / "older").touch()
+    outcome = await (await fleet.start(create, {"path": str(older), **how})).outcome()
+    assert older.exists() and (outcome.state, outcome.clean) == ("failed", True)
+    assert outcome.children[0].effect in ("attempted", "none")
+
+
+async def test_the_config_can_say_that_an_undo_is_safe_after_an_error(fleet, shop, tmp_path):
+    await shop(undo_after_error=["create"])
+    (half := tmp_path / "half").touch()
+    outcome = await (await fleet.start(create, {"path": str(half)})).outcome()
+    assert outcome.children[0].effect == "undone" and not half.exists()
+
+
+@delegation
+async def insist(saga: Saga, given: dict) -> None:
+    with contextlib.suppress(ChildFailed):
+        await create.function(saga, given)
+    await create.function(saga, given)
+
+
+@pytest.mark.parametrize("how", [{}, {"as_error": True}])
+async def test_an_error_may_have_come_half_way_so_it_is_unknown_and_not_repeated(
+    fleet, shop, tmp_path, how
+):
+    await shop()
+    (older := tmp_path / "older").touch()
+    outcome = await (await fleet.start(insist, {"path": str(older), **how})).outcome()
+    assert older.exists() and not outcome.clean and "may have acted" in outcome.error
+    [call] = outcome.children
+    assert call.effect == "unknown" and "unchanged_after_error" in call.detail
+
+
+@pytest.mark.parametrize("given", [{"tool": "need"}, {"as_error": -32602}])
+async def test_an_invalid_call_has_changed_nothing(fleet, shop, tmp_path, given):
+    await shop("http")
+    (older := tmp_path / "older").touch()
+    outcome = await (await fleet.start(create, {"path": str(older), **given})).outcome()
+    assert older.exists() and (outcome.clean, outcome.children[0].effect) == (True, "attempted")
+
+
+@pytest.mark.parametrize("is_safe", [False, True])
+@pytest.mark.parametrize("end", ["cancel", "exit", "worker", "task"])
+async def test_a_call_that_never_answered_is_unknown_unless_its_undo_is_safe(
+    fleet, shop, tmp_path, end, is_safe
+):
+    name = "job" if end == "task" else "slow"
+    served = await shop(
+        "http" if end == "task" else "stdio",
+        stateless=True,
+        cancel_timeout=0.1,
+        trust_cancelled=True,
+        undo_after_error=[name] * is_safe,
+    )
+    (older := tmp_path / "older").touch()
+    given = {"tool": name, "path": str(older)}
+    if end == "worker":
+        worker = await fleet.spawn(__name__)
+        run = await (await fleet.client()).start(create, given)
+    else:
+        run = await fleet.start(create, given)
+    await eventually(lambda: served.entries("start"))
+    await shown(run, lambda outcome: outcome.children and outcome.children[0].task_id)
+    if end == "worker":
+        worker.kill()
+        await fleet.serve(create)
+    elif end == "exit":
+        os.kill(served.entries("start")[0][1], signal.SIGKILL)
+    else:
+        await run.cancel()
+    outcome = await run.outcome()
+    assert (older.exists(), outcome.clean) == (not is_safe, is_safe)
+    assert outcome.children[0].effect == ("undone" if is_safe else "unknown")
+    assert is_safe or "undo_after_error" in outcome.children[0].detail
