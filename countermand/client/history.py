@@ -189,7 +189,7 @@ class History:
         name = event.workflow_execution_signaled_event_attributes.signal_name
         if event.HasField("activity_task_completed_event_attributes"):
             name = self._scheduled(event).activity_type.name
-        if name in (names.REPORTS, names.ATTEND, names.STOP):
+        if name in (names.REPORTS, names.ATTEND, names.RENEW, names.STOP):
             journal.warn(self.ledger, f"some output is missing: {failure}")
         else:
             journal.note_gap(self._own_ledger(), str(failure))
@@ -298,7 +298,7 @@ class History:
 
     async def _completed(self, event: HistoryEvent) -> list[Event]:
         name = self._scheduled(event).activity_type.name
-        if name in (names.ATTEND, names.STOP):
+        if name in (names.ATTEND, names.RENEW, names.STOP):
             return self._hear(await self._result(event) or [])
         if name == names.COLLECT:
             return self._take_notices(await self._result(event))

@@ -198,6 +198,11 @@ class Job(Record):
     action: Action
     call: Call
 
+    @property
+    def name(self) -> str:
+        """The name of its batch, if it is the first there. No other watch of the run has it."""
+        return f"{self.call.key}/{self.call.turn}"
+
 
 class Batch(Record):
     """The argument of the activities that attend to agents and stop them."""
@@ -251,12 +256,14 @@ class StepHeader(Record):
     history_bytes: int = 0
 
 
-class Lease(Record):
-    """An activity that does not show by its own heartbeats that its worker is alive."""
+class Renewal(Record):
+    """A worker's request for a new activity to stand for one of its watches."""
 
-    run: str
-    execution: str
-    activity: str
+    watch: str
+    worker: str
+    """Its own task queue."""
+    silence: float
+    """The heartbeat time-out."""
 
 
 class WorkflowEnd(Record):

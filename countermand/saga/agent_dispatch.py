@@ -13,7 +13,7 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
-from temporalio.exceptions import ActivityError, CancelledError, TimeoutError, TimeoutType
+from temporalio.exceptions import CancelledError, TimeoutError, TimeoutType
 
 from countermand.model import names, winddown
 from countermand.model.calls import ENDED, Call, Report
@@ -21,13 +21,11 @@ from countermand.model.entry import Entry
 from countermand.model.messages import Action, Batch, Job
 from countermand.model.reports import apply_report, give_up_sending
 from countermand.model.values import Part, Spend
-from countermand.saga import metrics, patches, payloads
+from countermand.saga import metrics, patches, payloads, watches
 from countermand.saga.scheduler import Scheduler
 from countermand.saga.sessions import Sessions
 
 _SEND_ATTEMPTS = 4
-_WATCHER_SILENCE = timedelta(seconds=15)
-"""Until its worker takes a lease on it."""
 _STOPPER_SILENCE = timedelta(seconds=3)
 _SILENCE_PER_TASK = timedelta(milliseconds=20)
 """A worker that is busy with a large batch must not be taken for dead, and start it over."""
@@ -56,6 +54,7 @@ class AgentDispatch:
         self._loop = loop
         self._ledger = loop.ledger
         self.sessions = Sessions(loop)
+        self._watches = watches.Watches(loop, self.take)
         self._messages: dict[str, _Message] = {}
         self._orders: list[_Order] = []
         self._stops: dict[str, Entry] = {}
@@ -112,6 +111,11 @@ class AgentDispatch:
 
     def is_stopping(self, entry: Entry) -> bool:
         return entry.key in self._stops or bool(self._stopping.get(entry.key))
+
+    def _depends_on_watcher(self, entry: Entry) -> bool:
+        """Whether a wind-down waits for an end that no stop is about to see."""
+        is_awaited = entry.live and entry.told and not (entry.overdue or entry.detached)
+        return is_awaited and not self.is_stopping(entry)
 
     def watch(self, entry: Entry) -> None:
         self._orders.append(_Order(entry, "watch"))
@@ -194,6 +198,7 @@ class AgentDispatch:
     # Batches.
 
     def send_jobs(self, hold_answers: bool) -> int:
+        self._watches.hasten(self._depends_on_watcher)
         orders, self._orders = self._orders, []
         batches: dict[tuple[str | None, str | None], list[tuple[Entry, Job]]] = {}
         for order in orders:
@@ -266,22 +271,22 @@ class AgentDispatch:
     ) -> int:
         entries = [entry for entry, _ in batch]
         jobs = [job for _, job in batch]
-        then = partial(self._attended, keeper) if holder is None else self._handed_over
         argument = self._batch(jobs)
-        activity = self._loop.activity(
-            names.ATTEND,
-            partial(then, batch),
-            arg=argument,
-            summary=self._summary(jobs[0].action, entries),
-            start_to_close_timeout=timedelta(days=3650),
-            heartbeat_timeout=_WATCHER_SILENCE + _SILENCE_PER_TASK * len(jobs),
-            retry_policy=RetryPolicy(maximum_attempts=1),
-            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        options: dict[str, Any] = {
+            "arg": argument,
+            "summary": self._summary(jobs[0].action, entries),
+            "heartbeat_timeout": watches.SILENCE + _SILENCE_PER_TASK * len(jobs),
             **self._placement(
                 entries[0], holder or keeper, names.watch_queue(self._loop.task_queue)
             ),
-        )
-        self._loop.await_at_close(activity, entries)
+        }
+        if holder is None:
+            ended = partial(self._attended, keeper, batch)
+            activity = self._watches.begin(jobs[0].name, entries, ended, **options)
+        else:
+            then = partial(self._handed_over, batch)
+            activity = self._loop.activity(names.ATTEND, then, **watches.OPTIONS, **options)
+            self._loop.await_at_close(activity, entries)
         self._unheard.update({job.call.key: activity for job in jobs if job.action == "start"})
         return _cost(argument, jobs)
 
@@ -300,12 +305,8 @@ class AgentDispatch:
             self._loop.at(workflow.time() + 1, partial(again, entry, job))
 
     def _attended(
-        self, keeper: str | None, batch: list[tuple[Entry, Job]], future: asyncio.Future[Any]
+        self, keeper: str | None, batch: list[tuple[Entry, Job]], cause: BaseException | None
     ) -> None:
-        error = future.exception()
-        if error is None:
-            self.take(future.result())
-        cause = error.cause if isinstance(error, ActivityError) else error
         no_worker = _found_no_worker(cause)
         if no_worker and keeper is not None:
             self._lost.add(keeper)  # Any other worker can say what becomes of the send.

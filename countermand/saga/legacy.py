@@ -1,9 +1,11 @@
-"""Where a history of 0.1.0 needs the workflow to do as 0.1.0 did."""
+"""Where the history of an earlier version needs a workflow to do as that version did."""
 
 from datetime import timedelta
 from typing import Any
 
 from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, TimeoutError
 
 from countermand.model import names
 from countermand.saga import patches
@@ -39,3 +41,26 @@ class Tips:
             workflow.upsert_memo({names.TOLD: {}})
             loop.activity(names.TELL, lambda _: None, start_to_close_timeout=timedelta(seconds=1))
         return 0
+
+
+@workflow.defn(name=names.LIVENESS, sandboxed=False)
+class Liveness:
+    """A worker of 0.2.0 listed its watches in one heartbeat to this. Nothing starts it now."""
+
+    @workflow.run
+    async def run(self, worker_queue: str) -> None:
+        try:
+            await workflow.execute_activity(
+                names.LIST_WATCHES,
+                task_queue=worker_queue,
+                schedule_to_close_timeout=timedelta(seconds=1),
+            )
+        except ActivityError as error:
+            if isinstance(error.cause, TimeoutError) and error.cause.last_heartbeat_details:
+                await workflow.execute_activity(
+                    names.END_WATCHES,
+                    error.cause.last_heartbeat_details[0],
+                    start_to_close_timeout=timedelta(minutes=10),
+                    heartbeat_timeout=timedelta(seconds=10),
+                    retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=5)),
+                )

@@ -11,6 +11,8 @@ from countermand.model import names
 from countermand.model.values import Part, Record
 
 _KEEP_TRYING = timedelta(hours=24)
+SILENCES = (15, 100, 300)
+"""The heartbeat time-outs of the waits for one piece of news, in turn."""
 
 
 class Subscription(Record):
@@ -36,14 +38,16 @@ class Webhook:
         if given is None:
             return  # It stands in the place of a webhook that was deleted.
         subscription = Subscription.model_validate(given)
+        waits = 0
         while not workflow.info().is_continue_as_new_suggested():
             news = await _call(
                 names.AWAIT_NEWS,
                 subscription,
                 start_to_close_timeout=timedelta(days=3650),
-                heartbeat_timeout=timedelta(seconds=15),
+                heartbeat_timeout=timedelta(seconds=SILENCES[min(waits, len(SILENCES) - 1)]),
                 retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=30)),
             )
+            waits = waits + 1 if news.stamp == subscription.told else 0
             if news.stamp == subscription.told:
                 continue
             try:

@@ -54,10 +54,10 @@ class NoEffect(ApplicationError):
 
 
 @contextmanager
-def heartbeats(details: Sequence[object] = ()) -> Iterator[None]:
+def heartbeats(details: Sequence[object] = (), every: float | None = None) -> Iterator[None]:
     """Show that this worker is alive, for as long as the block runs."""
     timeout = activity.info().heartbeat_timeout
-    pause = min(timeout.total_seconds() / 4, 3) if timeout else 3
+    pause = every or (min(timeout.total_seconds() / 4, 3) if timeout else 3)
 
     async def beat() -> None:
         while True:

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from temporalio import activity
 
 from countermand.agents.base import Agent, KeepsSessions
 from countermand.model import names
-from countermand.model.calls import Call
+from countermand.model.calls import Call, Report
 from countermand.model.messages import Batch, Execution
 from countermand.model.values import Identity
 from countermand.step.context import heartbeats
@@ -19,35 +19,34 @@ from countermand.worker.state import WorkerState
 
 class AgentActivities:
     def __init__(self, state: WorkerState) -> None:
-        self._leases = state.leases
+        self._watches = state.watches
         self._agents = state.agents
         self._shared = Shared(state.own_queue, state.registry, state.blocks, state.early_stops)
         self._buffers = state.buffers
         self._sessions = state.sessions
 
     def all(self) -> list[Callable[..., Any]]:
-        return [self.attend, self.stop, self.tell]
+        return [self.attend, self.stop]
 
     @activity.defn(name=names.ATTEND)
-    async def attend(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
+    async def attend(self, batch: dict[str, Any]) -> list[dict[str, Any]] | None:
         given = Batch.model_validate(batch)
         if given.execution not in (None, activity.info().workflow_run_id):
             return []  # The run was reset, and this may have been sent. It looks the tasks up.
 
-        async def attend() -> list[dict[str, Any]]:
-            with self._batch_work(given) as batch_work:
-                return [report.plain() for report in await batch_work.attend()]
+        stack = ExitStack()
+        work = stack.enter_context(self._batch_work(given))
 
-        return await self._leases.run(attend())
+        async def attend() -> list[Report]:
+            with stack:
+                return await work.attend()
+
+        return await self._watches.run(given.jobs[0].name, work, attend())
 
     @activity.defn(name=names.STOP)
     async def stop(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
         with self._batch_work(Batch.model_validate(batch)) as batch_work, heartbeats():
-            return [report.plain() for report in await batch_work.stop()]
-
-    @activity.defn(name=names.TELL)
-    async def tell(self, batch: dict[str, Any]) -> None:
-        """A root under 0.1.0 asks for this. Its descendants stop their agents without it."""
+            return batch_work.result(await batch_work.stop())
 
     async def aclose(self) -> None:
         await asyncio.gather(self._shared.early_stops.aclose(), self._sessions.aclose())

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from temporalio import activity
 from temporalio.service import RPCError
@@ -78,6 +79,7 @@ class AgentBatch:
         self._records = SendRecords(batch)
         self._live: LiveWork | None = None
         self._keep: Callable[[_Progress], bool] = lambda progress: True
+        self._helpers: list[asyncio.Task[None]] = []
         self._abandoned = False
         self._for_another = batch.owner is not None
         self._began = time.monotonic()
@@ -99,20 +101,24 @@ class AgentBatch:
         if not self._refuse_unknown_agents():
             for each in self._jobs:
                 each.task = asyncio.create_task(self._attend(each))
-        helpers = [asyncio.create_task(self._leave_on_shutdown())]
+        self._helpers.append(asyncio.create_task(self._leave_on_shutdown()))
         try:
             while tasks := self._unfinished():
-                try:
-                    await asyncio.wait(tasks)
-                except asyncio.CancelledError:
-                    why = activity.cancellation_details()
-                    if (why and why.worker_shutdown) or len(helpers) > 1:
-                        self._release(lambda each: False)
-                    else:
-                        helpers.append(asyncio.create_task(self._leave_once_abandoned(why)))
+                await asyncio.wait(tasks)
         finally:
-            for helper in helpers:
+            for helper in self._helpers:
                 helper.cancel()
+
+    def abandon(self, why: activity.ActivityCancellationDetails | None) -> None:
+        if self._unfinished():
+            self._helpers.append(asyncio.create_task(self._leave_once_abandoned(why)))
+
+    def leave(self) -> None:
+        self._release(lambda each: False)
+
+    def result(self, reports: list[Report]) -> list[dict[str, Any]]:
+        self._buffer.see_that_it_arrives(reports)
+        return [report.plain() for report in reports]
 
     async def stop(self) -> list[Report]:
         try:
@@ -134,7 +140,6 @@ class AgentBatch:
         while not taking.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([taking])
-        self._buffer.see_that_it_arrives(taking.result())
         return taking.result()
 
     # Leaving. None of it cancels a remote task: another worker picks up the watch.

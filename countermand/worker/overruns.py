@@ -15,7 +15,8 @@ from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 from temporalio import activity
-from temporalio.client import Client
+from temporalio.client import AsyncActivityHandle, Client
+from temporalio.converter import ActivitySerializationContext
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
@@ -25,7 +26,6 @@ from countermand.model.calls import Report
 from countermand.model.errors import Unavailable, describe
 from countermand.model.messages import Execution, StepHeader
 from countermand.step.threads import Threads
-from countermand.worker.leases import handle_of_activity
 
 TIMED_OUT = "activity StartToClose timeout"
 _LEEWAY = limits.ATTEMPT_SLACK / 2
@@ -46,7 +46,7 @@ class Overrun:
         self.threads: Threads = set()
         """What the attempt has running in threads, which no cancel of its task can stop."""
         self._client, self._step, self._info = client, step, info
-        self._handle = handle_of_activity(client)
+        self._handle = _handle_of_activity(client)
         self._began = self._beat = time.monotonic()
         self._is_told = False
 
@@ -178,3 +178,17 @@ def _watch_from_a_thread() -> None:
                 _in_background(each.give_up())
 
     threading.Thread(target=lambda: asyncio.run(watch()), name="overruns", daemon=True).start()
+
+
+def _handle_of_activity(client: Client) -> AsyncActivityHandle:
+    info = activity.info()
+    context = ActivitySerializationContext(
+        namespace=info.namespace,
+        activity_id=info.activity_id,
+        activity_type=info.activity_type,
+        activity_task_queue=info.task_queue,
+        workflow_id=info.workflow_id,
+        workflow_type=info.workflow_type,
+        is_local=False,
+    )
+    return client.get_async_activity_handle(task_token=info.task_token).with_context(context)

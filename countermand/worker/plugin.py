@@ -35,7 +35,7 @@ from countermand.saga.courier import Courier
 from countermand.saga.delegation import Delegation
 from countermand.saga.followup import FollowUp, Sweep
 from countermand.saga.interceptor import CallInterceptor
-from countermand.saga.liveness import Liveness
+from countermand.saga.legacy import Liveness
 from countermand.saga.services import Supersede, Withdrawn, catalog
 from countermand.saga.stranded import StopStranded
 from countermand.saga.visibility import UiSummary
@@ -46,7 +46,7 @@ from countermand.settings import store
 from countermand.settings.converter import extend, extended, for_our_messages
 from countermand.settings.webhook_key import WebhookKey
 from countermand.step import effects
-from countermand.worker import namespace, replays, sandbox, send_records, webhooks
+from countermand.worker import legacy, namespace, replays, sandbox, send_records, webhooks
 from countermand.worker.agent_activities import AgentActivities
 from countermand.worker.agent_pool import AgentPool
 from countermand.worker.attempts import AttemptInterceptor
@@ -220,8 +220,8 @@ class CountermandPlugin(SimplePlugin):
                 tasks = tasks or [asyncio.ensure_future(next(worker))]
                 await worker.shutdown()
                 for stage in stages:
-                    leases = state.leases.drain(config["graceful_shutdown_timeout"])
-                    await asyncio.gather(*(each.shutdown() for each in stage), leases)
+                    watches = state.watches.drain(config["graceful_shutdown_timeout"])
+                    await asyncio.gather(*(each.shutdown() for each in stage), watches)
             await asyncio.gather(*tasks)
 
 
@@ -255,7 +255,8 @@ def _side_workers(
     """In the order of their shutdown: while watchers drain, what they hold can still be stopped."""
     queue, host = main["task_queue"], state.host
     watch, control = names.watch_queue(queue), names.control_queue(queue)
-    watching = agents + webhooks.activities(state.leases, key)
+    agents = agents + legacy.ACTIVITIES
+    watching = agents + webhooks.activities(key)
     first = [
         _side_worker(main, watch, watching, polls=4, heartbeat=8),
         _side_worker(main, names.host_queue(watch, host), agents, heartbeat=8),
@@ -270,7 +271,7 @@ def _side_workers(
             workflows=[StopStranded, BulkCancelWorkflow, Blocks, Liveness, Courier],
         ),
         _side_worker(main, names.host_queue(control, host), agents),
-        _side_worker(main, state.own_queue, [*agents, state.leases.list_leases]),
+        _side_worker(main, state.own_queue, [*agents, state.watches.renew]),
     ]
     return [first, last]
 

@@ -18,9 +18,9 @@ from countermand.worker.agent_pool import AgentPool
 from countermand.worker.agent_sessions import SessionKeeper
 from countermand.worker.blocks import KnownBlocks
 from countermand.worker.early_stops import EarlyStops
-from countermand.worker.leases import Leases
 from countermand.worker.registry import Registry
 from countermand.worker.report_buffer import ReportBuffers
+from countermand.worker.watches import Watches
 
 _CATCH_UP = 3.0
 _FEED_LAG = 0.05
@@ -37,7 +37,7 @@ class WorkerState:
         self.own_queue = names.holder_queue(task_queue, f"{host}-{uuid.uuid4().hex[:8]}")
         self.registry = Registry(client, task_queue)
         self.blocks = KnownBlocks(client, task_queue, self.registry)
-        self.leases = Leases(client, task_queue, self.own_queue)
+        self.watches = Watches(client, self.own_queue)
         self.early_stops = EarlyStops()
         self.sessions = SessionKeeper(client)
         self.buffers = ReportBuffers(client)
@@ -45,7 +45,6 @@ class WorkerState:
     def control_activities(self) -> list[Callable[..., Any]]:
         return [
             self.blocks.check,
-            self.leases.end_leases,
             self.cancel_matching,
             self.buffers.deliver,
         ]

@@ -24,7 +24,7 @@ from countermand.settings.config import Config
 from countermand.settings.converter import fetch, store_part
 from countermand.settings.webhook_key import WebhookKey
 from countermand.step.context import heartbeats
-from countermand.worker.leases import Leases
+from countermand.worker.watches import next_pace, paced_heartbeats
 
 _REPLY_SECONDS = 15
 _posting = ContextVar("countermand.posting", default=False)
@@ -63,28 +63,28 @@ class Target(Record):
         return headers
 
 
-def activities(leases: Leases, key: WebhookKey) -> list[Callable[..., Any]]:
+def activities(key: WebhookKey) -> list[Callable[..., Any]]:
     """These wait on others for long, so they run on the watch queue and hold no step's slot."""
-
-    @activity.defn(name=names.AWAIT_NEWS)
-    async def leased(given: dict[str, Any]) -> dict[str, Any]:
-        return await leases.run(await_news(given))
 
     @activity.defn(name=names.POST_NEWS)
     async def post(given: dict[str, Any]) -> dict[str, Any]:
         return await post_news(given, key)
 
-    return [leased, post]
+    return [await_news, post]
 
 
+@activity.defn(name=names.AWAIT_NEWS)
 async def await_news(given: dict[str, Any]) -> dict[str, Any]:
-    """Gives the old stamp if this worker is stopping, so that another takes over the wait."""
+    """Gives the old stamp if this worker is stopping, or the wait is due a slower heartbeat."""
     subscription = Subscription.model_validate(given)
     waiting = asyncio.create_task(a2a_task.at_rest(_client(), subscription.run, subscription.told))
     stopping = asyncio.create_task(activity.wait_for_worker_shutdown())
     try:
-        with _attending():
-            await asyncio.wait([waiting, stopping], return_when=asyncio.FIRST_COMPLETED)
+        with _attending(), paced_heartbeats():
+            age = pace[0] if (pace := next_pace()) else None
+            await asyncio.wait(
+                [waiting, stopping], timeout=age, return_when=asyncio.FIRST_COMPLETED
+            )
             news = _news(waiting.result()) if waiting.done() else News(stamp=subscription.told)
             return news.plain()
     finally:

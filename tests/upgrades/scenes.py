@@ -1,7 +1,6 @@
 """Each scene brings some runs to the states that are worth recording."""
 
 import asyncio
-import time
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -11,7 +10,6 @@ from countermand.client.rpc import until_closed
 from countermand.gateway.a2a.app import Gateway
 from countermand.gateway.a2a.server import serving
 from countermand.model import limits, names
-from countermand.saga.liveness import SILENCE
 from countermand.testing import Behaviour, Turn
 from tests.gateway import harness
 from tests.support.fleet import effects, eventually, reset, shown
@@ -374,28 +372,6 @@ async def webhook(recorder):
         await client.run(task["id"]).answer("this one")
         await until_closed(client.temporal.get_workflow_handle(hook))
         await recorder.save("webhook-completed", hook)
-
-
-@scene("liveness-lapsed")
-async def liveness(recorder):
-    temporal = recorder.client.temporal
-    await recorder.guided(delegations.errand, "held", id="leased")
-    await recorder.has(first := await recorder.find(names.LIVENESS), "activity_task_scheduled")
-    await recorder.save("liveness", first)
-    recorder.agent.release("held")
-    await until_closed(temporal.get_workflow_handle(first))
-    await recorder.save("liveness-completed", first)
-
-    await recorder.guided(delegations.errand, "waits", id="lapsed")
-
-    async def another():
-        return (found := await recorder.find(names.LIVENESS)) != first and found
-
-    second = await eventually(another)
-    await asyncio.sleep(2)
-    time.sleep(SILENCE.total_seconds() + 3)  # The worker shares this thread, and so falls silent.
-    await until_closed(temporal.get_workflow_handle(second))
-    await recorder.save("liveness-lapsed", second)
 
 
 async def model_loop(framework, recorder):

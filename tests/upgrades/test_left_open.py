@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from countermand.model import names
 from countermand.testing import Behaviour
 from dev.demos.bank import Fault
 from tests.support.fleet import ROOT, effects, eventually, shown
@@ -75,3 +76,48 @@ async def test_what_a_release_left_open_settles(fleet, agent, bank, tmp_path, mo
     assert standing == {"completed", "asking", "earlier-child"}
     assert bank.states.keys() == bank.amounts.keys(), "an undo named what was never booked"
     assert not agent.working and len(agent.tasks) == len(ENDS)
+
+
+def hurry(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+
+
+async def test_the_watches_of_a_killed_worker_of_0_2_go_on(fleet, agent, bank, tmp_path):
+    """It gave them a time-out of 15 minutes, and left it to a workflow to notice its death."""
+    code = releases.extract("0.2.0", tmp_path / "release")
+    hurry(code / "countermand/worker/leases.py", "AFTER = 5.0", "AFTER = 0.0")
+    hurry(code / "countermand/worker/leases.py", "HEARTBEAT = 6.0", "HEARTBEAT = 0.2")
+    hurry(code / "countermand/saga/liveness.py", "seconds=18", "seconds=3")
+    agent.behaviour = Behaviour(then="wait")
+    old = {"PYTHONPATH": f"{code}{os.pathsep}{ROOT}"}
+    worker = await fleet.spawn(left_open.__name__, cwd=code, env=old)
+    runs = [await fleet.start("order", end) for end in ("completed", "undoing")]
+    temporal = (await fleet.client()).temporal
+
+    async def have_long_time_outs():
+        described = [await (await fleet.handle(run)).describe() for run in runs]
+        pending = [each for run in described for each in run.raw_description.pending_activities]
+        return [each.activity_options.heartbeat_timeout.seconds for each in pending] == [900] * 2
+
+    async def open_liveness():
+        query = f"TaskQueue = '{names.control_queue(fleet.queue)}' AND ExecutionStatus = 'Running'"
+        found = temporal.list_workflows(f"{query} AND WorkflowType = '{names.LIVENESS}'")
+        return [each.id async for each in found]
+
+    await eventually(have_long_time_outs)
+    liveness = await eventually(open_liveness)
+    worker.kill()
+    await worker.wait()
+
+    await fleet.serve(left_open)
+    await runs[1].cancel()
+    agent.release("completed")
+    outcomes = [await run.outcome() for run in runs]
+    assert [(each.state, each.clean) for each in outcomes] == [
+        ("completed", True),
+        ("canceled", True),
+    ]
+    assert not agent.working and len(agent.tasks) == 2 and bank.balance == 1
+    for id in liveness:
+        await temporal.get_workflow_handle(id).result()

@@ -22,7 +22,7 @@ from countermand.ops.replay import ReplayCheck
 from countermand.saga.blocks import Blocks
 from countermand.saga.bulk_cancel import BulkCancelWorkflow
 from countermand.saga.courier import Courier
-from countermand.saga.liveness import Liveness
+from countermand.saga.legacy import Liveness
 from countermand.saga.stranded import StopStranded
 from countermand.settings.config import load
 from countermand.settings.converter import extend

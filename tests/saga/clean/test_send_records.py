@@ -9,9 +9,9 @@ from temporalio.worker import ActivityInboundInterceptor, Interceptor
 
 from countermand import Saga, delegation
 from countermand.model import names
-from countermand.saga import agent_dispatch
+from countermand.saga import watches as saga_watches
 from countermand.testing import Behaviour
-from countermand.worker import leases, send_records
+from countermand.worker import send_records, watches
 from tests.support.fleet import eventually, shown, stops
 from tests.support.steps import ask
 
@@ -55,7 +55,7 @@ async def stall(fleet, agent):
 async def test_a_send_that_its_worker_never_got_is_made_again(
     fleet, agent, stall, monkeypatch, records
 ):
-    monkeypatch.setattr(agent_dispatch, "_WATCHER_SILENCE", timedelta(seconds=2))
+    monkeypatch.setattr(saga_watches, "SILENCE", timedelta(seconds=2))
     if not records:
         monkeypatch.setattr(send_records, "identity", lambda *_: "a worker of 0.1.0")
     await fleet.serve(errand, interceptors=[stall])
@@ -76,19 +76,18 @@ async def test_such_a_send_of_a_terminated_run_is_not_started_and_never_leaves(f
     assert not agent.entries("send")
 
 
-@pytest.mark.parametrize("leased", [False, True])
-async def test_later_heartbeats_do_not_wipe_the_record_out(fleet, agent, monkeypatch, leased):
-    monkeypatch.setattr(agent_dispatch, "_WATCHER_SILENCE", timedelta(seconds=4))
-    monkeypatch.setattr(leases, "LEASE_AFTER", 0 if leased else 600)
-    monkeypatch.setattr(leases, "_OWN_HEARTBEAT", 0.2)
+@pytest.mark.parametrize("renewed", [False, True])
+async def test_later_heartbeats_do_not_wipe_the_record_out(fleet, agent, monkeypatch, renewed):
+    monkeypatch.setattr(saga_watches, "SILENCE", timedelta(seconds=4))
+    monkeypatch.setattr(watches, "PACES", ((0, 5),) if renewed else ())
     agent.behaviour, agent.listing = Behaviour(reply="never", then="wait"), False
     run = await fleet.start(errand)
     handle, times = await fleet.handle(run), set()
     await agent.wait_for("started")
 
     async def has_beaten_again():
-        [pending] = (await handle.describe()).raw_description.pending_activities
-        times.add(pending.last_heartbeat_time.ToNanoseconds())
+        for pending in (await handle.describe()).raw_description.pending_activities:
+            times.add(pending.last_heartbeat_time.ToNanoseconds())
         return len(times) > 1
 
     await eventually(has_beaten_again)
