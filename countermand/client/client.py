@@ -15,18 +15,19 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from countermand.client import bulk, continued, listing, namespace, orphans
 from countermand.client.connection import Connection
-from countermand.client.rpc import check_id, translated
+from countermand.client.rpc import check_id, translated, unreachable
 from countermand.client.run import Run
 from countermand.model import names
 from countermand.model.bulk import BulkCancel
 from countermand.model.durations import Duration, seconds
-from countermand.model.errors import ConfigError, Unavailable, UsageError, clip, describe
+from countermand.model.errors import ConfigError, UsageError, describe
 from countermand.model.markdown import start_summary
 from countermand.model.messages import CLIENT_REQUESTED, CancelRequest, Claim, Options
 from countermand.model.values import Budget
 from countermand.saga import visibility
 from countermand.settings import config as settings
 from countermand.settings import store, traces
+from countermand.settings.temporal_errors import is_forked
 
 if TYPE_CHECKING:
     from countermand.saga.delegation import Delegation
@@ -62,18 +63,14 @@ async def connect_temporal(**options: Any) -> temporal.Client:
     try:
         return await temporal.Client.connect(**options)
     except AssertionError as error:
-        if "across forks" not in str(error):
+        if not is_forked(error):
             raise
         raise UsageError(
             "Temporal's runtime was made before this process was forked, and cannot be used in "
             "it; use `connect_sync()` with no `runtime`, or pass one that was made here"
         ) from None
     except (RuntimeError, ValueError) as error:
-        cause = "connection refused" if "refused" in str(error) else clip(describe(error), 200)
-        raise Unavailable(
-            f"cannot reach Temporal at {options['target_host']} ({cause}); "
-            "start one with `countermand dev`, or set TEMPORAL_ADDRESS"
-        ) from None
+        raise unreachable(options["target_host"], error) from None
 
 
 class OtherOptions(UsageError):

@@ -13,7 +13,7 @@ from countermand.client import continued, delays, follow_ups, namespace, orphans
 from countermand.client.cancels import status_of
 from countermand.client.queries import can_match, quoted
 from countermand.client.read_tree import read_past_retention, read_tree
-from countermand.client.rpc import describe, in_parallel, is_encoded
+from countermand.client.rpc import describe, in_parallel
 from countermand.model import names
 from countermand.model.entry_status import State
 from countermand.model.errors import UsageError
@@ -21,6 +21,7 @@ from countermand.model.messages import ORPHANED, Status
 from countermand.model.outcome import SETTLED, state_of, unclean
 from countermand.model.values import Open, Record
 from countermand.saga import visibility
+from countermand.settings.temporal_errors import is_encoded
 
 STATES = get_args(State)
 _RUNS = f"(WorkflowType NOT STARTS_WITH '{names.PREFIX}' OR WorkflowType = '{names.WITHDRAWN}')"

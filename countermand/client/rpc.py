@@ -17,7 +17,7 @@ from temporalio.converter import WorkflowSerializationContext
 from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.model import limits, names
+from countermand.model import errors, limits, names
 from countermand.model.durations import Duration, seconds
 from countermand.model.errors import (
     CountermandError,
@@ -26,6 +26,13 @@ from countermand.model.errors import (
     UsageError,
     clip,
 )
+from countermand.settings.temporal_errors import (
+    is_encoded,
+    is_refused,
+    is_unconnected,
+    is_unknown_namespace,
+)
+from countermand.settings.temporal_errors import is_gone as is_gone
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -36,9 +43,9 @@ def translated(client: Client, run: str | None = None) -> Iterator[None]:
     try:
         yield
     except RPCError as error:
-        if error.status == RPCStatusCode.NOT_FOUND and "amespace" in error.message:
+        if is_unknown_namespace(error):
             raise UsageError(f"{error.message} Check TEMPORAL_NAMESPACE.") from None
-        if error.status == RPCStatusCode.NOT_FOUND and run is not None:
+        if is_gone(error) and run is not None:
             raise UnknownRun(
                 f"there is no run with the id {run!r} in the namespace {client.namespace!r}; "
                 "`countermand ls` lists them"
@@ -51,6 +58,10 @@ def translated(client: Client, run: str | None = None) -> Iterator[None]:
         if (task := asyncio.current_task()) and task.cancelling():
             raise asyncio.CancelledError from error
         raise Unavailable("no worker answered in time; it may still take effect") from error
+    except RuntimeError as error:
+        if not is_unconnected(error):  # A lazy client connects when it is first used.
+            raise
+        raise unreachable(client.service_client.config.target_host, error) from None
     except KeyError as error:
         if not is_encoded(error):
             raise
@@ -77,20 +88,16 @@ async def within(timeout: Duration | None, complaint: str) -> AsyncIterator[None
         raise
 
 
-def is_encoded(error: KeyError) -> bool:
-    """A payload went through a codec that this client lacks. The SDK has no error type for it."""
-    return "Unknown payload encoding" in str(error)
+def unreachable(address: str, error: Exception) -> Unavailable:
+    cause = "connection refused" if is_refused(error) else clip(errors.describe(error), 200)
+    return Unavailable(
+        f"cannot reach Temporal at {address} ({cause}); "
+        "start one with `countermand dev`, or set TEMPORAL_ADDRESS"
+    )
 
 
 def is_outage(error: BaseException) -> bool:
-    # A client that connects on first use fails with a bare RuntimeError.
-    unconnected = isinstance(error, RuntimeError) and "Failed client connect" in str(error)
-    return unconnected or isinstance(error, Unavailable | RPCError)
-
-
-def is_gone(error: RPCError) -> bool:
-    """The workflow has closed, or there never was one."""
-    return error.status == RPCStatusCode.NOT_FOUND
+    return is_unconnected(error) or isinstance(error, Unavailable | RPCError)
 
 
 async def describe(

@@ -124,7 +124,7 @@ class References:
             async for event in handle.fetch_history_events(page_size=1000):
                 await self._read(event, _Holder(name, is_ours, contexts.of_event(event)))
         except RPCError as error:
-            if is_gone(error) and "amespace" not in error.message:
+            if is_gone(error):
                 return  # Temporal's index still has what its retention has removed.
             raise
         # The last heartbeat of an activity is in no event.

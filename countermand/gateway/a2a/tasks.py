@@ -81,7 +81,7 @@ class Tasks:
         except UsageError:
             return None
         except RPCError as error:
-            if is_gone(error) and "amespace" not in error.message:
+            if is_gone(error):
                 return None
             raise
 

@@ -38,7 +38,8 @@ class Bucket(SharedStore):
 
     def may_be_missing(self, error: Exception) -> bool:
         """S3 refuses a missing key to those who may not list."""
-        return self.is_missing(error) or "(AccessDenied)" in str(error)
+        code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
+        return self.is_missing(error) or code == "AccessDenied"
 
     def _object(self, name: str, area: Area) -> dict[str, Any]:
         prefix = f"countermand/{area}/" if area else "countermand/"

@@ -24,6 +24,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from countermand.model import limits, names
 from countermand.settings.store.content import Area, ContentStore, Stored
 from countermand.settings.store.recent import Recent
+from countermand.settings.temporal_errors import is_gone
 
 T = TypeVar("T")
 
@@ -51,8 +52,7 @@ class InTemporal(ContentStore):
         return "countermand.temporal"
 
     def is_missing(self, error: Exception) -> bool:
-        is_absent = isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND
-        return is_absent and "amespace" not in str(error)
+        return isinstance(error, RPCError) and is_gone(error)
 
     async def keep(self, digest: str, content: bytes) -> None:
         whole = len(content).to_bytes(_LENGTH_BYTES) + content
