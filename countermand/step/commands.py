@@ -37,36 +37,41 @@ async def run_command(
     It gets `env`, or else the worker's variables less its secrets; and those named in `pass_env`.
     """
     variables = _environment(env, pass_env)
-    output, errors, changed = bytearray(), bytearray(), asyncio.Event()
+    output, errors = bytearray(), bytearray()
+    tree = ProcessTree(_keep(output, _OUTPUT_KEPT), _keep(errors, _ERRORS_KEPT))
 
-    async def until(condition: Callable[[], object]) -> None:
-        while not (condition() or tree.unguarded):
-            if activity.in_activity():
-                activity.heartbeat()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), _HEARTBEAT)
-            changed.clear()
+    def has_ended() -> bool:
+        return tree.error is not None or tree.exit is not None
 
-    tree = ProcessTree(_keep(output, _OUTPUT_KEPT), _keep(errors, _ERRORS_KEPT), changed.set)
-    with tempfile.TemporaryDirectory() as receipts, contextlib.closing(tree):
+    with tempfile.TemporaryDirectory() as record, contextlib.closing(tree):
         try:
-            await tree.start(list(command), variables, str(cwd), Path(receipts))
+            await tree.start(list(command), variables, str(cwd), Path(record))
             tree.close_input()
-            await until(lambda: tree.error or tree.exit is not None)
+            while not (has_ended() or tree.unguarded):
+                _heartbeat()
+                await tree.until(has_ended, _HEARTBEAT)
         finally:
-            tree.kill()
-            while tree.started and not tree.unguarded:
-                with contextlib.suppress(asyncio.CancelledError):
-                    await until(lambda: False)
-            if tree.started and not tree.gone:
+            if not await _end_despite_cancels(tree):
                 why = f"the processes of {command[0]} were not seen to end"
                 raise ApplicationError(why, type=names.OVERRAN, non_retryable=True)
-        while not tree.drained:
-            await changed.wait()
-            changed.clear()
+        await tree.changes.until(lambda: tree.drained)
     if tree.exit is None:
         raise OSError(f"{command[0]} could not be started: {tree.error}")
     return subprocess.CompletedProcess(list(command), tree.exit, bytes(output), bytes(errors))
+
+
+async def _end_despite_cancels(tree: ProcessTree) -> bool:
+    while not tree.unguarded:
+        with contextlib.suppress(asyncio.CancelledError):
+            if await tree.end(after_sigkill=_HEARTBEAT):
+                return True
+        _heartbeat()
+    return tree.gone or not tree.started
+
+
+def _heartbeat() -> None:
+    if activity.in_activity():
+        activity.heartbeat()
 
 
 def _environment(env: Mapping[str, str] | None, pass_env: Sequence[str]) -> dict[str, str]:

@@ -3,15 +3,14 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Literal
 
 from pydantic import Field
 
 from countermand.agents.a2a.agent import A2AAgent
 from countermand.agents.base import Reports
-from countermand.agents.runtime.concurrency import cancel_all
+from countermand.agents.runtime.concurrency import Changes, cancel_all
 from countermand.agents.runtime.errors import AgentError
 from countermand.agents.runtime.remote import Update
 from countermand.model.calls import ENDED, Call, Report
@@ -47,14 +46,14 @@ class Findings(Record):
 class _ReportSum:
     """The sum of one generator's reports."""
 
-    def __init__(self, reports: Reports, changed: asyncio.Event) -> None:
+    def __init__(self, reports: Reports, changes: Changes) -> None:
         self.known = Report()
         self.output = Transcript()
         self.ended_at: float | None = None
-        self.task = asyncio.create_task(self._read(reports, changed))
-        self.task.add_done_callback(lambda _: changed.set())
+        self.task = asyncio.create_task(self._read(reports, changes))
+        self.task.add_done_callback(lambda _: changes.notify())
 
-    async def _read(self, reports: Reports, changed: asyncio.Event) -> None:
+    async def _read(self, reports: Reports, changes: Changes) -> None:
         async with aclosing(reports):
             async for report in reports:
                 self.known = self.known.model_copy(update={k: v for k, v in report if v})
@@ -62,7 +61,7 @@ class _ReportSum:
                     self.output.apply(chunk)
                 if report.state in ENDED:
                     self.ended_at = time.monotonic()
-                changed.set()
+                changes.notify()
 
 
 async def probe(
@@ -73,15 +72,7 @@ async def probe(
         raise Unavailable(f"{agent.name} cannot be called: {unsent.detail}")
     if interrupted.is_set():
         raise Unavailable(f"interrupted before {agent.name} was sent anything")
-    changed = asyncio.Event()
-
-    async def until(condition: Callable[[], object], seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while not condition():
-                    changed.clear()
-                    await changed.wait()
-
+    changes = Changes()
     key = f"probe-{uuid.uuid4().hex}"
     call = Call(
         key=key,
@@ -91,9 +82,9 @@ async def probe(
         conversation=key,
         parts=[Part(text=message)],
     )
-    watcher = _ReportSum(agent.start(call), changed)
+    watcher = _ReportSum(agent.start(call), changes)
     alarm = asyncio.create_task(interrupted.wait())
-    alarm.add_done_callback(lambda _: changed.set())
+    alarm.add_done_callback(lambda _: changes.notify())
     tasks: list[asyncio.Task[object]] = [watcher.task, alarm]
     stopper = None
 
@@ -105,7 +96,7 @@ async def probe(
             "reason": Reason(code="client-requested", by="countermand probe"),
             "stop_by": time.time() + seconds,
         }
-        heard = _ReportSum(agent.stop(call.model_copy(update=fields)), changed)
+        heard = _ReportSum(agent.stop(call.model_copy(update=fields)), changes)
         tasks.append(heard.task)
 
         def ended() -> bool:
@@ -115,7 +106,7 @@ async def probe(
             return watcher.known.task_id != named and not heard.known.task_id
 
         limit = time.monotonic() + seconds
-        await until(
+        await changes.until(
             lambda: ended() or named_since() or (heard.task.done() and watcher.task.done()), seconds
         )
         if named_since() and not ended():
@@ -124,12 +115,14 @@ async def probe(
         return heard
 
     try:
-        await until(lambda: watcher.output.weight or watcher.task.done() or alarm.done(), wait)
+        await changes.until(
+            lambda: watcher.output.weight or watcher.task.done() or alarm.done(), wait
+        )
         asked_at, named_in_time = time.monotonic(), bool(watcher.known.task_id)
         if not watcher.ended_at and watcher.known.state != "unsent":
             stopper = await stop(grace)
             if stopper.ended_at:
-                await until(watcher.task.done, _LAST_WORD_SECONDS)
+                await changes.until(watcher.task.done, _LAST_WORD_SECONDS)
     finally:
         await cancel_all(tasks)
     if watcher.known.state == "unsent":

@@ -22,7 +22,6 @@ _PARTING = 1.5
 """The time that an agent gets to stop when its worker lets go of it."""
 _REMEMBERED = 60.0
 """How long an ended turn can still answer a stop that crossed with its end."""
-_PRUNE_EVERY = 3600.0
 
 _ELSEWHERE = "the agent's worker was lost, and its processes were not on this host"
 _NO_RECEIPT = "the agent's worker was lost, and its processes are not known to be gone"
@@ -40,17 +39,13 @@ class ACPAgent:
         self.scrubber = settings.scrubber()
         self._turns: dict[str, Turn] = {}
         self._runs: dict[Turn, asyncio.Task[None]] = {}
-        self._prune_at = 0.0
 
     async def prepare(self) -> Report | None:
         try:
             self._command()
         except UsageError as error:
             return self._unsent(error)
-        if self._prune_at <= time.monotonic():
-            self._prune_at = time.monotonic() + _PRUNE_EVERY
-            with suppress(OSError):
-                await asyncio.to_thread(exit_records.prune)
+        await exit_records.prune_if_due()
         return None
 
     def start(self, call: Call) -> Reports:
@@ -95,10 +90,10 @@ class ACPAgent:
             if turn.end and turn.end.state and not (turn.cancel_sent or turn.end.killed):
                 yield _with_output(turn, turn.end)
                 return
-        if (record := _record(call)) is None:
+        if (record := exit_records.find(call.key)) is None:
             yield Report(fault=_ELSEWHERE)
             return
-        if not await _kill_and_wait(record, KILL):
+        if not await record.end(KILL):
             yield Report(fault=_NO_RECEIPT)
             return
         if self._settings.lost_send == "resend" and not record.durable:
@@ -127,7 +122,7 @@ class ACPAgent:
             if turn.end and not turn.end.fault:
                 yield _with_output(turn, turn.end)
                 return
-        record = _record(call)
+        record = exit_records.find(call.key)
         if call.task_id is None and not turn and not (record and record.lost):
             # A live worker may be about to report the task, and can stop it more gently.
             yield Report(obstacle="send lost: no worker has reported the agent's process")
@@ -137,7 +132,7 @@ class ACPAgent:
             fault = turn.end.fault if turn and turn.end else None
             if not record.gone:
                 yield Report(obstacle=f"unreachable: {fault or _NO_RECEIPT}")
-            if await _kill_and_wait(record, stop_by - time.time()):
+            if await record.end(stop_by - time.time()):
                 end = _killed(record, "canceled", None if turn else _SWEPT)
                 yield _with_output(turn, end) if turn else end
 
@@ -193,24 +188,6 @@ class ACPAgent:
 
         del self._runs[turn]
         asyncio.get_running_loop().call_later(_REMEMBERED, forget)
-
-
-def _record(call: Call) -> ExitRecord | None:
-    """The task's receipt, if it was started on this host."""
-    if os.name == "posix":
-        with suppress(OSError):
-            if (record := ExitRecord(call.key)).claimed:
-                return record
-    return None
-
-
-async def _kill_and_wait(record: ExitRecord, seconds: float) -> bool:
-    """Have the task's reaper kill its tree, and say whether it has done so in time."""
-    record.ask_to_end()
-    deadline = time.monotonic() + seconds
-    while not record.gone and time.monotonic() < deadline:
-        await asyncio.sleep(0.02)
-    return record.gone
 
 
 def _killed(record: ExitRecord, state: TaskState, detail: str | None) -> Report:

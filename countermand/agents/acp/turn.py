@@ -14,10 +14,10 @@ Each wait has a limit of its own, and under a stop also a share of the time that
 
 import asyncio
 import logging
+import math
 import signal
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 from countermand.agents.acp.auth import wants_auth
@@ -26,8 +26,9 @@ from countermand.agents.acp.session import Session
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.acp.wire import PendingRequest
 from countermand.agents.processes.exit_records import ExitRecord
-from countermand.agents.processes.last_words import LastWords
+from countermand.agents.processes.pipes import LastWords
 from countermand.agents.processes.tree import ProcessTree
+from countermand.agents.runtime.concurrency import Deadline
 from countermand.agents.runtime.json_values import fields
 from countermand.model.calls import Call, Report
 from countermand.model.errors import UsageError, clip
@@ -86,7 +87,6 @@ class Turn:
         self._cwd = cwd
         self._env = settings.environment() | credentials
         self._scrub = settings.scrubber()
-        self._changed = asyncio.Event()
         self._stop: _Stop | None = None
         self.cancel_sent = False
         self._forced = False
@@ -97,7 +97,7 @@ class Turn:
 
     def _connect(self) -> None:
         self._stderr = LastWords(self._scrub)
-        self._tree = ProcessTree(self._on_output, self._stderr.feed, self._changed.set)
+        self._tree = ProcessTree(self._on_output, self._stderr.feed)
         self.session = Session(
             self._tree.write, self.reports.put_nowait, self._settings.permissions, self._scrub
         )
@@ -111,7 +111,7 @@ class Turn:
             if self.session.prompted and not self.session.ending and not self._forced:
                 self.cancel_sent = True
                 self.session.cancel(reason, trace or self._call.trace)
-            self._changed.set()
+            self._tree.changes.notify()
 
     def answer(self, question: str | None, parts: list[Part]) -> None:
         self.session.questions.answer(question, parts)
@@ -158,9 +158,8 @@ class Turn:
         hello = await self._greet(self._settings.version or 2)
         if hello.error is not None and self._settings.version is None:
             # An agent of version 1 may refuse a newer offer, and may be initialized only once.
-            self._tree.kill(restart=True)
-            await self._until(lambda: self._tree.unguarded, KILL)
-            if not self._tree.gone or self.record.gone or not self.record.claimed:
+            is_gone = await self._tree.end(after_sigkill=KILL, restart=True)
+            if not is_gone or self.record.gone or not self.record.claimed:
                 raise UsageError(f"it refused version 2 of the protocol: {hello.complaint}")
             self._tree.close()
             self._connect()
@@ -247,7 +246,7 @@ class Turn:
             said = output.said
         return ""
 
-    async def _attend(self, done: Callable[[], bool], limit: float | None = None) -> str:
+    async def _attend(self, done: Callable[[], bool], limit: float = math.inf) -> str:
         """Wait for `done`, a stop or the limit, or else give the trouble that came first."""
         tree = self._tree
         await self._until(lambda: done() or bool(self._stop or self._trouble()), limit)
@@ -298,12 +297,9 @@ class Turn:
             self._forced, self._said = True, self.session.ending
             if self._said:
                 tree.close_input()
-                await self._until(lambda: tree.exit is not None or tree.unguarded, _EXIT, 0.7)
+                await tree.until(lambda: tree.exit is not None, _EXIT, self._share(0.7))
         self.session.questions.close()
-        tree.terminate()
-        await self._until(lambda: tree.empty or tree.unguarded, _TERMINATE, 0.75)
-        tree.kill()
-        await self._until(lambda: tree.gone or tree.unguarded, KILL)
+        await tree.end(_TERMINATE, self._share(0.75), after_sigkill=KILL)
         await self._until(lambda: tree.drained, _DRAIN, 1)
         return tree.gone
 
@@ -346,28 +342,20 @@ class Turn:
         if self.session.output.spend != self._spend:
             self._spend = self.session.output.spend
             asyncio.get_running_loop().call_later(_SPEND_DELAY, self._report_spend, self._spend)
-        self._changed.set()
+        self._tree.changes.notify()
 
     def _report_spend(self, spend: Spend) -> None:
         if not (self.session.ending or self.end):
             self.reports.put_nowait(Report(usage=spend))
 
     async def _until(
-        self, done: Callable[[], bool], limit: float | None = None, share: float | None = None
+        self, done: Callable[[], bool], limit: float, share: float | None = None
     ) -> bool:
         """Wait for `done`, at most `limit` seconds and until `share` of a stop's time has gone."""
-        began = time.monotonic()
-        while not done():
-            ends = [] if limit is None else [began + limit]
-            if self._stop and share is not None:
-                ends.append(self._stop.at + share * self._stop.allowed)
-            if ends and min(ends) <= time.monotonic():
-                return False
-            self._changed.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(ends) - time.monotonic() if ends else None):
-                    await self._changed.wait()
-        return True
+        return await self._tree.changes.until(done, limit, self._share(share) if share else None)
+
+    def _share(self, share: float) -> Deadline:
+        return lambda: self._stop.at + share * self._stop.allowed if self._stop else math.inf
 
 
 def _exited(status: int) -> str:

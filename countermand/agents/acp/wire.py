@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from countermand.agents.processes.lines import read_line
+from countermand.agents.processes.pipes import LineSplitter, read_line
 from countermand.agents.runtime.json_values import Json, fields, storable
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.errors import clip
@@ -62,7 +62,7 @@ class Wire:
         self._write = write
         self._on_message = on_message
         self._scrub = scrub
-        self._line = bytearray()
+        self._lines = LineSplitter(_LONGEST_LINE)
         self._ids = count()
         self._open: dict[int, PendingRequest] = {}
         self._sent: deque[Json] = deque(maxlen=_SENT_KEPT)
@@ -88,13 +88,9 @@ class Wire:
 
     def feed(self, data: bytes) -> None:
         """Take in bytes from the other end."""
-        *ends, rest = data.split(b"\n")
-        for end in ends:
-            line, self._line = self._line + end, bytearray()
-            self._read(line.decode(errors="replace").strip())
-        self._line += rest
-        if len(self._line) > _LONGEST_LINE:
-            self._line.clear()
+        for line in self._lines.feed(data):
+            self._read(line)
+        if self._lines.overflowed:
             self.broken = f"it printed a line of more than {_LONGEST_LINE // MIB} MiB"
 
     def _read(self, text: str) -> None:

@@ -53,7 +53,6 @@ class MCPAdapter(Adapter):
         self._calls: dict[str, ToolCall] = {}
         self._ids: dict[str, str] = {}
         """By key. The first id that is given out for a call stands."""
-        self._has_pruned = not settings.is_a_command
 
     @property
     def has_sessions(self) -> bool | None:
@@ -99,9 +98,8 @@ class MCPAdapter(Adapter):
             call.has_undo = request.has_undo
         call.start(tool, arguments)
         self._keep(key, call)
-        if not self._has_pruned:
-            self._has_pruned = True
-            await asyncio.to_thread(exit_records.prune)
+        if self.settings.is_a_command:
+            await exit_records.prune_if_due()
         try:
             await call.accepted()
         except NotStarted:
@@ -184,11 +182,7 @@ class MCPAdapter(Adapter):
         call.running.add_done_callback(forget_later)
 
     def _record(self, key: str) -> ExitRecord | None:
-        """That of the call's process, if it was started on this host."""
-        with suppress(OSError):
-            if self.settings.is_a_command and (record := ExitRecord(key)).claimed:
-                return record
-        return None
+        return exit_records.find(key) if self.settings.is_a_command else None
 
 
 async def _stop(calls: set[ToolCall]) -> None:

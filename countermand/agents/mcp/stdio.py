@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -15,8 +15,7 @@ from pydantic import ValidationError
 
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.processes.exit_records import ExitRecord
-from countermand.agents.processes.last_words import LastWords
-from countermand.agents.processes.lines import read_line
+from countermand.agents.processes.pipes import LastWords, LineSplitter, read_line
 from countermand.agents.processes.tree import ProcessTree
 from countermand.agents.runtime.json_values import Json
 from countermand.agents.secrets.scrubber import Scrubber
@@ -32,8 +31,7 @@ class ServerProcess:
         self._settings = settings
         self._stderr = LastWords(scrub)
         self._tree = ProcessTree(self._take, self._stderr.feed, self._on_change)
-        self._changed = asyncio.Event()
-        self._line = bytearray()
+        self._lines = LineSplitter(settings.max_bytes)
         self._broken: str | None = None
         self._is_leaving = False
         self._incoming, self._read_stream = anyio.create_memory_object_stream[SessionMessage](
@@ -90,40 +88,25 @@ class ServerProcess:
         self._tree.close_input()
 
     async def exited(self) -> None:
-        await self._until(lambda: self._tree.empty and self._tree.drained)
+        await self._tree.until(lambda: self._tree.empty and self._tree.drained)
 
     async def end(self) -> bool:
         """End all its processes. Says whether any had to be killed."""
-        tree, self._is_leaving = self._tree, True
-        if forced := not tree.empty:
-            tree.terminate()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.exited(), _AFTER_SIGTERM)
-        tree.kill()
-        await self._until(lambda: tree.gone)
+        forced, self._is_leaving = not self._tree.empty, True
+        await self._tree.end(_AFTER_SIGTERM)
         return forced
 
-    async def _until(self, holds: Callable[[], bool]) -> None:
-        while not (holds() or self._tree.unguarded):
-            await self._changed.wait()
-
     def _on_change(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
         if self._tree.mute:
             self._incoming.close()
         elif self._tree.exit is not None:  # A process that it started has kept its stdout open.
             asyncio.get_running_loop().call_later(_AFTER_SIGTERM, self._incoming.close)
 
     def _take(self, data: bytes) -> None:
-        *ends, rest = data.split(b"\n")
-        for end in ends:
-            line, self._line = self._line + end, bytearray()
-            for message in read_line(line.decode(errors="replace")).messages:
+        for line in self._lines.feed(data):
+            for message in read_line(line).messages:
                 self._deliver(message)
-        self._line += rest
-        if len(self._line) > self._settings.max_bytes:
-            self._line = bytearray()
+        if self._lines.overflowed:
             self._break(f"a message takes more than max_bytes, {self._settings.max_bytes:,}")
 
     def _deliver(self, message: Json) -> None:

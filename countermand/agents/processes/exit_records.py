@@ -10,6 +10,7 @@ Each task has a folder of empty files, made before its agent starts:
 Only `gone` proves anything. A missing folder may be on another host, and proves nothing.
 """
 
+import asyncio
 import hashlib
 import os
 import shutil
@@ -22,7 +23,11 @@ from pathlib import Path
 from countermand.agents.processes.reaper import END, GONE, LOST
 
 _KEEP = 7 * 86400
+_PRUNE_EVERY = 3600.0
+_LOOK_AGAIN = 0.02
 _DURABLE = "durable"
+
+_prune_at = 0.0
 
 
 def _root() -> Path:
@@ -77,8 +82,13 @@ class ExitRecord:
         """Raises OSError: without this mark, a kill would pass for a stop."""
         (self.folder / _DURABLE).touch()
 
-    def ask_to_end(self) -> None:
+    async def end(self, seconds: float) -> bool:
+        """Have the task's reaper kill its tree, and say whether it has done so in time."""
         self._mark(END)
+        limit = time.monotonic() + seconds
+        while not self.gone and time.monotonic() < limit:
+            await asyncio.sleep(_LOOK_AGAIN)
+        return self.gone
 
     def mark_lost(self) -> None:
         self._mark(LOST)
@@ -96,8 +106,24 @@ class ExitRecord:
             (self.folder / name).touch()
 
 
+def find(key: str) -> ExitRecord | None:
+    """The record of the task with this key, if it was started on this host."""
+    with suppress(OSError):
+        if os.name == "posix" and (record := ExitRecord(key)).claimed:
+            return record
+    return None
+
+
+async def prune_if_due() -> None:
+    global _prune_at
+    if _prune_at <= time.monotonic():
+        _prune_at = time.monotonic() + _PRUNE_EVERY
+        with suppress(OSError):
+            await asyncio.to_thread(prune)
+
+
 def prune() -> None:
-    """Remove the receipts of trees that have been gone for a week."""
+    """Remove the records of trees that have been gone for a week."""
     for folder in _root().iterdir():
         with suppress(OSError):
             if folder.is_symlink() and not folder.exists():

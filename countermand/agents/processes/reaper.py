@@ -122,7 +122,8 @@ class _Reaper:
                 line, _, inbox = inbox.partition(b"\n")
                 self._spawn(**json.loads(line))
                 started = True
-            if started:
+            # A worker that is cancelled as it starts us gives an order, and nothing to run.
+            if started or inbox[:1] not in (b"", b"{"):
                 for order in (KILL, KILL_FOR_RESTART):
                     if order in inbox:
                         return order

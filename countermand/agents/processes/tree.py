@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import signal
 import socket
@@ -12,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from countermand.agents.processes import reaper
+from countermand.agents.processes.pipes import LineSplitter
+from countermand.agents.runtime.concurrency import Changes, Deadline
 
 
 class _PipeReader(asyncio.Protocol):
@@ -29,17 +32,18 @@ class _PipeReader(asyncio.Protocol):
 
 
 class ProcessTree:
-    """An agent's processes. `on_change` is called whenever an attribute may have changed.
+    """An agent's processes. Whenever an attribute may have changed, `changes` and `on_change` hear.
 
-    Closing it, or the death of this process, kills them all.
+    `end` kills them all and gives the proof. Closing it, or the death of this process, only kills.
     """
 
     def __init__(
         self,
         on_output: Callable[[bytes], None],
         on_errors: Callable[[bytes], None],
-        on_change: Callable[[], None],
+        on_change: Callable[[], None] = lambda: None,
     ) -> None:
+        self.changes = Changes()
         self.error: str | None = None
         """Why the agent could not be started."""
         self.exit: int | None = None
@@ -47,12 +51,12 @@ class ProcessTree:
         self.empty = False
         self.gone = False
         """The reaper has confirmed that nothing is left."""
-        self._on_change = on_change
-        self._news = b""
+        self._tell_owner = on_change
+        self._news = LineSplitter()
         self._pid: int | None = None
         self._control_in = _PipeReader(self._on_news, self._on_control_closed)
-        self._stdout = _PipeReader(on_output, on_change)
-        self._stderr = _PipeReader(on_errors, on_change)
+        self._stdout = _PipeReader(on_output, self._on_change)
+        self._stderr = _PipeReader(on_errors, self._on_change)
         self._transports: list[asyncio.BaseTransport] = []
         self._reaper: subprocess.Popen[bytes] | None = None
         self._control: asyncio.WriteTransport | None = None
@@ -111,11 +115,36 @@ class ProcessTree:
         if self._stdin:
             self._stdin.close()
 
-    def terminate(self) -> None:
-        self._order(reaper.TERMINATE)
+    async def until(
+        self,
+        holds: Callable[[], object],
+        seconds: float = math.inf,
+        deadline: Deadline | None = None,
+    ) -> None:
+        """Like `changes.until`, but it gives up once no reaper is left to bring news."""
+        await self.changes.until(lambda: holds() or self.unguarded, seconds, deadline)
 
-    def kill(self, *, restart: bool = False) -> None:
+    async def end(
+        self,
+        after_sigterm: float = 0,
+        deadline: Deadline | None = None,
+        *,
+        after_sigkill: float = math.inf,
+        restart: bool = False,
+    ) -> bool:
+        """Kill every process, and say whether the reaper has seen the last one die.
+
+        With `after_sigterm` they first get so many seconds to leave, but not past the `deadline`.
+        With `restart` another tree will follow, so the exit record is left open.
+        """
+        if not self.started:
+            return True
+        if after_sigterm and not self.empty:
+            self._order(reaper.TERMINATE)
+            await self.until(lambda: self.empty, after_sigterm, deadline)
         self._order(reaper.KILL_FOR_RESTART if restart else reaper.KILL)
+        await self.until(lambda: self.gone, after_sigkill)
+        return self.gone
 
     def close(self) -> None:
         for transport in self._transports:
@@ -133,9 +162,12 @@ class ProcessTree:
         if self._control and not self._control.is_closing():
             self._control.write(order)
 
+    def _on_change(self) -> None:
+        self.changes.notify()
+        self._tell_owner()
+
     def _on_news(self, data: bytes) -> None:
-        *lines, self._news = (self._news + data).split(b"\n")
-        for news in map(json.loads, lines):
+        for news in map(json.loads, self._news.feed(data)):
             self._pid = news.get("pid", self._pid)
             self.error = news.get("error", self.error)
             self.exit = news.get("exit", self.exit)

@@ -1,8 +1,10 @@
 """Runs a coroutine that reports as it goes, and ends the tasks that it leaves."""
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from countermand.agents.base import Reports
@@ -11,6 +13,8 @@ from countermand.agents.runtime.scrubbed_reports import scrubbed
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Report
 
+Deadline = Callable[[], float]
+"""Gives a time on the monotonic clock, which a change may bring forward."""
 Emit = Callable[[Report], None]
 Work = Callable[[Emit], Coroutine[Any, Any, None]]
 
@@ -65,3 +69,31 @@ async def pause(seconds: float, until: asyncio.Event) -> bool:
     was_set = until.is_set()
     until.clear()
     return was_set
+
+
+class Changes:
+    """Lets tasks wait for a condition, which is tried again at each `notify`."""
+
+    def __init__(self) -> None:
+        self._next = asyncio.Event()
+
+    def notify(self) -> None:
+        self._next.set()
+        self._next = asyncio.Event()
+
+    async def until(
+        self,
+        holds: Callable[[], object],
+        seconds: float = math.inf,
+        deadline: Deadline | None = None,
+    ) -> bool:
+        """Says whether it came to hold within `seconds`, and before the `deadline`."""
+        limit = monotonic() + seconds
+        while not holds():
+            left = min(limit, deadline() if deadline else limit) - monotonic()
+            if left <= 0:
+                return False
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if left == math.inf else left):
+                    await self._next.wait()
+        return True

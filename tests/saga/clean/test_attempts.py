@@ -143,6 +143,16 @@ async def test_a_commands_daemon_does_not_outlive_its_step(fleet, tmp_path, canc
     assert outcome.clean and outcome.result == (None if cancelled else "started\n")
 
 
+@pytest.mark.parametrize("turns", range(1, 10))
+async def test_a_command_can_be_cancelled_at_any_moment_of_its_start(turns):
+    running = asyncio.create_task(countermand.run_command(["sleep", "600"]))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    running.cancel()
+    await asyncio.wait([running], timeout=60)
+    assert running.cancelled()
+
+
 async def test_a_command_that_is_not_there_is_named():
     with pytest.raises(OSError, match="no-such-program could not be started"):
         await countermand.run_command(["no-such-program"])

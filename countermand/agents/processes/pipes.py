@@ -1,18 +1,62 @@
-"""Finds the JSON-RPC messages in a line of output, which may hold other things too.
+"""Reads what a program prints: the lines, the JSON-RPC messages in them, and its last words.
 
 Agents and their libraries print banners, logs, spinners and terminal codes on stdout, and not
 always with a line break before the next message.
 """
 
+import codecs
 import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from countermand.agents.secrets.scrubber import Scrubber, TextStream
+
 _MEMBERS = {"id", "method", "params", "result", "error"}
 _MARK = re.compile(r'"jsonrpc"\s*:')
 _OBJECT = re.compile(r'\{\s*"')
 _MOST_FALSE_STARTS = 50
+_STDERR_KEPT = 16 * 1024
+
+
+class LineSplitter:
+    """Holds at most `limit` bytes of a line that has not ended. Beyond that it has `overflowed`."""
+
+    def __init__(self, limit: float = float("inf")) -> None:
+        self.overflowed = False
+        self._limit = limit
+        self._begun = bytearray()
+
+    def feed(self, data: bytes) -> list[str]:
+        """The lines that `data` ends."""
+        *lines, rest = data.split(b"\n")
+        if lines:
+            lines[0], self._begun = bytes(self._begun) + lines[0], bytearray()
+        self._begun += rest
+        if len(self._begun) > self._limit:
+            self._begun.clear()
+            self.overflowed = True
+        return [line.decode(errors="replace").strip() for line in lines]
+
+
+class LastWords:
+    """The end of a program's stderr, to explain why it failed.
+
+    Secrets are masked as it comes, for a cut could leave too little of one to know it by.
+    """
+
+    def __init__(self, scrub: Scrubber) -> None:
+        self._scrub = scrub
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._stream = TextStream(scrub)
+        self._kept = ""
+
+    def feed(self, data: bytes) -> None:
+        self._kept = (self._kept + self._stream.feed(self._decoder.decode(data)))[-_STDERR_KEPT:]
+
+    def line(self, length: int) -> str:
+        self._kept += self._stream.flush()
+        return " ".join(self._scrub.diagnostic(self._kept).split())[-length:]
 
 
 @dataclass
