@@ -48,8 +48,7 @@ def dev(
             client = await connect_for(sources, task_queue, settings, server.connect)
             url = None
             if gateway.is_installed():
-                from countermand.gateway.a2a.app import Gateway
-                from countermand.gateway.a2a.server import serving
+                from countermand.gateway.app import Gateway, serving
 
                 app = Gateway(client, found.delegations.values())
                 url = await stack.enter_async_context(serving(app, host, port))

@@ -59,8 +59,7 @@ def gateway(
         if not is_installed():
             raise UsageError(NEEDS_EXTRA)
 
-        from countermand.gateway.a2a.app import BASE, Gateway
-        from countermand.gateway.a2a.server import serving
+        from countermand.gateway.app import BASE, Gateway, serving
         from countermand.worker import logs
         from countermand.worker.discovery import discover
         from countermand.worker.serve import on_signals

@@ -43,7 +43,7 @@ def mcp(
 
         from countermand.cli import gateway
         from countermand.gateway import stdio
-        from countermand.gateway.callers import offered
+        from countermand.gateway.delegations import offered
         from countermand.gateway.mcp.server import ToolServer
         from countermand.gateway.mcp.stdio import serve
         from countermand.worker import logs

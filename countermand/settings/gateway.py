@@ -65,6 +65,8 @@ class JwtSettings(_Section):
 class GatewaySettings(_Section):
     url: BaseUrl | None = None
     """Where callers reach the gateway, for its cards. By default, where each request was sent."""
+    origins: list[BaseUrl] = Field(default_factory=list)
+    """The web pages that may call it, beside those of this machine and of `url`."""
     keys: list[Key] = Field(default_factory=list)
     jwt: JwtSettings | None = None
     fanout: bool = False
@@ -76,12 +78,14 @@ class GatewaySettings(_Section):
     """Streams and blocking sends that are open at once."""
     mcp_wait: Seconds = 30
     """How long an MCP call waits for its run. Many hosts give up on a call after a minute."""
+    mcp_calls_per_minute: int = Field(default=1200, ge=1)
+    """For each principal at each gateway. A cancel and a form's answer are always taken."""
 
     @property
     def has_auth(self) -> bool:
         return bool(self.keys or self.jwt)
 
-    @field_validator("keys", "webhooks", mode="before")
+    @field_validator("keys", "origins", "webhooks", mode="before")
     @classmethod
     def _none_left(cls, entries: object) -> object:
         return [] if entries is None else entries  # All have been commented out.

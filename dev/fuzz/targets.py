@@ -27,8 +27,7 @@ from countermand.agents.runtime.json_values import fields, string
 from countermand.agents.runtime.output import Output
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.cli.run import _read_job
-from countermand.gateway.a2a.app import Gateway
-from countermand.gateway.a2a.server import serving
+from countermand.gateway.app import Gateway, serving
 from countermand.model.calls import Call, Report
 from countermand.settings.config import load
 from countermand.testing import local_temporal

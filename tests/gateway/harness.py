@@ -10,8 +10,7 @@ from httpx_sse import aconnect_sse
 from starlette.requests import Request
 from starlette.responses import Response
 
-from countermand.gateway.a2a.app import Gateway
-from countermand.gateway.a2a.server import serving
+from countermand.gateway.app import Gateway, serving
 from countermand.testing.loopback import Loopback
 from tests.gateway import delegations
 from tests.support.fleet import eventually

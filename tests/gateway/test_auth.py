@@ -6,9 +6,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from starlette.responses import JSONResponse
 
 from countermand import ConfigError, UsageError
-from countermand.gateway.a2a.app import Gateway
-from countermand.gateway.a2a.auth import Authenticator
-from countermand.gateway.a2a.server import serving
+from countermand.gateway.app import Gateway, serving
+from countermand.gateway.auth import Authenticator
 from countermand.settings.config import load
 from countermand.testing.loopback import Loopback
 from tests.gateway.harness import message, ours, state

@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 from starlette.responses import HTMLResponse, JSONResponse
 
-from countermand.gateway.a2a import signing_keys
+from countermand.gateway import signing_keys
 from countermand.testing.loopback import Loopback
 from tests.support.fleet import eventually
 

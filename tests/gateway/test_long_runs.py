@@ -4,8 +4,7 @@ import pytest
 
 from countermand import Saga, delegation
 from countermand.client.rpc import describe
-from countermand.gateway.a2a.app import Gateway
-from countermand.gateway.a2a.server import serving
+from countermand.gateway.app import Gateway, serving
 from tests.gateway.harness import RpcError, message, result, said, state
 from tests.support.fleet import eventually
 from tests.support.retention import expire

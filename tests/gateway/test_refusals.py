@@ -7,8 +7,7 @@ import pytest
 from temporalio.service import RetryConfig
 
 from countermand import connect
-from countermand.gateway.a2a.app import Gateway
-from countermand.gateway.a2a.server import serving
+from countermand.gateway.app import Gateway, serving
 from countermand.ops.local_server import local_temporal
 from tests.gateway import delegations
 from tests.gateway.harness import MODULE, envelope, message, ours, state

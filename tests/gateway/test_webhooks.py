@@ -8,8 +8,7 @@ from functools import partial
 import pytest
 
 from countermand.client.rpc import describe
-from countermand.gateway.a2a.app import Gateway
-from countermand.gateway.a2a.server import serving
+from countermand.gateway.app import Gateway, serving
 from countermand.testing import Behaviour
 from countermand.worker.serve import running
 from tests.gateway import delegations

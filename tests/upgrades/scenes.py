@@ -7,8 +7,7 @@ from functools import partial
 from importlib import import_module
 
 from countermand.client.rpc import until_closed
-from countermand.gateway.a2a.app import Gateway
-from countermand.gateway.a2a.server import serving
+from countermand.gateway.app import Gateway, serving
 from countermand.model import limits, names
 from countermand.testing import Behaviour, Turn
 from tests.gateway import harness

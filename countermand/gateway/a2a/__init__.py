@@ -1,6 +1,6 @@
 """Countermand as an A2A server. It keeps no state: every answer is read from Temporal.
 
-A request passes from `app` (limits, callers) through `wire` (a2a-sdk's routes, and the older
+A request passes from the gateway's `app` through `wire` (a2a-sdk's routes, and the older
 dialects) to `handler` (the operations). Needs the `gateway` extra.
 """
 

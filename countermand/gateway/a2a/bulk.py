@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from countermand.client import bulk
 from countermand.client.client import Client
 from countermand.client.rpc import translated
-from countermand.gateway.a2a import bodies
-from countermand.gateway.a2a.context import Caller, HttpError
+from countermand.gateway.a2a import wire
+from countermand.gateway.callers import Caller, HttpError
 from countermand.model.bulk import BulkCancel, Reach, Selector
 from countermand.model.errors import Unavailable, UsageError, describe
 from countermand.model.messages import CancelRequest
@@ -41,7 +41,7 @@ async def serve(
     client: Client, delegations: Iterable[str], caller: Caller, path: str, body: bytes
 ) -> dict[str, Any]:
     try:
-        given = bodies.parse(body, "")
+        given = wire.parse(body, "")
         with translated(client.temporal):
             if path == CANCEL:
                 return await _cancel(client, delegations, caller, _Cancel.model_validate(given))
@@ -62,7 +62,7 @@ async def _cancel(
     client: Client, delegations: Iterable[str], caller: Caller, given: _Cancel
 ) -> dict[str, Any]:
     caller.need("agents:admin" if given.block else "agents:run")
-    by = caller.principal or caller.alias or "anonymous"
+    by = caller.by()
     order = BulkCancel(
         selector=given.selector(),
         reason=CancelRequest.read({"code": given.reason, "by": by, "note": given.note}).reason,

@@ -6,11 +6,10 @@ from typing import Any
 from a2a.server.request_handlers.response_helpers import agent_card_to_dict
 from a2a.types import AgentCard
 from google.protobuf.json_format import ParseDict
-from pydantic import PydanticUserError, TypeAdapter
 
 from countermand.agents.a2a.wire import Json
 from countermand.gateway.a2a import inputs
-from countermand.model.errors import UsageError, describe
+from countermand.gateway.delegations import description, input_schema
 from countermand.saga.delegation import Delegation
 from countermand.settings.gateway import GatewaySettings
 
@@ -21,9 +20,9 @@ _INTERFACES = (("JSONRPC", "1.0"), ("HTTP+JSON", "1.0"), ("JSONRPC", "0.3"))
 class Card:
     def __init__(self, delegation: Delegation[Any, Any], settings: GatewaySettings) -> None:
         name = delegation.name
-        about = delegation.__doc__ or f"Runs the delegation {name}."
+        about = description(delegation)
         modes = ["text/plain"] if inputs.takes_text(delegation) else inputs.JSON_MODES
-        self._schema = _schema(delegation)
+        self._schema = input_schema(delegation)
         self._fields: Json = {
             "name": name,
             "description": about,
@@ -69,14 +68,3 @@ class Card:
             "params": {"inputSchema": self._schema}
         }
         return card | {"capabilities": card["capabilities"] | {"extensions": [extension]}}
-
-
-def _schema(delegation: Delegation[Any, Any]) -> Json:
-    try:
-        if delegation.input_type is None:
-            return {} if inputs.takes_input(delegation) else {"type": "null"}
-        return TypeAdapter(delegation.input_type).json_schema()
-    except (PydanticUserError, NameError) as error:
-        raise UsageError(
-            f"the input of {delegation.name} has no JSON schema: {describe(error)}"
-        ) from None

@@ -10,8 +10,7 @@ from pydantic_core import to_json
 
 from countermand.agents.a2a import metadata
 from countermand.agents.a2a.wire import Json
-from countermand.gateway.callers import Caller as Caller
-from countermand.gateway.callers import HttpError as HttpError
+from countermand.gateway.callers import Caller, HttpError
 from countermand.saga.delegation import Delegation
 
 
@@ -20,7 +19,7 @@ class RequestContext:
     delegation: Delegation[Any, Any]
     caller: Caller
     hold: Callable[[], None]
-    """Count the request among the open streams until it ends, or raise a Refusal."""
+    """Count the request among the open streams until it ends, or raise an HttpError."""
     end_on_disconnect: Callable[[], None]
     """From here on the request only waits, which is pointless once its caller has gone."""
     params: Json = field(default_factory=dict)
@@ -39,11 +38,6 @@ class RequestContext:
         if found is None:
             return metadata.field(self.params, "message", "metadata", metadata.KEY, name)
         return found
-
-    def by(self, claimed: object = None) -> str:
-        """For the audit trail. Nothing that an authenticated caller claims can change it."""
-        upstream = claimed if isinstance(claimed, str) else None
-        return self.caller.principal or self.caller.alias or upstream or "anonymous"
 
     def keep(self, value: Any) -> Json:
         """A stand-in for free-form JSON, which `restore` puts back in the reply.

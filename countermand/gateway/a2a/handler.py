@@ -23,24 +23,31 @@ from countermand.client.a2a_task import TaskView
 from countermand.client.client import Client
 from countermand.gateway.a2a import inputs, webhooks
 from countermand.gateway.a2a.context import RequestContext
-from countermand.gateway.a2a.errors import safe_errors
 from countermand.gateway.a2a.sends import Sends
 from countermand.gateway.a2a.streams import Stream
 from countermand.gateway.a2a.tasks import Tasks, check_chosen
+from countermand.gateway.callers import masked
+from countermand.gateway.runs import Runs
 from countermand.model import names
+from countermand.model.errors import UnknownRun
 from countermand.model.messages import CancelRequest
-from countermand.model.values import Part
+from countermand.model.values import Part, Reason
 from countermand.settings.gateway import Scope
 
 Proto = TypeVar("Proto", bound=Message)
 
 _READS_AT_ONCE = 8
+_AFTER_OUTAGE = (
+    ", so the request may or may not have taken effect; "
+    "repeat it with the same contextId and messageId"
+)
 
 
 class Handler(RequestHandler):
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._tasks = Tasks(client)
+        self._runs = Runs(client, "a2a")
+        self._tasks = Tasks(self._runs)
         self._webhooks = webhooks.Webhooks(client)
         self._sends = Sends(client, self._tasks, self._webhooks)
 
@@ -136,13 +143,11 @@ class Handler(RequestHandler):
                 await self._tasks.find(exchange, params.id)
             # Metadata that makes no sense must not cost the cancel.
             given = exchange.ours("reason")
-            reason = CancelRequest.read({"code": given} if isinstance(given, str) else given)
-            receipt = await self._client.run(params.id).cancel(
-                reason.code,
-                by=exchange.by(reason.by),
-                note=reason.note,
+            asked = CancelRequest.read({"code": given} if isinstance(given, str) else given)
+            receipt = await self._runs.cancel(
+                self._client.run(params.id),
+                Reason(code=asked.code, by=exchange.caller.by(asked.by), note=asked.note),
                 before_start=before_start,
-                door="a2a",
                 stop_by=inputs.moment(exchange.ours("stop_by")),
             )
             view = await a2a_task.read(self._client, params.id)
@@ -215,17 +220,28 @@ class Handler(RequestHandler):
 
 @contextlib.contextmanager
 def _serving(params: Message, context: ServerCallContext, scope: Scope) -> Iterator[RequestContext]:
+    """The SDK would show a caller the text of any exception, and answer every one with a 200."""
     exchange: RequestContext = context.state["exchange"]
-    with safe_errors(exchange):
+    try:
         exchange.caller.need(scope)
-        try:
-            validate_proto_required_fields(params)
-        except errors.InvalidParamsError as error:
-            field = (error.data or {})["errors"][0]["field"]
-            first, *rest = field.split("_")
-            name = first + "".join(word[0].upper() + word[1:] for word in rest)
-            raise inputs.invalid(name, "this field is missing, empty or unknown") from None
+        _check_required(params)
         yield exchange
+    except errors.A2AError:
+        raise
+    except UnknownRun:
+        raise errors.TaskNotFoundError from None
+    except Exception as error:
+        exchange.refusal = masked(error, _AFTER_OUTAGE)
+        raise errors.InternalError(str(exchange.refusal)) from None
+
+
+def _check_required(params: Message) -> None:
+    try:
+        validate_proto_required_fields(params)
+    except errors.InvalidParamsError as error:
+        first, *rest = (error.data or {})["errors"][0]["field"].split("_")
+        name = first + "".join(word[0].upper() + word[1:] for word in rest)
+        raise inputs.invalid(name, "this field is missing, empty or unknown") from None
 
 
 def _wants_history(request: Any) -> bool:

@@ -1,6 +1,5 @@
 """Reads what a caller sent: a message as an input or an answer, and our extension's fields."""
 
-import inspect
 import time
 from datetime import datetime
 from typing import Any
@@ -11,6 +10,7 @@ from pydantic_core import from_json
 
 from countermand.agents.a2a import metadata
 from countermand.gateway.a2a.context import RequestContext
+from countermand.gateway.delegations import parameters
 from countermand.model.errors import UsageError, describe
 from countermand.model.messages import Options
 from countermand.model.values import Part, as_parts, portable
@@ -23,10 +23,6 @@ _LONGEST_DEADLINE = 3650 * 86400
 def invalid(field: str, problem: str) -> InvalidParamsError:
     errors = [{"field": field, "message": problem}]
     return InvalidParamsError(f"{field}: {problem}", data={"errors": errors})
-
-
-def takes_input(delegation: Delegation[Any, Any]) -> bool:
-    return len(inspect.signature(delegation.function).parameters) > 1
 
 
 def takes_text(delegation: Delegation[Any, Any]) -> bool:
@@ -61,7 +57,7 @@ def run_input(message: Message, exchange: RequestContext) -> Any:
     """The delegation's input, checked against its type."""
     delegation = exchange.delegation
     is_data, value = content(message, exchange)
-    if not is_data and not takes_input(delegation):
+    if not is_data and not parameters(delegation):
         return None  # A message must have a part, so its text is no mistake.
     not_json = ""
     if not is_data and not takes_text(delegation):

@@ -168,7 +168,9 @@ class Sends:
             if run.close_time is not None:
                 raise UnsupportedOperationError("the task has ended; leave taskId out to start one")
             with _refusals_of_an_answer():
-                await self._client.run(run.id).answer(value, to=to, by=exchange.by(), key=key)
+                await self._client.run(run.id).answer(
+                    value, to=to, by=exchange.caller.by(), key=key
+                )
         await self._subscribe(run, target)
         return Accepted(run)
 

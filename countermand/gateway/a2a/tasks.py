@@ -11,12 +11,12 @@ from a2a.utils.errors import TaskNotFoundError
 from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.client import a2a_task, namespace
-from countermand.client.client import Client
+from countermand.client import namespace
 from countermand.client.continued import NOT_CONTINUED
-from countermand.client.rpc import check_id, is_gone
+from countermand.client.rpc import check_id
 from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.inputs import invalid
+from countermand.gateway.runs import Runs
 from countermand.model import names
 from countermand.model.errors import UsageError, clip
 
@@ -49,11 +49,6 @@ def context_term(context: str) -> str:
     return f"context:{digest(context)[:16]}"
 
 
-def not_found(id: str) -> TaskNotFoundError:
-    """The same words whether the task is another's or nobody's."""
-    return TaskNotFoundError(f"there is no task {clip(id, 200)!r} of yours at this agent")
-
-
 def check_chosen(id: str, field: str) -> str:
     """An id of the caller's choice must not take one that a child or another caller will need."""
     try:
@@ -66,8 +61,9 @@ def check_chosen(id: str, field: str) -> str:
 
 
 class Tasks:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        self._client = runs.client
 
     def new_id(self, exchange: RequestContext, context: str, message: str | None) -> str:
         """The same for the same caller, context and message. It begins with the context's mark."""
@@ -75,30 +71,22 @@ class Tasks:
         return self._prefix(exchange, context) + unique[:24]
 
     async def describe(self, id: str) -> WorkflowExecutionDescription | None:
-        """Whatever has this id, whoever's it is."""
         try:
-            return await self._client.temporal.get_workflow_handle(check_id(id)).describe()
+            return await self._runs.describe(id)
         except UsageError:
             return None
-        except RPCError as error:
-            if is_gone(error):
-                return None
-            raise
 
     async def find(self, exchange: RequestContext, id: str) -> WorkflowExecutionDescription:
+        """Raises in the same words whether the task is another's or nobody's."""
         run = await self.describe(id)
         if run is None or not await self.is_visible(exchange, run):
-            raise not_found(id)
+            raise TaskNotFoundError(f"there is no task {clip(id, 200)!r} of yours at this agent")
         return run
 
     async def is_visible(self, exchange: RequestContext, run: WorkflowExecution) -> bool:
-        if run.task_queue != self._client.task_queue or run.parent_id:
-            return False
-        if run.workflow_type == names.WITHDRAWN:
-            return exchange.caller.is_admin
-        return run.workflow_type == exchange.delegation.name and exchange.caller.may_see(
-            await a2a_task.owner(run)
-        )
+        """An id that was cancelled before its start is nobody's, so only an admin sees it."""
+        types = [exchange.delegation.name, *[names.WITHDRAWN] * exchange.caller.is_admin]
+        return await self._runs.is_visible(exchange.caller, run, types)
 
     async def page(self, exchange: RequestContext, request: ListTasksRequest) -> Page:
         size = request.page_size if request.HasField("page_size") else _PAGE

@@ -1,5 +1,8 @@
 """Hands a request to a2a-sdk's routes, and finishes what they reply."""
 
+import hashlib
+import json
+import math
 import re
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -20,6 +23,7 @@ from a2a.utils.errors import (
     MethodNotFoundError,
     VersionNotSupportedError,
 )
+from pydantic_core import from_json
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
@@ -29,11 +33,14 @@ from starlette.types import Message
 
 from countermand.agents.a2a.wire import Json
 from countermand.client.client import Client
-from countermand.gateway.a2a import bodies, dialects
-from countermand.gateway.a2a.context import HttpError, RequestContext, encode
+from countermand.gateway.a2a import dialects
+from countermand.gateway.a2a.cards import EXTENSION, Card
+from countermand.gateway.a2a.context import RequestContext, encode
 from countermand.gateway.a2a.handler import Handler
+from countermand.gateway.callers import HttpError
 from countermand.model.errors import clip
 
+_NESTING = 32
 _STATUSES = {
     400: "INVALID_ARGUMENT",
     401: "UNAUTHENTICATED",
@@ -71,16 +78,20 @@ class Wire:
         try:
             route, found = self._route(request, path)
             if rpc or body.strip() or path.startswith("/message:"):
-                document = bodies.parse(body, request.headers.get("content-type", ""))
+                document = parse(body, request.headers.get("content-type", ""))
             _check_version(request)
             if rpc:
                 document = dialects.normal(document, path, exchange)
             else:
                 exchange.params = document
             response = await route.endpoint(_rewritten(request, found, document, exchange))
-            return await _finished(response, str(document.get("method")), exchange)
+            response = await _finished(response, str(document.get("method")), exchange)
         except (A2AError, HttpError) as error:
-            return failure(error, rpc, dialects.request_id(document))
+            response = failure(error, rpc, dialects.request_id(document))
+        for header in ("a2a-extensions", "x-a2a-extensions"):
+            if EXTENSION in request.headers.get(header, ""):
+                response.headers[header] = EXTENSION
+        return response
 
     def _route(self, request: Request, path: str) -> tuple[Route, Json]:
         if is_rpc(path):
@@ -95,6 +106,33 @@ class Wire:
             if match == Match.FULL:
                 return route, dict(found)
         raise MethodNotFoundError(f"A2A has no {request.method} {clip(path, 100)}")
+
+
+def parse(body: bytes, content_type: str) -> dict[str, Any]:
+    # The second is what curl says when it is told nothing.
+    if content_type and not any(kind in content_type.lower() for kind in ("json", "urlencoded")):
+        raise ContentTypeNotSupportedError("Content-Type: send application/json")
+    if not body.strip():
+        raise JSONParseError("the body is empty; send a JSON object")
+    too_deep = InvalidRequestError(f"the body is nested more than {_NESTING} levels deep")
+    try:
+        document = from_json(body.decode(json.detect_encoding(body)), allow_inf_nan=False)
+    except UnicodeDecodeError:
+        raise JSONParseError("the body is not UTF-8") from None
+    except ValueError as error:
+        if "recursion" in str(error):
+            raise too_deep from None
+        raise JSONParseError(f"the body is not JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise InvalidRequestError("the body must be one JSON object; batches are not taken")
+    level: list[Any] = [document]
+    for _ in range(_NESTING):
+        values = [v for each in level for v in (each.values() if isinstance(each, dict) else each)]
+        if any(isinstance(value, float) and math.isinf(value) for value in values):
+            raise InvalidRequestError("the body has a number that is too large; send it as text")
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return document
+    raise too_deep
 
 
 def is_rpc(path: str) -> bool:
@@ -124,10 +162,16 @@ def failure(error: A2AError | HttpError, rpc: bool, id: str | int | None = None)
     else:
         document = {"error": {"code": status, "status": _STATUSES[status], "message": str(error)}}
     response = json_response(document, status)
-    if status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    if status in (429, 503):
-        response.headers["Retry-After"] = "1"
+    response.headers.update(error.headers)
+    return response
+
+
+def card_response(request: Request, card: Card, url: str) -> Response:
+    response = json_response(card.at(url, strict=_version(request).startswith("1")))
+    tag = f'"{hashlib.sha256(response.body).hexdigest()[:32]}"'
+    if request.headers.get("if-none-match") == tag:
+        response = Response(status_code=304)
+    response.headers.update({"ETag": tag, "Cache-Control": "max-age=60", "Vary": "A2A-Version"})
     return response
 
 
@@ -135,12 +179,12 @@ def json_response(document: Any, status: int = 200) -> Response:
     return Response(encode(document), status, media_type="application/json")
 
 
-def version(request: Request) -> str:
+def _version(request: Request) -> str:
     return request.headers.get("a2a-version") or request.query_params.get("A2A-Version", "")
 
 
 def _check_version(request: Request) -> None:
-    if not re.fullmatch(r"((1(\.\d+)?|0\.3)(\.\d+)?)?", version(request).strip()):
+    if not re.fullmatch(r"((1(\.\d+)?|0\.3)(\.\d+)?)?", _version(request).strip()):
         raise VersionNotSupportedError("A2A-Version: use 1.0 or 0.3")
 
 

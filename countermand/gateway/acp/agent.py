@@ -19,7 +19,8 @@ from countermand.gateway.acp.editor import Editor
 from countermand.gateway.acp.requests import read
 from countermand.gateway.acp.session import Session
 from countermand.gateway.acp.turn import Service, Turn
-from countermand.model.errors import Unavailable, UsageError, clip
+from countermand.gateway.runs import RECORD_SECONDS, check_recorded
+from countermand.model.errors import UsageError, clip
 from countermand.model.messages import CLIENT_REQUESTED
 from countermand.model.values import Reason
 
@@ -28,7 +29,6 @@ _INVALID_PARAMS = -32602
 _NOT_FOUND = -32002
 
 # The longest waits at the parting, in seconds.
-_RECORD = 20.0
 _SETTLE = 60.0
 _LAST_REPLIES = 1.0
 
@@ -61,7 +61,7 @@ class Agent:
             await asyncio.wait([listening, stopping], return_when=asyncio.FIRST_COMPLETED)
             note = "the editor left" if listening.done() else "the agent was told to exit"
             turns = self._part(Reason(code=CLIENT_REQUESTED, by=self._by, note=note))
-            await _within(_RECORD, [turn.recorded for turn in turns])
+            await _within(RECORD_SECONDS, [turn.recorded for turn in turns])
             # The wind-down goes on without us. It is awaited only for an editor that listens.
             settling = asyncio.create_task(_within(_SETTLE, [turn.ended for turn in turns]))
             await asyncio.wait([listening, settling], return_when=asyncio.FIRST_COMPLETED)
@@ -73,11 +73,7 @@ class Agent:
             listening.cancel()
             stopping.cancel()
             await self._connection.close()
-        if left := [turn.run.id for turn in turns if not turn.recorded.is_set()]:
-            raise Unavailable(
-                f"Temporal did not take the cancel of {', '.join(left)}; once it is back, "
-                "use `countermand cancel ID`"
-            )
+        check_recorded([turn.run.id for turn in turns if not turn.recorded.is_set()])
 
     async def _listen(self) -> None:
         with suppress(ConnectionError):

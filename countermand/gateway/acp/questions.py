@@ -1,7 +1,6 @@
 """Puts a run's open questions to the editor, as permission requests or as forms."""
 
 import asyncio
-import shlex
 from contextlib import suppress
 
 from acp import RequestError
@@ -10,11 +9,10 @@ from countermand.agents.runtime.json_values import Json, fields
 from countermand.client.run import Run
 from countermand.gateway.acp.editor import Editor
 from countermand.gateway.acp.updates import UpdateSender
+from countermand.gateway.questions import REFUSALS, answer_command, form_schema
 from countermand.model.errors import CountermandError, TooLate
 from countermand.model.events import Event
 from countermand.model.questions import APPROVAL
-
-_REFUSALS = ("no", "deny", "decline")
 
 
 class Questions:
@@ -76,10 +74,9 @@ class Questions:
         except CountermandError as error:
             trouble = f"The answer was not confirmed: {error}\n"
         # Dismissing one request decides nothing, so the question stays open.
-        command = ["countermand", "answer", self._run.id, "ANSWER", "--to", question.source]
+        command = answer_command(self._run.id, question.source)
         await self._updates.say(
-            f"{trouble}{question.text}\nThe run waits for this. Answer with "
-            f"`{shlex.join(command)}`, or cancel."
+            f"{trouble}{question.text}\nThe run waits for this. Answer with `{command}`, or cancel."
         )
 
     async def _request(self, question: Event) -> str | None:
@@ -94,7 +91,7 @@ class Questions:
 
     async def _permission(self, question: Event, choices: list[str]) -> str | None:
         options = [
-            {"optionId": c, "name": c, "kind": "reject_once" if c in _REFUSALS else "allow_once"}
+            {"optionId": c, "name": c, "kind": "reject_once" if c in REFUSALS else "allow_once"}
             for c in choices
         ]
         call = {"toolCallId": self._updates.call_id(question.source)}
@@ -108,13 +105,11 @@ class Questions:
         return None
 
     async def _form(self, question: Event) -> str | None:
-        field = {"type": "string"} | ({"enum": question.choices} if question.choices else {})
-        schema = {"type": "object", "properties": {"answer": field}, "required": ["answer"]}
         params = {
             "mode": "form",
             "message": question.text,
             "toolCallId": self._updates.call_id(question.source),
-            "requestedSchema": schema,
+            "requestedSchema": form_schema(question.choices),
         }
         response = await self._editor.request("elicitation/create", params)
         answer = fields(response.get("content")).get("answer")

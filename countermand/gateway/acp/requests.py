@@ -1,7 +1,5 @@
-"""Reads an editor's requests, and makes a delegation's input of a prompt."""
+"""Reads an editor's requests."""
 
-import json
-from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -10,8 +8,7 @@ from pydantic.alias_generators import to_camel
 from countermand.agents.runtime.json_values import Json, fields
 from countermand.model.errors import UsageError, clip, describe
 from countermand.model.messages import CancelRequest
-from countermand.model.values import Reason, portable
-from countermand.saga.delegation import Delegation
+from countermand.model.values import Reason
 
 
 class Request(BaseModel):
@@ -67,19 +64,8 @@ def read(shape: type[R], params: object) -> R:
         raise UsageError(f"invalid params: {describe(error)}") from None
 
 
-def input_of(delegation: Delegation[Any, Any], blocks: list[Json]) -> Any:
-    """The prompt's text if the delegation takes text, and otherwise the JSON that it holds."""
-    text = "\n".join(map(_text, blocks))
-    refusal = ""
-    for value in (text, *_parsed(text)):
-        try:
-            delegation.check_input(value)
-            return value
-        except UsageError as error:
-            refusal = str(error)
-    if delegation.input_type is None:
-        return None  # It takes no input, so any prompt starts it.
-    raise UsageError(f"{refusal}; write the prompt as the JSON of its input")
+def text_of(blocks: list[Json]) -> str:
+    return "\n".join(map(_text, blocks))
 
 
 def _text(block: Json) -> str:
@@ -88,9 +74,3 @@ def _text(block: Json) -> str:
             return text.encode(errors="replace").decode()
     kind = clip(repr(block.get("type")), 40)
     raise UsageError(f"a prompt's block of type {kind} cannot be read; send text or a link")
-
-
-def _parsed(text: str) -> list[Any]:
-    with suppress(ValueError, RecursionError):
-        return [portable(json.loads(text))]
-    return []

@@ -6,8 +6,9 @@ from acp import RequestError
 
 from countermand.agents.runtime.json_values import Json
 from countermand.gateway.acp.editor import Editor
-from countermand.gateway.acp.requests import Prompt, input_of
+from countermand.gateway.acp.requests import Prompt, text_of
 from countermand.gateway.acp.turn import Service, Turn
+from countermand.gateway.delegations import input_of_prompt
 from countermand.model.values import Reason
 
 
@@ -62,7 +63,7 @@ class Session:
         earlier = self._keys.get(key or "")
         if earlier and (earlier.inserted or not earlier.ended.is_set()):
             return earlier
-        input = input_of(self._service.delegation, request.prompt)
+        input = input_of_prompt(self._service.delegation, text_of(request.prompt))
         turn = Turn(self._service, self.editor, request.prompt, input, self._by)
         if key is not None:
             self._keys[key] = turn

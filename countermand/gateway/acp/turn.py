@@ -7,20 +7,18 @@ ended      the run has settled, and the final updates have been sent
 
 import asyncio
 import logging
-import uuid
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from temporalio.service import RPCError
-
 from countermand.agents.runtime.json_values import Json
-from countermand.client import namespace
 from countermand.client.client import Client
 from countermand.client.rpc import translated
 from countermand.gateway.acp.editor import Editor
 from countermand.gateway.acp.questions import Questions
 from countermand.gateway.acp.updates import UpdateSender
+from countermand.gateway.callers import Caller
+from countermand.gateway.runs import RETRY_SECONDS, Runs
 from countermand.model.errors import CountermandError, Unavailable, describe
 from countermand.model.events import Event
 from countermand.model.messages import Options
@@ -30,7 +28,6 @@ from countermand.saga.delegation import Delegation
 from countermand.settings.converter import fetch
 
 INTERNAL_ERROR = -32603
-_RETRY = 1.0
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +45,8 @@ class Turn:
     def __init__(
         self, service: Service, editor: Editor, blocks: list[Json], input: Any, by: str | None
     ) -> None:
-        self.run = service.client.run(f"{service.delegation.name}-{uuid.uuid4().hex[:12]}")
+        self._runs = Runs(service.client, "acp", service.options)
+        self.run = self._runs.new(service.delegation, id_bytes=6)  # A person may have to type it.
         self.inserted = False
         self.decided = asyncio.Event()
         """It has been inserted, or never will be."""
@@ -98,9 +96,7 @@ class Turn:
             event.set()
 
     async def _follow_to_end(self) -> Outcome:
-        service = self._service
-        options = service.options.model_dump(include={"deadline", "grace", "budget"})
-        await service.client.start(service.delegation, self._input, id=self.run.id, **options)
+        await self._runs.start(self.run, self._service.delegation, self._input, Caller())
         helpers = [asyncio.create_task(work) for work in (self._pass_on(), self._look_for_worker())]
         offset = None
         try:
@@ -114,36 +110,26 @@ class Turn:
                             offset = event.offset
                 except Unavailable as error:
                     await self._updates.progress("", f"{error}; trying again")
-                    await asyncio.sleep(_RETRY)
+                    await asyncio.sleep(RETRY_SECONDS)
         finally:
             for helper in helpers:
                 helper.cancel()
 
     async def _pass_on(self) -> None:
-        """Record the cancel, once there is one, however many tries that takes."""
+        """Record the cancel, once there is one."""
         reason = await asyncio.shield(self._reason)
-        while not self.recorded.is_set():
-            try:
-                receipt = await self.run.cancel(
-                    reason.code, by=reason.by, note=reason.note, door="acp"
-                )
-            except CountermandError as error:
-                logger.warning("the cancel of %s is not recorded yet: %s", self.run.id, error)
-                await asyncio.sleep(_RETRY)
-            else:
-                self.recorded.set()
-                if receipt.answer == "too-late":
-                    self._questions.unmute()
+        receipt = await self._runs.cancel_until_recorded(self.run, reason)
+        self.recorded.set()
+        if receipt.answer == "too-late":
+            self._questions.unmute()
 
     async def _look_for_worker(self) -> None:
-        client = self._service.client
-        with suppress(RPCError):
-            if not await namespace.pollers(client.temporal, client.task_queue):
-                await self._updates.progress(
-                    "",
-                    f"No worker is polling the task queue {client.task_queue!r}; "
-                    f"{self.run.id} goes on once `countermand worker` is up.",
-                )
+        if await self._runs.has_no_worker():
+            await self._updates.progress(
+                "",
+                f"No worker is polling the task queue {self._service.client.task_queue!r}; "
+                f"{self.run.id} goes on once `countermand worker` is up.",
+            )
 
     async def _tell(self, event: Event) -> None:
         story, questions = self._updates, self._questions
@@ -169,8 +155,9 @@ class Turn:
 
     async def _give_up(self, cause: str) -> str:
         """Nobody will follow the run, so it must not go on, nor start late."""
+        reason = Reason(code="orphaned", note=cause)
         try:
-            await self.run.cancel("orphaned", note=cause, door="acp", before_start=True)
+            await self._runs.cancel(self.run, reason, before_start=True)
         except CountermandError:
             error = f"{cause}. {self.run.id} may be running: `countermand cancel {self.run.id}`"
         else:

@@ -6,6 +6,7 @@ from itertools import count
 
 from countermand.agents.acp.content import to_block
 from countermand.agents.runtime.json_values import Json
+from countermand.gateway import verdicts
 from countermand.gateway.acp.editor import Editor, text_block
 from countermand.model.events import Event
 from countermand.model.outcome import Outcome
@@ -93,7 +94,7 @@ class UpdateSender:
             result = outcome.result
             part = Part(text=result) if isinstance(result, str) else Part(data=result)
             await self._send(self._new_id(), [_block(part)])
-        if verdict := _verdict(outcome, too_late):
+        if verdict := verdicts.for_a_person(outcome, too_late):
             await self.say(verdict)
 
     def _was_said(self, result: object) -> bool:
@@ -132,19 +133,3 @@ def _block(part: Part) -> Json:
     if part.text is None and part.raw is None and part.url is None:
         return text_block(f"```json\n{json.dumps(part.data, indent=2, ensure_ascii=False)}\n```\n")
     return to_block(part)
-
-
-def _verdict(outcome: Outcome, too_late: bool) -> str:
-    """What a stop reason cannot say."""
-    lines = []
-    if too_late and outcome.state == "completed":
-        lines.append("The cancel came too late: the run completed, and was not undone.")
-    elif outcome.state == "failed":
-        lines.append(f"Failed: {outcome.error}")
-    elif outcome.state == "canceled":
-        lines.append(f"Canceled ({outcome.reason.code})." if outcome.reason else "Canceled.")
-    if not outcome.clean:
-        lines.append(f"Not clean: `countermand show {outcome.id}` says what is left.")
-    elif outcome.state != "completed":
-        lines.append("The wind-down was clean.")
-    return "\n".join(lines)

@@ -5,33 +5,41 @@ cancelled before then, so is the run. Afterwards the run goes on, whatever becom
 """
 
 import asyncio
+import hmac
 import time
+from typing import Any
 
 import anyio
 from mcp import MCPError, types
 
 from countermand.client.run import Run
 from countermand.gateway.mcp import questions, results
-from countermand.gateway.mcp.errors import explain, explained
 from countermand.gateway.mcp.following import Follower
-from countermand.gateway.mcp.host import Context, Host
-from countermand.gateway.mcp.runs import DOOR, Runs
+from countermand.gateway.mcp.host import Context, Host, explain, explained
+from countermand.gateway.mcp.rates import Rate
 from countermand.gateway.mcp.tasks import Tasks
 from countermand.gateway.mcp.tools import CONTROLS, Answer, Cancel, DelegationTool, Json, Status
-from countermand.model.errors import Unavailable, UsageError, clip
+from countermand.gateway.questions import REFUSALS, is_for_a_person, refusal_of
+from countermand.gateway.runs import RECORD_SECONDS, Runs, check_recorded
+from countermand.model.errors import UsageError, clip
 from countermand.model.outcome import Outcome
+from countermand.model.values import Reason
+from countermand.settings.gateway import GatewaySettings
 
 Params = types.CallToolRequestParams
 Result = types.CallToolResult | types.InputRequiredResult | Json
 
 _NO_QUESTION = "\0"
-_RECORD = 20.0
-"""The longest wait for Temporal to take a cancel, in seconds."""
 
 
 class Calls:
     def __init__(
-        self, runs: Runs, tasks: Tasks, tools: dict[str, DelegationTool], wait: float, most: int
+        self,
+        runs: Runs,
+        tasks: Tasks,
+        tools: dict[str, DelegationTool],
+        wait: float,
+        settings: GatewaySettings,
     ) -> None:
         self.closing = asyncio.Event()
         """Once it is set, every call returns the Outcome so far."""
@@ -39,10 +47,14 @@ class Calls:
         self._tasks = tasks
         self._tools = tools
         self._wait = wait
-        self._most = most
+        self._most = settings.max_streams
+        self._rate = Rate(settings.mcp_calls_per_minute, 60)
+        self._delegations = [tool.delegation.name for tool in tools.values()]
+        self._unrecorded: dict[asyncio.Task[Any], str] = {}
+        """The cancels that Temporal has not taken yet, each with its run's id."""
         self._open: set[asyncio.Future[None]] = set()
-        self._between_rounds: dict[str, tuple[Run, str]] = {}
-        """On stdio, the runs whose call is to be repeated with answers, each with its host."""
+        self._between_rounds: dict[str, tuple[Run, Reason]] = {}
+        """On stdio, the runs whose call is to be repeated with answers, each with its cancel."""
 
     async def call(self, context: Context, params: Params) -> Result:
         if params.name not in self._tools and params.name not in CONTROLS:
@@ -51,12 +63,18 @@ class Calls:
             raise MCPError(types.INVALID_PARAMS, message)
         if params.input_responses and params.request_state is None:
             raise MCPError(types.INVALID_PARAMS, "send inputResponses with their requestState")
+        host, is_exempt = Host(context), params.name == "cancel" or params.request_state is not None
+        if not (is_exempt or self._rate.allows(host.caller.principal)):
+            return results.error(
+                f"This call was not made: {self._rate.most} a minute is the limit "
+                "(gateway.mcp_calls_per_minute). Try again in a minute."
+            )
         ended: asyncio.Future[None] = asyncio.Future()
         self._open.add(ended)
         try:
             if tool := self._tools.get(params.name):
-                return await self._delegate(Host(context), tool, params)
-            return await self._control(Host(context), params)
+                return await self._delegate(host, tool, params)
+            return await self._control(host, params)
         except MCPError:
             raise
         except Exception as error:
@@ -69,24 +87,25 @@ class Calls:
     async def finish(self) -> None:
         """End the calls, and record the cancels. Raises Unavailable if Temporal takes too long."""
         self.closing.set()
-        for run, by in self._between_rounds.values():
-            self._runs.abandon(run, by, "the host left")
-        with anyio.move_on_after(_RECORD):
-            while pending := [*self._open, *self._runs.unrecorded]:
+        for run, reason in self._between_rounds.values():
+            self._abandon(run, reason)
+        with anyio.move_on_after(RECORD_SECONDS):
+            while pending := [*self._open, *self._unrecorded]:
                 await asyncio.wait(pending)
-        if left := ", ".join(self._runs.unrecorded.values()):
-            raise Unavailable(
-                f"Temporal did not take the cancel of {left}; once it is back, "
-                "use `countermand cancel ID`"
-            )
+        check_recorded(self._unrecorded.values())
+
+    def _abandon(self, run: Run, reason: Reason) -> asyncio.Task[Any]:
+        task = asyncio.create_task(self._runs.cancel_until_recorded(run, reason, before_start=True))
+        self._unrecorded[task] = run.id
+        task.add_done_callback(self._unrecorded.pop)
+        return task
 
     async def _delegate(self, host: Host, tool: DelegationTool, params: Params) -> Result:
         host.caller.need("agents:run")
         if params.request_state is None:
             input, run = tool.input_of(params.arguments or {}), self._runs.new(tool.delegation)
         else:
-            with explained():
-                run = await self._runs.find(host.caller, params.request_state, tool.delegation.name)
+            run = await self._asked_in(host, params, params.request_state)
             self._between_rounds.pop(run.id, None)
         try:
             if params.request_state is not None:
@@ -94,11 +113,11 @@ class Calls:
             else:
                 await self._runs.start(run, tool.delegation, input, host.caller)
                 if host.has_tasks:
-                    return await self._tasks.created(run)
-                result = self._reply(host, await self._follow(host, run, since=0), tool)
+                    return await self._tasks.created(host, run)
+                result = await self._reply(host, params, await self._follow(host, run, 0), tool)
         except asyncio.CancelledError:
-            recording = self._runs.abandon(run, host.by, "the host cancelled the call, or left")
-            with anyio.move_on_after(_RECORD, shield=True):
+            recording = self._abandon(run, host.reason("the host cancelled the call, or left"))
+            with anyio.move_on_after(RECORD_SECONDS, shield=True):
                 await asyncio.wait([recording])
             raise
         except Exception as error:
@@ -107,55 +126,76 @@ class Calls:
                 "`cancel` with this id before you start another."
             )
         if host.is_on_stdio and isinstance(result, types.InputRequiredResult):
-            self._between_rounds[run.id] = run, host.by
+            self._between_rounds[run.id] = run, host.reason("the host left")
         return result
 
     async def _control(self, host: Host, params: Params) -> Result:
         order, since = CONTROLS[params.name].read(params.arguments or {}), time.time()
         host.caller.need("agents:read" if isinstance(order, Status) else "agents:run")
-        run = await self._runs.find(host.caller, order.id)
+        await self._runs.find(host.caller, order.id, self._delegations)
+        run = self._runs.client.run(order.id)
         if isinstance(order, Cancel):
-            receipt = await run.cancel(by=host.by, note=order.note, door=DOOR)
+            receipt = await self._runs.cancel(run, host.reason(order.note))
             if receipt.answer == "too-late":
                 return results.of_cancel(await self._runs.read(run), too_late=True)
             return results.of_cancel(await self._follow(host, run, since), too_late=False)
         if params.request_state is not None:
             host.caller.need("agents:run")
+            run = await self._asked_in(host, params, params.request_state)
             return await self._resume(host, run, params, None)
         if isinstance(order, Answer):
             await self._answer(host, run, order)
         if isinstance(order, Status) and not order.wait:
             return results.of(await self._runs.read(run))
-        return self._reply(host, await self._follow(host, run, since), None)
+        return await self._reply(host, params, await self._follow(host, run, since), None)
 
     async def _answer(self, host: Host, run: Run, order: Answer) -> None:
         """A model makes this call, so an approval is left open, for the host's form to put."""
-        asked = [each for each in (await run.show()).questions if order.to in (None, each.name)]
+        outcome = await run.show()
+        asked = [each for each in outcome.questions if order.to in (None, each.name)]
         if len(asked) != 1:
             # One that opens meanwhile was not checked. No question has this text, so this raises.
             await run.answer(order.value, to=order.to, by=host.by, question=_NO_QUESTION)
-        elif not questions.is_for_a_person(asked[0], order.value):
-            value = questions.refusal_of(asked[0]) or order.value
-            await run.answer(value, to=asked[0].name, by=host.by, question=asked[0].text)
-        elif not host.can_answer:
-            raise UsageError(questions.how_to_approve(run.id, asked[0]))
+            return
+        question, value = asked[0], order.value
+        if is_for_a_person(question, outcome):
+            is_no = str(value).strip().casefold() in (*REFUSALS, "false")
+            # Anyone may refuse, as anyone may cancel.
+            if (value := refusal_of(question) if is_no else None) is None:
+                if host.can_answer:
+                    return
+                raise UsageError(results.how_to_approve(run.id, question))
+        await run.answer(value, to=question.name, by=host.by, question=question.text)
+
+    async def _asked_in(self, host: Host, params: Params, state: str) -> Run:
+        """The run whose forms this call has answered."""
+        with explained():
+            found = await self._runs.find(host.caller, questions.run_of(state), self._delegations)
+            if not hmac.compare_digest(ascii(state), ascii(questions.request_state(found, params))):
+                raise UsageError("this requestState was not given for this call; send it unchanged")
+        return self._runs.client.run(found.id)
 
     async def _resume(
         self, host: Host, run: Run, params: Params, tool: DelegationTool | None
     ) -> Result:
         """A stateless host answers a form by repeating its call."""
         since = time.time()
-        if not await questions.take_all(run, params.input_responses or {}, host.by):
+        if not await questions.take_all(self._runs, run, params.input_responses or {}, host):
             return results.of(await self._runs.read(run), tool)
-        return self._reply(host, await self._follow(host, run, since), tool)
+        return await self._reply(host, params, await self._follow(host, run, since), tool)
 
     async def _follow(self, host: Host, run: Run, since: float) -> Outcome:
         if len(self._open) > self._most:
             return await self._runs.read(run)
         return await Follower(self._runs, run, host, since, self.closing).follow(self._wait)
 
-    def _reply(self, host: Host, outcome: Outcome, tool: DelegationTool | None) -> Result:
+    async def _reply(
+        self, host: Host, params: Params, outcome: Outcome, tool: DelegationTool | None
+    ) -> Result:
         if outcome.questions and host.is_stateless and host.can_answer:
-            asked = questions.requests(outcome)
-            return types.InputRequiredResult(input_requests=asked, request_state=outcome.id)
+            found = await self._runs.find(host.caller, outcome.id, self._delegations)
+            return types.InputRequiredResult(
+                input_requests=questions.requests(outcome),
+                request_state=questions.request_state(found, params),
+            )
         return results.of(outcome, tool)

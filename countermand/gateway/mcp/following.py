@@ -11,10 +11,13 @@ from pydantic import ValidationError
 from countermand.client.run import Run
 from countermand.gateway.mcp import questions
 from countermand.gateway.mcp.host import Host
-from countermand.gateway.mcp.runs import Runs
+from countermand.gateway.mcp.rates import Rate
+from countermand.gateway.runs import Runs
 from countermand.model.errors import clip
 from countermand.model.events import Event
 from countermand.model.outcome import Outcome, Question
+
+_LINES_A_SECOND = 20
 
 
 class Follower:
@@ -30,6 +33,7 @@ class Follower:
         self._closing = closing
         self._changed = asyncio.Event()
         self._count = itertools.count(1)
+        self._rate = Rate(_LINES_A_SECOND, 1)
 
     async def follow(self, seconds: float) -> Outcome:
         """The Outcome once the run has settled, or asks what we cannot put, or time is up."""
@@ -60,7 +64,9 @@ class Follower:
                     return True
             if not asking.done():
                 return False
-            return await questions.take(self._run, question, asking.result(), self._host.by)
+            return await questions.take(
+                self._runs, self._run, question, asking.result(), self._host
+            )
         finally:
             if asking.cancel():
                 # The host is told through this call's stream, so that must still be open.
@@ -106,7 +112,9 @@ class Follower:
                     self._changed.set()
 
     async def _say(self, message: str) -> None:
-        await self._host.context.session.report_progress(next(self._count), None, clip(message))
+        if self._rate.allows():
+            session = self._host.context.session
+            await session.report_progress(next(self._count), None, clip(message))
 
 
 def _words(event: Event) -> str | None:

@@ -4,14 +4,19 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
+from mcp import types
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, SUPPORTED_PROTOCOL_VERSIONS
+from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from countermand.gateway.callers import Caller
 from countermand.gateway.mcp.host import CALLER
+from countermand.gateway.mcp.oauth import error_response, message_in
 from countermand.gateway.mcp.server import ToolServer
 
 
@@ -52,6 +57,10 @@ class Endpoint:
     async def serve(
         self, caller: Caller, body: bytes, scope: Scope, receive: Receive, send: Send
     ) -> None:
+        message = message_in(body)
+        if fault := _version_fault(Headers(scope=scope).get("mcp-protocol-version"), message):
+            await error_response(message, fault, 400)(scope, receive, send)
+            return
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -72,3 +81,24 @@ class Endpoint:
         owner = AccessToken(token="", client_id=caller.principal or "", scopes=[])
         known = {**scope, CALLER: caller, "user": AuthenticatedUser(owner)}
         await self._sessions.handle_request(known, replay, send)
+
+
+def _version_fault(header: str | None, message: Any) -> dict[str, Any] | None:
+    """The SDK picks the era by the header alone, and checks it only in a POST of the new era."""
+    match message:
+        case {
+            "id": _,
+            "method": method,
+            "params": {"_meta": {types.PROTOCOL_VERSION_META_KEY: own}},
+        }:
+            is_old = header in (None, *HANDSHAKE_PROTOCOL_VERSIONS)
+            if is_old and method != "initialize" and own != header:
+                problem = "the header MCP-Protocol-Version must have the version that _meta has"
+                return {"code": types.HEADER_MISMATCH, "message": problem}
+        case None if header not in (None, *SUPPORTED_PROTOCOL_VERSIONS):
+            return {
+                "code": types.UNSUPPORTED_PROTOCOL_VERSION,
+                "message": "Unsupported protocol version",
+                "data": {"supported": SUPPORTED_PROTOCOL_VERSIONS, "requested": header},
+            }
+    return None

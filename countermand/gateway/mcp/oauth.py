@@ -1,8 +1,11 @@
-"""Tells an OAuth host where to get a token for `/mcp`, and with which scopes (RFC 9728)."""
+"""Refuses requests to `/mcp`, and tells an OAuth host where to get which token (RFC 9728)."""
 
 import json
 from contextlib import suppress
+from typing import Any
 from urllib.parse import quote
+
+from starlette.responses import Response
 
 from countermand.gateway.callers import Caller, HttpError
 from countermand.settings.gateway import GatewaySettings
@@ -34,13 +37,18 @@ class ProtectedResource:
         """A host asks its user for a wider token only on HTTP 403, and not on a tool's error."""
         if self._issuer is None:
             return
-        if _acts(body):
+        if _acts(message_in(body)):
             caller.need("agents:run")
         elif not caller.has("agents:run"):
             caller.need("agents:read")
 
-    def challenge(self, status: int) -> dict[str, str]:
-        """The headers of a refusal with this status."""
+    def refusal(self, error: HttpError, body: bytes) -> Response:
+        """MCP has retired the codes from -32000, which A2A's refusals have."""
+        fault = {"code": -32603 if error.status >= 500 else -32600, "message": str(error)}
+        headers = error.headers | self._challenge(error.status)
+        return error_response(message_in(body), fault, error.status, headers)
+
+    def _challenge(self, status: int) -> dict[str, str]:
         if self._issuer is None or status not in (401, 403):
             return {}
         where = quote(self._base + PATHS[0], safe="/:[]%")
@@ -48,11 +56,25 @@ class ProtectedResource:
         return {"WWW-Authenticate": asked + ', error="insufficient_scope"' * (status == 403)}
 
 
-def _acts(body: bytes) -> bool:
+def message_in(body: bytes) -> Any:
+    """None if it is not JSON, which the SDK will say."""
     with suppress(ValueError, RecursionError):
-        match json.loads(body):
-            case {"method": "tools/call", "params": {"name": name}}:
-                return bool(name != "status")
-            case {"method": "tasks/cancel" | "tasks/update"}:
-                return True
+        return json.loads(body)
+    return None
+
+
+def error_response(
+    request: Any, error: dict[str, Any], status: int, headers: dict[str, str] | None = None
+) -> Response:
+    id = request.get("id") if isinstance(request, dict) and "method" in request else None
+    reply = {"jsonrpc": "2.0", "id": id if type(id) in (str, int) else None, "error": error}
+    return Response(json.dumps(reply), status, headers, "application/json")
+
+
+def _acts(message: Any) -> bool:
+    match message:
+        case {"method": "tools/call", "params": {"name": name}}:
+            return bool(name != "status")
+        case {"method": "tasks/cancel" | "tasks/update"}:
+            return True
     return False

@@ -1,43 +1,27 @@
 """A run's questions as elicitations, and what the user did with one as an answer."""
 
 import hashlib
-import shlex
+import hmac
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 
 from mcp import types
+from temporalio.client import WorkflowExecutionDescription
 
 from countermand.client.run import Run
-from countermand.gateway.mcp.runs import DOOR
+from countermand.gateway.mcp.host import Host
+from countermand.gateway.questions import form_schema, refusal_of
+from countermand.gateway.runs import Runs
 from countermand.model.errors import TooLate, UsageError, clip, describe
 from countermand.model.messages import DECLINED
 from countermand.model.outcome import Outcome, Question
 
 _AT_ONCE = 10
-_REFUSALS = ("no", "deny", "decline", "reject")
-
-
-def refusal_of(question: Question) -> str | None:
-    """The choice that refuses it. A question that has one asks for an approval."""
-    return next((each for each in question.choices if each.casefold() in _REFUSALS), None)
-
-
-def is_for_a_person(question: Question, value: object) -> bool:
-    """Whether this answer would approve something. Anyone may refuse, as anyone may cancel."""
-    refusal = refusal_of(question)
-    return refusal is not None and str(value).strip().casefold() not in (*_REFUSALS, "false")
-
-
-def how_to_approve(run: str, question: Question) -> str:
-    command = shlex.join(["countermand", "answer", run, "ANSWER", "--to", question.name])
-    return f"Only a person can approve {question.name!r}: ask the user to run `{command}`."
 
 
 def form(question: Question) -> types.ElicitRequestFormParams:
-    """Even an approval has a field, because some hosts accept an empty form without asking."""
-    field = {"type": "string", "title": "Answer"}
-    choices = {"enum": question.choices} if question.choices else {}
-    schema = {"type": "object", "properties": {"answer": field | choices}, "required": ["answer"]}
+    schema = form_schema(question.choices, title="Answer")
     return types.ElicitRequestFormParams(message=question.text, requested_schema=schema)
 
 
@@ -47,30 +31,56 @@ def requests(outcome: Outcome) -> types.InputRequests:
     }
 
 
-async def take_all(run: Run, responses: Mapping[str, object], by: str) -> bool:
+def request_state(run: WorkflowExecutionDescription, params: types.CallToolRequestParams) -> str:
+    """What a host must send back with its answers. It is good for this run and this call alone.
+
+    The id that Temporal made up for the run is the key, since every gateway can read it.
+    """
+    call = json.dumps([params.name, params.arguments or {}], sort_keys=True).encode()
+    return f"{hmac.digest(run.raw_info.first_run_id.encode(), call, 'sha256').hex()}:{run.id}"
+
+
+def run_of(state: str) -> str:
+    return state.split(":", 1)[-1]
+
+
+async def take_all(runs: Runs, run: Run, responses: Mapping[str, object], host: Host) -> bool:
     """Take the responses to `requests` that are still wanted. False if any decided nothing."""
     taken = [
-        await take(run, question, _filled_form(question, responses[_key(question)]), by)
+        await take(runs, run, question, _filled_form(question, responses[_key(question)]), host)
         for question in (await run.show()).questions
         if _key(question) in responses
     ]
     return all(taken)
 
 
-async def take(run: Run, question: Question, response: types.ElicitResult, by: str) -> bool:
+async def take(
+    runs: Runs, run: Run, question: Question, response: types.ElicitResult, host: Host
+) -> bool:
     """False if the response decided nothing, so that the question is still open."""
+    value: str | None
     if response.action == "cancel":
         return False
     if response.action == "accept":
-        value = (response.content or {}).get("answer")
-        if value is None:
-            raise UsageError(f"the form for {question.name} came back without its field 'answer'")
+        value = _answer_in(response, question)
     elif (value := refusal_of(question)) is None:
-        receipt = await run.cancel(DECLINED, by=by, note=clip(question.text, 500), door=DOOR)
+        receipt = await runs.cancel(run, host.reason(clip(question.text, 500), DECLINED))
         return receipt.answer != "too-late"
     with suppress(TooLate):  # The Outcome says what came first.
-        await run.answer(value, to=question.name, by=by, question=question.text)
+        await run.answer(value, to=question.name, by=host.by, question=question.text)
     return True
+
+
+def _answer_in(response: types.ElicitResult, question: Question) -> str:
+    """It must fit the form. A `true` or an `ok` that a host filled in would be read as a yes."""
+    value, problem = (response.content or {}).get("answer"), None
+    if value is None:
+        problem = "without its field 'answer'"
+    elif question.choices and value not in question.choices:
+        problem = f"with {clip(repr(value), 80)}; give one of: {', '.join(question.choices)}"
+    elif isinstance(value, str):
+        return value
+    raise UsageError(f"the form for {question.name} came back {problem or 'with no text'}")
 
 
 def _filled_form(question: Question, response: object) -> types.ElicitResult:

@@ -5,17 +5,16 @@ from urllib.parse import quote
 from mcp import types
 from pydantic_core import from_json, to_json
 
-from countermand.gateway.mcp.questions import how_to_approve, refusal_of
+from countermand.gateway import verdicts
 from countermand.gateway.mcp.tools import DelegationTool, Json
-from countermand.model.errors import clip
-from countermand.model.outcome import Outcome, faults, waiting_on, walk
+from countermand.gateway.questions import answer_command, is_for_a_person
+from countermand.model.outcome import Outcome, Question
 
 RESOURCE = "countermand://runs/"
 """Followed by an id, the resource that holds a whole Outcome."""
 
 _MOST_BYTES = 100_000
 """It is sent twice and escaped, and the official Python client drops an event over 1 MiB."""
-_MOST_LINES = 10
 _WHEN_LEFT_OUT: Json = {
     "result": None,
     "artifacts": [],
@@ -36,7 +35,7 @@ def of(outcome: Outcome, tool: DelegationTool | None = None) -> types.CallToolRe
     warnings = [f"Warning: {each}" for each in document.get("warnings", ())]
     return types.CallToolResult(
         content=[
-            _text("\n".join([summary(outcome), *warnings, *_next_step(outcome)])),
+            _text("\n".join([verdicts.for_a_model(outcome), *warnings, *_next_step(outcome)])),
             _text(data),
         ],
         structured_content=document,
@@ -58,32 +57,16 @@ def error(message: str) -> types.CallToolResult:
     return types.CallToolResult(content=[_text(message)], is_error=True)
 
 
-def summary(outcome: Outcome) -> str:
-    clean = {True: ", clean", False: ", NOT CLEAN", None: ""}[outcome.clean]
-    lines = [f"Run {outcome.id}: {outcome.state}{clean}."]
-    if outcome.error:
-        lines.append(f"Error: {outcome.error}")
-    elif reason := outcome.reason:
-        lines.append(f"Reason: {reason.code}" + (f" ({reason.note})" if reason.note else ""))
-    if outcome.clean is False:
-        details = {path: f" ({item.detail})" for path, item in walk(outcome) if item.detail}
-        left = [f"Left: {path} is {word}{details.get(path, '')}" for path, word in faults(outcome)]
-        lines += _at_most(left)
-    elif not outcome.settled:
-        lines += _at_most([f"Waiting on {each}" for each in waiting_on(outcome)])
-    asked = [
-        f"Question {each.name!r}: {each.text}"
-        + (f" ({' / '.join(each.choices)})" if each.choices else "")
-        for each in outcome.questions
-    ]
-    return "\n".join(lines + _at_most(asked))
+def how_to_approve(run: str, question: Question) -> str:
+    command = answer_command(run, question.name)
+    return f"Only a person can answer {question.name!r}: ask the user to run `{command}`."
 
 
 def _next_step(outcome: Outcome) -> list[str]:
     if outcome.clean is False:
         return ["Tell the user: what is left may still be at work, or in force."]
-    if approvals := [each for each in outcome.questions if refusal_of(each)]:
-        return _at_most([how_to_approve(outcome.id, each) for each in approvals])
+    if approvals := [each for each in outcome.questions if is_for_a_person(each, outcome)]:
+        return verdicts.at_most([how_to_approve(outcome.id, each) for each in approvals])
     if outcome.questions:
         return ["Ask the user, and then call `answer` with this id. `cancel` stops the run."]
     if not outcome.settled:
@@ -107,11 +90,6 @@ def _fitted(outcome: Outcome) -> Json:
 
 def _warn(document: Json, warning: str) -> None:
     document.setdefault("warnings", []).append(warning)
-
-
-def _at_most(lines: list[str]) -> list[str]:
-    more = [f"And {len(lines) - _MOST_LINES} more."] if len(lines) > _MOST_LINES else []
-    return [*map(clip, lines[:_MOST_LINES]), *more]
 
 
 def _text(text: str) -> types.TextContent:

@@ -5,17 +5,17 @@ from importlib.metadata import version
 from typing import Any
 from urllib.parse import unquote
 
-from mcp import types
+from mcp import MCPError, types
 from mcp.server import Server
 from pydantic_core import to_json
 
 from countermand.client.client import Client
+from countermand.client.run import Run
 from countermand.gateway.mcp import results, tools
 from countermand.gateway.mcp.calls import Calls
-from countermand.gateway.mcp.errors import explained
-from countermand.gateway.mcp.host import Context, Host
-from countermand.gateway.mcp.runs import Runs
+from countermand.gateway.mcp.host import Context, Host, explained
 from countermand.gateway.mcp.tasks import Tasks
+from countermand.gateway.runs import Runs
 from countermand.model.errors import UsageError
 from countermand.model.messages import Options
 from countermand.saga.delegation import Delegation
@@ -27,6 +27,9 @@ _INSTRUCTIONS = (
     "undone: tell the user what."
 )
 _JSON = "application/json"
+_OLD_NOT_FOUND = -32002
+
+_Page = types.PaginatedRequestParams | None
 
 
 class ToolServer:
@@ -41,13 +44,15 @@ class ToolServer:
     ) -> None:
         named = tools.by_name(delegations.values())
         self._listed = [*(each.listed for each in named.values()), *tools.control_tools()]
-        self._runs = Runs(client, delegations, limits)
+        self._runs = Runs(client, "mcp", limits)
+        self._delegations = delegations
         tasks = Tasks(self._runs, named)
-        self.calls = Calls(self._runs, tasks, named, wait, client.config.gateway.max_streams)
+        self.calls = Calls(self._runs, tasks, named, wait, client.config.gateway)
         self.sdk: Server[Any] = Server(
             "countermand",
             version=version("countermand"),
             instructions=_INSTRUCTIONS,
+            get_tool_input_schema={each.name: each.input_schema for each in self._listed}.get,
             on_list_tools=self._list_tools,
             on_list_resources=self._list_resources,
             on_list_resource_templates=self._list_templates,
@@ -56,15 +61,18 @@ class ToolServer:
         self.sdk.add_request_handler("tools/call", types.CallToolRequestParams, self.calls.call)
         tasks.add_to(self.sdk)
 
-    async def _list_tools(self, context: Context, params: object) -> types.ListToolsResult:
+    async def _list_tools(self, context: Context, params: _Page) -> types.ListToolsResult:
+        _check_first(params)
         return types.ListToolsResult(tools=self._listed)
 
-    async def _list_resources(self, context: Context, params: object) -> types.ListResourcesResult:
+    async def _list_resources(self, context: Context, params: _Page) -> types.ListResourcesResult:
+        _check_first(params)
         return types.ListResourcesResult(resources=[])
 
     async def _list_templates(
-        self, context: Context, params: object
+        self, context: Context, params: _Page
     ) -> types.ListResourceTemplatesResult:
+        _check_first(params)
         outcome = types.ResourceTemplate(
             name="outcome",
             uri_template=results.RESOURCE + "{id}",
@@ -76,14 +84,27 @@ class ToolServer:
     async def _read_outcome(
         self, context: Context, params: types.ReadResourceRequestParams
     ) -> types.ReadResourceResult:
-        caller = Host(context).caller
-        with explained({"uri": params.uri}):
-            caller.need("agents:read")
-            if not params.uri.startswith(results.RESOURCE):
-                raise UsageError(f"there is no such resource; read {results.RESOURCE}ID")
-            run = await self._runs.find(caller, unquote(params.uri.removeprefix(results.RESOURCE)))
+        with explained():
+            run = await self._run_at(Host(context), params.uri)
             outcome = await self._runs.read(run)
             outcome.artifacts = await run.artifacts()
         text = to_json(outcome.model_dump(mode="json"), inf_nan_mode="null").decode()
         whole = types.TextResourceContents(uri=params.uri, mime_type=_JSON, text=text)
         return types.ReadResourceResult(contents=[whole])
+
+    async def _run_at(self, host: Host, uri: str) -> Run:
+        host.caller.need("agents:read")
+        id = unquote(uri.removeprefix(results.RESOURCE))
+        try:
+            if not uri.startswith(results.RESOURCE):
+                raise UsageError(f"there is no such resource; read {results.RESOURCE}ID")
+            await self._runs.find(host.caller, id, self._delegations)
+        except UsageError as error:
+            code = types.INVALID_PARAMS if host.is_stateless else _OLD_NOT_FOUND
+            raise MCPError(code, str(error), {"uri": uri}) from None
+        return self._runs.client.run(id)
+
+
+def _check_first(page: _Page) -> None:
+    if page and page.cursor is not None:
+        raise MCPError(types.INVALID_PARAMS, "each list here is one page, so send no cursor")

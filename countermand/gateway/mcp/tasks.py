@@ -8,11 +8,11 @@ from mcp.server import Server
 
 from countermand.client import continued
 from countermand.client.run import Run
+from countermand.gateway import verdicts
 from countermand.gateway.mcp import questions, results
-from countermand.gateway.mcp.errors import explained
-from countermand.gateway.mcp.host import TASKS, Context, Host
-from countermand.gateway.mcp.runs import DOOR, Runs
+from countermand.gateway.mcp.host import TASKS, Context, Host, explained
 from countermand.gateway.mcp.tools import DelegationTool, Json
+from countermand.gateway.runs import Runs
 from countermand.model.messages import CLIENT_REQUESTED
 from countermand.model.outcome import Outcome
 from countermand.settings.gateway import Scope
@@ -40,19 +40,19 @@ class Tasks:
         for name, params, handler in handlers:
             server.add_method(Method(name, params, types.Result, name_param="taskId"), handler)
 
-    async def created(self, run: Run) -> Json:
-        return {"resultType": "task", "status": "working", **await self._basics(run)}
+    async def created(self, host: Host, run: Run) -> Json:
+        return {"resultType": "task", "status": "working", **await self._basics(host, run)}
 
     async def _get(self, context: Context, params: types.GetTaskRequestParams) -> Json:
         host = Host(context)
         with explained():
             run = await self._find(host, params.task_id, "agents:read")
             outcome = await self._runs.read(run)
-            task = await self._basics(run)
+            task = await self._basics(host, run)
         status = _status(outcome)
         if status == "input_required" and not host.can_answer:
             status = "working"  # It may not be sent a form. The message has the question.
-        message = "\n".join([results.summary(outcome), *(outcome.warnings or ())])
+        message = "\n".join([verdicts.for_a_model(outcome), *(outcome.warnings or ())])
         task |= {"status": status, "statusMessage": message}
         if status == "completed":
             task["result"] = _wire(results.of(outcome, self._tools[outcome.delegation]))
@@ -65,14 +65,14 @@ class Tasks:
         host = Host(context)
         with explained():
             run = await self._find(host, params.task_id, "agents:run")
-            await questions.take_all(run, params.input_responses, host.by)
+            await questions.take_all(self._runs, run, params.input_responses, host)
         return {}
 
     async def _cancel(self, context: Context, params: types.GetTaskRequestParams) -> Json:
         host = Host(context)
         with explained():
             run = await self._find(host, params.task_id, "agents:run")
-            await run.cancel(by=host.by, door=DOOR)
+            await self._runs.cancel(run, host.reason())
         return {}
 
     async def _find(self, host: Host, id: str, scope: Scope) -> Run:
@@ -85,10 +85,11 @@ class Tasks:
                 {"requiredCapabilities": {"extensions": {TASKS: {}}}},
             )
         host.caller.need(scope)
-        return await self._runs.find(host.caller, id)
+        await self._runs.find(host.caller, id, self._tools)
+        return self._runs.client.run(id)
 
-    async def _basics(self, run: Run) -> Json:
-        found = await self._runs.describe(run)
+    async def _basics(self, host: Host, run: Run) -> Json:
+        found = await self._runs.find(host.caller, run.id, self._tools)
         return {
             "taskId": run.id,
             "createdAt": (await continued.first_start(found)).isoformat(),

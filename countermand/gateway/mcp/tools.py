@@ -12,10 +12,10 @@ from pydantic import (
     ConfigDict,
     Field,
     PydanticUserError,
-    TypeAdapter,
     create_model,
 )
 
+from countermand.gateway import delegations
 from countermand.model.errors import UsageError, clip, describe
 from countermand.model.outcome import Outcome
 from countermand.model.values import portable
@@ -49,6 +49,7 @@ class Answer(Control):
     """Give the user's answer to a question that a run asks, and wait a while for the run to end.
 
     The question is meant for a person, so ask the user. This can refuse an approval, not give one.
+    An agent's question counts as an approval.
     """
 
     value: Any = Field(description="The answer. If the question has choices, one of them.")
@@ -82,8 +83,8 @@ class DelegationTool:
 
     def __init__(self, name: str, delegation: Delegation[Any, Any]) -> None:
         self.delegation = delegation
-        parameters = list(inspect.signature(delegation.function).parameters.values())[1:]
-        schema = _input_schema(delegation) if parameters else {}
+        parameters = delegations.parameters(delegation)
+        schema = _input_schema(delegation)
         self._is_object = schema.get("type") == "object"
         self._names = [each.name for each in parameters]
         self._required = [each.name for each in parameters if each.default is each.empty]
@@ -94,7 +95,7 @@ class DelegationTool:
         self._output = Draft202012Validator(output)
         self.listed = types.Tool(
             name=name,
-            description=delegation.__doc__ or f"Runs the delegation {delegation.name}.",
+            description=delegations.description(delegation),
             input_schema=schema if self._is_object else self._wrapped(schema),
             output_schema=output,
             # Ending this server stops no run, and a client that counts on that must know.
@@ -131,10 +132,10 @@ class DelegationTool:
         }
 
 
-def by_name(delegations: Iterable[Delegation[Any, Any]]) -> dict[str, DelegationTool]:
+def by_name(served: Iterable[Delegation[Any, Any]]) -> dict[str, DelegationTool]:
     """Hosts take fewer characters in a name than we do, and three names are in use."""
     tools: dict[str, DelegationTool] = {}
-    spelled = {each: re.sub(r"[^A-Za-z0-9_-]", "_", each.name) for each in delegations}
+    spelled = {each: re.sub(r"[^A-Za-z0-9_-]", "_", each.name) for each in served}
     for delegation in sorted(spelled, key=lambda each: (spelled[each] != each.name, each.name)):
         name = spelled[delegation]
         while name in tools or name in CONTROLS:
@@ -144,12 +145,7 @@ def by_name(delegations: Iterable[Delegation[Any, Any]]) -> dict[str, Delegation
 
 
 def _input_schema(delegation: Delegation[Any, Any]) -> Json:
-    try:
-        schema = TypeAdapter(delegation.input_type or Any).json_schema()
-    except (PydanticUserError, NameError) as error:
-        raise UsageError(
-            f"the input of {delegation.name} has no JSON schema: {describe(error)}"
-        ) from None
+    schema = delegations.input_schema(delegation)
     if "$ref" in schema:  # A recursive model. MCP wants its type at the top.
         return {"$defs": schema["$defs"], **schema["$defs"][schema["$ref"].rpartition("/")[2]]}
     return schema

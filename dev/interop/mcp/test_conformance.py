@@ -3,8 +3,7 @@
 import asyncio
 import re
 
-from countermand.gateway.a2a.app import Gateway
-from countermand.gateway.a2a.server import serving
+from countermand.gateway.app import Gateway, serving
 from dev.interop.environments import conda_program
 from dev.interop.mcp.conformance_tools import TOOLS
 

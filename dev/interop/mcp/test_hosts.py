@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from countermand import Saga, delegation
-from countermand.gateway.a2a.app import Gateway
-from countermand.gateway.a2a.server import serving
+from countermand.gateway.app import Gateway, serving
 from countermand.testing import Behaviour
 from tests.agents.mcp.servers import call, tool
 from tests.support.fleet import eventually, shown

@@ -37,6 +37,22 @@ async def flood(saga: Saga, size: int) -> str:
 
 
 @delegation
+async def chatty(saga: Saga, lines: int) -> None:
+    for line in range(lines):
+        saga.progress(f"line {line}")
+
+
+@delegation
+async def choose(saga: Saga, choices: list[str]) -> str:
+    return await saga.ask("Which?", choices=choices)
+
+
+@delegation
+async def seats(saga: Saga) -> str:
+    return (await saga.delegate("hotel", {"tool": "confirm"})).text
+
+
+@delegation
 async def mistyped(saga: Saga) -> int:
     return "seven"
 
@@ -47,4 +63,4 @@ async def status(saga: Saga) -> str:
 
 
 ALL = [approval, booking, broken, committed, echo, interview, order, panel, relay]
-ALL += [count, first, flood, mistyped, status]
+ALL += [chatty, choose, count, first, flood, mistyped, seats, status]

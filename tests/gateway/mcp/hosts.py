@@ -11,8 +11,7 @@ from mcp.client.extension import ClientExtension, ResultClaim
 from mcp.client.streamable_http import streamable_http_client
 from pydantic import ConfigDict
 
-from countermand.gateway.a2a.app import Gateway
-from countermand.gateway.a2a.server import serving
+from countermand.gateway.app import Gateway, serving
 from tests.gateway.mcp import delegations
 from tests.support.fleet import ROOT, eventually
 

@@ -65,6 +65,23 @@ async def test_with_no_auth_a_web_page_is_refused(hosts):
     assert reply.status_code == 403 and "Origin" in reply.json()["error"]["message"]
 
 
+async def test_with_auth_too_a_web_page_needs_a_known_origin(hosts, keys):
+    hosts.config["url"] = "https://agents.example.com"
+    hosts.config["origins"] = ["https://App.example.com/"]
+    await hosts.open(worker=False)
+    async with harness.client() as http:
+        session = await open_session(http, hosts.url, Authorization="Bearer ann")
+        for origin, status in [
+            ("https://example.com", 403),
+            ("null", 403),
+            ("https://agents.example.com", 200),
+            ("https://app.example.com", 200),
+            ("http://localhost:6274", 200),
+        ]:
+            reply = await http.post(hosts.url, json=PING, headers=session | {"Origin": origin})
+            assert reply.status_code == status
+
+
 async def test_an_oauth_host_learns_where_to_get_a_token_and_which_scopes(hosts, monkeypatch):
     monkeypatch.setenv("SECRET", secret := "s" * 32)
     issuer = "https://issuer.example"
@@ -83,6 +100,7 @@ async def test_an_oauth_host_learns_where_to_get_a_token_and_which_scopes(hosts,
         assert (found["resource"], found["authorization_servers"]) == (hosts.url, [issuer])
         reply = await http.post(hosts.url, json=PING, headers={"Authorization": f"Bearer {token}"})
         assert reply.status_code == 403
+        assert (reply.json()["id"], reply.json()["error"]["code"]) == (PING["id"], -32600)
         assert reply.headers["www-authenticate"].endswith('error="insufficient_scope"')
 
 

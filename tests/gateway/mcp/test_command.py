@@ -71,7 +71,7 @@ async def test_a_host_that_leaves_cancels_the_runs_whose_ids_it_was_not_given(
 async def test_without_the_extra_the_command_says_what_to_install_and_the_gateway_imports():
     script = (
         "import sys; sys.modules.update(mcp=None, jsonschema=None)\n"
-        "import countermand.gateway.a2a.server\n"
+        "import countermand.gateway.app\n"
         "from countermand.cli import main; main()"
     )
     process = await asyncio.create_subprocess_exec(sys.executable, "-c", script, "mcp", stderr=PIPE)

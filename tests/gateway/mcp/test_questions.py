@@ -1,16 +1,18 @@
 """Approvals and questions, as elicitations and through the tool `answer`."""
 
 import asyncio
+import sys
 
 import pytest
 from mcp import types
 
 from countermand.testing import Behaviour
 from tests.gateway.mcp.hosts import NEW, OLD, Progress, User, accept, said
-from tests.support.fleet import eventually
+from tests.support.fleet import ROOT, eventually
 
 pytestmark = pytest.mark.heavy
 
+HOTEL = ROOT / "tests/agents/mcp/server.py"
 DECLINE, DISMISS = types.ElicitResult(action="decline"), types.ElicitResult(action="cancel")
 
 
@@ -77,6 +79,37 @@ async def test_a_model_cannot_approve_and_is_told_who_can(hosts, era, agent):
             assert all(f"countermand answer {run['id']}" in said(r) for r in (asking, refused))
         await (await hosts.run(run["id"])).answer("yes")
         assert (await host.call_tool("status", run)).structured_content["state"] == "completed"
+
+
+@pytest.mark.parametrize(("tool", "arguments"), [("relay", {"text": "hi"}), ("seats", {})])
+async def test_a_model_cannot_answer_an_agents_question_or_form(
+    hosts, fleet, agent, tmp_path, tool, arguments
+):
+    agent.behaviour, log = Behaviour(chunks=0, then="ask"), tmp_path / "log"
+    fleet.config["agents"]["hotel"] = {"mcp": [sys.executable, str(HOTEL), str(log)], "spares": 0}
+    async with hosts.over_http() as host:
+        asking = await host.call_tool(tool, arguments)
+        run = {"id": asking.structured_content["id"]}
+        for value in ("1", {"seats": 1}):
+            refused = await host.call_tool("answer", run | {"value": value})
+            assert refused.is_error and not log.exists()
+            assert all(f"countermand answer {run['id']}" in said(r) for r in (asking, refused))
+        await (await hosts.run(run["id"])).answer("1")
+        assert (await host.call_tool("status", run)).structured_content["state"] == "completed"
+
+
+async def test_a_model_may_pass_on_a_choice_unless_one_of_them_is_a_yes(hosts):
+    async with hosts.over_http() as host:
+        for choices, is_refused in [(["red", "blue"], False), (["Approve", "Later"], True)]:
+            id = (await host.call_tool("choose", {"choices": choices})).structured_content["id"]
+            result = await host.call_tool("answer", {"id": id, "value": choices[0]})
+            assert result.is_error == is_refused
+
+
+async def test_a_form_takes_only_what_its_schema_allows(hosts, agent):
+    async with hosts.over_http(NEW, User(accept(True), DECLINE)) as host:
+        result = await host.call_tool("approval", {"text": "paint"})
+    assert result.is_error and "give one of: yes, no" in said(result) and not agent.tasks
 
 
 async def test_a_models_approval_becomes_a_form_for_the_user(hosts, era, agent):

@@ -8,7 +8,7 @@ from typing import Any
 
 import jwt
 
-from countermand.gateway.a2a.context import HttpError
+from countermand.gateway.callers import HttpError
 from countermand.model.errors import describe
 
 FRESH = 300.0

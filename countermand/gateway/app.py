@@ -1,15 +1,16 @@
-"""The ASGI application: its paths, who may pass, and how many may wait."""
+"""The HTTP server: its paths, who may pass, and how many may wait. Needs the `gateway` extra."""
 
 import asyncio
 import contextlib
-import hashlib
 import ipaddress
 import logging
+import socket
 from collections.abc import AsyncIterator, Iterable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
+import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -18,11 +19,12 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from countermand.client.client import Client
 from countermand.client.rpc import is_outage
 from countermand.gateway import mcp
-from countermand.gateway.a2a import bodies, bulk, errors, wire
-from countermand.gateway.a2a.auth import Authenticator
-from countermand.gateway.a2a.cards import EXTENSION, Card
-from countermand.gateway.a2a.context import HttpError, RequestContext
-from countermand.gateway.callers import offered
+from countermand.gateway.a2a import bulk, wire
+from countermand.gateway.a2a.cards import Card
+from countermand.gateway.a2a.context import RequestContext
+from countermand.gateway.auth import Authenticator
+from countermand.gateway.callers import UNEXPECTED, Caller, HttpError, masked
+from countermand.gateway.delegations import offered
 from countermand.gateway.mcp import oauth
 from countermand.model.errors import UsageError, clip
 from countermand.model.messages import Options
@@ -31,12 +33,14 @@ from countermand.saga.delegation import Delegation
 if TYPE_CHECKING:
     from countermand.gateway.mcp.http import Endpoint
 
-logger = logging.getLogger(__name__)
-
 BASE = "/a2a/agents/"
 MCP = "/mcp"
 _CARDS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _READY_WITHIN = timedelta(seconds=5)
+_NOT_HERE = "with no auth, Host and Origin must be this machine; set gateway.keys"
+_BODY_SECONDS = 30
+_DRAIN_SECONDS = 10
+_BACKLOG = 2048
 
 
 class Gateway:
@@ -70,7 +74,7 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, begun, ended = Request(scope, receive), False, False
         name, slash, rest = scope["path"].removeprefix(BASE).partition("/")
-        rpc = scope["path"] == MCP or (scope["path"].startswith(BASE) and wire.is_rpc(slash + rest))
+        request.state.body = b""
 
         async def noting(message: Message) -> None:
             nonlocal begun, ended
@@ -82,46 +86,46 @@ class Gateway:
         try:
             await serving
             # As a rule it has replied. But the MCP SDK leaves a stream that it gives up unended.
-            refusal = HttpError(500, errors.UNEXPECTED)
+            refusal = HttpError(500, UNEXPECTED)
         except ClientDisconnect:
             return
-        except HttpError as error:
-            refusal = error
         except asyncio.CancelledError:
             # If it is the caller that has gone, this reaches nobody.
             refusal = HttpError(503, "the gateway is stopping and the task goes on; ask again")
-        except Exception:
-            logger.exception("a request failed")
-            refusal = HttpError(500, errors.UNEXPECTED)
+        except Exception as error:
+            refusal = masked(error)
         if not begun:
-            response = wire.failure(refusal, rpc)
             if scope["path"] == MCP:
-                response.headers.update(self._resource(request).challenge(refusal.status))
+                response = self._resource(request).refusal(refusal, request.state.body)
+            else:
+                is_rpc = scope["path"].startswith(BASE) and wire.is_rpc(slash + rest)
+                response = wire.failure(refusal, is_rpc)
             await response(scope, receive, send)
         elif not ended:
             await send({"type": "http.response.body", "body": b""})
 
     async def _serve(self, request: Request, name: str, path: str, send: Send) -> None:
-        if request.scope["path"] == MCP:
+        if (whole := request.scope["path"]) == MCP:
             await self._serve_mcp(request, send)
             return
-        if request.scope["path"] == "/healthz":
+        if whole == "/healthz":
             response = wire.json_response({"status": "ok"})
-        elif request.scope["path"] in oauth.PATHS:
+        elif whole in oauth.PATHS:
             response = wire.json_response(self._resource(request).metadata())
-        elif request.scope["path"] == "/readyz":
+        elif whole == "/readyz":
             response = await self._readiness()
-        elif request.scope["path"] in (bulk.CANCEL, bulk.UNBLOCK) and request.method == "POST":
-            self._check_sender(request)
-            response = await self._bulk(request)
-        elif not request.scope["path"].startswith(BASE) or name not in self.delegations:
+        elif whole in (bulk.CANCEL, bulk.UNBLOCK) and request.method == "POST":
+            caller, body = await self._admit(request)
+            done = await bulk.serve(self._client, self.delegations, caller, whole, body)
+            response = wire.json_response(done)
+        elif not whole.startswith(BASE) or name not in self.delegations:
             known = clip(", ".join(sorted(self.delegations)) or "none")
             raise HttpError(404, f"there is no agent here; those below {BASE} are: {known}")
         elif path in _CARDS and request.method in ("GET", "HEAD"):
             self._check_sender(request)
-            response = self._card(request, name)
+            url = (self.settings.url or str(request.base_url).rstrip("/")) + BASE + quote(name)
+            response = wire.card_response(request, self._cards[name], url)
         else:
-            self._check_sender(request)
             response = await self._operation(request, name, path)
         await response(request.scope, request.receive, send)
 
@@ -135,26 +139,23 @@ class Gateway:
     async def _serve_mcp(self, request: Request, send: Send) -> None:
         if self._mcp is None:
             raise HttpError(404, mcp.NEEDS_EXTRA)
-        self._check_sender(request)
-        caller = await self._authenticator.identify(request.headers)
-        body = await bodies.read(request, self.settings.max_body_bytes)
+        self._check_origin(request)
+        caller, body = await self._admit(request)
         self._resource(request).check_scope(caller, body)
         await self._mcp.serve(caller, body, request.scope, request.receive, send)
 
     def _resource(self, request: Request) -> oauth.ProtectedResource:
         return oauth.ProtectedResource(self.settings, str(request.base_url))
 
-    async def _bulk(self, request: Request) -> Response:
+    async def _admit(self, request: Request) -> tuple[Caller, bytes]:
+        """What every protocol begins with: who is asking, and the body."""
+        self._check_sender(request)
         caller = await self._authenticator.identify(request.headers)
-        body = await bodies.read(request, self.settings.max_body_bytes)
-        path = request.scope["path"]
-        return wire.json_response(
-            await bulk.serve(self._client, self.delegations, caller, path, body)
-        )
+        request.state.body = await _read_body(request, self.settings.max_body_bytes)
+        return caller, request.state.body
 
     async def _operation(self, request: Request, name: str, path: str) -> Response:
-        caller = await self._authenticator.identify(request.headers)
-        body = await bodies.read(request, self.settings.max_body_bytes)
+        caller, body = await self._admit(request)
         task = asyncio.current_task()
         assert task is not None
 
@@ -175,21 +176,7 @@ class Gateway:
             task.add_done_callback(lambda _: gone.cancel())
 
         exchange = RequestContext(self.delegations[name], caller, hold, end_on_disconnect)
-        response = await self._wire.reply(request, path, body, exchange)
-        for header in ("a2a-extensions", "x-a2a-extensions"):
-            if EXTENSION in request.headers.get(header, ""):
-                response.headers[header] = EXTENSION
-        return response
-
-    def _card(self, request: Request, name: str) -> Response:
-        url = (self.settings.url or str(request.base_url).rstrip("/")) + BASE + quote(name)
-        card = self._cards[name].at(url, strict=wire.version(request).startswith("1"))
-        response = wire.json_response(card)
-        tag = f'"{hashlib.sha256(response.body).hexdigest()[:32]}"'
-        if request.headers.get("if-none-match") == tag:
-            response = Response(status_code=304)
-        response.headers.update({"ETag": tag, "Cache-Control": "max-age=60", "Vary": "A2A-Version"})
-        return response
+        return await self._wire.reply(request, path, body, exchange)
 
     async def _readiness(self) -> Response:
         temporal = self._client.temporal
@@ -209,28 +196,104 @@ class Gateway:
         """With no auth, any web page in a browser on this machine could otherwise start runs."""
         if self.settings.has_auth:
             return
-        public = urlsplit(self.settings.url or "").hostname
-        for address in ("//" + request.headers.get("host", ""), request.headers.get("origin")):
-            try:
-                host = urlsplit(address).hostname or "" if address else "localhost"
-            except ValueError:
-                host = ""
-            if host != public and not is_loopback(host):
-                raise HttpError(
-                    403, "with no auth, Host and Origin must be this machine; set gateway.keys"
-                )
+        self._check_origin(request)
+        if not self._is_here("//" + request.headers.get("host", "")):
+            raise HttpError(403, _NOT_HERE)
+
+    def _check_origin(self, request: Request) -> None:
+        """MCP wants this even with auth."""
+        origin = request.headers.get("origin")
+        listed = [each.lower() for each in self.settings.origins]
+        if origin and origin.lower() not in listed and not self._is_here(origin):
+            unlisted = "this Origin may not call the gateway; list it in gateway.origins"
+            raise HttpError(403, unlisted if self.settings.has_auth else _NOT_HERE)
+
+    def _is_here(self, address: str) -> bool:
+        try:
+            host = urlsplit(address).hostname or ""
+        except ValueError:
+            return False
+        return _is_loopback(host) or host == urlsplit(self.settings.url or "").hostname
 
 
-def is_loopback(host: str) -> bool:
+async def _read_body(request: Request, limit: int) -> bytes:
+    too_large = HttpError(413, f"the body is larger than {limit:,} bytes (gateway.max_body_bytes)")
+    if int(request.headers.get("content-length") or 0) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise HttpError(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
+    return bytes(body)
+
+
+def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
 
 
-def check_exposure(host: str, has_auth: bool) -> None:
-    if not (has_auth or is_loopback(host)):
+def _check_exposure(host: str, has_auth: bool) -> None:
+    if not (has_auth or _is_loopback(host)):
         raise UsageError(
             f"with no auth the gateway listens only on loopback, not on {host!r}; "
             "add gateway.keys or gateway.jwt to the config"
         )
+
+
+@contextlib.asynccontextmanager
+async def serving(gateway: Gateway, host: str, port: int) -> AsyncIterator[str]:
+    """Gives the URL. At the end streams are closed, and other requests get time to finish."""
+    _check_exposure(host, gateway.settings.has_auth)
+    # The SDK logs a traceback for every bad request, and whole bodies, secrets included.
+    logging.getLogger("a2a").setLevel(logging.CRITICAL)
+    for name in ("sse_starlette", "uvicorn"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    config = uvicorn.Config(
+        gateway,
+        interface="asgi3",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="none",
+        backlog=_BACKLOG,
+        # Longer than clients and proxies keep a connection, so that no send meets one closing.
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    config.load()
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    with _bind(host, port) as listener:
+        async with gateway.running():
+            await server.startup([listener])
+            ticking = asyncio.create_task(server.main_loop())
+            try:
+                yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+            finally:
+                ticking.cancel()
+                gateway.close()
+                await server.shutdown()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    # asyncio turns Nagle's algorithm off only where the protocol is named.
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+        listener.listen(_BACKLOG)
+    except OSError as error:
+        listener.close()
+        raise UsageError(
+            f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port"
+        ) from None
+    return listener

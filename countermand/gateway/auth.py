@@ -7,8 +7,8 @@ from typing import Any
 import jwt
 from starlette.datastructures import Headers
 
-from countermand.gateway.a2a.context import Caller, HttpError
-from countermand.gateway.a2a.signing_keys import SigningKeys
+from countermand.gateway.callers import Caller, HttpError
+from countermand.gateway.signing_keys import SigningKeys
 from countermand.model.errors import clip
 from countermand.model.text import plain
 from countermand.settings.config import Config
@@ -49,7 +49,7 @@ class Authenticator:
         if not self._settings.has_auth:
             name = headers.get("x-user-id", "").encode("latin-1").decode(errors="replace")
             alias = clip(plain(name.strip()), 200) or None
-            return Caller(None, frozenset({"agents:read", "agents:run"}), alias)
+            return Caller(alias=alias)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not (token := token.strip()):
             raise HttpError(401, "there is no token; send the header Authorization: Bearer TOKEN")
