@@ -2,7 +2,7 @@
 
 Each heartbeat costs an Action, and an activity's time-out cannot change. So as a watch ages, its
 worker asks for a renewal: a new activity on that worker's own queue, with a longer time-out, which
-takes the place of the last. The work itself goes on undisturbed (`worker/watches.py`).
+takes the place of the last. The work itself goes on undisturbed (`worker/tasks/watches.py`).
 """
 
 import asyncio

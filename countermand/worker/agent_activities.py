@@ -13,7 +13,7 @@ from countermand.model.calls import Call, Report
 from countermand.model.messages import Batch, Execution
 from countermand.model.values import Identity
 from countermand.step.context import heartbeats
-from countermand.worker.agent_batch import AgentBatch, Shared
+from countermand.worker.attend import AgentBatch, Shared
 from countermand.worker.state import WorkerState
 
 

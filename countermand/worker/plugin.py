@@ -46,15 +46,16 @@ from countermand.settings import store
 from countermand.settings.converter import extend, extended, for_our_messages
 from countermand.settings.webhook_key import WebhookKey
 from countermand.step import effects
-from countermand.worker import legacy, namespace, replays, sandbox, send_records, webhooks
+from countermand.worker import legacy, namespace, replays, sandbox, webhooks
 from countermand.worker.agent_activities import AgentActivities
-from countermand.worker.agent_pool import AgentPool
-from countermand.worker.attempts import AttemptInterceptor
-from countermand.worker.control_activities import ControlActivities, collect
+from countermand.worker.control import ControlActivities, collect
 from countermand.worker.discovery import Found, Source, discover
 from countermand.worker.failed_tasks import FailedTasks
 from countermand.worker.state import WorkerState
+from countermand.worker.steps.attempts import AttemptInterceptor
 from countermand.worker.store_targets import StepWatcher
+from countermand.worker.tasks import send_records
+from countermand.worker.tasks.pool import AgentPool
 
 logger = logging.getLogger(__name__)
 

@@ -14,13 +14,13 @@ from countermand.model import names
 from countermand.model.bulk import BulkCancel
 from countermand.saga import blocks
 from countermand.step.context import heartbeats
-from countermand.worker.agent_pool import AgentPool
-from countermand.worker.agent_sessions import SessionKeeper
 from countermand.worker.blocks import KnownBlocks
 from countermand.worker.early_stops import EarlyStops
 from countermand.worker.registry import Registry
-from countermand.worker.report_buffer import ReportBuffers
-from countermand.worker.watches import Watches
+from countermand.worker.reports import ReportBuffers
+from countermand.worker.tasks.pool import AgentPool
+from countermand.worker.tasks.sessions import SessionKeeper
+from countermand.worker.tasks.watches import Watches
 
 _CATCH_UP = 3.0
 _FEED_LAG = 0.05

@@ -24,7 +24,7 @@ from countermand.settings.config import Config
 from countermand.settings.converter import fetch, store_part
 from countermand.settings.webhook_key import WebhookKey
 from countermand.step.context import heartbeats
-from countermand.worker.watches import next_pace, paced_heartbeats
+from countermand.worker.tasks.watches import next_pace, paced_heartbeats
 
 _REPLY_SECONDS = 15
 _posting = ContextVar("countermand.posting", default=False)

@@ -15,7 +15,7 @@ from countermand import ConfigError, Saga, delegation
 from countermand.adapters import Adapter, Task
 from countermand.testing import Behaviour, SimulatedACPAgent
 from countermand.testing.loopback import Loopback
-from countermand.worker import agent_pool
+from countermand.worker.tasks import pool
 from tests.agents.mcp.servers import COMMAND, over_http, tool
 from tests.support.fleet import eventually, shown
 
@@ -100,7 +100,7 @@ async def test_the_send_the_stop_and_the_undo_are_all_the_users_own(
     fleet, agent, proxy, caplog, monkeypatch, end
 ):
     caplog.set_level(logging.DEBUG, "countermand")
-    monkeypatch.setattr(agent_pool, "_IDLE", 0.01)
+    monkeypatch.setattr(pool, "_IDLE", 0.01)
     agent.behaviour, agent.when = Behaviour(then="wait"), {"take back": Behaviour()}
     await fleet.serve(above, errand)
     client, top = await fleet.client(), errand if end == "terminate" else above

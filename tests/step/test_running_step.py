@@ -92,7 +92,7 @@ async def racing(saga: Saga) -> None:
 
 
 async def test_a_losers_step_is_interrupted_through_the_feed(fleet, book, monkeypatch):
-    monkeypatch.setattr("countermand.worker.attempts._Heartbeats.heartbeat", lambda *_: None)
+    monkeypatch.setattr("countermand.worker.steps.attempts._Heartbeats.heartbeat", lambda *_: None)
     book.hold("+winner")
     run = await fleet.start(racing, grace=5)
     await book.reached("sleep")

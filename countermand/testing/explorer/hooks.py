@@ -30,9 +30,9 @@ from countermand.model.values import Identity
 from countermand.settings.config import Config
 from countermand.testing.explorer.explored_run import ExploredRun
 from countermand.testing.explorer.points import Site
-from countermand.worker import effect_calls
 from countermand.worker.discovery import Source
 from countermand.worker.plugin import CountermandPlugin
+from countermand.worker.steps import effect_calls
 
 _GATE = f"{names.PREFIX}explorer-gate"
 _BROKEN = "the explorer made it fail"

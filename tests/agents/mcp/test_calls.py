@@ -9,7 +9,7 @@ import pytest
 
 from countermand import ConfigError, TooLate
 from countermand.settings.config import load
-from countermand.worker.agent_batch import AgentBatch
+from countermand.worker.attend import AgentBatch
 from tests.agents.mcp.servers import (
     COMMAND,
     NEW,

@@ -13,7 +13,7 @@ from temporalio.worker import ActivityInboundInterceptor, Interceptor
 
 from countermand import NoEffect, Saga, delegation
 from countermand.model import limits, names
-from countermand.worker import attempts
+from countermand.worker.steps import attempts
 from tests.support import steps
 from tests.support.fleet import effects, eventually
 from tests.support.steps import act

@@ -210,7 +210,7 @@ async def test_an_attempt_that_ends_after_a_clean_close_is_not_forgotten(
     async def frozen(self):
         pass
 
-    monkeypatch.setattr("countermand.worker.overruns.Overrun.give_up", frozen)
+    monkeypatch.setattr("countermand.worker.steps.overruns.Overrun.give_up", frozen)
     run = await fleet.start(outing, "time-out", supersede=key and fleet.queue)
     await shown(run, lambda outcome: outcome.questions)
     await run.cancel()

@@ -11,7 +11,7 @@ from countermand import Saga, delegation
 from countermand.model import names
 from countermand.saga import watches as saga_watches
 from countermand.testing import Behaviour
-from countermand.worker import send_records, watches
+from countermand.worker.tasks import send_records, watches
 from tests.support.fleet import eventually, shown, stops
 from tests.support.steps import ask
 

@@ -11,7 +11,7 @@ from countermand import Saga, delegation
 from countermand.model import names
 from countermand.saga import watches as in_the_run
 from countermand.testing import Behaviour
-from countermand.worker import watches
+from countermand.worker.tasks import watches
 from tests.support.fleet import eventually, reset, stops
 
 HOUR = 3600

@@ -13,7 +13,7 @@ from countermand.client.attempts import find_pending
 from countermand.model.calls import Report
 from countermand.model.messages import StepHeader
 from countermand.step import running_step
-from countermand.worker.report_buffer import ReportBuffer
+from countermand.worker.reports import ReportBuffer
 
 _ASK_EVERY = 1.0
 

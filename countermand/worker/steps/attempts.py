@@ -30,12 +30,12 @@ from countermand.model.calls import Report
 from countermand.model.messages import StepHeader
 from countermand.model.tracebacks import cut_cycle
 from countermand.step import effects, threads
-from countermand.worker import blocking
-from countermand.worker.effect_calls import EffectCalls, NoStep
-from countermand.worker.overruns import TIMED_OUT, Overrun, send
 from countermand.worker.registry import KnownCancel, LiveWork, step_name
 from countermand.worker.state import WorkerState
-from countermand.worker.step_reports import StepReports
+from countermand.worker.steps import blocking
+from countermand.worker.steps.effect_calls import EffectCalls, NoStep
+from countermand.worker.steps.overruns import TIMED_OUT, Overrun, send
+from countermand.worker.steps.reports import StepReports
 
 
 class AttemptInterceptor(Interceptor):

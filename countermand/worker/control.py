@@ -35,7 +35,7 @@ from countermand.model.outcome import unclean
 from countermand.model.values import Part
 from countermand.settings.converter import store_failure, store_part
 from countermand.step.context import heartbeats
-from countermand.worker.attempts import describe_own_run
+from countermand.worker.steps.attempts import describe_own_run
 
 _AT_ONCE = 10
 

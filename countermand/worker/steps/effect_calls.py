@@ -38,8 +38,8 @@ from countermand.saga.work.step import signature
 from countermand.step import context, threads
 from countermand.step.declarations import Declared
 from countermand.step.effects import Arguments
-from countermand.worker import blocking
-from countermand.worker.overruns import Overrun, send_late
+from countermand.worker.steps import blocking
+from countermand.worker.steps.overruns import Overrun, send_late
 
 _QUERY_WAIT = timedelta(seconds=5)
 _NO_ANSWER = (RPCError, WorkflowQueryFailedError)

@@ -20,7 +20,7 @@ from countermand.model.calls import Report
 from countermand.model.messages import Renewal
 from countermand.settings.converter import bypassing_store
 from countermand.step.context import heartbeats
-from countermand.worker import send_records
+from countermand.worker.tasks import send_records
 
 PACES = ((60.0, 100.0), (3600.0, 300.0))
 """Once an activity has lasted so many seconds, the next one may be silent for so many."""

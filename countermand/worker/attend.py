@@ -22,8 +22,8 @@ from countermand.model.messages import Batch, Job
 from countermand.worker.blocks import KnownBlocks
 from countermand.worker.early_stops import EarlyStops
 from countermand.worker.registry import KnownCancel, LiveWork, Registry
-from countermand.worker.report_buffer import PROMPTLY, ReportBuffer
-from countermand.worker.send_records import SendRecords
+from countermand.worker.reports import PROMPTLY, ReportBuffer
+from countermand.worker.tasks.send_records import SendRecords
 from countermand.worker.tracing import traced
 
 _SLOW_PREPARATION = 0.5

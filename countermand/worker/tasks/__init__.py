@@ -1,0 +1,1 @@
+"""What `attend.py` and `stop.py` need for their work on agents' tasks."""
