@@ -8,10 +8,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from countermand.addons.bulk.client import Answered, BulkReceipt, Foreseen, Settled
     from countermand.builtin.fanout.undo import send_undo
     from countermand.client.artifacts import Saved
     from countermand.client.audit import Audit, Line, Span
-    from countermand.client.bulk import Answered, BulkReceipt, Foreseen, Settled
     from countermand.client.client import Client, connect
     from countermand.client.listing import Listed
     from countermand.client.run import Run
@@ -35,9 +35,9 @@ if TYPE_CHECKING:
     from countermand.model.transcript import Chunk
     from countermand.model.values import Artifact, Budget, Part, Reason, Reply, Session, Spend, Undo
     from countermand.saga.api import Done, Saga
-    from countermand.saga.declared_steps import Declaration
     from countermand.saga.definition import delegation
     from countermand.saga.delegation import Delegation
+    from countermand.saga.raw.declared import Declaration
     from countermand.saga.work.base import Work
     from countermand.saga.workflow import current_saga
     from countermand.step.commands import run_command
@@ -52,7 +52,7 @@ _HOMES = {
     "countermand.builtin.fanout.undo": "send_undo",
     "countermand.client.artifacts": "Saved",
     "countermand.client.audit": "Audit Line Span",
-    "countermand.client.bulk": "Answered BulkReceipt Foreseen Settled",
+    "countermand.addons.bulk.client": "Answered BulkReceipt Foreseen Settled",
     "countermand.client.client": "Client connect",
     "countermand.client.listing": "Listed",
     "countermand.client.run": "Run",
@@ -67,7 +67,7 @@ _HOMES = {
     "countermand.model.transcript": "Chunk",
     "countermand.model.values": "Artifact Budget Part Reason Reply Session Spend Undo",
     "countermand.saga.api": "Done Saga",
-    "countermand.saga.declared_steps": "Declaration",
+    "countermand.saga.raw.declared": "Declaration",
     "countermand.saga.definition": "delegation",
     "countermand.saga.delegation": "Delegation",
     "countermand.saga.work.base": "Work",

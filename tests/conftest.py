@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from countermand.client.feed import FeedReader
+from countermand.addons.feed.client import FeedReader
 from countermand.testing import SimulatedAgent, local_temporal
 from dev.demos.bank import Bank
 from tests.support.fleet import Fleet

@@ -7,7 +7,7 @@ from countermand.cli import options, output
 from countermand.model.text import plain
 
 if TYPE_CHECKING:
-    from countermand.client.bulk import BulkReceipt
+    from countermand.addons.bulk.client import BulkReceipt
     from countermand.client.client import Client
     from countermand.model.forecast import Forecast
 
@@ -46,7 +46,7 @@ async def cancel_all(client: "Client", json: bool, **arguments: Any) -> int:
 
 
 def _print(receipt: "BulkReceipt") -> None:
-    from countermand.client.bulk import Foreseen, Settled
+    from countermand.addons.bulk.client import Foreseen, Settled
 
     for run in receipt.runs:
         if isinstance(run, Settled):
@@ -66,7 +66,7 @@ def print_forecast(forecast: "Forecast", indent: str = "") -> None:
 
 
 def _exit_code(receipt: "BulkReceipt") -> int:
-    from countermand.client.bulk import Settled
+    from countermand.addons.bulk.client import Settled
 
     if receipt.clean is False:
         return output.UNCLEAN

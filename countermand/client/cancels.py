@@ -10,14 +10,15 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from countermand.client import feed, stranded
+from countermand.addons.feed import client as feed
+from countermand.addons.feed.rules import FeedEntry
+from countermand.addons.stranded import client as stranded
 from countermand.client.connection import Connection
 from countermand.client.read_tree import read_tree
 from countermand.client.rpc import is_gone
 from countermand.model import names
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError
-from countermand.model.feed import FeedEntry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import CancelRequest, Options, Receipt, Standing, Status
 from countermand.model.outcome import Outcome

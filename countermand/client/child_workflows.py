@@ -2,10 +2,10 @@
 
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 
+from countermand.addons.stranded.client import cancel_child
 from countermand.client import attempts, orphans
 from countermand.client.cancels import status_of
 from countermand.client.rpc import describe
-from countermand.client.stranded import cancel_child
 from countermand.model.entry import Entry
 from countermand.model.messages import WorkflowEnd
 from countermand.model.states import Phase

@@ -13,12 +13,13 @@ from temporalio.common import SearchAttributePair, WorkflowIDConflictPolicy, Wor
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from countermand.client import bulk, continued, listing, namespace, orphans
+from countermand.addons.bulk import client as bulk
+from countermand.addons.bulk.rules import BulkCancel
+from countermand.client import continued, listing, namespace, orphans
 from countermand.client.connection import Connection
 from countermand.client.rpc import check_id, translated, unreachable
 from countermand.client.run import Run
 from countermand.model import names
-from countermand.model.bulk import BulkCancel
 from countermand.model.durations import Duration, seconds
 from countermand.model.errors import ConfigError, UsageError, describe
 from countermand.model.markdown import start_summary

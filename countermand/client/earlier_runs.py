@@ -2,7 +2,8 @@
 
 from temporalio.client import Client
 
-from countermand.client import follow_ups, resets
+from countermand.addons.resets import client as resets
+from countermand.client import follow_ups
 from countermand.client.read_tree import RunTree, read_past_retention, read_tree
 from countermand.client.rpc import describe
 from countermand.model.outcome import Child, Outcome, outcome_of, unclean

@@ -6,7 +6,8 @@ That is the execution that it continued as or was reset to, or else its follow-u
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowHistoryEventFilterType
 from temporalio.service import RPCError
 
-from countermand.client import orphans, repairs, resets
+from countermand.addons.resets import client as resets
+from countermand.client import orphans, repairs
 from countermand.client.continued import has_continued
 from countermand.client.history import History
 from countermand.client.rpc import describe, follow_up_id, is_gone

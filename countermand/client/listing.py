@@ -9,7 +9,9 @@ from typing import Literal, get_args
 from pydantic import Field
 from temporalio.client import Client, WorkflowExecution
 
-from countermand.client import continued, delays, follow_ups, namespace, orphans, resets, selectors
+from countermand.addons.bulk import selectors
+from countermand.addons.resets import client as resets
+from countermand.client import continued, delays, follow_ups, namespace, orphans
 from countermand.client.cancels import status_of
 from countermand.client.queries import can_match, quoted
 from countermand.client.read_tree import read_past_retention, read_tree

@@ -5,7 +5,8 @@ from datetime import timedelta
 
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
-from countermand.client import namespace, resets
+from countermand.addons.resets import client as resets
+from countermand.client import namespace
 from countermand.client.continued import has_continued
 from countermand.client.queries import quoted
 from countermand.client.rpc import describe, follow_up_id

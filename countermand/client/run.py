@@ -14,6 +14,7 @@ from temporalio.client import (
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
+from countermand.addons.stranded import client as stranded
 from countermand.client import (
     artifacts,
     cancels,
@@ -23,7 +24,6 @@ from countermand.client import (
     event_stream,
     follow_ups,
     repairs,
-    stranded,
 )
 from countermand.client.artifacts import Saved
 from countermand.client.audit import Audit, audit

@@ -10,9 +10,9 @@ from countermand.model.durations import Seconds
 from countermand.model.entry import Entry
 from countermand.model.entry_status import State
 from countermand.model.errors import clip
-from countermand.model.feed import Lineage
 from countermand.model.labels import Labels
 from countermand.model.ledger import Snapshot
+from countermand.model.lineage import Lineage
 from countermand.model.states import Phase
 from countermand.model.values import Budget, Identity, Open, Reason, Record, Spend
 

@@ -12,9 +12,9 @@ from temporalio.common import SearchAttributeKey
 from temporalio.service import RPCError, TLSConfig
 
 from countermand.adapters import Adapter
+from countermand.addons.bulk.blocks import BlockReader
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.client import listing, namespace
-from countermand.client.blocks import BlockReader
 from countermand.client.client import Client
 from countermand.client.rpc import is_gone, translated
 from countermand.model import names

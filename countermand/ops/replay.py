@@ -129,7 +129,7 @@ class ReplayCheck:
             return failure
         computed = {}
         if isinstance(self._capture.instance, DelegationWorkflow):
-            computed = self._capture.instance.run_state.recorded.computed
+            computed = self._capture.instance.run_state.scheduler.recorded.computed
         problems = (
             *_differences(journal, self.ledger, computed, failure),
             failure,

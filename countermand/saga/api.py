@@ -17,9 +17,9 @@ from countermand.model.questions import APPROVAL
 from countermand.model.states import ENDED
 from countermand.model.transcript import Chunk
 from countermand.model.values import Reason, Reply, Spend, Undo, checked_parts, spend_of
-from countermand.saga.declared_steps import Declaration
 from countermand.saga.delegation import Delegation
-from countermand.saga.state import RunState
+from countermand.saga.raw.declared import Declaration
+from countermand.saga.run import RunState
 from countermand.saga.work.agent import TaskWork
 from countermand.saga.work.awaiting import must_be_awaited
 from countermand.saga.work.base import Giving, Work, time_limit
@@ -255,7 +255,7 @@ class Saga:
             parts=checked_parts("an artifact", value),
             complete=complete,
         )
-        ledger.publish(scope, self._run.recorded.emitted(scope, chunk))
+        ledger.publish(scope, self._run.scheduler.recorded.emitted(scope, chunk))
         return Done()
 
     def progress(self, text: str) -> Done:
@@ -321,7 +321,7 @@ class Saga:
     async def commit(self) -> None:
         """Pass the point of no return: from here on, a cancel is recorded and changes nothing."""
         run = self._run
-        await run.until(lambda: True)  # Take in all that has arrived, a cancel above all.
+        await run.scheduler.until(lambda: True)  # Take in all that has arrived, a cancel above all.
         scope = await run.enter()
         if scope is not run.root:
             raise UsageError("commit() is for the whole delegation; call it outside the branch")
@@ -355,7 +355,7 @@ class Saga:
     async def host(self) -> str:
         """The name of a host that has a worker. Give it as `host=` to work that shares a disk."""
         await self._run.enter()
-        return str(await self._run.control(names.FIND_HOST, None))
+        return str(await self._run.scheduler.control(names.FIND_HOST, None))
 
 
 def _check_options(call: str, given: Any, known: Any) -> None:

@@ -24,8 +24,8 @@ from countermand.model.entry import Entry
 from countermand.model.messages import StepHeader
 from countermand.model.tracebacks import place_in
 from countermand.saga import patches
+from countermand.saga.run import RunState
 from countermand.saga.scheduler import explain
-from countermand.saga.state import RunState
 from countermand.saga.step_header import Start, attach
 
 _INTERRUPTIBLE_SILENCE = timedelta(seconds=10)
@@ -54,7 +54,9 @@ class Attempts:
     def prepare(self, start: Start) -> Start:
         """The same start, with what its worker needs to end an attempt."""
         run, entry, timeout = self._run, self._entry, start.start_to_close_timeout
-        header = StepHeader(key=entry.key, task_queue=run.task_queue, has_undo=bool(entry.undo))
+        header = StepHeader(
+            key=entry.key, task_queue=run.scheduler.task_queue, has_undo=bool(entry.undo)
+        )
         header.lineage = run.lineage(entry)
         header.on_cancel, header.flushes = self._on_cancel, run.agents.flushes
         header.history_bytes = workflow.info().get_current_history_size()
@@ -65,7 +67,7 @@ class Attempts:
             if entry.interrupt and start.heartbeat_timeout is None:
                 start.heartbeat_timeout = _INTERRUPTIBLE_SILENCE
             self._id = start.activity_id
-            is_ours = entry.raw is None or start.task_queue in (None, run.task_queue)
+            is_ours = entry.raw is None or start.task_queue in (None, run.scheduler.task_queue)
             if shortest := min(filter(None, (timeout, start.heartbeat_timeout)), default=None):
                 self._shortest_time_out = shortest.total_seconds()
         return attach(header, start, is_ours)
@@ -74,7 +76,7 @@ class Attempts:
         # Cancelled in the workflow task that scheduled it, it never reaches the server.
         self._withdrawn = self._task == workflow.info().get_current_history_length()
         if self._entry.interrupt and not self._withdrawn:
-            self._run.feed.interrupt(self._entry)
+            self._run.interrupt(self._entry)
         if not self._may_have_timed_out():
             activity.cancel()
             return
@@ -88,7 +90,9 @@ class Attempts:
                 self._all_seen_at = asked_at
             activity.cancel()
 
-        self._run.follow(self._run.control(names.CHECK_ATTEMPTS, self._id), checked)
+        self._run.scheduler.follow(
+            self._run.scheduler.control(names.CHECK_ATTEMPTS, self._id), checked
+        )
 
     def _may_have_timed_out(self) -> bool:
         is_time = workflow.time() >= self._all_seen_at + self._shortest_time_out

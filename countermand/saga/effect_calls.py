@@ -10,7 +10,7 @@ from countermand.model.entry import Entry
 from countermand.model.errors import clip
 from countermand.model.messages import DECLINED, DEPENDENCY_FAILED, Answer
 from countermand.model.values import Reason
-from countermand.saga.state import RunState
+from countermand.saga.run import RunState
 
 _LOST = "the attempt around it ended with no word of it"
 
@@ -37,22 +37,22 @@ class EffectCalls:
             entry = self._run.scopes.register(parent, None, fields.pop("name"), **fields)
             self._follow(step, [entry])
             self._run.admit(entry)
-            self._run.stoppers[entry.key] = partial(self._stop, step, entry)
+            self._run.scheduler.stoppers[entry.key] = partial(self._stop, step, entry)
             if names.EFFECTS not in workflow.memo():
                 workflow.upsert_memo({names.EFFECTS: True})
 
     def _follow(self, step: Entry, entries: list[Entry]) -> None:
         if step.key not in self._open:
-            self._run.deciders.append(partial(self._decide, step))
+            self._run.scheduler.deciders.append(partial(self._decide, step))
         known = self._open.setdefault(step.key, {})
         known |= {each.key: each for top in entries for each in self._ledger.subtree(top)}
-        self._run.wake()
+        self._run.scheduler.wake()
 
     def _stop(self, step: Entry, entry: Entry) -> None:
         if entry.kind == "question":
             self._ledger.move(entry, "canceled")
         elif entry.interrupt and step.reason is not None:
-            self._run.feed.interrupt(step)
+            self._run.interrupt(step)
 
     def _decide(self, step: Entry) -> bool:
         entries = self._open.pop(step.key).values()
@@ -68,7 +68,7 @@ class EffectCalls:
             self._open[step.key] = left
         for entry in entries:
             if not entry.live:
-                self._run.stoppers.pop(entry.key, None)
+                self._run.scheduler.stoppers.pop(entry.key, None)
         return not left
 
     def _review(self, step: Entry, entry: Entry, is_stale: bool) -> None:
@@ -83,4 +83,4 @@ class EffectCalls:
                 self._run.decline(Reason(code=DECLINED, by=answer.by, note=note))
 
     def _give_up(self, entry: Entry, why: str) -> None:
-        self._run.abandon(entry, Reason(code=DEPENDENCY_FAILED, note=clip(why, 500)))
+        self._run.scheduler.abandon(entry, Reason(code=DEPENDENCY_FAILED, note=clip(why, 500)))

@@ -20,19 +20,24 @@ from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.saga import continuation, legacy, metrics, payloads
 from countermand.saga.loop import Loop
 from countermand.saga.recovery import HORIZON, READING, Recovery, pause_at
+from countermand.saga.scheduler import Scheduler
+from countermand.saga.sends import AgentDispatch
 
 
-class FollowUpState(Loop):
+class FollowUpState:
     def __init__(self, handover: Handover) -> None:
-        super().__init__(Ledger.restore(handover.ledger), handover.grace)
+        self.ledger = Ledger.restore(handover.ledger)
+        self.scheduler = Scheduler(self.ledger, handover.grace)
+        self.agents = AgentDispatch(self.scheduler)
+        self.loop = Loop(self.scheduler, self.agents)
         if self.ledger.root.unclean == recovery.UNSWEPT:
             metrics.count("orphans")
         now = workflow.time()
-        recovery.take_over(self.ledger, now + self.grace)
+        recovery.take_over(self.ledger, now + handover.grace)
         self._closed_at = handover.closed_at or now
-        self.recovery = Recovery(self, self.ledger.entries.values(), self._closed_at)
+        self.recovery = Recovery(self.loop, self.ledger.entries.values(), self._closed_at)
         self._is_retry_due = False
-        self.on_failed_undo = self._retry_later
+        self.scheduler.on_failed_undo = self._retry_later
         if any(entry.undo_retry for entry in self.ledger.entries.values()):
             self._retry_later()
 
@@ -40,7 +45,7 @@ class FollowUpState(Loop):
         now = workflow.time()
         if not self._is_retry_due and (age := now - self._closed_at) < HORIZON:
             self._is_retry_due = True
-            self.at(now + pause_at(age), self._retry)
+            self.scheduler.at(now + pause_at(age), self._retry)
 
     def _retry(self) -> None:
         self._is_retry_due = False
@@ -55,9 +60,9 @@ class FollowUpState(Loop):
     async def make_way(self, newer: str) -> None:
         """Do what can be done now, and return once no undo can land without a person's word."""
         ledger = self.ledger
-        await self.until(lambda: not ledger.unwinding)
+        await self.scheduler.until(lambda: not ledger.unwinding)
         recovery.supersede(ledger, newer)
-        await self.until(lambda: not recovery.is_undoing(ledger))
+        await self.scheduler.until(lambda: not recovery.is_undoing(ledger))
 
     async def carry_out(self, repair: Repair) -> None:
         """A try of our own that is under way may have begun before the operator's mend."""
@@ -67,11 +72,11 @@ class FollowUpState(Loop):
             return any(entry.undo_retry and entry.undo_state == "running" for entry in named)
 
         if is_trying():
-            await self.until(lambda: not is_trying())
+            await self.scheduler.until(lambda: not is_trying())
         recovery.repair(self.ledger, repair)
         if repair.action == "retry" and not repair.keys:
             self.recovery.ask()
-        await self.until(self.recovery.is_idle)
+        await self.scheduler.until(self.recovery.is_idle)
 
 
 @workflow.defn(name=names.FOLLOW_UP)
@@ -133,13 +138,13 @@ class FollowUp:
         for reports in self._early:
             state.agents.take(reports)
         ledger = state.ledger
-        await state.drive(
+        await state.loop.drive(
             lambda: (
-                (state.needs_new_history() or not unclean(ledger, ledger.root))
+                (state.loop.needs_new_history() or not unclean(ledger, ledger.root))
                 and workflow.all_handlers_finished()
             )
         )
-        state.flush()
+        state.loop.flush()
         if unclean(ledger, ledger.root):
             rest = handover.model_dump(mode="json", exclude={"ledger"})
             continuation.go_on(ledger, rest)

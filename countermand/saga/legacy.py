@@ -33,13 +33,15 @@ class Tips:
         for key in tips.get("ended", ()):
             self._via.pop(key, None)
 
-    def tell(self, loop: Scheduler) -> int:
+    def tell(self, scheduler: Scheduler) -> int:
         """Replays the commands with which it did so."""
-        entries = loop.ledger.entries
+        entries = scheduler.ledger.entries
         any_live = any(via in entries and entries[via].live for via in self._via.values())
         if any_live and not patches.is_on(names.FEED_PATCH):
             workflow.upsert_memo({names.TOLD: {}})
-            loop.activity(names.TELL, lambda _: None, start_to_close_timeout=timedelta(seconds=1))
+            scheduler.activity(
+                names.TELL, lambda _: None, start_to_close_timeout=timedelta(seconds=1)
+            )
         return 0
 
 

@@ -32,7 +32,7 @@ def pause_at(age: float) -> float:
 
 class Recovery:
     def __init__(self, loop: Loop, entries: Iterable[Entry], closed_at: float) -> None:
-        self._loop = loop
+        self._scheduler, self._agents = loop.scheduler, loop.agents
         self._ledger = loop.ledger
         self._keys: set[str] = set()
         self._began = workflow.time()
@@ -41,7 +41,7 @@ class Recovery:
             self._keys.add(entry.key)
             if self._ledger.owns(entry):
                 self._wait_out(entry, closed_at)
-        loop.post(self._keep_asking)
+        loop.scheduler.post(self._keep_asking)
 
     def _covers(self, entry: Entry) -> bool:
         return any(each.key in self._keys for each in (entry, *self._ledger.ancestors(entry)))
@@ -52,14 +52,16 @@ class Recovery:
             ends = closed_at + (entry.timeout or 0)
             if patches.is_on(names.OVERRUN_PATCH if entry.undo else names.ATTEMPTS_PATCH):
                 ends += limits.ATTEMPT_SLACK  # For its worker to say that it could not end it.
-            self._loop.at(ends, partial(self._give_up_on, entry))
+            self._scheduler.at(ends, partial(self._give_up_on, entry))
         if entry.undo_state == "running":
             slack = limits.ATTEMPT_SLACK * patches.is_on(names.OVERRUN_PATCH)
-            self._loop.at(closed_at + entry.undo_timeout + slack, partial(self._owe_again, entry))
+            self._scheduler.at(
+                closed_at + entry.undo_timeout + slack, partial(self._owe_again, entry)
+            )
 
     def _owe_again(self, entry: Entry) -> None:
         if entry.is_overrunning:
-            self._ledger.change(entry, stop_by=workflow.time() + self._loop.grace)
+            self._ledger.change(entry, stop_by=workflow.time() + self._scheduler.grace)
         self._ledger.change(entry, undo_state=None)
 
     def _give_up_on(self, step: Entry) -> None:
@@ -70,16 +72,16 @@ class Recovery:
         """For an `@effect` call that a step left running, in a run that is not wound down."""
         if call.attempt is not None and call.reason is None and call.decided and not call.succeeded:
             note = clip(f"{call.name} failed: {call.error or 'its worker was lost'}", 500)
-            self._loop.abandon(call, Reason(code=DEPENDENCY_FAILED, note=note))
+            self._scheduler.abandon(call, Reason(code=DEPENDENCY_FAILED, note=note))
 
     def _keep_asking(self) -> None:
         now = workflow.time()
         if self.ask() and (age := now - self._began) < HORIZON:
-            self._loop.at(now + pause_at(age), self._keep_asking)
+            self._scheduler.at(now + pause_at(age), self._keep_asking)
 
     def ask(self) -> bool:
         """Ask once more after all that has not been seen to end. False if there is nothing."""
-        ledger, agents = self._ledger, self._loop.agents
+        ledger, agents = self._ledger, self._agents
         faults = [e for e in unclean(ledger, ledger.root) if ledger.owns(e) and self._covers(e)]
         tasks = [entry for entry in faults if entry.kind == "agent" and entry.live]
         for entry in tasks:
@@ -111,8 +113,8 @@ class Recovery:
             then(look.result())
 
         self._reading += 1
-        look = self._loop.control(activity, argument, start_to_close_timeout=READING)
-        self._loop.follow(look, done)
+        look = self._scheduler.control(activity, argument, start_to_close_timeout=READING)
+        self._scheduler.follow(look, done)
 
     def _children_read(self, snapshots: list[Any]) -> None:
         for snapshot in map(ChildSnapshot.model_validate, snapshots):
@@ -129,6 +131,6 @@ class Recovery:
 
     def is_idle(self) -> bool:
         return not self._reading and not any(
-            self._loop.agents.is_stopping(entry) or entry.undo_state == "running"
+            self._agents.is_stopping(entry) or entry.undo_state == "running"
             for entry in filter(self._ledger.owns, self._ledger.entries.values())
         )

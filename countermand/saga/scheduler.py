@@ -14,10 +14,8 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from countermand.model import limits, names, winddown
-from countermand.model.calls import AncestorCancel
 from countermand.model.entry import Entry
 from countermand.model.errors import clip, describe
-from countermand.model.feed import Lineage
 from countermand.model.ledger import Ledger
 from countermand.model.recorded import Recorded
 from countermand.model.values import Reason
@@ -39,6 +37,18 @@ class Scheduler:
         self.forward: deque[Send] = deque()
         self.activities = 0
         """How many are pending."""
+        self.stoppers: dict[str, Callable[[], object]] = {}
+        """How to ask each live entry, other than an agent, to stop."""
+        self.deciders: list[Callable[[], bool]] = []
+        """Gathers and races. Each is called on every turn, until it says that it is done."""
+        self.wake_when: list[Callable[[], bool]] = []
+        """For news that comes with no event of its own."""
+        self.hold_when: list[Callable[[], bool]] = []
+        """No forward work starts while any of these holds."""
+        self.paused = False
+        """The wind-down waits to learn its reason."""
+        self.frozen = False
+        """The ledger is known to lack entries, so nothing is decided, woken or started."""
         self.recorded = Recorded()
         """What the journal says, where the run's code is being replayed."""
         self.on_failed_undo: Callable[[], object] = lambda: None
@@ -162,14 +172,44 @@ class Scheduler:
             "schedule_to_start_timeout": timedelta(seconds=limits.HOST_WAIT),
         }
 
-    # What a run adds.
+    # For the loop.
 
-    def lineage(self, work: Entry | None = None) -> Lineage | None:
-        """Where work that starts now stands in its tree."""
-        return None
+    def has_news(self) -> bool:
+        return self._seen != self.ledger.revision or any(is_so() for is_so in self.wake_when)
 
-    def inherit_cancel(self, cancel: AncestorCancel) -> None:
-        """A worker has stopped some work for this cancel, which the run may not have seen."""
+    def may_go_on(self) -> bool:
+        return not self.frozen and not any(is_so() for is_so in self.hold_when)
+
+    def run_due(self, now: float) -> None:
+        while self._inbox:
+            self._inbox.popleft()()
+        while self._alarms and self._alarms[0][0] <= now:
+            heapq.heappop(self._alarms)[2]()
+
+    def run_deciders(self) -> None:
+        """A failure climbs through nested gathers before the plan sees any part of it."""
+        revision = -1
+        while revision != self.ledger.revision:
+            revision = self.ledger.revision
+            deciders, self.deciders = self.deciders, []
+            self.deciders[:0] = [decide for decide in deciders if not decide()]
+        self._seen = revision if not self._inbox else -1
+
+    def resume_waiters(self) -> bool:
+        """True if any code is about to run."""
+        waiters, self._waiters, woke = self._waiters, [], False
+        for condition, future in waiters:
+            if future.done():
+                woke = True  # Its task was cancelled, and has yet to run.
+            elif condition():
+                future.set_result(None)
+                woke = True
+            else:
+                self._waiters.append((condition, future))
+        return woke
+
+    def next_alarm(self) -> float | None:
+        return self._alarms[0][0] if self._alarms else None
 
 
 async def has_closed(run: str, task_queue: str, wait: bool) -> bool:

@@ -30,9 +30,9 @@ class Unused(NamedTuple):
 
 
 class Scopes:
-    def __init__(self, loop: Scheduler) -> None:
-        self._loop = loop
-        self._ledger = loop.ledger
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._ledger = scheduler.ledger
         self.key_prefix = workflow.info().original_execution_run_id
         """A reset changes it, for the old keys get undone."""
         self.count = 0
@@ -70,7 +70,7 @@ class Scopes:
         if refusals > patience:
             # A loop that swallows every cancel would otherwise spin, and block the wind-down.
             self._ledger.move(scope, "canceled")
-            await self._loop.until(lambda: False)
+            await self._scheduler.until(lambda: False)
         raise self.cancel_for(scope)
 
     def register(self, parent: Entry, name: str | None, default: str, **fields: Any) -> Entry:
@@ -85,12 +85,12 @@ class Scopes:
         except ValidationError as error:
             raise UsageError(f"{name or default}: {describe(error)}") from None
         entry.name = self._take_name(parent, name, default)
-        if conflict := self._loop.recorded.restore(entry):
-            self._loop.post(partial(_strand, conflict))
+        if conflict := self._scheduler.recorded.restore(entry):
+            self._scheduler.post(partial(_strand, conflict))
         self.count += 1
         self._ledger.add(entry)
         if parent.reason is not None:
-            self._loop.abandon(entry, parent.reason, parent.stop_by)
+            self._scheduler.abandon(entry, parent.reason, parent.stop_by)
         return entry
 
     def _take_name(self, parent: Entry, name: str | None, default: str) -> str:

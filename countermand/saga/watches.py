@@ -42,8 +42,8 @@ class _Watch:
 
 
 class Watches:
-    def __init__(self, loop: Scheduler, take: Callable[[RawValue], None]) -> None:
-        self._loop = loop
+    def __init__(self, scheduler: Scheduler, take: Callable[[RawValue], None]) -> None:
+        self._scheduler = scheduler
         self._take = take
         self._open: dict[str, _Watch] = {}
         self._slow: dict[_Watch, str] = {}
@@ -70,7 +70,7 @@ class Watches:
                 self._renew(watch, worker, watch.silence)
 
     def _asked(self, given: dict[str, Any]) -> None:
-        self._loop.post(partial(self._slow_down, Renewal.model_validate(given)))
+        self._scheduler.post(partial(self._slow_down, Renewal.model_validate(given)))
 
     def _slow_down(self, renewal: Renewal) -> None:
         if watch := self._open.get(renewal.watch):
@@ -90,8 +90,10 @@ class Watches:
         )
 
     def _start(self, name: str, watch: _Watch, **options: Any) -> asyncio.Future[Any]:
-        activity = self._loop.activity(name, partial(self._done, name, watch), **OPTIONS, **options)
-        self._loop.await_at_close(activity, watch.entries)
+        activity = self._scheduler.activity(
+            name, partial(self._done, name, watch), **OPTIONS, **options
+        )
+        self._scheduler.await_at_close(activity, watch.entries)
         return activity
 
     def _done(self, name: str, watch: _Watch, future: asyncio.Future[Any]) -> None:

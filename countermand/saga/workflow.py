@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -25,13 +25,13 @@ from countermand.model.messages import (
 from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.model.questions import addressee, choose
 from countermand.model.values import Part, portable
-from countermand.saga import blocks, continuation, legacy, metrics, payloads
+from countermand.saga import continuation, legacy, metrics, payloads
 from countermand.saga.api import Saga
 from countermand.saga.delegation import Delegation
 from countermand.saga.effect_calls import EffectCalls
+from countermand.saga.run import RunHooks, RunState, StartFollowUp
 from countermand.saga.scheduler import has_closed
 from countermand.saga.scopes import in_library
-from countermand.saga.state import RunState
 from countermand.saga.work import question
 from countermand.saga.work.branch import run_code
 
@@ -42,9 +42,11 @@ class DelegationWorkflow:
     """Each delegation is a subclass of this, with a `run` that calls `execute`."""
 
     delegation: ClassVar[Delegation[Any, Any] | None] = None
+    hooks: ClassVar[Sequence[type[RunHooks]]] = ()
+    """Those of the add-ons. The plugin sets them."""
 
     def __init__(self) -> None:
-        self._run = RunState(self.delegation)
+        self._run = RunState(self.delegation, self.hooks)
         self._effect_calls = EffectCalls(self._run)
         self._goes = 0
         self._result = payloads.NOTHING
@@ -99,7 +101,7 @@ class DelegationWorkflow:
     @workflow.signal(name=names.GO)
     def go(self) -> None:
         self._goes += 1
-        self._run.wake()
+        self._run.scheduler.wake()
 
     @workflow.update(name=names.ANSWER)
     def answer(self, raw: RawValue) -> str:
@@ -133,16 +135,17 @@ class DelegationWorkflow:
         run, root = self._run, self._run.root
         in_library.set(True)
         run.visibility.begin()
-        run.resets.begin()
+        for each in run.hooks:
+            each.begin()
         if run.before is not None:
             carried = payloads.unpack(arguments[0])
             run.take_ledger(Snapshot.model_validate(carried["ledger"]))
             arguments = (payloads.pack(carried.get("input")),)
         if root.live:
             run_code(run, root, lambda: self._body(arguments), self._ended)
-        await run.drive(lambda: run.is_over() or run.is_to_continue())
+        await run.loop.drive(lambda: run.is_over() or run.is_to_continue())
         if not run.is_over():
-            run.flush()
+            run.loop.flush()
             continuation.go_on(run.ledger, run.next_start or {}, run.scopes.count)
         await self._settle()
         if root.verdict == "canceled":
@@ -156,16 +159,18 @@ class DelegationWorkflow:
     async def _body(self, arguments: tuple[RawValue, ...]) -> None:
         run, delegation = self._run, self.delegation
         # One turn of the loop first: the run may have been cancelled, or be past its deadline.
-        await run.until(lambda: True)
+        await run.scheduler.until(lambda: True)
         await run.enter()
         if delegation is None:
-            raise UsageError(unknown_delegation(workflow.info().workflow_type, run.task_queue))
+            raise UsageError(
+                unknown_delegation(workflow.info().workflow_type, run.scheduler.task_queue)
+            )
         if run.bad_options is not None:
             raise UsageError(run.bad_options)
         values = delegation.read_input(arguments)
         if run.before is None:
-            if run.link is None:
-                await blocks.check(run)
+            for each in run.hooks:
+                await each.before_code()
             await self._await_turn()
         result = await delegation.function(Saga(run), *values)
         try:
@@ -179,7 +184,7 @@ class DelegationWorkflow:
         run, info = self._run, workflow.info()
         needed = int(bool(run.link and run.link.gated))
         if run.options.supersede is not None and run.root.reason is None:
-            await run.until(lambda: self._goes >= needed)
+            await run.scheduler.until(lambda: self._goes >= needed)
             needed += 1
             claim = Claim(
                 run=info.workflow_id,
@@ -190,8 +195,8 @@ class DelegationWorkflow:
                 task_queue=info.task_queue,
                 execution=info.first_execution_run_id,
             )
-            run.follow(run.control(names.FILE_CLAIM, claim.plain()))
-        await run.until(lambda: self._goes >= needed)
+            run.scheduler.follow(run.scheduler.control(names.FILE_CLAIM, claim.plain()))
+        await run.scheduler.until(lambda: self._goes >= needed)
         await run.enter()
 
     def _ended(self, error: BaseException | None) -> None:
@@ -206,14 +211,16 @@ class DelegationWorkflow:
         run, root = self._run, self._run.root
         run.scopes.list_unused()
         if root.verdict == "canceled" and workflow.cancellation_reason() is None:
-            run.flush()
+            run.loop.flush()
             await self._shielded(self._get_cancelled())
-        await self._shielded(run.last_activities())
+        await self._shielded(run.scheduler.last_activities())
         snapshot = await self._last_snapshot()
         final = Ledger.restore(snapshot)
         if unclean(final, final.root):
-            # After a reset to this very moment, a second follow-up takes over from the first.
-            await self._shielded(run.resets.once_per_execution(self._start_follow_up))
+            start: StartFollowUp = _start_follow_up
+            for each in run.hooks:
+                start = each.around_follow_up(start)
+            await self._shielded(start(workflow.info().run_id))
         settled = {"settled_at": workflow.time()}
         snapshot.entries[0] = root.model_copy(update=settled)
         memo = {}
@@ -227,18 +234,21 @@ class DelegationWorkflow:
         snapshot.entries[0] = root.model_copy(update={"result": result})
         final = Ledger.restore(snapshot)
         outcome = self._outcome = outcome_of(final)
-        outcome.warnings = [*(outcome.warnings or ()), *run.recorded.warnings(final)] or None
+        outcome.warnings = [
+            *(outcome.warnings or ()),
+            *run.scheduler.recorded.warnings(final),
+        ] or None
         outcome.timing.missed = metrics.missed(outcome.timing) or None
         metrics.settled(final, bool(outcome.clean), run.link is None, run.agents.spent_when_told)
-        run.flush({**memo, names.OUTCOME: outcome.model_dump(mode="json")})
+        run.loop.flush({**memo, names.OUTCOME: outcome.model_dump(mode="json")})
 
     async def _last_snapshot(self) -> Snapshot:
         """What the Outcome will say. Of news that comes as it is stowed, only the bad counts."""
         run = self._run
-        await run.drive(run.is_over)
+        await run.loop.drive(run.is_over)
         snapshot = run.ledger.snapshot()
         await self._shielded(store_part(run, snapshot))
-        await run.drive(run.is_over)
+        await run.loop.drive(run.is_over)
         for entry in snapshot.entries:
             now = run.ledger.entries[entry.key]
             entry.unclean = now.unclean or entry.unclean
@@ -255,13 +265,13 @@ class DelegationWorkflow:
 
         if run.awaits_parent:
             # A parent that has yet to hear of the cancel would take our closing for a failure.
-            orphaned = run.follow(self._until_parent_closes())
+            orphaned = run.scheduler.follow(self._until_parent_closes())
             await workflow.wait_condition(
                 lambda: was_asked() or orphaned.done() or not run.awaits_parent
             )
         if not was_asked():
             assert run.root.reason is not None
-            run.follow(run.control(names.CANCEL_SELF, run.root.reason.code))
+            run.scheduler.follow(run.scheduler.control(names.CANCEL_SELF, run.root.reason.code))
             await workflow.wait_condition(was_asked)
 
     async def _until_parent_closes(self) -> None:
@@ -269,25 +279,26 @@ class DelegationWorkflow:
         parent = workflow.info().parent
         assert parent is not None
         await asyncio.sleep(_PARENT_PATIENCE)
-        await has_closed(parent.workflow_id, self._run.task_queue, wait=True)
-
-    async def _start_follow_up(self) -> None:
-        id, execution = workflow.info().workflow_id, await self._run.resets.execution()
-        with contextlib.suppress(WorkflowAlreadyStartedError):
-            await workflow.start_child_workflow(
-                names.FOLLOW_UP,
-                Execution(run=id, execution=execution).plain(),
-                id=legacy.follow_up_id(id, execution),
-                parent_close_policy=workflow.ParentClosePolicy.ABANDON,
-                static_summary="what the wind-down could not finish",
-            )
+        await has_closed(parent.workflow_id, self._run.scheduler.task_queue, wait=True)
 
     async def _shielded(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._run.follow(work)
+        task = self._run.scheduler.follow(work)
         while not task.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await workflow.wait_condition(task.done)
         task.result()
+
+
+async def _start_follow_up(execution: str) -> None:
+    id = workflow.info().workflow_id
+    with contextlib.suppress(WorkflowAlreadyStartedError):
+        await workflow.start_child_workflow(
+            names.FOLLOW_UP,
+            Execution(run=id, execution=execution).plain(),
+            id=legacy.follow_up_id(id, execution),
+            parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+            static_summary="what the wind-down could not finish",
+        )
 
 
 def current_saga() -> Saga:
@@ -306,7 +317,7 @@ async def store_part(run: RunState, snapshot: Snapshot) -> None:
         for chunk in chunks:
             for index, part in enumerate(chunk.parts):
                 if part.weight() > limits.INLINE_BYTES:
-                    stowed = await run.control(
+                    stowed = await run.scheduler.control(
                         names.STOW, part.plain(), start_to_close_timeout=timedelta(minutes=2)
                     )
                     chunk.parts[index] = Part.model_validate(stowed)

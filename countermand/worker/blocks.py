@@ -9,9 +9,11 @@ from typing import Any
 from temporalio import activity
 from temporalio.client import Client
 
-from countermand.client.blocks import BlockKeeper
-from countermand.model import bulk, limits, names
-from countermand.model.bulk import Block, RootRun
+from countermand.addons.bulk import rules as bulk
+from countermand.addons.bulk.blocks import BlockKeeper
+from countermand.addons.bulk.rules import Block
+from countermand.model import limits, names
+from countermand.model.lineage import RootRun
 from countermand.model.messages import CancelRequest
 from countermand.worker.registry import Registry
 

@@ -12,14 +12,14 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
+from countermand.addons.resets import client as resets
+from countermand.addons.stranded import client as stranded
 from countermand.client import (
     child_workflows,
     follow_ups,
     listing_lag,
     orphans,
     repairs,
-    resets,
-    stranded,
     superseding,
 )
 from countermand.client.attempts import find_pending, was_unseen

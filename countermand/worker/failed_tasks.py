@@ -7,7 +7,8 @@ from temporalio.bridge.proto.workflow_activation import RemoveFromCache
 from temporalio.client import Client
 from temporalio.worker import Worker
 
-from countermand.client import orphans, stranded
+from countermand.addons.stranded import client as stranded
+from countermand.client import orphans
 from countermand.model.errors import describe
 
 _FAILURES = (RemoveFromCache.NONDETERMINISM, RemoveFromCache.LANG_FAIL, RemoveFromCache.FATAL)

@@ -23,24 +23,26 @@ from temporalio.worker import (
 )
 
 from countermand.adapters import Adapter
+from countermand.addons.bulk.workflow import BlockCheck, Blocks, BulkCancelWorkflow
+from countermand.addons.feed.workflow import FeedWriter
+from countermand.addons.resets.workflow import Resets
+from countermand.addons.stranded.workflow import StopStranded
+from countermand.addons.webhooks.workflow import Webhook
 from countermand.agents.base import Agent
 from countermand.builtin import served
 from countermand.client.client import connect_temporal
 from countermand.model import names
 from countermand.model.values import Identity
 from countermand.saga import metrics
-from countermand.saga.blocks import Blocks
-from countermand.saga.bulk_cancel import BulkCancelWorkflow
 from countermand.saga.courier import Courier
 from countermand.saga.delegation import Delegation
 from countermand.saga.followup import FollowUp, Sweep
-from countermand.saga.interceptor import CallInterceptor
 from countermand.saga.legacy import Liveness
+from countermand.saga.raw.interceptor import CallInterceptor
 from countermand.saga.services import Supersede, Withdrawn, catalog
-from countermand.saga.stranded import StopStranded
 from countermand.saga.visibility import UiSummary
-from countermand.saga.webhook import Webhook
 from countermand.saga.work.step import activity_name
+from countermand.saga.workflow import DelegationWorkflow
 from countermand.settings import config as settings
 from countermand.settings import store
 from countermand.settings.converter import extend, extended, for_our_messages
@@ -59,6 +61,7 @@ from countermand.worker.tasks.pool import AgentPool
 
 logger = logging.getLogger(__name__)
 
+_RUN_HOOKS = (Resets, BlockCheck, FeedWriter)
 _DEADLOCK_SECONDS = 8
 _NO_NAMESPACE = "ReplayNamespace"
 _UNLIMITED = 100_000
@@ -174,6 +177,7 @@ class CountermandPlugin(SimplePlugin):
         return self._config.make_agent(name, discover(self._sources).adapters.values(), identity)
 
     def _add_workflows(self, config: WorkerConfig | ReplayerConfig) -> Found:
+        DelegationWorkflow.hooks = _RUN_HOOKS
         given: Sequence[Any] = config.get("workflows") or ()
         found = discover([*self._sources, *(w for w in given if isinstance(w, Delegation))])
         delegations = list(({d.name: d for d in served.DELEGATIONS} | found.delegations).values())

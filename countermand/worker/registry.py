@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from countermand.addons.bulk.rules import BulkCancel
+from countermand.addons.feed.client import FeedReader
+from countermand.addons.feed.rules import FeedEntry
 from countermand.client import cancels
-from countermand.client.feed import FeedReader
 from countermand.client.history import History
 from countermand.client.rpc import describe, is_gone
 from countermand.model import errors
-from countermand.model.bulk import BulkCancel, RootRun
 from countermand.model.calls import AncestorCancel
-from countermand.model.feed import Ancestor, FeedEntry, Lineage
+from countermand.model.lineage import Ancestor, Lineage, RootRun
 
 _REMEMBERED = 10_000
 _BULK_SECONDS = 600
@@ -119,7 +120,11 @@ class Registry:
         named = []
         if entry.bulk is not None:
             since = time.time() - _BULK_SECONDS
-            self._bulk = [each for each in (*self._bulk, entry.bulk) if each.time > since]
+            self._bulk = [
+                each
+                for each in (*self._bulk, BulkCancel.model_validate(entry.bulk))
+                if each.time > since
+            ]
             named = [work for works in self._live.values() for work in works]
         elif entry.execution is not None:
             kept = entry.model_dump_json(include={"reason", "stop_by"}), written
@@ -144,7 +149,7 @@ class Registry:
             if run.execution in self._entries:
                 return _heard(lineage, run, *self._entry(run.execution))
         if lineage.reaches_root and (bulk := self.bulk_cancel_of(lineage.root)):
-            entry = FeedEntry(reason=bulk.reason, bulk=bulk)
+            entry = FeedEntry(reason=bulk.reason, bulk=bulk.plain())
             return _heard(lineage, lineage.runs[0], entry, bulk.time)
         return None
 

@@ -9,10 +9,11 @@ from typing import Any
 from temporalio import activity
 from temporalio.client import Client
 
-from countermand.client import bulk, listing_lag
+from countermand.addons.bulk import client as bulk
+from countermand.addons.bulk import workflow as blocks
+from countermand.addons.bulk.rules import BulkCancel
+from countermand.client import listing_lag
 from countermand.model import names
-from countermand.model.bulk import BulkCancel
-from countermand.saga import blocks
 from countermand.step.context import heartbeats
 from countermand.worker.blocks import KnownBlocks
 from countermand.worker.early_stops import EarlyStops

@@ -13,13 +13,13 @@ from temporalio import activity
 from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
 
+from countermand.addons.webhooks.workflow import News, Subscription
 from countermand.client import a2a_task
 from countermand.client.client import Client
 from countermand.client.rpc import translated
 from countermand.model import names
 from countermand.model.errors import UnknownRun
 from countermand.model.values import Part, Record
-from countermand.saga.webhook import News, Subscription
 from countermand.settings.config import Config
 from countermand.settings.converter import fetch, store_part
 from countermand.settings.webhook_key import WebhookKey

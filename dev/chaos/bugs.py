@@ -121,15 +121,15 @@ BUGS = {
         _STANDS,
     ),
     "losing-child-is-kept": Bug(
-        {f"{_SAGA}.state.RunState.is_contender": _never}, _races_children, "a loser of race"
+        {f"{_SAGA}.run.RunState.is_contender": _never}, _races_children, "a loser of race"
     ),
     "raw-calls-are-unseen": Bug(
-        {f"{_SAGA}.interceptor._open": _nothing},
+        {f"{_SAGA}.raw.interceptor._open": _nothing},
         lambda s: (s.ending, s.after) == ("client", 1) and s.plan.members[0].kind == "activity",
         _WORKS,
     ),
     "reset-is-unseen": Bug(
-        {f"{_SAGA}.resets.Resets._read_cut_off": _nothing},
+        {"countermand.addons.resets.workflow.Resets._read_cut_off": _nothing},
         lambda s: s.reset == 0 and s.ending == "client" and s.plan.members[0].kind == "task",
         "clean, but",
     ),

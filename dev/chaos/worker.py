@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from countermand.client.feed import FeedReader
+from countermand.addons.feed.client import FeedReader
 from countermand.settings.store import Folder
 from countermand.worker import logs
 from countermand.worker.serve import connect_for, serve_until_stopped

@@ -9,10 +9,10 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.service import RPCError
 
 from countermand import Saga, delegation
-from countermand.client import blocks
+from countermand.addons.bulk import blocks
+from countermand.addons.bulk.rules import Block, Selector
 from countermand.client.rpc import describe, until_closed
 from countermand.model import names
-from countermand.model.bulk import Block, Selector
 from countermand.model.values import Reason
 from tests.support.fleet import eventually
 from tests.support.retention import expire

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from countermand import ChildFailed, Saga, Unavailable, UsageError, delegation
+from countermand.addons.bulk import workflow as bulk_cancel
 from countermand.client import listing_lag
 from countermand.model import names
-from countermand.saga import bulk_cancel
 from countermand.testing import Behaviour
 from tests.support.fleet import eventually, shown, stops
 from tests.support.steps import do

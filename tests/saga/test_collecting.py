@@ -16,7 +16,7 @@ from countermand import Saga, delegation
 from countermand.client.history import History
 from countermand.model import names, winddown
 from countermand.model.outcome import Outcome, outcome_of
-from countermand.saga import parent_link
+from countermand.saga import children as parent_link
 from countermand.worker.serve import running
 from tests.support.fleet import effects, eventually
 from tests.support.steps import do

@@ -14,16 +14,15 @@ from temporalio.converter import DataConverter
 from temporalio.worker import Replayer
 
 from countermand import Outcome, UsageError
+from countermand.addons.bulk.workflow import Blocks, BulkCancelWorkflow
+from countermand.addons.stranded.workflow import StopStranded
 from countermand.client import artifacts
 from countermand.client.history import History
 from countermand.model import names
 from countermand.model.outcome import Step, outcome_of, walk
 from countermand.ops.replay import ReplayCheck
-from countermand.saga.blocks import Blocks
-from countermand.saga.bulk_cancel import BulkCancelWorkflow
 from countermand.saga.courier import Courier
 from countermand.saga.legacy import Liveness
-from countermand.saga.stranded import StopStranded
 from countermand.settings.config import load
 from countermand.settings.converter import extend
 from tests.upgrades.recordings import (

@@ -6,7 +6,8 @@ from temporalio.converter import DataConverter
 from countermand.model.calls import Call
 from countermand.model.messages import Batch, Job
 from countermand.model.values import Session
-from countermand.saga import agent_dispatch, payloads
+from countermand.saga import payloads
+from countermand.saga import sends as agent_dispatch
 
 
 def test_a_calls_session_does_not_count_towards_its_workflow_task(monkeypatch):

@@ -8,10 +8,10 @@ import pytest
 from temporalio import activity
 
 from countermand import ChildFailed, Saga, StepFailed, delegation
-from countermand.client import feed
+from countermand.addons.feed import client as feed
+from countermand.addons.feed.rules import FeedEntry
 from countermand.client.history import kind
 from countermand.model import names
-from countermand.model.feed import FeedEntry
 from countermand.model.values import Reason
 from countermand.saga import workflow
 from countermand.testing import Behaviour

@@ -6,12 +6,13 @@ from typing import Any
 from a2a.utils.errors import A2AError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from countermand.client import bulk
+from countermand.addons.bulk import client as bulk
+from countermand.addons.bulk.rules import BulkCancel, Reach, Selector
 from countermand.client.client import Client
 from countermand.client.rpc import translated
 from countermand.gateway.a2a import wire
+from countermand.gateway.a2a.context import Caller, HttpError
 from countermand.gateway.callers import Caller, HttpError
-from countermand.model.bulk import BulkCancel, Reach, Selector
 from countermand.model.errors import Unavailable, UsageError, describe
 from countermand.model.messages import CancelRequest
 

@@ -17,6 +17,7 @@ from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
+from countermand.addons.webhooks.workflow import Subscription
 from countermand.client.client import Client
 from countermand.client.rpc import is_gone
 from countermand.gateway.a2a.inputs import invalid
@@ -24,7 +25,6 @@ from countermand.gateway.a2a.tasks import digest
 from countermand.model import names
 from countermand.model.errors import Lost
 from countermand.model.values import Part
-from countermand.saga.webhook import Subscription
 from countermand.settings.converter import discard, store_failure
 from countermand.settings.webhook_key import WebhookKey
 from countermand.worker.webhooks import Target

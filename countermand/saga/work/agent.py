@@ -12,7 +12,7 @@ from countermand.model.errors import UsageError
 from countermand.model.names import check_name
 from countermand.model.outcome import reply_of
 from countermand.model.values import Reply, checked_parts, portable
-from countermand.saga.state import RunState
+from countermand.saga.run import RunState
 from countermand.saga.work.base import Work, time_limit
 from countermand.saga.work.step import check_one_kind, refuse_in_contest, undo_fields
 

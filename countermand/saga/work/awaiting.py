@@ -20,8 +20,8 @@ from typing import (
     TypeVar,
 )
 
+from countermand.saga.run import RunState
 from countermand.saga.scopes import Unused
-from countermand.saga.state import RunState
 
 T = TypeVar("T", covariant=True)
 P = ParamSpec("P")

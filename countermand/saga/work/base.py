@@ -13,7 +13,7 @@ from countermand.model.errors import ChildFailed, UsageError, WorkFailed, clip, 
 from countermand.model.messages import DEADLINE_EXCEEDED, DEPENDENCY_FAILED, SUPERSEDED
 from countermand.model.names import check_name
 from countermand.model.values import Reason
-from countermand.saga.state import RunState
+from countermand.saga.run import RunState
 from countermand.saga.work.awaiting import Call
 
 T = TypeVar("T", covariant=True)
@@ -60,7 +60,7 @@ class Work(Call[T]):
 
     def _start(self) -> None:
         """Its turn has come."""
-        self._run.forward.append(self._launch_if_wanted)
+        self._run.scheduler.forward.append(self._launch_if_wanted)
 
     def _launch(self) -> int:
         """Send it, and give the size of the commands."""
@@ -75,7 +75,7 @@ class Work(Call[T]):
     def _launch_if_wanted(self) -> int:
         if self._entry.phase != "queued" or not self._run.admit(self._entry):
             return 0
-        self._run.note_sending(self._entry)
+        self._run.scheduler.note_sending(self._entry)
         try:
             return self._launch()
         except Exception as error:
@@ -92,10 +92,12 @@ class Work(Call[T]):
         def expire() -> None:
             if not entry.decided:
                 note = f"{entry.name} took longer than its timeout of {entry.timeout:g}s"
-                self._run.abandon(entry, Reason(code=DEADLINE_EXCEEDED, note=note), insist=True)
+                self._run.scheduler.abandon(
+                    entry, Reason(code=DEADLINE_EXCEEDED, note=note), insist=True
+                )
 
         expires = workflow.time() + entry.timeout
-        self._run.at(expires, expire)
+        self._run.scheduler.at(expires, expire)
         return min(expires, self._run.deadline or expires)
 
     def _error(self) -> WorkFailed:
@@ -113,7 +115,7 @@ class Work(Call[T]):
         """Wind down work that has failed, for it may have had an effect, or still be running."""
         failure = self._error()
         reason = Reason(code=DEPENDENCY_FAILED, note=clip(str(failure), 500))
-        self._run.abandon(self._entry, reason, insist=True)
+        self._run.scheduler.abandon(self._entry, reason, insist=True)
         return failure
 
     async def _perform(self) -> T:
@@ -123,21 +125,25 @@ class Work(Call[T]):
             self._open(scope)
         except UsageError as error:
             if hasattr(self, "_entry") and self._entry.phase == "queued":
-                run.abandon(self._entry, Reason(code=DEPENDENCY_FAILED, note=describe(error)))
+                run.scheduler.abandon(
+                    self._entry, Reason(code=DEPENDENCY_FAILED, note=describe(error))
+                )
             raise
         entry, failure = self._entry, None
         self._start()
         try:
-            await run.until(lambda: entry.decided)
+            await run.scheduler.until(lambda: entry.decided)
         except asyncio.CancelledError:
             # If the scope's token is unset, the caller alone lost interest, as `wait_for` does.
             if scope.reason is None:
-                run.abandon(entry, Reason(code=SUPERSEDED, note="its caller stopped waiting"))
-                await run.until(lambda: not self._ledger.is_unwinding(entry))
+                run.scheduler.abandon(
+                    entry, Reason(code=SUPERSEDED, note="its caller stopped waiting")
+                )
+                await run.scheduler.until(lambda: not self._ledger.is_unwinding(entry))
             raise
         if not entry.succeeded and scope.reason is None:
             failure = self._give_up()
-            await run.until(lambda: scope.reason or not self._ledger.is_unwinding(entry))
+            await run.scheduler.until(lambda: scope.reason or not self._ledger.is_unwinding(entry))
         if scope.reason is not None:
             raise run.scopes.cancel_for(scope)
         if failure is not None:

@@ -13,9 +13,9 @@ from countermand.model.errors import CountermandError, WorkFailed, describe
 from countermand.model.messages import SUPERSEDED
 from countermand.model.tracebacks import place_in
 from countermand.model.values import Reason
+from countermand.saga.run import RunState
 from countermand.saga.scheduler import explain
 from countermand.saga.scopes import current, in_library
-from countermand.saga.state import RunState
 from countermand.saga.work.base import Work
 
 T = TypeVar("T")
@@ -43,11 +43,15 @@ def run_code(
         members = ledger.children(scope)
         for stray in members:
             if not stray.succeeded and (stray.live or stray.raw is None):
-                run.abandon(stray, Reason(code=SUPERSEDED, note="its scope returned without it"))
-        await run.until(lambda: scope.reason or not any(map(ledger.is_unwinding, members)))
+                run.scheduler.abandon(
+                    stray, Reason(code=SUPERSEDED, note="its scope returned without it")
+                )
+        await run.scheduler.until(
+            lambda: scope.reason or not any(map(ledger.is_unwinding, members))
+        )
 
     def done(task: asyncio.Future[Any]) -> None:
-        del run.stoppers[scope.key], run.scopes.tasks[scope.key]
+        del run.scheduler.stoppers[scope.key], run.scopes.tasks[scope.key]
         error = None if task.cancelled() else task.exception()
         if error is not None and not isinstance(error, CountermandError):
             workflow.logger.warning("delegation code raised an exception", exc_info=error)
@@ -65,8 +69,8 @@ def run_code(
         ended(error)
 
     ledger.move(scope, "running")
-    task = run.scopes.tasks[scope.key] = run.follow(main(), done)
-    run.stoppers[scope.key] = task.cancel
+    task = run.scopes.tasks[scope.key] = run.scheduler.follow(main(), done)
+    run.scheduler.stoppers[scope.key] = task.cancel
 
 
 def _place_of(error: BaseException) -> str | None:

@@ -19,8 +19,8 @@ from countermand.model.markdown import code
 from countermand.model.messages import CancelRequest, Link, Options
 from countermand.saga import legacy, patches, payloads, visibility
 from countermand.saga.delegation import Delegation
+from countermand.saga.run import RunState
 from countermand.saga.scheduler import failure_of
-from countermand.saga.state import RunState
 from countermand.saga.work.base import Work
 from countermand.saga.work.step import pack_argument
 
@@ -94,7 +94,7 @@ class ChildWork(Work[T]):
             static_summary=code(path, 100),
         )
         self._ledger.move(entry, "starting", run_id=run_id, provisional=provisional)
-        run.follow(start, self._started_up)
+        run.scheduler.follow(start, self._started_up)
         return 1000 + payloads.cost(self._argument)
 
     def _started_up(self, start: asyncio.Future[Any]) -> None:
@@ -108,25 +108,25 @@ class ChildWork(Work[T]):
 
         def go() -> int:
             if entry.reason is None and entry.live:
-                run.follow(handle.signal(names.GO))
+                run.scheduler.follow(handle.signal(names.GO))
             return 500
 
         def cancel() -> int:
             assert entry.reason is not None
             request = CancelRequest(**dict(entry.reason), stop_by=entry.stop_by, door="parent")
-            request.in_feed = run.feed.has_entry
+            request.in_feed = run.is_announced
             handle.cancel(reason := json.dumps(request.plain()))
             return 500 + len(reason)
 
-        run.stoppers[entry.key] = lambda: run.urgent.append(cancel)
+        run.scheduler.stoppers[entry.key] = lambda: run.scheduler.urgent.append(cancel)
         # A wind-down that came while it was starting had no handle to cancel it with.
         self._ledger.move(entry, "running", told=False, execution=handle.first_execution_run_id)
         if entry.on_cancel == "cancel":
-            run.forward.append(go)
-        run.follow(handle, self._closed)
+            run.scheduler.forward.append(go)
+        run.scheduler.follow(handle, self._closed)
 
     def _closed(self, handle: asyncio.Future[Any]) -> None:
-        del self._run.stoppers[self._entry.key]
+        del self._run.scheduler.stoppers[self._entry.key]
         if (error := failure_of(handle)) and isinstance(error.__cause__, CancelledError):
             self._run.child_ledgers.collect(self._entry, lambda: self._conclude(handle))
         else:

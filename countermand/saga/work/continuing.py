@@ -6,7 +6,7 @@ from typing import NoReturn
 from countermand.model import limits
 from countermand.model.errors import UsageError
 from countermand.saga import payloads
-from countermand.saga.state import RunState
+from countermand.saga.run import RunState
 from countermand.saga.work.step import pack_argument
 
 
@@ -20,8 +20,10 @@ async def ask_to_continue(run: RunState, input: object) -> NoReturn:
         )
     argument = pack_argument(delegation.name, input, delegation.input_type)
     delegation.read_input([argument])
-    await run.last_activities()
-    await run.until(lambda: run.root.reason or not (ledger.unwinding or run.frozen))
+    await run.scheduler.last_activities()
+    await run.scheduler.until(
+        lambda: run.root.reason or not (ledger.unwinding or run.scheduler.frozen)
+    )
     await run.enter()
     if busy := next((e for e in ledger.subtree(run.root)[1:] if not e.decided), None):
         raise UsageError(
@@ -32,5 +34,5 @@ async def ask_to_continue(run: RunState, input: object) -> NoReturn:
     run.scopes.list_unused()
     run.scopes.closed.add(run.root.key)
     run.next_start = {"input": payloads.as_json(argument)}
-    await run.until(lambda: run.root.reason)
+    await run.scheduler.until(lambda: run.root.reason)
     raise asyncio.CancelledError

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from countermand.saga.state import RunState
+from countermand.saga.run import RunState
 from countermand.saga.work import step
 
 T = TypeVar("T")

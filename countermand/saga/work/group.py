@@ -10,7 +10,7 @@ from countermand.model.entry import Entry
 from countermand.model.errors import UsageError, WorkFailed
 from countermand.model.messages import SUPERSEDED
 from countermand.model.values import Reason
-from countermand.saga.state import RunState
+from countermand.saga.run import RunState
 from countermand.saga.work.base import Work
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class GroupWork(Work[T]):
 
     def _start(self) -> None:
         if self._ledger.move(self._entry, "running"):
-            self._run.deciders.append(self._decide)
+            self._run.scheduler.deciders.append(self._decide)
 
     def _decide(self) -> bool:
         ledger, entry = self._ledger, self._entry
@@ -90,7 +90,7 @@ class GroupWork(Work[T]):
             self._running.append(member)
             if member._entry.phase == "queued":
                 member._start()
-            self._run.wake()
+            self._run.scheduler.wake()
         return False
 
     def _count(self) -> list[Work[Any]]:
@@ -112,7 +112,7 @@ class GroupWork(Work[T]):
         self._running, self._queued = [], deque()
         for loser in losers:
             note = f"the {self._entry.target} was decided without it"
-            self._run.abandon(loser._entry, Reason(code=SUPERSEDED, note=note))
+            self._run.scheduler.abandon(loser._entry, Reason(code=SUPERSEDED, note=note))
         self._leaving += losers
         if any(self._ledger.is_unwinding(member._entry) for member in self._leaving):
             return False

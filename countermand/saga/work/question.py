@@ -9,7 +9,7 @@ from countermand.model.errors import StepFailed, UsageError, clip
 from countermand.model.messages import Answer
 from countermand.model.questions import APPROVAL, choose
 from countermand.model.values import as_parts
-from countermand.saga.state import RunState
+from countermand.saga.run import RunState
 from countermand.saga.work.base import Work
 
 
@@ -39,10 +39,10 @@ class QuestionWork(Work[Answer]):
     def _launch(self) -> int:
         entry, ledger = self._entry, self._ledger
         ledger.move(entry, "waiting")
-        self._run.stoppers[entry.key] = lambda: ledger.move(entry, "canceled")
+        self._run.scheduler.stoppers[entry.key] = lambda: ledger.move(entry, "canceled")
         if entry.timeout is not None:
             why = f"nobody answered within {entry.timeout:g}s"
-            self._run.at(
+            self._run.scheduler.at(
                 workflow.time() + entry.timeout, lambda: ledger.move(entry, "failed", error=why)
             )
         return 0

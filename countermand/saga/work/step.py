@@ -20,8 +20,8 @@ from countermand.model.entry import UNDO_ATTEMPTS, UNDO_TIMEOUT, Entry
 from countermand.model.errors import StepFailed, UsageError, clip, describe
 from countermand.saga import payloads
 from countermand.saga.attempts import Attempts, activity_id
+from countermand.saga.run import RunState
 from countermand.saga.scheduler import failure_of
-from countermand.saga.state import RunState
 from countermand.saga.step_header import preparing
 from countermand.saga.work.base import Work, time_limit
 
@@ -190,7 +190,7 @@ class StepWork(Work[T]):
         run, entry = self._run, self._entry
         self._attempts = Attempts(run, entry, "interrupt" if entry.interrupt else None)
         with preparing(self._attempts.prepare):
-            activity = run.activity(
+            activity = run.scheduler.activity(
                 self._takes.name,
                 self._finished,
                 args=self._arguments,
@@ -200,14 +200,14 @@ class StepWork(Work[T]):
                 heartbeat_timeout=self._heartbeat and timedelta(seconds=self._heartbeat),
                 retry_policy=self._retries,
                 cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-                **run.placement(entry, run.task_queue),
+                **run.scheduler.placement(entry, run.scheduler.task_queue),
             )
-        run.stoppers[entry.key] = lambda: self._attempts.cancel(activity)
+        run.scheduler.stoppers[entry.key] = lambda: self._attempts.cancel(activity)
         self._ledger.move(entry, "running")
         return payloads.cost(*self._arguments)
 
     def _finished(self, activity: asyncio.Future[Any]) -> None:
-        del self._run.stoppers[self._entry.key]
+        del self._run.scheduler.stoppers[self._entry.key]
         if error := failure_of(activity):
             self._cause = self._attempts.failed(error)
         else:

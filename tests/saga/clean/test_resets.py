@@ -3,7 +3,7 @@
 import pytest
 
 from countermand import Saga, delegation
-from countermand.client import resets
+from countermand.addons.resets import client as resets
 from countermand.client.read_tree import read_child, read_tree
 from countermand.model import names
 from countermand.model.calls import Report

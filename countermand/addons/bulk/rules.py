@@ -7,19 +7,10 @@ from pydantic import Field, model_validator
 
 from countermand.model import limits
 from countermand.model.labels import Labels
+from countermand.model.lineage import RootRun
 from countermand.model.values import Reason, Record
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
-
-
-class RootRun(Record):
-    """What a selector can ask of a tree of runs."""
-
-    id: str
-    delegation: str
-    started: float
-    principal: str | None = None
-    labels: dict[str, str] = Field(default_factory=dict)
 
 
 class Selector(Record):

@@ -29,8 +29,8 @@ _UNPACED = 100
 
 
 class ParentLink:
-    def __init__(self, loop: Scheduler, link: Link, parent: workflow.ParentInfo) -> None:
-        self._loop = loop
+    def __init__(self, scheduler: Scheduler, link: Link, parent: workflow.ParentInfo) -> None:
+        self._scheduler = scheduler
         self._link = link
         self._parent = workflow.get_external_workflow_handle(
             parent.workflow_id, run_id=parent.run_id
@@ -45,7 +45,7 @@ class ParentLink:
         """Say what has changed. One notice is in flight at a time, so they arrive in order."""
         if self._busy:
             return
-        ledger = self._loop.ledger
+        ledger = self._scheduler.ledger
         spent = ledger.spent(ledger.root, least=True) if self._link.metered else None
         notice = Notice(
             key=self._link.key,
@@ -56,26 +56,26 @@ class ParentLink:
         if notice != self._said:
             self._said, self._busy = notice, True
             self._count += 1
-            self._loop.follow(self._parent.signal(names.NOTICE, notice.plain()), self._sent)
+            self._scheduler.follow(self._parent.signal(names.NOTICE, notice.plain()), self._sent)
 
     def _sent(self, _: object) -> None:
         def free() -> None:
             self._busy = False
 
         pause = limits.flush_interval(self._count) if self._count > _UNPACED else 0
-        self._loop.at(workflow.time() + pause, free)
+        self._scheduler.at(workflow.time() + pause, free)
 
     def awaited_until(self, stop_by: float) -> None:
         """The parent stops waiting at `stop_by`, unless it hears that the undos are under way."""
 
         def renew() -> None:
-            if self._loop.ledger.root.reason is not None:
+            if self._scheduler.ledger.root.reason is not None:
                 self._lease = workflow.time() + winddown.LEASE
-            self._loop.at(workflow.time() + _RENEW_EVERY, renew)
+            self._scheduler.at(workflow.time() + _RENEW_EVERY, renew)
 
         if not self._awaited:
             self._awaited = True
-            self._loop.at(stop_by, renew)
+            self._scheduler.at(stop_by, renew)
 
     async def send(self, notice: Notice) -> None:
         # A parent that has closed reads the same from this run's history.
@@ -84,7 +84,7 @@ class ParentLink:
 
     def last_notice(self, snapshot: Snapshot) -> Notice:
         """The settled ledger, with only those values that the parent's undos may need."""
-        ledger, entries = self._loop.ledger, []
+        ledger, entries = self._scheduler.ledger, []
         for entry in snapshot.entries:
             values: dict[str, object] = {"input": None, "result": None}
             adoptable = self._link.adopt and (self._link.contender or ledger.owns(entry))
@@ -103,8 +103,8 @@ Waiting = list[tuple[Entry, Callable[[], object]]]
 
 
 class ChildLedgers:
-    def __init__(self, loop: Scheduler, take_notice: Callable[[Notice], object]) -> None:
-        self._loop = loop
+    def __init__(self, scheduler: Scheduler, take_notice: Callable[[Notice], object]) -> None:
+        self._scheduler = scheduler
         self._take_notice = take_notice
         self._waiting: Waiting = []
 
@@ -113,9 +113,9 @@ class ChildLedgers:
         # The child has stopped, so the grace running out meanwhile must not count against it.
         lease = workflow.time() + winddown.LEASE
         if child.stop_by is not None and child.stop_by < lease:
-            self._loop.ledger.change(child, lease=lease, overdue=False)
+            self._scheduler.ledger.change(child, lease=lease, overdue=False)
         if not self._waiting:
-            self._loop.urgent.append(self._send)
+            self._scheduler.urgent.append(self._send)
         self._waiting.append((child, then))
 
     def _send(self) -> int:
@@ -131,18 +131,20 @@ class ChildLedgers:
                 schedule_to_close_timeout=_LOCAL_WAIT,
                 retry_policy=RetryPolicy(maximum_attempts=1),
             )
-            self._loop.await_at_close(self._loop.follow(quickly, partial(self._take, waiting)), [])
+            self._scheduler.await_at_close(
+                self._scheduler.follow(quickly, partial(self._take, waiting)), []
+            )
         return 500 * len(waiting)
 
     def _fetch(self, waiting: Waiting) -> None:
-        fetching = self._loop.control(
+        fetching = self._scheduler.control(
             names.COLLECT,
             _wanted(waiting),
             result_type=RawValue,
             start_to_close_timeout=timedelta(minutes=2),
             heartbeat_timeout=timedelta(seconds=3),
         )
-        self._loop.follow(fetching, partial(self._take, waiting))
+        self._scheduler.follow(fetching, partial(self._take, waiting))
 
     def _take(self, waiting: Waiting, fetched: asyncio.Future[Any]) -> None:
         if failure_of(fetched):

@@ -5,11 +5,12 @@ import contextlib
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
+from countermand.addons.resets import rules as resets
 from countermand.client.history import History
 from countermand.client.queries import executions
 from countermand.client.read_tree import WAS_RESET, RunTree, read_child, read_tree
 from countermand.client.rpc import describe, follow_up_id, until_closed
-from countermand.model import resets, winddown
+from countermand.model import winddown
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover
 from countermand.model.reports import merge_child

@@ -21,8 +21,8 @@ from countermand.model.errors import UsageError, clip
 from countermand.model.names import check_name
 from countermand.model.values import portable
 from countermand.saga import patches, payloads
-from countermand.saga.raw_calls import RawCall, scope_for
-from countermand.saga.state import RunState
+from countermand.saga.raw.calls import RawCall, scope_for
+from countermand.saga.run import RunState
 from countermand.saga.step_header import Start
 from countermand.saga.work import step
 from countermand.saga.work.base import time_limit
@@ -101,7 +101,7 @@ class Declaration:
         run, self._used = self._run, True
         scope = scope_for(run)
         if scope.reason is not None or scope.key in run.scopes.closed:
-            return run.follow(run.scopes.enter(scope, _REFUSALS))
+            return run.scheduler.follow(run.scopes.enter(scope, _REFUSALS))
         if self._timeout is not None:
             start = replace(start, start_to_close_timeout=timedelta(seconds=self._timeout))
         if self._retries is not None:

@@ -6,6 +6,7 @@ sent after a cancel.
 """
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -16,8 +17,9 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import CancelledError, TimeoutError, TimeoutType
 
 from countermand.model import names, winddown
-from countermand.model.calls import ENDED, Call, Report
+from countermand.model.calls import ENDED, AncestorCancel, Call, Report
 from countermand.model.entry import Entry
+from countermand.model.lineage import Lineage
 from countermand.model.messages import Action, Batch, Job
 from countermand.model.reports import apply_report, give_up_sending
 from countermand.model.values import Part, Spend
@@ -50,11 +52,19 @@ class _Message:
 
 
 class AgentDispatch:
-    def __init__(self, loop: Scheduler) -> None:
-        self._loop = loop
-        self._ledger = loop.ledger
-        self.sessions = Sessions(loop)
-        self._watches = watches.Watches(loop, self.take)
+    """A run gives it `lineage`, and `inherit_cancel` for one that a worker has heard of first."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        lineage: Callable[[], Lineage | None] = lambda: None,
+        inherit_cancel: Callable[[AncestorCancel], object] = lambda _: None,
+    ) -> None:
+        self._lineage, self._inherit_cancel = lineage, inherit_cancel
+        self._scheduler = scheduler
+        self._ledger = scheduler.ledger
+        self.sessions = Sessions(scheduler)
+        self._watches = watches.Watches(scheduler, self.take)
         self._messages: dict[str, _Message] = {}
         self._orders: list[_Order] = []
         self._stops: dict[str, Entry] = {}
@@ -96,10 +106,10 @@ class AgentDispatch:
             # Its watcher will most likely see it end, and read it back, with no stop of ours.
             self.told_by_root.remove(entry.key)
             wait = min(_WATCHER_FIRST, ((entry.stop_by or now) - now) / 10)
-            self._loop.at(now + wait, partial(self.stop, entry))
+            self._scheduler.at(now + wait, partial(self.stop, entry))
             return
         self._stops[entry.key] = entry
-        self._loop.wake()
+        self._scheduler.wake()
         if unheard := self._unheard.pop(entry.key, None):
             # If no worker has taken the send yet, none now will. One that has carries on.
             unheard.cancel()
@@ -119,7 +129,7 @@ class AgentDispatch:
 
     def watch(self, entry: Entry) -> None:
         self._orders.append(_Order(entry, "watch"))
-        self._loop.wake()
+        self._scheduler.wake()
 
     def watch_any_unattended(self) -> None:
         """A reset repeats signals, so it can bring news of a task that no activity attends to."""
@@ -138,7 +148,7 @@ class AgentDispatch:
         for report in reports:
             if report.root_cancel is not None and report.key in self._ledger.entries:
                 self._note_told(self._ledger.entries[report.key], report.root_cancel.time)
-                self._loop.inherit_cancel(report.root_cancel)
+                self._inherit_cancel(report.root_cancel)
         with self._ledger.applying_news(r.key for r in reports if not self._only_confirms(r)):
             for report in reports:
                 self._hear(report)
@@ -185,12 +195,12 @@ class AgentDispatch:
             give_up_sending(self._ledger, entry, report.detail or "the agent could not be reached")
             return
         delay = 0 if report.retry_in == 0 else max(report.retry_in or 0, 2**message.refusals / 4)
-        send = partial(self._loop.forward.append, partial(self._send, entry))
-        self._loop.at(workflow.time() + delay, send)
+        send = partial(self._scheduler.forward.append, partial(self._send, entry))
+        self._scheduler.at(workflow.time() + delay, send)
 
     def _send(self, entry: Entry) -> int:
         if entry.phase == "queued":
-            self._loop.note_sending(entry)
+            self._scheduler.note_sending(entry)
             self._ledger.move(entry, "starting")
             self._orders.append(_Order(entry, "start", self._messages[entry.key].parts))
         return 0
@@ -256,7 +266,7 @@ class AgentDispatch:
     def _batch(self, jobs: list[Job]) -> RawValue:
         size = workflow.info().get_current_history_size()
         batch = Batch(jobs=jobs, flushes=self.flushes, history_bytes=size)
-        batch.lineage, batch.identity = self._loop.lineage(), self._ledger.root.identity
+        batch.lineage, batch.identity = self._lineage(), self._ledger.root.identity
         batch.unwinding = self._ledger.root.reason is not None
         batch.execution = workflow.info().run_id
         return payloads.pack(batch.plain())
@@ -264,7 +274,7 @@ class AgentDispatch:
     def _placement(self, entry: Entry, holder: str | None, queue: str) -> dict[str, Any]:
         if holder is not None:
             return {"task_queue": holder, "schedule_to_start_timeout": _HOLDER_WAIT}
-        return self._loop.placement(entry, queue)
+        return self._scheduler.placement(entry, queue)
 
     def _attend(
         self, batch: list[tuple[Entry, Job]], holder: str | None, keeper: str | None
@@ -277,7 +287,7 @@ class AgentDispatch:
             "summary": self._summary(jobs[0].action, entries),
             "heartbeat_timeout": watches.SILENCE + _SILENCE_PER_TASK * len(jobs),
             **self._placement(
-                entries[0], holder or keeper, names.watch_queue(self._loop.task_queue)
+                entries[0], holder or keeper, names.watch_queue(self._scheduler.task_queue)
             ),
         }
         if holder is None:
@@ -285,8 +295,8 @@ class AgentDispatch:
             activity = self._watches.begin(jobs[0].name, entries, ended, **options)
         else:
             then = partial(self._handed_over, batch)
-            activity = self._loop.activity(names.ATTEND, then, **watches.OPTIONS, **options)
-            self._loop.await_at_close(activity, entries)
+            activity = self._scheduler.activity(names.ATTEND, then, **watches.OPTIONS, **options)
+            self._scheduler.await_at_close(activity, entries)
         self._unheard.update({job.call.key: activity for job in jobs if job.action == "start"})
         return _cost(argument, jobs)
 
@@ -302,7 +312,7 @@ class AgentDispatch:
             self.take(future.result())
             return
         for entry, job in batch:
-            self._loop.at(workflow.time() + 1, partial(again, entry, job))
+            self._scheduler.at(workflow.time() + 1, partial(again, entry, job))
 
     def _attended(
         self, keeper: str | None, batch: list[tuple[Entry, Job]], cause: BaseException | None
@@ -328,7 +338,7 @@ class AgentDispatch:
                 self._ledger.change(entry, error=entry.error or lost)
             # A watcher that failed, and did not just leave or die, may well fail again.
             pause = 0 if cause is None or isinstance(cause, TimeoutError) else min(entry.turn, 60)
-            self._loop.at(workflow.time() + pause, partial(self._watch_on, entry))
+            self._scheduler.at(workflow.time() + pause, partial(self._watch_on, entry))
 
     def _watch_on(self, entry: Entry) -> None:
         if not entry.live or entry.watched or entry.error is not None:
@@ -352,7 +362,7 @@ class AgentDispatch:
             self._stopping[entry.key] = self._stopping.get(entry.key, 0) + 1
         argument = self._batch(jobs)
         longest = max(job.call.stop_by or 0 for job in jobs) - now
-        activity = self._loop.activity(
+        activity = self._scheduler.activity(
             names.STOP,
             partial(self._stopped, entries, holder),
             arg=argument,
@@ -360,9 +370,9 @@ class AgentDispatch:
             start_to_close_timeout=timedelta(seconds=longest + 30),
             heartbeat_timeout=_STOPPER_SILENCE + _SILENCE_PER_TASK * len(jobs),
             retry_policy=RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_attempts=10),
-            **self._placement(entries[0], holder, names.control_queue(self._loop.task_queue)),
+            **self._placement(entries[0], holder, names.control_queue(self._scheduler.task_queue)),
         )
-        self._loop.await_at_close(activity, entries)
+        self._scheduler.await_at_close(activity, entries)
         return _cost(argument, jobs)
 
     def _stopped(
@@ -383,7 +393,7 @@ class AgentDispatch:
                 self.sessions.defer(entry)
             elif entry.key in self._unsure and not entry.overdue:
                 self._unsure.remove(entry.key)
-                self._loop.at(workflow.time() + _STOP_AGAIN, partial(self.stop, entry))
+                self._scheduler.at(workflow.time() + _STOP_AGAIN, partial(self.stop, entry))
             elif entry.key in self._stops:
                 continue
             elif entry.watched:

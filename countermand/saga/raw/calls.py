@@ -21,10 +21,10 @@ from countermand.model.messages import DEPENDENCY_FAILED, SUPERSEDED, WorkflowEn
 from countermand.model.values import Reason
 from countermand.saga import patches
 from countermand.saga.attempts import Attempts, activity_id, was_stopped
-from countermand.saga.raw_errors import cancel_error
+from countermand.saga.raw.errors import cancel_error
 from countermand.saga.recovery import READING
+from countermand.saga.run import RunState
 from countermand.saga.scheduler import failure_of, is_being_evicted
-from countermand.saga.state import RunState
 from countermand.saga.step_header import Start
 
 
@@ -78,7 +78,7 @@ class RawCall:
         if is_clean_up:
             fields.setdefault("on_cancel", "finish")
             if run.scopes.tasks.get(scope.key) is asyncio.current_task():
-                run.stoppers[scope.key] = lambda: None  # Its code has had the cancel.
+                run.scheduler.stoppers[scope.key] = lambda: None  # Its code has had the cancel.
         may_start = _is_open(run, scope) and (scope.reason is None or is_clean_up)
         default = name.replace("/", "-")[: limits.NAME_LENGTH - 8]
         phase = "starting" if may_start else "unsent"
@@ -108,9 +108,9 @@ class RawCall:
             raise
 
         async def watch() -> None:
-            run.activities += 1
+            run.scheduler.activities += 1
             end = await self._real_end(self.real, partial(attempts.cancel, self.real))
-            run.activities -= 1
+            run.scheduler.activities -= 1
             if error := failure_of(end):
                 attempts.failed(error)
                 run.notice_native_cancel()
@@ -135,8 +135,10 @@ class RawCall:
         run, entry = self._run, self.entry
         if entry.reason is None:
             note = clip(f"{entry.name} failed: {entry.error}", 500)
-            run.abandon(entry, Reason(code=DEPENDENCY_FAILED, note=note))
-            await run.until(lambda: self._scope.reason or not run.ledger.is_unwinding(entry))
+            run.scheduler.abandon(entry, Reason(code=DEPENDENCY_FAILED, note=note))
+            await run.scheduler.until(
+                lambda: self._scope.reason or not run.ledger.is_unwinding(entry)
+            )
 
     async def start_other(self, send: Callable[[], Awaitable[Any]]) -> Any:
         """A child workflow or a Nexus operation, which has a handle only once it has started."""
@@ -173,7 +175,7 @@ class RawCall:
 
     async def _workflow_ended(self, error: BaseException | None) -> None:
         """It may have been cut off, or be a delegation that is not clean."""
-        found = await self._run.control(
+        found = await self._run.scheduler.control(
             names.CHECK_WORKFLOW, self.entry.plain(), start_to_close_timeout=READING
         )
         self._run.ledger.change(self.entry, unclean=WorkflowEnd.model_validate(found).unclean)
@@ -199,11 +201,11 @@ class RawCall:
             cancel()
             self.cancel()
 
-        run.stoppers[entry.key] = stop
+        run.scheduler.stoppers[entry.key] = stop
         # A wind-down that came while it was starting had nothing to cancel it with.
         run.ledger.move(entry, "running", told=False)
         await workflow.wait([real])
-        del run.stoppers[entry.key]
+        del run.scheduler.stoppers[entry.key]
         return real
 
     def _run_beside(self, watch: Any) -> None:
@@ -211,7 +213,7 @@ class RawCall:
             for handle in (self._started, self._result):
                 handle.end(error=asyncio.CancelledError())
 
-        self._run.follow(watch, lambda done: done.result()).add_done_callback(evicted)
+        self._run.scheduler.follow(watch, lambda done: done.result()).add_done_callback(evicted)
 
     # The code's side.
 
@@ -221,7 +223,7 @@ class RawCall:
         if self._cancellation != "ABANDON":
             if entry.reason is None:
                 reason = Reason(code=SUPERSEDED, note="its caller stopped waiting")
-                run.abandon(entry, reason, insist=True)
+                run.scheduler.abandon(entry, reason, insist=True)
             elif entry.on_cancel == "finish":
                 run.ledger.change(entry, on_cancel="cancel", told=False)
         if not self._cancellation.endswith("COMPLETED") or entry.on_cancel != "cancel":
@@ -234,7 +236,7 @@ class RawCall:
             self._run.scopes.aware.add(self._scope.key)
             handle.end(error=self._cancel_error())
         else:
-            self._run_beside(self._run.until(lambda: False))
+            self._run_beside(self._run.scheduler.until(lambda: False))
         return handle
 
     def _pass_on(self, end: asyncio.Future[Any], handle: Handle) -> None:

@@ -20,9 +20,10 @@ from temporalio.client import (
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
+from countermand.addons.bulk import rules as bulk
+from countermand.addons.bulk.rules import Block
 from countermand.client.rpc import decode, describe, is_gone
-from countermand.model import bulk, names
-from countermand.model.bulk import Block
+from countermand.model import names
 
 _RESET = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW
 _NO_SCHEDULES = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNIMPLEMENTED)

@@ -9,14 +9,15 @@ from datetime import UTC, datetime, timedelta
 from temporalio import client as temporal
 from temporalio.client import WorkflowExecution
 
+from countermand.addons.bulk.rules import BulkCancel
 from countermand.client import continued, listing_lag, namespace, orphans
 from countermand.client.connection import Connection
 from countermand.client.history import History
 from countermand.client.queries import can_match, quoted
 from countermand.client.rpc import describe, in_parallel
 from countermand.model import labels, names, recovery
-from countermand.model.bulk import BulkCancel, RootRun
 from countermand.model.errors import UsageError
+from countermand.model.lineage import RootRun
 
 _CONTINUING = timedelta(minutes=1)
 _SAMPLE = 200

@@ -1,6 +1,8 @@
 """One run of a delegation: its cancel token, each way in which that gets set, and its parts."""
 
 import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
 from typing import Any
 
 from temporalio import workflow
@@ -9,8 +11,8 @@ from countermand.model import limits, names, recovery, sessions
 from countermand.model.calls import AncestorCancel
 from countermand.model.entry import Entry, Verdict
 from countermand.model.errors import clip, describe
-from countermand.model.feed import Lineage
 from countermand.model.ledger import Ledger, Snapshot
+from countermand.model.lineage import Ancestor, Lineage, RootRun
 from countermand.model.messages import (
     BUDGET_EXCEEDED,
     DEADLINE_EXCEEDED,
@@ -27,20 +29,51 @@ from countermand.model.reports import take_notice
 from countermand.model.values import Identity, Reason
 from countermand.saga import continuation, legacy, patches, replays
 from countermand.saga.activation import Activations
+from countermand.saga.children import ChildLedgers, ParentLink
 from countermand.saga.delegation import Delegation
-from countermand.saga.feed_link import FeedLink
 from countermand.saga.limits import Limits
 from countermand.saga.loop import Loop
-from countermand.saga.parent_link import ChildLedgers, ParentLink
 from countermand.saga.recovery import Recovery
 from countermand.saga.repeats import Repeats
-from countermand.saga.resets import Resets
+from countermand.saga.scheduler import Scheduler
 from countermand.saga.scopes import Scopes
+from countermand.saga.sends import AgentDispatch
 from countermand.saga.visibility import Visibility
 
+StartFollowUp = Callable[[str], Coroutine[Any, Any, None]]
+"""Given Temporal's id for the execution that it is to follow."""
 
-class RunState(Loop):
-    def __init__(self, delegation: Delegation[Any, Any] | None) -> None:
+
+class RunHooks:
+    """Where an add-on takes part in a run. Each run has an instance of its own."""
+
+    def __init__(self, run: "RunState") -> None:
+        self.run = run
+
+    def begin(self) -> None:
+        """The workflow has started, and its loop has not yet turned."""
+
+    async def before_code(self) -> None:
+        """The delegation's function is about to be called for the first time."""
+
+    def review(self) -> None:
+        """On every turn of the loop, and whenever the code is about to start work."""
+
+    def on_wind_down(self) -> int:
+        """The whole run is no longer wanted. Gives the size of any commands, in bytes."""
+        return 0
+
+    def on_interrupt(self, step: Entry) -> None:
+        """This step's attempt is to end at once."""
+
+    def around_follow_up(self, start: StartFollowUp) -> StartFollowUp:
+        return start
+
+
+class RunState:
+    def __init__(
+        self, delegation: Delegation[Any, Any] | None, hooks: Iterable[type[RunHooks]]
+    ) -> None:
         info, self.delegation = workflow.info(), delegation
         link = workflow.memo_value(names.LINK, None) if info.parent else None
         self.link = Link.model_validate(link) if link else None
@@ -76,22 +109,27 @@ class RunState(Loop):
         self.before = continuation.continued()
         """Set if it has continued as new. The rest of its ledger comes with its arguments."""
         self.root = root = self.before.root if self.before else root
-        super().__init__(Ledger(root), grace)
+        self.ledger, self.grace = Ledger(root), grace
+        self.scheduler = scheduler = Scheduler(self.ledger, grace)
+        self.agents = AgentDispatch(scheduler, self.lineage, self.inherit_cancel)
+        self.loop = Loop(scheduler, self.agents, self._review, self._publish)
+        scheduler.wake_when.append(self._has_unseen_cancel)
         if delegation is not None:
-            self.recorded.read(replays.at_start(), self.ledger)
+            scheduler.recorded.read(replays.at_start(), self.ledger)
+        self.activations = Activations(partial(scheduler.recorded.read, ledger=self.ledger))
         self.next_start: dict[str, Any] | None = None
         """Once its code has asked to continue as new, this has the `input`."""
-        self.scopes = Scopes(self)
+        self.scopes = Scopes(scheduler)
         self.limits = Limits(self.ledger)
         self.repeats = Repeats(self.ledger)
-        self.feed = FeedLink(self, self.link, self.options)
         self.visibility = Visibility(self.ledger, self.options.principal)
-        self._activations = Activations(lambda writes: self.recorded.read(writes, self.ledger))
-        self.resets = Resets(self, self.scopes, self._activations, self.fail)
-        self.child_ledgers = ChildLedgers(self, self.take_notice)
+        self.child_ledgers = ChildLedgers(scheduler, self.take_notice)
         self.parent_link = None
         if self.link and info.parent:
-            self.parent_link = ParentLink(self, self.link, info.parent)
+            self.parent_link = ParentLink(scheduler, self.link, info.parent)
+        self.above = (self.link and self.link.lineage) or Lineage(root=self._as_root_of_tree())
+        self.is_announced = False
+        """Workers have heard of its cancel by a quicker way than its stops."""
         self.tips = legacy.Tips()
         self.deadline: float | None = self.link.deadline if self.link else None
         self.awaits_parent = False
@@ -102,6 +140,16 @@ class RunState(Loop):
         self._holds_notice = False
         if self.options.deadline is not None:
             self._set_deadline(self.options.deadline)
+        self.hooks = [each(self) for each in hooks]
+
+    def _as_root_of_tree(self) -> RootRun:
+        return RootRun(
+            id="" if self.link else self.root.owner,  # A parent under 0.1.0 did not name the root.
+            delegation=self.root.target,
+            started=continuation.first_start(),
+            principal=self.options.principal,
+            labels=self.options.labels,
+        )
 
     def take_ledger(self, carried: Snapshot) -> None:
         """Take in what the previous execution has carried on."""
@@ -109,18 +157,18 @@ class RunState(Loop):
         self.ledger.fill(carried)
         self.scopes.go_on_from(self.before.count)
         if self.root.reason is not None:  # A cancel's signal is handled ahead of the arguments.
-            self.abandon(self.root, self.root.reason, self.root.stop_by)
+            self.scheduler.abandon(self.root, self.root.reason, self.root.stop_by)
         left = [entry for entry in self.ledger.subtree(self.root)[1:] if entry.live]
         if left:
             recovery.take_over(self.ledger, workflow.time() + self.grace)
-            Recovery(self, left, workflow.time())
+            Recovery(self.loop, left, workflow.time())
         if self.parent_link and self.root.reason is not None:
             self.parent_link.awaited_until(workflow.time())
 
     def is_to_continue(self) -> bool:
         return (
             self.next_start is not None and self.root.reason is None
-        ) or self.needs_new_history()
+        ) or self.loop.needs_new_history()
 
     # The token.
 
@@ -153,31 +201,32 @@ class RunState(Loop):
 
     def _unwind(self, verdict: Verdict, reason: Reason, stop_by: float | None) -> None:
         self.ledger.change(self.root, verdict=verdict, canceled_at=workflow.time())
-        self.abandon(self.root, reason, stop_by)
-        self.urgent.append(lambda: self.tips.tell(self) + self.feed.write())
+        self.scheduler.abandon(self.root, reason, stop_by)
+        self.scheduler.urgent.append(self._announce)
+
+    def _announce(self) -> int:
+        return self.tips.tell(self.scheduler) + sum(each.on_wind_down() for each in self.hooks)
+
+    def interrupt(self, step: Entry) -> None:
+        for each in self.hooks:
+            each.on_interrupt(step)
 
     def inherit_cancel(self, cancel: AncestorCancel) -> None:
         self.notice_native_cancel()
         if self.root.verdict is None:
-            self.awaits_parent, self.feed.has_entry = self.link is not None, True
+            self.awaits_parent, self.is_announced = self.link is not None, True
             self.cancel(cancel.reason, cancel.stop_by)
             if self.parent_link:
                 self.parent_link.awaited_until(cancel.stop_by)
 
     def is_over(self) -> bool:
-        return not self.root.live and not self.ledger.unwinding and not self.frozen
-
-    def may_go_on(self) -> bool:
-        return not self.frozen and not self.resets.is_unwinding()
-
-    def lineage(self, work: Entry | None = None) -> Lineage:
-        return self.feed.lineage(work)
+        return not self.root.live and not self.ledger.unwinding and not self.scheduler.frozen
 
     def request(self, request: CancelRequest) -> None:
         """A cancel from outside, of the run or of one child."""
         if request.child is None:
             self.awaits_parent, stop_by = False, request.stop_by
-            self.feed.has_entry |= request.in_feed and self.root.committed is None
+            self.is_announced |= request.in_feed and self.root.committed is None
             if stop_by is not None and request.door != "parent":
                 stop_by = min(stop_by, workflow.time() + self.grace)
             self.agents.told_by_root = request.told if request.door == "parent" else []
@@ -187,15 +236,14 @@ class RunState(Loop):
             return
         child = self.ledger.find(request.child)
         if child is not None and self.ledger.owns(child) and not child.decided:
-            self.abandon(child, request.reason, insist=True)
+            self.scheduler.abandon(child, request.reason, insist=True)
 
-    def has_news(self) -> bool:
-        cancelled = workflow.cancellation_reason() is not None and not self._native_cancel_seen
-        return super().has_news() or cancelled or self.resets.has_news()
+    def _has_unseen_cancel(self) -> bool:
+        return workflow.cancellation_reason() is not None and not self._native_cancel_seen
 
     def notice_native_cancel(self) -> None:
-        if not self._native_cancel_seen and (text := workflow.cancellation_reason()) is not None:
-            self._take_native_cancel(text)
+        if self._has_unseen_cancel():
+            self._take_native_cancel(workflow.cancellation_reason() or "")
 
     def _take_native_cancel(self, text: str) -> None:
         self._native_cancel_seen = True
@@ -204,11 +252,13 @@ class RunState(Loop):
         parent = workflow.info().parent
         if parent and not text and was_wanted and self.root.reason is not None:
             # Temporal's button gives no reason, and nor does the closing of a parent.
-            self.paused = True
-            self.follow(self.control(names.HAS_CLOSED, parent.workflow_id, False), self._explained)
+            self.scheduler.paused = True
+            self.scheduler.follow(
+                self.scheduler.control(names.HAS_CLOSED, parent.workflow_id, False), self._explained
+            )
 
     def _explained(self, parent_closed: asyncio.Future[Any]) -> None:
-        self.paused, given = False, self.root.reason
+        self.scheduler.paused, given = False, self.root.reason
         if parent_closed.result():
             reason = Reason(code=ORPHANED, note="its parent closed without stopping it")
             for entry in self.ledger.entries.values():
@@ -219,7 +269,7 @@ class RunState(Loop):
         due = continuation.first_start() + seconds
         self.deadline = min(due, self.deadline or due)
         reason = Reason(code=DEADLINE_EXCEEDED, note=f"its deadline of {seconds:g}s passed")
-        self.at(due, lambda: self.cancel(reason))
+        self.scheduler.at(due, lambda: self.cancel(reason))
 
     def check_budget(self) -> None:
         budget = self.root.budget
@@ -230,7 +280,7 @@ class RunState(Loop):
             note = f"it went over its budget by {' and '.join(amounts)}"
             self.cancel(Reason(code=BUDGET_EXCEEDED, note=note))
 
-    def review(self) -> None:
+    def _review(self) -> None:
         self._catch_up()
         self.check_budget()
         if self.root.verdict is None and (limit := self.limits.passed()):
@@ -245,7 +295,7 @@ class RunState(Loop):
         if notice.ledger is not None and not self.adopts:
             self.limits.count_adopted(self.ledger.entries[notice.key])
 
-    def publish(self, memo: dict[str, Any]) -> None:
+    def _publish(self, memo: dict[str, Any]) -> None:
         self.visibility.publish(memo)
         if self.parent_link and self.root.settled_at is None and not self._holds_notice:
             self.parent_link.update()
@@ -257,7 +307,7 @@ class RunState(Loop):
         which a replay may show before the update or after it.
         """
         self._holds_notice = self.parent_link is not None and patches.is_on(names.ANSWER_PATCH)
-        self.flush()
+        self.loop.flush()
         self._holds_notice = False
 
     # Starting work.
@@ -268,11 +318,12 @@ class RunState(Loop):
         is_wanted = self.root.verdict is None and not self._native_cancel_seen
         if (
             is_wanted
-            and self._activations.cancel is not None
+            and self.activations.cancel is not None
             and patches.is_on(names.CANCEL_FIRST_PATCH)
         ):
-            self._take_native_cancel(self._activations.cancel)
-        self.resets.notice()
+            self._take_native_cancel(self.activations.cancel)
+        for each in self.hooks:
+            each.review()
         mistake, self.scopes.thrown_away = self.scopes.thrown_away, None
         if mistake is not None and patches.is_on(names.UNAWAITED_PATCH):
             self.fail(mistake)
@@ -296,3 +347,10 @@ class RunState(Loop):
         """Whether it is part of a race or a quorum, here or in any ancestor."""
         above = (entry, *self.ledger.ancestors(entry))
         return bool(self.link and self.link.contender) or any(each.contest for each in above)
+
+    def lineage(self, work: Entry | None = None) -> Lineage:
+        """Where work that starts now stands in its tree."""
+        if self.root.committed is not None or (work is not None and work.on_cancel != "cancel"):
+            return Lineage(root=self.above.root)
+        own = Ancestor(run=self.root.owner, execution=workflow.info().run_id, grace=self.grace)
+        return Lineage(root=self.above.root, runs=[*self.above.runs, own])

@@ -17,10 +17,10 @@ from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from countermand.addons.feed.rules import FeedEntry
 from countermand.client.history import time_of
 from countermand.client.rpc import decode, describe, is_gone
 from countermand.model import names
-from countermand.model.feed import FeedEntry
 
 _EVENTS = 2000
 """Temporal refuses the 10,001st signal."""

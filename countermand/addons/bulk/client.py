@@ -12,16 +12,18 @@ from temporalio import client as temporal
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from countermand.client import blocks, feed, listing_lag, selectors
+from countermand.addons.bulk import blocks, selectors
+from countermand.addons.bulk.rules import Block, BulkCancel, Selector
+from countermand.addons.feed import client as feed
+from countermand.addons.feed.rules import FeedEntry
+from countermand.client import listing_lag
 from countermand.client.cancels import status_of
 from countermand.client.connection import Connection
 from countermand.client.rpc import in_parallel, is_gone, until_closed
 from countermand.client.run import Run, but_for_its_result
 from countermand.model import limits, names
-from countermand.model.bulk import Block, BulkCancel, Selector
 from countermand.model.entry_status import State
 from countermand.model.errors import Unavailable, UsageError, describe
-from countermand.model.feed import FeedEntry
 from countermand.model.forecast import Forecast
 from countermand.model.messages import CancelRequest, Standing
 from countermand.model.values import Open, Record
@@ -106,7 +108,9 @@ async def cancel_all(
 async def write_to_feed(client: temporal.Client, order: BulkCancel) -> None:
     """A worker cannot tell whether a tree has a task on some agent, so that needs the slow way."""
     if order.selector.agent is None:
-        await feed.write(client, order.task_queue, FeedEntry(reason=order.reason, bulk=order))
+        await feed.write(
+            client, order.task_queue, FeedEntry(reason=order.reason, bulk=order.plain())
+        )
 
 
 async def unblock(client: Connection, selector: Selector) -> None:

@@ -20,9 +20,9 @@ from temporalio.worker import (
 
 from countermand.model import names
 from countermand.saga import patches, scopes, step_header
-from countermand.saga.declared_steps import Declaration
-from countermand.saga.raw_calls import RawCall
-from countermand.saga.state import RunState
+from countermand.saga.raw.calls import RawCall
+from countermand.saga.raw.declared import Declaration
+from countermand.saga.run import RunState
 from countermand.saga.workflow import DelegationWorkflow
 
 

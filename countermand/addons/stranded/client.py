@@ -7,12 +7,13 @@ from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from countermand.client import feed, repairs
+from countermand.addons.feed import client as feed
+from countermand.addons.feed.rules import FeedEntry
+from countermand.client import repairs
 from countermand.client.read_tree import RunTree, read_tree
 from countermand.model import names, recovery
 from countermand.model.entry import Entry
 from countermand.model.errors import UsageError, clip
-from countermand.model.feed import FeedEntry
 from countermand.model.messages import CancelRequest, Stops
 from countermand.settings.converter import bypassing_store
 

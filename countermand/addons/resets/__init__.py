@@ -1,0 +1,1 @@
+"""Winds down what Temporal's reset cuts off from a run."""

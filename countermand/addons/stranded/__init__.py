@@ -1,0 +1,1 @@
+"""Gets a cancel to the children of a run whose workflow task fails."""

@@ -1,0 +1,1 @@
+"""Posts a run's news to the callers of the A2A gateway."""
