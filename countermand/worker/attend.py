@@ -1,4 +1,4 @@
-"""One activity's work with agents: a batch of sends, watches, answers or stops, side by side."""
+"""The activity that sends a batch of tasks to their agents, answers them, and watches them."""
 
 import asyncio
 import contextlib
@@ -7,29 +7,24 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from temporalio import activity
 from temporalio.service import RPCError
 
-from countermand.agents.base import Agent
+from countermand.agents.base import Agent, KeepsSessions
 from countermand.agents.secrets.scrubber import of_this_process
-from countermand.model import winddown
+from countermand.model import names, winddown
 from countermand.model.calls import ENDED, Call, Report
 from countermand.model.errors import ConfigError, describe
 from countermand.model.messages import Batch, Job
-from countermand.worker.blocks import KnownBlocks
-from countermand.worker.early_stops import EarlyStops
-from countermand.worker.registry import KnownCancel, LiveWork, Registry
-from countermand.worker.reports import PROMPTLY, ReportBuffer
-from countermand.worker.tasks.send_records import SendRecords
-from countermand.worker.tracing import traced
+from countermand.worker.registry import KnownCancel, LiveWork
+from countermand.worker.state import WorkerState
+from countermand.worker.tasks.batch import OpenBatch
+from countermand.worker.tasks.tracing import traced
 
 _SLOW_PREPARATION = 0.5
 """A send that had to wait longer than this asks the workflow again, which may have cancelled."""
-_STOP_NEWS, _STOP_NEWS_A_TASK = 0.25, 0.002
-"""Most stops are over sooner, and then the activity's result says all."""
 _SEND_WAIT = 300.0
 """How long a send's reply is awaited for the follow-up, once the run has closed."""
 _CLOSED_CHECK = 10.0
@@ -45,57 +40,48 @@ class _Progress:
     in_flight: bool = False
     """A send or an answer is out, and nobody else could learn what its reply says."""
     held: bool = False
-    task_id: str | None = None
-    context_id: str | None = None
     stopped: str | None = None
     """The task that has been stopped on word from the feed."""
 
 
-@dataclass(frozen=True)
-class Shared:
-    """What all the batches of one worker share."""
+class AttendActivity:
+    def __init__(self, state: WorkerState) -> None:
+        self._state = state
 
-    holder: str
-    registry: Registry
-    blocks: KnownBlocks
-    early_stops: EarlyStops
+    @activity.defn(name=names.ATTEND)
+    async def attend(self, given: dict[str, Any]) -> list[dict[str, Any]] | None:
+        """Never ends as cancelled: the workflow takes that to mean that nothing was sent."""
+        batch = Batch.model_validate(given)
+        if batch.execution not in (None, activity.info().workflow_run_id):
+            return []  # The run was reset, and this may have been sent. It looks the tasks up.
+        return await self._state.watches.run(batch.jobs[0].name, AgentBatch(batch, self._state))
 
 
 class AgentBatch:
-    def __init__(
-        self,
-        batch: Batch,
-        agent: Callable[[str], Agent],
-        shared: Shared,
-        buffer: ReportBuffer,
-        keep_session: Callable[[Agent, Call], None],
-    ) -> None:
-        self._keep_session = keep_session
-        self._jobs = [_Progress(job, task_id=job.call.task_id) for job in batch.jobs]
-        self._shared = shared
-        self._agent = agent
-        self._buffer = buffer
+    """The work of that activity, which may outlast it."""
+
+    def __init__(self, batch: Batch, state: WorkerState) -> None:
+        self._jobs = [_Progress(job) for job in batch.jobs]
+        self._state = state
+        self._batch = OpenBatch(batch, state)
+        self._buffer = self._batch.buffer
         self._lineage = batch.lineage
-        self._records = SendRecords(batch)
         self._live: LiveWork | None = None
         self._keep: Callable[[_Progress], bool] = lambda progress: True
         self._helpers: list[asyncio.Task[None]] = []
         self._abandoned = False
-        self._for_another = batch.owner is not None
-        self._began = time.monotonic()
-        self._reported: set[tuple[str, int]] = set()
-        """The keys and turns that it has reported on. Handing an answer over reports nothing."""
-        self._named_late = False
-        """The run may have given a send up and closed, and the activity's result would be lost."""
 
-    async def attend(self) -> list[Report]:
-        """Never ends as cancelled: the workflow takes that to mean that nothing was sent."""
-        with contextlib.ExitStack() as stack:
-            if self._lineage is not None:
-                tracking = self._shared.registry.track(self._lineage, self._stop_early)
-                self._live = stack.enter_context(tracking)
-            await self._attend_all()
-        return await self._final_reports(read_back=False)
+    async def run(self) -> list[Report]:
+        with contextlib.closing(self._batch):
+            with contextlib.ExitStack() as stack:
+                if self._lineage is not None:
+                    tracking = self._state.registry.track(self._lineage, self._stop_early)
+                    self._live = stack.enter_context(tracking)
+                await self._attend_all()
+            return await self._batch.last_reports(read_back=False)
+
+    def result(self, reports: list[Report]) -> list[dict[str, Any]]:
+        return self._batch.as_result(reports)
 
     async def _attend_all(self) -> None:
         if not self._refuse_unknown_agents():
@@ -109,40 +95,14 @@ class AgentBatch:
             for helper in self._helpers:
                 helper.cancel()
 
+    # Leaving. None of it cancels a remote task: another worker picks up the watch.
+
     def abandon(self, why: activity.ActivityCancellationDetails | None) -> None:
         if self._unfinished():
             self._helpers.append(asyncio.create_task(self._leave_once_abandoned(why)))
 
     def leave(self) -> None:
         self._release(lambda each: False)
-
-    def result(self, reports: list[Report]) -> list[dict[str, Any]]:
-        self._buffer.see_that_it_arrives(reports)
-        return [report.plain() for report in reports]
-
-    async def stop(self) -> list[Report]:
-        try:
-            await asyncio.gather(*(self._stop(each) for each in self._jobs))
-        except asyncio.CancelledError:
-            why = activity.cancellation_details()
-            if why is None or not why.not_found:
-                raise
-            return []  # The run has closed, or given this up: no failure to log.
-        return await self._final_reports(read_back=True)
-
-    async def _final_reports(self, read_back: bool) -> list[Report]:
-        async def rest() -> list[Report]:
-            if self._abandoned or self._for_another or self._named_late:
-                await self._buffer.flush()
-            return await self._buffer.take(self._reported, read_back)
-
-        taking = asyncio.create_task(rest())
-        while not taking.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([taking])
-        return taking.result()
-
-    # Leaving. None of it cancels a remote task: another worker picks up the watch.
 
     def _unfinished(self) -> list[asyncio.Task[None]]:
         return [each.task for each in self._jobs if each.task and not each.task.done()]
@@ -169,7 +129,7 @@ class AgentBatch:
                 await asyncio.sleep(_CLOSED_CHECK)
                 with contextlib.suppress(Exception):
                     self._buffer.closed = (await run.describe()).close_time is not None
-        self._abandoned = True
+        self._abandoned = self._batch.may_have_closed = True
         self._release(lambda each: each.in_flight)
         await asyncio.sleep(_SEND_WAIT)
         self._release(lambda each: False)
@@ -181,23 +141,23 @@ class AgentBatch:
         refusals = {}
         for each in self._jobs:
             try:
-                self._agent(each.job.call.agent)
+                self._batch.agent(each.job.call.agent)
             except ConfigError as error:
                 refusals[each.job.call.key] = Report(state="unsent", detail=str(error))
         if not refusals or any(each.job.action != "start" for each in self._jobs):
             return False
         for each in self._jobs:
             later = Report(state="unsent", retry_in=0)
-            self._put(each, None, refusals.get(each.job.call.key, later))
+            self._batch.report(each.job, None, refusals.get(each.job.call.key, later))
         return True
 
     async def _attend(self, progress: _Progress) -> None:
         job, agent = progress.job, None
         try:
-            agent = self._agent(job.call.agent)
+            agent = self._batch.agent(job.call.agent)
             if job.action == "start" and (unsent := await self._prepare(progress, agent)):
                 await self._bring_cancel(progress, unsent)
-                self._put(progress, agent, unsent)
+                self._batch.report(job, agent, unsent)
                 return
             progress.in_flight = job.action != "watch"
             self._keep_session(agent, job.call)
@@ -207,18 +167,26 @@ class AgentBatch:
             if not isinstance(error, ConfigError):
                 trace = "".join(traceback.format_exception(error))
                 logger.error("an adapter failed: %s", scrub.diagnostic(trace))
-            sent = job.action != "start" or progress.in_flight or progress.task_id
+            sent = job.action != "start" or progress.in_flight or self._batch.ids[job.call.key].task
             why = scrub.describe(error)
-            self._put(
-                progress, agent, Report(fault=why) if sent else Report(state="unsent", detail=why)
-            )
+            report = Report(fault=why) if sent else Report(state="unsent", detail=why)
+            self._batch.report(job, agent, report)
+
+    def _keep_session(self, agent: Agent, call: Call) -> None:
+        if call.session is None or call.session_use != "open":
+            return
+        if isinstance(agent, KeepsSessions) and agent.keeps_sessions_for is not None:
+            held = self._state.agents.acting_for(self._batch.identity)
+            self._state.sessions.keep(agent, call.session, self._batch.run, held)
 
     async def _prepare(self, progress: _Progress, agent: Agent) -> Report | None:
         began = time.monotonic()
         try:
             unsent = await self._refuse_if_blocked(progress) or await agent.prepare()
             slow = time.monotonic() - began > _SLOW_PREPARATION
-            later = unsent or slow or not await self._records.may_send() or self._heard(progress)
+            later = (
+                unsent or slow or not await self._batch.records.may_send() or self._heard(progress)
+            )
         except asyncio.CancelledError:
             return Report(state="unsent", retry_in=0)
         if unsent is not None and unsent.retry_in == 0:
@@ -229,7 +197,7 @@ class AgentBatch:
         if self._lineage is None:
             return None
         try:
-            block = await self._shared.blocks.on_sends(self._lineage.root, progress.job.call.agent)
+            block = await self._state.blocks.on_sends(self._lineage.root, progress.job.call.agent)
         except RPCError as error:
             return Report(state="unsent", detail=describe(error), retry_in=1)
         why = block and block.reason and f"sends are blocked for {block.selector}"
@@ -237,14 +205,10 @@ class AgentBatch:
 
     async def _relay(self, progress: _Progress, agent: Agent) -> None:
         job = progress.job
-        if job.action != "start" and await self._records.never_left(job.call):
-            self._put(progress, agent, Report(state="unsent", retry_in=0))
-            await self._buffer.flush()
+        if job.action != "start" and await self._batch.report_if_never_sent(job, agent):
             return
-        stop = partial(self._shared.early_stops.stop, agent)
         with traced(job):
-            begin = stop if job.action == "stop" else getattr(agent, job.action)
-            async with contextlib.aclosing(begin(job.call)) as reports:
+            async with contextlib.aclosing(getattr(agent, job.action)(job.call)) as reports:
                 async for report in reports:
                     if report.state == "unsent" and report.retry_in == 0:
                         report.retry_in = 0.1
@@ -254,7 +218,7 @@ class AgentBatch:
                     progress.held |= report.held
                     if is_last := report.state in (*ENDED, "unsent", "resend") or report.fault:
                         await self._bring_cancel(progress, report)
-                    self._put(progress, agent, report)
+                    self._batch.report(job, agent, report)
                     if not is_last:
                         self._stop_one_early(progress)
                     if not self._keep(progress):
@@ -273,15 +237,16 @@ class AgentBatch:
 
     def _stop_one_early(self, progress: _Progress) -> None:
         call, heard = progress.job.call, self._heard(progress)
-        if heard is None or progress.task_id in (None, progress.stopped):
+        ids = self._batch.ids[call.key]
+        if heard is None or ids.task in (None, progress.stopped):
             return
-        progress.stopped, cancel = progress.task_id, heard.cancel
+        progress.stopped, cancel = ids.task, heard.cancel
         stop = call.model_copy(update={"parts": [], "trace": {}})
-        stop.task_id, stop.context_id = progress.task_id, progress.context_id or call.context_id
+        stop.task_id, stop.context_id = ids.task, ids.context
         stop.reason, stop.stop_by = cancel.reason, cancel.stop_by
         stop.unplaced &= progress.in_flight
         seconds = max(cancel.stop_by - cancel.time, winddown.LEAST_GRACE)
-        self._shared.early_stops.begin(self._agent(call.agent), stop, seconds)
+        self._state.early_stops.begin(self._batch.agent(call.agent), stop, seconds)
 
     async def _bring_cancel(self, progress: _Progress, report: Report) -> None:
         """The run must hear of a task's end together with the cancel that may have caused it.
@@ -292,7 +257,7 @@ class AgentBatch:
         if self._live is None or progress.job.call.on_cancel != "cancel":
             return
         if progress.job.action != "start":
-            await self._shared.registry.ask_ancestors(self._live)
+            await self._state.registry.ask_ancestors(self._live)
         if (heard := self._live.heard) is None:
             return
         if heard.is_bulk and progress.stopped:
@@ -300,41 +265,3 @@ class AgentBatch:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._buffer.stopping.wait(), _BULK_WAIT)
         report.caught, report.root_cancel = True, None if heard.is_own else heard.cancel
-
-    async def _stop(self, progress: _Progress) -> None:
-        call, agent = progress.job.call, None
-        try:
-            agent = self._agent(call.agent)
-            # By its length, so that a worker whose clock is ahead of Temporal's still asks.
-            sent_at = activity.info().current_attempt_scheduled_time.timestamp()
-            left = (call.stop_by or 0) - max(min(time.time(), sent_at + 1), sent_at)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(max(left, 1)):
-                    await self._relay(progress, agent)
-        except Exception as error:
-            why = (agent.scrubber if agent else of_this_process).describe(error)
-            self._put(progress, agent, Report(obstacle=f"unreachable: {why}"))
-
-    def _put(self, progress: _Progress, agent: Agent | None, report: Report) -> None:
-        call = progress.job.call
-        stopping = progress.job.action == "stop" and report.state != "unsent"
-        report.key, report.turn, report.read_back = call.key, call.turn, stopping
-        self._reported.add((call.key, call.turn))
-        report.caught |= self._for_another
-        report.protocol = agent.protocol if agent else None
-        report.holder = self._shared.holder if report.local else None
-        if report.session is not None:
-            report.session.holder = self._shared.holder
-        named = report.task_id not in (None, progress.task_id)
-        self._named_late |= named and time.monotonic() - self._began > winddown.LEAST_GRACE / 2
-        progress.task_id = report.task_id or progress.task_id
-        progress.context_id = report.context_id or progress.context_id
-        news = named or report.fault or report.local or report.state not in (None, "working")
-        if stopping or (report.state in ENDED and self._buffer.stopping.is_set()):
-            self._buffer.put(report, _STOP_NEWS + _STOP_NEWS_A_TASK * len(self._jobs))
-        else:
-            self._buffer.put(report, PROMPTLY if news or report.placed else None)
-        if news or report.obstacle:
-            said = report.model_dump(include={"state", "obstacle", "fault"}, exclude_none=True)
-            fields = {"run": call.run, "agent": call.agent, "task_id": progress.task_id, **said}
-            logger.info("read back" if stopping else "agent reported", extra={"fields": fields})

@@ -49,12 +49,13 @@ from countermand.settings.converter import extend, extended, for_our_messages
 from countermand.settings.webhook_key import WebhookKey
 from countermand.step import effects
 from countermand.worker import legacy, namespace, replays, sandbox, webhooks
-from countermand.worker.agent_activities import AgentActivities
+from countermand.worker.attend import AttendActivity
 from countermand.worker.control import ControlActivities, collect
 from countermand.worker.discovery import Found, Source, discover
 from countermand.worker.failed_tasks import FailedTasks
 from countermand.worker.state import WorkerState
 from countermand.worker.steps.attempts import AttemptInterceptor
+from countermand.worker.stop import StopActivity
 from countermand.worker.store_targets import StepWatcher
 from countermand.worker.tasks import send_records
 from countermand.worker.tasks.pool import AgentPool
@@ -209,14 +210,13 @@ class CountermandPlugin(SimplePlugin):
         async with contextlib.AsyncExitStack() as stack:
             try:
                 stack.enter_context(effects.in_a_worker())
-                agents = AgentActivities(state)
-                stack.push_async_callback(agents.aclose)
+                stack.push_async_callback(state.aclose)
                 stack.callback(FailedTasks(worker, config["client"]).close)
                 await stack.enter_async_context(
                     namespace.prepared(config["client"], config["task_queue"], self._config)
                 )
                 await stack.enter_async_context(state.kept_current())
-                stages = _side_workers(config, agents.all(), state, WebhookKey(self._config))
+                stages = _side_workers(config, state, WebhookKey(self._config))
                 tasks = [asyncio.ensure_future(w.run()) for stage in stages for w in stage]
                 tasks.append(asyncio.ensure_future(next(worker)))
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -254,13 +254,11 @@ def _allow_long_tasks(worker: Worker) -> None:
         worker._workflow_worker._deadlock_timeout_seconds = _DEADLOCK_SECONDS
 
 
-def _side_workers(
-    main: WorkerConfig, agents: list[Callable[..., Any]], state: WorkerState, key: WebhookKey
-) -> list[list[Worker]]:
+def _side_workers(main: WorkerConfig, state: WorkerState, key: WebhookKey) -> list[list[Worker]]:
     """In the order of their shutdown: while watchers drain, what they hold can still be stopped."""
     queue, host = main["task_queue"], state.host
     watch, control = names.watch_queue(queue), names.control_queue(queue)
-    agents = agents + legacy.ACTIVITIES
+    agents = [AttendActivity(state).attend, StopActivity(state).stop, *legacy.ACTIVITIES]
     watching = agents + webhooks.activities(key)
     first = [
         _side_worker(main, watch, watching, polls=4, heartbeat=8),

@@ -43,6 +43,10 @@ class WorkerState:
         self.sessions = SessionKeeper(client)
         self.buffers = ReportBuffers(client)
 
+    async def aclose(self) -> None:
+        await asyncio.gather(self.early_stops.aclose(), self.sessions.aclose())
+        await asyncio.gather(self.agents.aclose(), self.buffers.aclose())
+
     def control_activities(self) -> list[Callable[..., Any]]:
         return [
             self.blocks.check,

@@ -99,7 +99,7 @@ def _fails_after_a_child(script: Script) -> bool:
 
 
 _STANDS, _WORKS = "which the program did not mean to keep", "was still working"
-_NO_OVERRUNS = {"countermand.worker.steps.overruns.Overrun._report": _nothing_later}
+_NO_OVERRUNS = {f"{_STEPS}.overruns.Overrun._report": _nothing_later}
 _SAGA, _AGENTS = "countermand.saga", "countermand.agents"
 BUGS = {
     "no-undo": Bug(
@@ -115,7 +115,7 @@ BUGS = {
     "calls-of-a-failed-attempt-stand": Bug(
         {
             f"{_SAGA}.effect_calls.EffectCalls._review": _review_as_current,
-            "countermand.worker.steps.effect_calls.EffectCalls.after_earlier_attempts": _nothing_later,
+            f"{_STEPS}.effect_calls.EffectCalls.after_earlier_attempts": _nothing_later,
         },
         lambda s: _begins_with(kind="agent", manner="fails-once")(s) and not s.has(kind="raise"),
         _STANDS,
@@ -136,7 +136,7 @@ BUGS = {
     "time-out-is-taken-for-an-end": Bug(
         {
             f"{_SAGA}.attempts.Attempts._minds_unseen": _never,
-            "countermand.worker.steps.attempts._Attempt._report_unseen": _nothing_later,
+            f"{_STEPS}.attempts._Attempt._report_unseen": _nothing_later,
             **_NO_OVERRUNS,
         },
         lambda s: s.plan.members[0].kind == "thread" and s.plan.members[0].seconds > 1,

@@ -6,7 +6,7 @@ that began it. The latest activity stands for it: that one heartbeats, and gives
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Protocol
@@ -44,11 +44,16 @@ def _silence() -> float:
 
 
 class Work(Protocol):
-    def abandon(self, why: activity.ActivityCancellationDetails | None) -> None: ...
+    async def run(self) -> list[Report]: ...
 
-    def leave(self) -> None: ...
+    def abandon(self, why: activity.ActivityCancellationDetails | None) -> None:
+        """The run has closed or given the activity up, or it no longer wants a send made."""
 
-    def result(self, reports: list[Report]) -> list[dict[str, Any]]: ...
+    def leave(self) -> None:
+        """The worker has no more time."""
+
+    def result(self, reports: list[Report]) -> list[dict[str, Any]]:
+        """Called in the activity that returns it."""
 
 
 @dataclass
@@ -66,9 +71,9 @@ class Watches:
         self._own_queue = own_queue
         self._open: dict[tuple[str | None, str], _Watch] = {}
 
-    async def run(self, name: str, work: Work, body: Coroutine[Any, Any, list[Report]]) -> Result:
+    async def run(self, name: str, work: Work) -> Result:
         key = activity.info().workflow_run_id, name
-        watch = _Watch(name, work, asyncio.create_task(body))
+        watch = _Watch(name, work, asyncio.create_task(work.run()))
         if self._open.setdefault(key, watch) is watch:  # An answer may be handed to an open watch.
             watch.task.add_done_callback(lambda _: self._open.pop(key))
         return await self._stand_for(watch)

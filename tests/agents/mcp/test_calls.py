@@ -6,10 +6,13 @@ import uuid
 from contextlib import suppress
 
 import pytest
+from temporalio import activity
 
 from countermand import ConfigError, TooLate
+from countermand.model import names
 from countermand.settings.config import load
 from countermand.worker.attend import AgentBatch
+from countermand.worker.tasks.batch import OpenBatch
 from tests.agents.mcp.servers import (
     COMMAND,
     NEW,
@@ -166,14 +169,14 @@ async def test_the_end_of_a_task_cannot_overtake_output_that_follows_an_answer(
 ):
     use("stdio", OLD)
     has_output, has_left, has_ended = (asyncio.Event() for _ in range(3))
-    final_reports = AgentBatch._final_reports
+    final_reports = OpenBatch.last_reports
 
     async def before_last_report(*_):
         has_output.set()
         await has_left.wait()
 
     async def answer_is_slow_to_return(batch, read_back):
-        if batch._jobs[0].job.action != "answer":
+        if activity.info().task_queue.endswith(names.watch_queue("")):
             reports = await final_reports(batch, read_back)
             has_ended.set()
             return reports
@@ -185,7 +188,7 @@ async def test_the_end_of_a_task_cannot_overtake_output_that_follows_an_answer(
         return reports
 
     monkeypatch.setattr(AgentBatch, "_bring_cancel", before_last_report)
-    monkeypatch.setattr(AgentBatch, "_final_reports", answer_is_slow_to_return)
+    monkeypatch.setattr(OpenBatch, "last_reports", answer_is_slow_to_return)
     run = await fleet.start(call, tool("confirm"))
     await shown(run, lambda outcome: outcome.questions)
     await run.answer("3")
