@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from countermand.addons.bulk.client import Answered, BulkReceipt, Foreseen, Settled
     from countermand.builtin.fanout.undo import send_undo
-    from countermand.client.artifacts import Saved
-    from countermand.client.audit import Audit, Line, Span
     from countermand.client.client import Client, connect
+    from countermand.client.history.artifacts import Saved
+    from countermand.client.history.audit import Audit, Line, Span
     from countermand.client.listing import Listed
     from countermand.client.run import Run
     from countermand.client.sync import SyncClient, SyncRun, connect_sync
@@ -50,8 +50,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "countermand.builtin.fanout.undo": "send_undo",
-    "countermand.client.artifacts": "Saved",
-    "countermand.client.audit": "Audit Line Span",
+    "countermand.client.history.artifacts": "Saved",
+    "countermand.client.history.audit": "Audit Line Span",
     "countermand.addons.bulk.client": "Answered BulkReceipt Foreseen Settled",
     "countermand.client.client": "Client connect",
     "countermand.client.listing": "Listed",

@@ -9,7 +9,7 @@ from countermand.cli import options, output
 from countermand.model.text import plain
 
 if TYPE_CHECKING:
-    from countermand.client.audit import Audit
+    from countermand.client.history.audit import Audit
 
 _BAR = 40
 

@@ -243,7 +243,7 @@ def artifacts(
 
     async def main() -> int:
         from countermand.cli.render import artifact_line
-        from countermand.client.run import but_for_its_result
+        from countermand.client.history.outcomes import but_for_its_result
 
         run = (await options.connect(config)).run(id)
         if out is not None:

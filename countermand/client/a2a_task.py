@@ -12,8 +12,9 @@ from temporalio.client import WorkflowExecution
 
 from countermand.agents.a2a.metadata import KEY
 from countermand.agents.a2a.wire import Json, part_0_3, part_1_0, present
-from countermand.client import artifacts, cancels, continued
+from countermand.client import cancels
 from countermand.client.client import Client
+from countermand.client.history import artifacts, executions
 from countermand.client.rpc import translated
 from countermand.model import names
 from countermand.model.entry_status import UNCLEAN_EFFECTS
@@ -165,7 +166,7 @@ async def read(client: Client, id: str, with_artifacts: bool = True) -> TaskView
     requested = await cancels.standing(run) == "already-canceling"
     canceling = not outcome.settled and (requested or outcome.state == "canceling")
     since = (await cancels.status_of(run)).canceled_at
-    started = await continued.first_start(run)
+    started = await executions.first_start(run)
     time = datetime.fromtimestamp(since, UTC) if since and canceling else started
     time = (outcome.settled and run.close_time) or time
     found, ids = {}, ArtifactIds()

@@ -15,8 +15,12 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from countermand.addons.bulk import client as bulk
 from countermand.addons.bulk.rules import BulkCancel
-from countermand.client import continued, listing, namespace, orphans
+from countermand.addons.feed.client import FeedWriter
+from countermand.addons.stranded.client import PassOnIfStranded
+from countermand.client import listing, namespace
 from countermand.client.connection import Connection
+from countermand.client.history import executions
+from countermand.client.repairs import orphans
 from countermand.client.rpc import check_id, translated, unreachable
 from countermand.client.run import Run
 from countermand.model import names
@@ -90,6 +94,8 @@ class OtherOptions(UsageError):
 
 class Client(Connection):
     """Made by `connect`. `temporal` is the Temporal client underneath."""
+
+    hooks = (FeedWriter(), PassOnIfStranded())
 
     def run(self, id: str) -> Run:
         """A handle on the run with this id. Making one asks Temporal nothing."""
@@ -255,7 +261,7 @@ class Client(Connection):
         latest = await self.temporal.get_workflow_handle(id).describe()
         if latest.workflow_type == names.WITHDRAWN:
             return
-        if (first := await continued.first_input(self.temporal, latest)) is not None:
+        if (first := await executions.first_input(self.temporal, latest)) is not None:
             is_same_input = to_jsonable_python(first) == [value]
         else:  # A run that came through another door has no digest, and is taken to be the same.
             is_same_input = await latest.memo_value(names.INPUT_DIGEST, None) in (
@@ -271,7 +277,7 @@ class Client(Connection):
             raise UsageError(f"the id {id!r} was already used, with {describe(error)}") from None
         changed = [option for option, given in options if given != getattr(recorded, option)]
         for key in (key for key in memo if not key.startswith(names.PREFIX)):
-            was = await continued.first_memo(self.temporal, latest, key)
+            was = await executions.first_memo(self.temporal, latest, key)
             if to_jsonable_python(was) != to_jsonable_python(memo[key]):
                 raise OtherOptions(id, [*changed, "memo"])
         if changed:
@@ -284,7 +290,7 @@ class Client(Connection):
         if run.close_time is None and recorded == options.plain() and options.supersede:
             claim = Claim(
                 run=id,
-                started=(await continued.first_start(run)).timestamp(),
+                started=(await executions.first_start(run)).timestamp(),
                 delegation=name,
                 principal=options.principal,
                 key=options.supersede,

@@ -1,21 +1,43 @@
 """What all of a client's operations share: Temporal, a task queue and the config."""
 
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from temporalio import client as temporal
+from temporalio.client import WorkflowExecutionDescription
 
 from countermand.client import namespace
 from countermand.client.rpc import translated
 from countermand.model import names
 from countermand.model.errors import UsageError
+from countermand.model.messages import CancelRequest
 from countermand.settings import config as settings
 from countermand.settings.converter import extended
 
 TASK_QUEUE_VARIABLE = "COUNTERMAND_TASK_QUEUE"
 
 
+class ClientHooks:
+    """Where an add-on takes part in a cancel. Neither may raise because Temporal is unreachable."""
+
+    async def announce(
+        self, client: temporal.Client, run: WorkflowExecutionDescription, cancel: CancelRequest
+    ) -> None:
+        """The first cancel of the whole run has just become durable."""
+
+    async def after_cancel(
+        self,
+        client: temporal.Client,
+        run: WorkflowExecutionDescription,
+        cancel: CancelRequest | None,
+    ) -> None:
+        """The run has been sent all that it needs. With no `cancel`, it is about to be ended."""
+
+
 class Connection:
+    hooks: ClassVar[Sequence[ClientHooks]] = ()
+
     def __init__(
         self,
         client: temporal.Client,

@@ -9,16 +9,19 @@ from typing import Literal, get_args
 from pydantic import Field
 from temporalio.client import Client, WorkflowExecution
 
-from countermand.addons.bulk import selectors
-from countermand.addons.resets import client as resets
-from countermand.client import continued, delays, follow_ups, namespace, orphans
+from countermand.client import namespace
 from countermand.client.cancels import status_of
+from countermand.client.history import delays, executions, follow_ups
+from countermand.client.history.executions import was_reset
+from countermand.client.history.tree import read_past_retention, read_tree
 from countermand.client.queries import can_match, quoted
-from countermand.client.read_tree import read_past_retention, read_tree
+from countermand.client.repairs import orphans
 from countermand.client.rpc import describe, in_parallel
+from countermand.model import labels as label_rules
 from countermand.model import names
 from countermand.model.entry_status import State
 from countermand.model.errors import UsageError
+from countermand.model.lineage import RootRun
 from countermand.model.messages import ORPHANED, Status
 from countermand.model.outcome import SETTLED, state_of, unclean
 from countermand.model.values import Open, Record
@@ -74,7 +77,7 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
             yield listed
     seen = set()
     async for run in client.list_workflows(await _query(client, wanted), page_size=200):
-        if not orphans.is_ours(run) or continued.has_continued(run):
+        if not orphans.is_ours(run) or executions.has_continued(run):
             continue
         seen.add(run.run_id)
         # A child that is stuck or orphaned may be so while its root looks well.
@@ -82,7 +85,7 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
         shown = run.parent_id is None or wanted.children or in_trouble
         if not (shown and wanted.admits(listed := await _listed(client, run))):
             continue
-        if listed.clean is not False or not await resets.was_reset(client, run.id, run.run_id):
+        if listed.clean is not False or not await was_reset(client, run.id, run.run_id):
             yield listed
     if wanted.needs_attention:
         async for listed in _past_retention(client, seen):
@@ -114,7 +117,7 @@ async def stuck(client: Client, task_queue: str | None = None) -> list[Listed]:
 
 
 async def _query(client: Client, wanted: Filter) -> str:
-    conditions = [_RUNS, *await selectors.label_conditions(client, wanted.labels)]
+    conditions = [_RUNS, *await label_conditions(client, wanted.labels)]
     if wanted.delegation is not None and can_match(wanted.delegation):
         conditions.append(f"WorkflowType = {quoted(wanted.delegation)}")
     if wanted.canceling_over is not None or wanted.state not in (None, *SETTLED):
@@ -138,7 +141,7 @@ async def _query(client: Client, wanted: Filter) -> str:
 
 async def _listed(client: Client, run: WorkflowExecution) -> Listed:
     try:
-        status, labels = await status_of(run), (await selectors.root_of(run)).labels
+        status, labels = await status_of(run), (await root_of(run)).labels
     except KeyError as error:
         if not is_encoded(error):
             raise
@@ -157,7 +160,7 @@ async def _listed(client: Client, run: WorkflowExecution) -> Listed:
         state=status.state,
         clean=status.clean,
         reason=status.reason,
-        started=await continued.first_start(run),
+        started=await executions.first_start(run),
         labels=labels,
     )
     if orphans.is_orphan(run):
@@ -189,3 +192,24 @@ async def _past_retention(client: Client, seen: set[str]) -> AsyncIterator[Liste
                 started=follow_up.start_time,
                 labels=root.labels,
             )
+
+
+async def root_of(run: WorkflowExecution) -> RootRun:
+    """Options that make no sense say nothing. Such a run fails as it starts."""
+    options = await run.memo_value(names.OPTIONS, {})
+    started = (await executions.first_start(run)).timestamp()
+    known = {"id": run.id, "delegation": run.workflow_type, "started": started}
+    if names.LINK in run.raw_info.memo.fields:
+        options = (await run.memo_value(names.LINK)).get("lineage", {}).get("root", options)
+    try:
+        return RootRun.model_validate({**options, **known})
+    except (TypeError, ValueError):
+        return RootRun.model_validate(known)
+
+
+async def label_conditions(client: Client, wanted: dict[str, str]) -> list[str]:
+    """They only narrow a query. A run that came through another door has no such attribute."""
+    if not wanted or not await namespace.has_labels(client):
+        return []
+    terms = " AND ".join(f"{names.LABELS} = '{term}'" for term in label_rules.search_terms(wanted))
+    return [f"(({terms}) OR {names.LABELS} IS NULL)"]

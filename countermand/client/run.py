@@ -1,49 +1,38 @@
 """A handle on one run."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable
+import json
+from collections.abc import AsyncGenerator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_jsonable_python
 from temporalio.client import (
     WorkflowExecutionDescription,
-    WorkflowExecutionStatus,
     WorkflowUpdateFailedError,
 )
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from countermand.addons.stranded import client as stranded
-from countermand.client import (
-    artifacts,
-    cancels,
-    continued,
-    delays,
-    earlier_runs,
-    event_stream,
-    follow_ups,
-    repairs,
-)
-from countermand.client.artifacts import Saved
-from countermand.client.audit import Audit, audit
+from countermand.client import cancels
 from countermand.client.connection import Connection
-from countermand.client.read_tree import RunTree, read_tree
+from countermand.client.history import artifacts, event_stream, executions, outcomes
+from countermand.client.history.artifacts import Saved
+from countermand.client.history.audit import Audit, audit
+from countermand.client.history.outcomes import but_for_its_result
+from countermand.client.history.tree import RunTree, read_tree
+from countermand.client.repairs import orders
 from countermand.client.rpc import is_gone, translated, until_closed, within
 from countermand.model import names
 from countermand.model.durations import Duration
-from countermand.model.errors import Lost, TooLate, UnknownRun, UsageError, clip
+from countermand.model.errors import TooLate, UsageError, clip
 from countermand.model.events import Event
 from countermand.model.forecast import Forecast, forecast
-from countermand.model.messages import CLIENT_REQUESTED, Answer, CancelRequest, Receipt
-from countermand.model.outcome import Outcome, faults, outcome_of
+from countermand.model.messages import CLIENT_REQUESTED, Answer, CancelRequest, Receipt, Standing
+from countermand.model.outcome import Outcome
 from countermand.model.questions import addressee, choose
 from countermand.model.recovery import path_at_home
 from countermand.model.values import Artifact
-from countermand.settings.converter import store_failure
-
-_UNREAD = object()
-_PAST_RETENTION = "its result is not known: the run has passed Temporal's retention"
 
 
 class Run:
@@ -79,12 +68,51 @@ class Run:
         )
         with translated(self._temporal, self.id):
             if child is not None:
-                return await cancels.cancel_child(self._temporal, self.id, child, request)
+                return Receipt(answer=await self._cancel_child(child, request))
             if before_start and await cancels.withdraw(self._client, self.id, request):
                 return Receipt(answer="accepted")
             if isinstance(run := await self._find(), RunTree):
                 return Receipt(answer=cancels.standing_when_settled(run.ledger))
-            return await cancels.cancel(self._temporal, run, request)
+            return Receipt(answer=await self._cancel(run, request))
+
+    async def _cancel(self, run: WorkflowExecutionDescription, request: CancelRequest) -> Standing:
+        """Send our signal, which records every repeat, and Temporal's cancel, which others see."""
+        answer = await cancels.standing(run)
+        if run.close_time is not None:
+            return answer
+        request.in_feed = answer == "accepted"
+        native = partial(self._handle.cancel, reason=json.dumps(request.plain()))
+        try:
+            await self._handle.signal(names.CANCEL, request.plain())
+        except RPCError as error:
+            if is_gone(error):
+                closed_as = await cancels.standing(await self._handle.describe())
+                return answer if closed_as == "already-canceling" else closed_as
+            await native()  # Either one is enough, and a run takes only so many signals.
+        if answer == "accepted":
+            for each in self._client.hooks:
+                await each.announce(self._temporal, run, request)
+            with contextlib.suppress(RPCError):
+                await native()
+        for each in self._client.hooks:
+            await each.after_cancel(self._temporal, run, request)
+        return answer
+
+    async def _cancel_child(self, path: str, request: CancelRequest) -> Standing:
+        ledger = (await read_tree(self._temporal, self.id)).ledger
+        child, answer = cancels.child_standing(ledger, path)
+        request = request.model_copy(update={"child": path_at_home(ledger, child)})
+        owner = self._temporal.get_workflow_handle(child.owner)
+        try:
+            await owner.signal(names.CANCEL, request.plain())
+            run = await owner.describe()
+        except RPCError as error:
+            if not is_gone(error):
+                raise
+            return "too-late" if answer == "accepted" else answer
+        for each in self._client.hooks:
+            await each.after_cancel(self._temporal, run, request)
+        return answer
 
     async def forecast(self, child: str | None = None) -> Forecast:
         """What a cancel would stop, undo and leave now. Nothing is sent."""
@@ -94,7 +122,7 @@ class Run:
             ledger = (await read_tree(self._temporal, self.id)).ledger
             if child is not None:
                 return forecast(ledger, *cancels.child_standing(ledger, child))
-            run = await self._describe()
+            run = await self._handle.describe()
             answer = await cancels.standing(run)
         return Forecast(answer=answer) if run.close_time else forecast(ledger, ledger.root, answer)
 
@@ -111,15 +139,15 @@ class Run:
         async with within(timeout, f"{self.id} has not settled"):
             with translated(self._temporal, self.id):
                 run = await self._find()
-                if not (isinstance(run, RunTree) or run.close_time or _has_outcome(run)):
+                if not (isinstance(run, RunTree) or run.close_time or outcomes.is_stored(run)):
                     await until_closed(self._handle)
                     run = await self._find()
-                return await self._outcome_of(run)
+                return await outcomes.read(self._temporal, run)
 
     async def show(self) -> Outcome:
         """The Outcome so far. Once the run has settled, it includes all that was mended since."""
         with translated(self._temporal, self.id):
-            return await self._outcome_of(await self._find())
+            return await outcomes.read(self._temporal, await self._find())
 
     async def events(self, offset: str | None = None) -> AsyncGenerator[Event, None]:
         """All that happens in the run's tree, from its start or from after `offset`."""
@@ -128,13 +156,13 @@ class Run:
         with translated(self._temporal, self.id):
             run = await self._find()
             if not isinstance(run, RunTree) and run.workflow_type != names.WITHDRAWN:
-                first = await continued.earliest(self._temporal, run)
+                first = await executions.earliest(self._temporal, run)
                 events = event_stream.EventStream(self._temporal, offset).events(self.id, first)
                 async with contextlib.aclosing(events):
                     async for event in events:
                         yield event
                 run = await self._find()
-            outcome = await self._outcome_of(run)
+            outcome = await outcomes.read(self._temporal, run)
         if isinstance(run, RunTree):
             time = run.ledger.root.settled_at or 0
         else:
@@ -162,7 +190,7 @@ class Run:
             f"too late: the question is no longer open; see `countermand show {self.id}`"
         )
         with translated(self._temporal, self.id):
-            run = await self._describe()
+            run = await self._handle.describe()
             if await cancels.standing(run) != "accepted" and not await cancels.is_committed(run):
                 raise late
             ledger = (await read_tree(self._temporal, self.id)).ledger
@@ -206,13 +234,13 @@ class Run:
         Once a newer run with the same `supersede` key has begun, this needs `force`.
         """
         with translated(self._temporal, self.id):
-            await repairs.order(self._client, self.id, "retry", step, by=by, force=force)
+            await orders.order(self._client, self.id, "retry", step, by=by, force=force)
         return await self.show()
 
     async def resolve(self, name: str, note: str, *, by: str | None = None) -> Outcome:
         """Record that a step or a child has been mended by hand."""
         with translated(self._temporal, self.id):
-            await repairs.order(self._client, self.id, "resolve", name, by=by, note=note)
+            await orders.order(self._client, self.id, "resolve", name, by=by, note=note)
         return await self.show()
 
     async def wind_down(self, *, by: str | None = None) -> Outcome:
@@ -223,111 +251,15 @@ class Run:
         """
         with translated(self._temporal, self.id):
             run = await self._find()
-            if isinstance(run, RunTree) or _has_outcome(run):
-                ended = await but_for_its_result(self._outcome_of(run))
+            if isinstance(run, RunTree) or outcomes.is_stored(run):
+                ended = await but_for_its_result(outcomes.read(self._temporal, run))
                 advice = "nothing is owed" if ended.clean else "mend it with `retry` or `resolve`"
                 raise UsageError(
                     f"{self.id} is not stranded: it has settled, as {ended.state}; {advice}"
                 )
-            await stranded.wind_down(self._temporal, self.id, by and clip(by, 100))
-            await repairs.order(self._client, self.id, "retry", None, by=by)
+            await orders.wind_down(self._client, self.id, by and clip(by, 100))
+            await orders.order(self._client, self.id, "retry", None, by=by)
         return await self.show()
 
-    async def _describe(self) -> WorkflowExecutionDescription:
-        return await self._handle.describe()
-
     async def _find(self) -> WorkflowExecutionDescription | RunTree:
-        """The latest run with this id. Of one that is past retention, only the tree is left."""
-        try:
-            return await self._describe()
-        except RPCError as error:
-            if is_gone(error) and (left := await earlier_runs.latest(self._temporal, self.id)):
-                return left
-            raise
-
-    async def _outcome_of(self, run: WorkflowExecutionDescription | RunTree) -> Outcome:
-        if isinstance(run, RunTree):
-            outcome, execution = outcome_of(run.ledger), run.execution.execution
-            ids = await follow_ups.listed(self._temporal, self.id)
-        else:
-            ids, execution = await follow_ups.indexed(self._temporal, self.id), run.run_id
-            outcome = await self._so_far(run, execution in map(follow_ups.execution_of, ids))
-        earlier = await earlier_runs.in_debt(self._temporal, self.id, execution, ids)
-        outcome = earlier_runs.add_to(outcome, earlier)
-        if not isinstance(run, RunTree):
-            if outcome.result is _UNREAD:
-                rest = outcome.model_copy(update={"result": None})
-                outcome.result = await self._returned(run, rest)
-        elif outcome.state == "completed" and outcome.result is None:
-            outcome.warnings = [*(outcome.warnings or ()), _PAST_RETENTION]
-        return outcome
-
-    async def _so_far(
-        self, run: WorkflowExecutionDescription, has_follow_up: bool = False
-    ) -> Outcome:
-        memo = run.raw_info.memo.fields
-        ended_itself = run.status in (
-            WorkflowExecutionStatus.COMPLETED,
-            WorkflowExecutionStatus.CANCELED,
-        )
-        if ended_itself and names.JOURNAL not in memo and names.OUTCOME not in memo:
-            raise UnknownRun(f"{self.id} is a {run.workflow_type} workflow, and not a delegation")
-        settled = await _stored_outcome(run) if _has_outcome(run) else None
-        if settled is not None and settled.clean and not has_follow_up:
-            return settled
-        ledger = (tree := await read_tree(self._temporal, self.id, run.run_id)).ledger
-        if not _has_outcome(run) and ledger.root.settled_at is not None:
-            run = await self._describe()
-            if _has_outcome(run):
-                return await self._so_far(run)
-        outcome = outcome_of(ledger)
-        if not outcome.settled and (held_up := await delays.in_tree(self._temporal, tree, run)):
-            outcome.warnings = [*(outcome.warnings or ()), *held_up]
-        if settled is not None:
-            outcome.result, outcome.timing = settled.result, settled.timing
-            outcome.artifacts = artifacts.keep_references(outcome.artifacts, settled.artifacts)
-        elif _has_outcome(run) and outcome.state == "completed":
-            outcome.result = _UNREAD
-        return outcome
-
-    async def _returned(self, run: WorkflowExecutionDescription, rest: Outcome) -> Any:
-        """The workflow's own result, which is kept apart from the Outcome."""
-        try:
-            handle = self._temporal.get_workflow_handle(self.id, run_id=run.run_id)
-            return to_jsonable_python(await handle.result(follow_runs=False))
-        except Exception as error:
-            if isinstance(lost := store_failure(error), Lost):
-                raise ResultLost(rest, lost) from None
-            raise
-
-
-class ResultLost(Lost):
-    """An Outcome with no result would read as that of a run which returned None."""
-
-    def __init__(self, rest: Outcome, cause: Lost) -> None:
-        unclean = ", ".join(f"{path} is {fault}" for path, fault in faults(rest))
-        verdict = "is clean" if rest.clean else f"is not clean ({clip(unclean, 500)})"
-        super().__init__(f"{rest.id} completed and {verdict}, but its result is lost: {cause}")
-        self.rest = rest
-
-
-async def but_for_its_result(reading: Awaitable[Outcome]) -> Outcome:
-    """For a caller that has no use for the result."""
-    try:
-        return await reading
-    except ResultLost as lost:
-        return lost.rest
-
-
-async def _stored_outcome(run: WorkflowExecutionDescription) -> Outcome | None:
-    """None if the store has lost it. The run's history says the same."""
-    try:
-        return Outcome.model_validate(await run.memo_value(names.OUTCOME))
-    except Exception as error:
-        if isinstance(store_failure(error), Lost):
-            return None
-        raise
-
-
-def _has_outcome(run: WorkflowExecutionDescription) -> bool:
-    return names.OUTCOME in run.raw_info.memo.fields
+        return await outcomes.find(self._temporal, self.id)

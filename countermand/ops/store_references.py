@@ -28,8 +28,8 @@ from temporalio.converter import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.client import orphans
-from countermand.client.history import kind
+from countermand.client.history.reader import kind
+from countermand.client.repairs import orphans
 from countermand.client.rpc import in_parallel, is_gone
 from countermand.model import names
 from countermand.model.errors import Unavailable

@@ -14,18 +14,14 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from countermand.addons.resets import client as resets
 from countermand.addons.stranded import client as stranded
-from countermand.client import (
-    child_workflows,
-    follow_ups,
-    listing_lag,
-    orphans,
-    repairs,
-    superseding,
-)
-from countermand.client.attempts import find_pending, was_unseen
+from countermand.client import cancels, listing_lag
 from countermand.client.client import file_claim
-from countermand.client.history import History
-from countermand.client.read_tree import RunTree, read_child, read_tree, snapshot_of
+from countermand.client.history import follow_ups
+from countermand.client.history.attempts import find_pending, was_unseen
+from countermand.client.history.executions import was_reset
+from countermand.client.history.reader import History
+from countermand.client.history.tree import RunTree, read_child, read_tree, snapshot_of
+from countermand.client.repairs import child_workflows, orders, orphans, superseding
 from countermand.client.rpc import is_gone, until_closed
 from countermand.model import names, recovery
 from countermand.model.entry import Entry
@@ -122,7 +118,7 @@ class ControlActivities:
         with heartbeats():
             await follow_ups.add(client, activity.info().workflow_id or "", self._task_queue)
             await until_closed(client.get_workflow_handle(run.run, run_id=run.execution))
-            if await resets.was_reset(client, run.run, run.execution):
+            if await was_reset(client, run.run, run.execution):
                 raise ApplicationError("the run was reset, and carries on", non_retryable=True)
             history = await History(client, run.run, run.execution).read()
             await resets.complete(client, history, history.ledger)
@@ -156,9 +152,9 @@ class ControlActivities:
             # If the feed brought it the cancel, it stays open until its parent has told it too.
             waits = root.verdict == "canceled" and not below.closed
             if root.unclean == recovery.UNSWEPT:
-                await repairs.follow_up(client, below.execution, self._task_queue)
+                await orders.follow_up(client, below.execution, self._task_queue)
             elif (unaware or waits) and child.reason is not None and child.on_cancel == "cancel":
-                await stranded.cancel_child(client, child)
+                await cancels.cancel_for_parent(client, child)
             if below.outage is not None:
                 raise below.outage
         return snapshot_of(child, below)
@@ -190,7 +186,7 @@ class ControlActivities:
             async for run in orphans.candidates(client, self._task_queue):
                 execution = Execution(run=run.id, execution=run.run_id)
                 try:
-                    if not await orphans.is_handled(client, run) and await repairs.follow_up(
+                    if not await orphans.is_handled(client, run) and await orders.follow_up(
                         client, execution, self._task_queue
                     ):
                         logger.warning("run was orphaned", extra={"fields": {"run": run.id}})
@@ -219,7 +215,7 @@ async def _hand_over(client: Client, history: History, handover: Handover) -> di
 
 
 async def _stop_unwanted(client: Client, known: RunTree) -> None:
-    if not await resets.was_reset(client, known.history.run, known.execution.execution):
+    if not await was_reset(client, known.history.run, known.execution.execution):
         await resets.complete(client, known.history, known.ledger)
         await stranded.stop_children(client, known)
 

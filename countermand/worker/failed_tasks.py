@@ -8,7 +8,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 from countermand.addons.stranded import client as stranded
-from countermand.client import orphans
+from countermand.client.repairs import orphans
 from countermand.model.errors import describe
 
 _FAILURES = (RemoveFromCache.NONDETERMINISM, RemoveFromCache.LANG_FAIL, RemoveFromCache.FATAL)

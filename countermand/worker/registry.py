@@ -15,7 +15,7 @@ from countermand.addons.bulk.rules import BulkCancel
 from countermand.addons.feed.client import FeedReader
 from countermand.addons.feed.rules import FeedEntry
 from countermand.client import cancels
-from countermand.client.history import History
+from countermand.client.history.reader import History
 from countermand.client.rpc import describe, is_gone
 from countermand.model import errors
 from countermand.model.calls import AncestorCancel

@@ -13,8 +13,9 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
-from countermand.client import late_reports, rpc
-from countermand.client.attempts import find_pending
+from countermand.client import rpc
+from countermand.client.history.attempts import find_pending
+from countermand.client.repairs import late_reports
 from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.errors import describe

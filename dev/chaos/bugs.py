@@ -193,7 +193,7 @@ BUGS = {
         _STANDS,
     ),
     "undo-follows-a-newer-run": Bug(
-        {"countermand.client.superseding.hold_undos": _nothing_later},
+        {"countermand.client.repairs.superseding.hold_undos": _nothing_later},
         lambda s: (s.ending, s.plan.members[0].kind) == ("supersede", "balky-hold"),
         "after a newer run had begun",
         is_false_clean=False,

@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from countermand import Saga, delegation
-from countermand.client.read_tree import read_run
+from countermand.client.history.tree import read_run
 from countermand.client.rpc import describe, until_closed
 from countermand.model import limits, names
 from countermand.model.outcome import faults

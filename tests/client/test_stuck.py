@@ -10,7 +10,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
 from countermand import Saga, Undo, delegation
-from countermand.client import delays
+from countermand.client.history import delays
 from countermand.model.tracebacks import place_in
 from tests.support.fleet import eventually, shown
 from tests.support.steps import do

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from countermand import Saga, delegation
-from countermand.client import audit
+from countermand.client.history import audit
 from countermand.testing import Behaviour
 from tests.support.fleet import eventually, shown
 from tests.support.steps import act, ask, do, recall

@@ -13,7 +13,7 @@ from temporalio.worker import ActivityInboundInterceptor, Interceptor
 
 import countermand
 from countermand import Saga, delegation
-from countermand.client.history import History
+from countermand.client.history.reader import History
 from countermand.model import names, winddown
 from countermand.model.outcome import Outcome, outcome_of
 from countermand.saga import children as parent_link

@@ -11,7 +11,7 @@ from functools import partial
 
 from temporalio.client import Client
 
-from countermand.client.history import History
+from countermand.client.history.reader import History
 from countermand.model import names
 from countermand.model.outcome import outcome_of
 from countermand.worker.serve import connect_for, running

@@ -16,8 +16,8 @@ from temporalio.worker import Replayer
 from countermand import Outcome, UsageError
 from countermand.addons.bulk.workflow import Blocks, BulkCancelWorkflow
 from countermand.addons.stranded.workflow import StopStranded
-from countermand.client import artifacts
-from countermand.client.history import History
+from countermand.client.history import artifacts
+from countermand.client.history.reader import History
 from countermand.model import names
 from countermand.model.outcome import Step, outcome_of, walk
 from countermand.ops.replay import ReplayCheck

@@ -10,7 +10,7 @@ from temporalio import activity
 from countermand import ChildFailed, Saga, StepFailed, delegation
 from countermand.addons.feed import client as feed
 from countermand.addons.feed.rules import FeedEntry
-from countermand.client.history import kind
+from countermand.client.history.reader import kind
 from countermand.model import names
 from countermand.model.values import Reason
 from countermand.saga import workflow

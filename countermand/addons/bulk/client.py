@@ -19,8 +19,9 @@ from countermand.addons.feed.rules import FeedEntry
 from countermand.client import listing_lag
 from countermand.client.cancels import status_of
 from countermand.client.connection import Connection
+from countermand.client.history.outcomes import but_for_its_result
 from countermand.client.rpc import in_parallel, is_gone, until_closed
-from countermand.client.run import Run, but_for_its_result
+from countermand.client.run import Run
 from countermand.model import limits, names
 from countermand.model.entry_status import State
 from countermand.model.errors import Unavailable, UsageError, describe

@@ -10,38 +10,19 @@ from temporalio import client as temporal
 from temporalio.client import WorkflowExecution
 
 from countermand.addons.bulk.rules import BulkCancel
-from countermand.client import continued, listing_lag, namespace, orphans
+from countermand.client import listing_lag
 from countermand.client.connection import Connection
-from countermand.client.history import History
+from countermand.client.history import executions
+from countermand.client.history.reader import History
+from countermand.client.listing import label_conditions, root_of
 from countermand.client.queries import can_match, quoted
+from countermand.client.repairs import orphans
 from countermand.client.rpc import describe, in_parallel
-from countermand.model import labels, names, recovery
+from countermand.model import names, recovery
 from countermand.model.errors import UsageError
-from countermand.model.lineage import RootRun
 
 _CONTINUING = timedelta(minutes=1)
 _SAMPLE = 200
-
-
-async def root_of(run: WorkflowExecution) -> RootRun:
-    """Options that make no sense say nothing. Such a run fails as it starts."""
-    options = await run.memo_value(names.OPTIONS, {})
-    started = (await continued.first_start(run)).timestamp()
-    known = {"id": run.id, "delegation": run.workflow_type, "started": started}
-    if names.LINK in run.raw_info.memo.fields:
-        options = (await run.memo_value(names.LINK)).get("lineage", {}).get("root", options)
-    try:
-        return RootRun.model_validate({**options, **known})
-    except (TypeError, ValueError):
-        return RootRun.model_validate(known)
-
-
-async def label_conditions(client: temporal.Client, wanted: dict[str, str]) -> list[str]:
-    """They only narrow a query. A run that came through another door has no such attribute."""
-    if not wanted or not await namespace.has_labels(client):
-        return []
-    terms = " AND ".join(f"{names.LABELS} = '{term}'" for term in labels.search_terms(wanted))
-    return [f"(({terms}) OR {names.LABELS} IS NULL)"]
 
 
 async def covered(
@@ -66,7 +47,7 @@ async def _had_task(
     client: temporal.Client, run: WorkflowExecution, agent: str, moment: float
 ) -> bool:
     """Judged by history, so that the cancel and its reply agree, however late either reads it."""
-    history = History(client, run.id, await continued.earliest(client, run, since=moment))
+    history = History(client, run.id, await executions.earliest(client, run, since=moment))
     ledger = (await history.read(until=moment)).ledger
     for entry in ledger.subtree(ledger.root)[1:]:
         if entry.live and entry.kind == "agent" and entry.target == agent:
@@ -101,7 +82,7 @@ async def _listed(
             is_root = orphans.is_ours(run) and names.LINK not in run.raw_info.memo.fields
             if not (is_root and order.covers(await root_of(run))):
                 continue
-            if not continued.has_continued(run):
+            if not executions.has_continued(run):
                 yield run
             elif (latest := await describe(client, run.id)) and (
                 latest.close_time is None

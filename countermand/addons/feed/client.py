@@ -14,13 +14,15 @@ from temporalio.api.enums.v1 import WorkflowIdConflictPolicy
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.service import RPCError
 
 from countermand.addons.feed.rules import FeedEntry
-from countermand.client.history import time_of
+from countermand.client.connection import ClientHooks
+from countermand.client.history.reader import time_of
 from countermand.client.rpc import decode, describe, is_gone
 from countermand.model import names
+from countermand.model.messages import CancelRequest
 
 _EVENTS = 2000
 """Temporal refuses the 10,001st signal."""
@@ -36,6 +38,14 @@ async def write(client: Client, task_queue: str, entry: FeedEntry) -> None:
         await client.get_workflow_handle(names.feed_id(task_queue)).signal(
             names.FEED_ENTRY, entry.plain(), rpc_timeout=_WRITE_WAIT
         )
+
+
+class FeedWriter(ClientHooks):
+    async def announce(
+        self, client: Client, run: WorkflowExecutionDescription, cancel: CancelRequest
+    ) -> None:
+        entry = FeedEntry(reason=cancel.reason, execution=run.run_id, stop_by=cancel.stop_by)
+        await write(client, run.task_queue, entry)
 
 
 class FeedReader:

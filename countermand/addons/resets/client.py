@@ -2,33 +2,18 @@
 
 import contextlib
 
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client
 from temporalio.service import RPCError
 
 from countermand.addons.resets import rules as resets
-from countermand.client.history import History
+from countermand.client.history.reader import History
+from countermand.client.history.tree import WAS_RESET, RunTree, read_child, read_tree
 from countermand.client.queries import executions
-from countermand.client.read_tree import WAS_RESET, RunTree, read_child, read_tree
 from countermand.client.rpc import describe, follow_up_id, until_closed
 from countermand.model import winddown
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover
 from countermand.model.reports import merge_child
-
-
-async def was_reset(client: Client, run: str, execution: str) -> bool:
-    """If so, another execution carries on, and answers for all that this one started."""
-    this = await describe(client, run, execution)
-    if this is None or this.raw_description.workflow_extended_info.reset_run_id:
-        return this is not None
-    # A reset that is made from an older execution terminates the latest, and leaves no mark on it.
-    latest = await describe(client, run)
-    return (
-        this.status == WorkflowExecutionStatus.TERMINATED
-        and latest is not None
-        and latest.run_id != execution
-        and latest.raw_info.first_run_id == this.raw_info.first_run_id
-    )
 
 
 async def read_cut_off(client: Client, history: History) -> Handover:

@@ -9,13 +9,24 @@ from temporalio.service import RPCError
 
 from countermand.addons.feed import client as feed
 from countermand.addons.feed.rules import FeedEntry
-from countermand.client import repairs
-from countermand.client.read_tree import RunTree, read_tree
+from countermand.client import cancels
+from countermand.client.connection import ClientHooks
+from countermand.client.history.tree import RunTree, read_tree
 from countermand.model import names, recovery
 from countermand.model.entry import Entry
-from countermand.model.errors import UsageError, clip
+from countermand.model.errors import clip
 from countermand.model.messages import CancelRequest, Stops
 from countermand.settings.converter import bypassing_store
+
+
+class PassOnIfStranded(ClientHooks):
+    async def after_cancel(
+        self, client: Client, run: WorkflowExecutionDescription, cancel: CancelRequest | None
+    ) -> None:
+        """A worker does the same at the task's next failure, but that may be minutes away."""
+        if cancel is None or may_be_stranded(run):
+            with contextlib.suppress(RPCError):
+                await stop_if_stranded(client, run.id, run.run_id, cancel)
 
 
 def may_be_stranded(run: WorkflowExecutionDescription) -> bool:
@@ -36,24 +47,6 @@ async def stop_if_stranded(
             entry = FeedEntry(reason=reason, execution=execution)
             await feed.write(client, known.history.task_queue, entry)  # Only it can reach a step.
         await stop_children(client, known)
-
-
-async def wind_down(client: Client, run: str, by: str | None) -> None:
-    """End a stranded run, and have its follow-up stop and undo what its ledger lists."""
-    known = await read_tree(client, run)
-    if not known.closed:
-        if known.history.failure is None:
-            below = ", ".join(known.ledger.root.stranded)
-            advice = f"give this command {below}" if below else "use `countermand cancel`"
-            raise UsageError(f"{run} is not stranded; {advice}")
-        await stop_if_stranded(client, run, known.execution.execution)
-        handle = client.get_workflow_handle(run, run_id=known.execution.execution)
-        await handle.terminate(
-            reason="it was stranded" + (f", and {by} wound it down" if by else "")
-        )
-    elif known.ledger.root.unclean != recovery.UNSWEPT:
-        return
-    await repairs.follow_up(client, known.execution, known.history.task_queue)
 
 
 async def stop_children(client: Client, known: RunTree) -> None:
@@ -77,18 +70,7 @@ async def stop_children(client: Client, known: RunTree) -> None:
             )
     for child in unwanted:
         if child.run_id is not None and child.cause is None:
-            await cancel_child(client, child)
-
-
-async def cancel_child(client: Client, child: Entry) -> None:
-    """Cancel a child workflow for a parent that cannot. If it fails, the next look tries again."""
-    assert child.run_id is not None and child.reason is not None
-    if child.raw is not None and child.execution is None:
-        return  # The id may be another workflow's.
-    request = CancelRequest(**dict(child.reason), door="parent")
-    handle = client.get_workflow_handle(child.run_id, first_execution_run_id=child.execution)
-    with contextlib.suppress(RPCError):
-        await (handle.cancel() if child.raw else handle.signal(names.CANCEL, request.plain()))
+            await cancels.cancel_for_parent(client, child)
 
 
 def _only_ids(task: Entry) -> Entry:

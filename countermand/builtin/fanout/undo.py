@@ -17,8 +17,8 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from countermand.builtin.fanout.job import Call, Job
-from countermand.client import late_reports
 from countermand.client.client import Client
+from countermand.client.repairs import late_reports
 from countermand.client.rpc import describe
 from countermand.model import names, undo_messages
 from countermand.model.calls import Report

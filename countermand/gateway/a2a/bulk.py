@@ -11,7 +11,6 @@ from countermand.addons.bulk.rules import BulkCancel, Reach, Selector
 from countermand.client.client import Client
 from countermand.client.rpc import translated
 from countermand.gateway.a2a import wire
-from countermand.gateway.a2a.context import Caller, HttpError
 from countermand.gateway.callers import Caller, HttpError
 from countermand.model.errors import Unavailable, UsageError, describe
 from countermand.model.messages import CancelRequest

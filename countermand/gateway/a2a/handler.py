@@ -18,9 +18,10 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 
 from countermand.agents.a2a.wire import Json
-from countermand.client import a2a_task, continued
+from countermand.client import a2a_task
 from countermand.client.a2a_task import TaskView
 from countermand.client.client import Client
+from countermand.client.history import executions
 from countermand.gateway.a2a import inputs, webhooks
 from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.sends import Sends
@@ -212,7 +213,7 @@ class Handler(RequestHandler):
         """None if it was large, and the run's first history is past retention."""
         temporal = self._client.temporal
         run = await temporal.get_workflow_handle(view.outcome.id).describe()
-        given = view.origin.input or await continued.first_input(temporal, run)
+        given = view.origin.input or await executions.first_input(temporal, run)
         return (
             inputs.as_sent(given[0], await run.memo_value(names.A2A_PARTS, None)) if given else None
         )

@@ -15,10 +15,11 @@ from temporalio.service import RPCError
 
 from countermand.builtin.fanout.delegation import fanout
 from countermand.builtin.fanout.job import Job
-from countermand.client import a2a_task, earlier_runs, follow_ups
+from countermand.client import a2a_task
 from countermand.client.a2a_task import Origin, TaskView
 from countermand.client.client import Client, OtherOptions
-from countermand.client.read_tree import read_tree
+from countermand.client.history import earlier_runs, follow_ups
+from countermand.client.history.tree import read_tree
 from countermand.client.rpc import is_gone
 from countermand.gateway.a2a import inputs
 from countermand.gateway.a2a.context import RequestContext

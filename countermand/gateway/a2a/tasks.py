@@ -12,7 +12,7 @@ from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 from temporalio.service import RPCError, RPCStatusCode
 
 from countermand.client import namespace
-from countermand.client.continued import NOT_CONTINUED
+from countermand.client.history.executions import NOT_CONTINUED
 from countermand.client.rpc import check_id
 from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.inputs import invalid

@@ -6,7 +6,7 @@ from typing import Any
 from mcp import MCPError, Method, types
 from mcp.server import Server
 
-from countermand.client import continued
+from countermand.client.history import executions
 from countermand.client.run import Run
 from countermand.gateway import verdicts
 from countermand.gateway.mcp import questions, results
@@ -92,7 +92,7 @@ class Tasks:
         found = await self._runs.find(host.caller, run.id, self._tools)
         return {
             "taskId": run.id,
-            "createdAt": (await continued.first_start(found)).isoformat(),
+            "createdAt": (await executions.first_start(found)).isoformat(),
             "lastUpdatedAt": (found.close_time or datetime.now(UTC)).isoformat(),
             "ttlMs": None,
             "pollIntervalMs": _POLL_MS,

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from countermand.client.client import Client
-from countermand.client.read_tree import read_tree
+from countermand.client.history.tree import read_tree
 from countermand.model.entry import Entry
 from countermand.model.entry_status import effect
 from countermand.model.errors import TooLate, UsageError

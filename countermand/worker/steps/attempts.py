@@ -23,7 +23,7 @@ from temporalio.worker import (
     Interceptor,
 )
 
-from countermand.client.attempts import find_pending, was_unseen
+from countermand.client.history.attempts import find_pending, was_unseen
 from countermand.client.rpc import is_gone
 from countermand.model import limits, names
 from countermand.model.calls import Report

@@ -24,8 +24,9 @@ from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQuer
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.service import RPCError
 
-from countermand.client import cancels, orphans, rpc
-from countermand.client.attempts import find_pending
+from countermand.client import cancels, rpc
+from countermand.client.history.attempts import find_pending
+from countermand.client.repairs import orphans
 from countermand.client.rpc import is_gone
 from countermand.model import effect_calls, names
 from countermand.model.durations import seconds

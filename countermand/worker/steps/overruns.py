@@ -20,7 +20,8 @@ from temporalio.converter import ActivitySerializationContext
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from countermand.client import repairs, rpc
+from countermand.client import rpc
+from countermand.client.repairs import orders
 from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.errors import Unavailable, describe
@@ -158,7 +159,7 @@ async def send(client: Client, run: str, signal: str, argument: object) -> None:
             raise
         if (closed := await rpc.describe(client, run)) is not None:
             last = Execution(run=run, execution=closed.run_id)
-            await repairs.follow_up(client, last, closed.task_queue, signal=(signal, argument))
+            await orders.follow_up(client, last, closed.task_queue, signal=(signal, argument))
 
 
 def _in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

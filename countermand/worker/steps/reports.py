@@ -9,7 +9,7 @@ from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from countermand.client.attempts import find_pending
+from countermand.client.history.attempts import find_pending
 from countermand.model.calls import Report
 from countermand.model.messages import StepHeader
 from countermand.step import running_step

@@ -12,8 +12,10 @@ from temporalio.client import Client, WorkflowExecutionDescription
 
 from countermand.agents.base import KeepsSessions
 from countermand.agents.runtime.concurrency import cancel_all
-from countermand.client import late_reports, orphans, rpc
-from countermand.client.history import History
+from countermand.client import rpc
+from countermand.client.history.executions import successor_of
+from countermand.client.history.reader import History
+from countermand.client.repairs import orphans
 from countermand.model import sessions
 from countermand.model.errors import describe
 from countermand.model.messages import Execution
@@ -79,7 +81,7 @@ class SessionKeeper:
         execution = run.execution
         while found := await rpc.describe(self._client, run.run, execution):
             if found.close_time is not None:
-                if (successor := await late_reports.successor_of(self._client, found)) is None:
+                if (successor := await successor_of(self._client, found)) is None:
                     break
                 execution = successor
             elif self._long_polls.locked():

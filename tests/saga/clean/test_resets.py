@@ -4,7 +4,7 @@ import pytest
 
 from countermand import Saga, delegation
 from countermand.addons.resets import client as resets
-from countermand.client.read_tree import read_child, read_tree
+from countermand.client.history.tree import read_child, read_tree
 from countermand.model import names
 from countermand.model.calls import Report
 from countermand.testing import Behaviour

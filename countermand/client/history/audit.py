@@ -8,9 +8,9 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from countermand.client import continued, earlier_runs, follow_ups
-from countermand.client.history import History, kind, time_of
-from countermand.client.read_tree import read_child
+from countermand.client.history import earlier_runs, executions, follow_ups
+from countermand.client.history.reader import History, kind, time_of
+from countermand.client.history.tree import read_child
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names, recovery
 from countermand.model.events import Event
@@ -66,7 +66,7 @@ async def _read_run(client: Client, run: Execution, path: str, lines: list[Line]
     follow_up, ledger = await follow_up_id(client, run.run, run.execution), None
     for id, last in ((run.run, run.execution), (follow_up, None)):
         if (kept := await describe(client, id, last)) is not None:
-            history = History(client, id, await continued.earliest(client, kept))
+            history = History(client, id, await executions.earliest(client, kept))
             await _Reader(client, history, path, lines).read()
             ledger = history.builder.ledger or ledger
     if ledger is None:

@@ -3,9 +3,9 @@
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from countermand.client import repairs
 from countermand.client.cancels import status_of
-from countermand.client.read_tree import RunTree, read_run, read_tree
+from countermand.client.history.tree import RunTree, read_run, read_tree
+from countermand.client.repairs import orders
 from countermand.client.rpc import describe, is_gone, until_closed
 from countermand.model import names, recovery
 from countermand.model.ledger import Ledger
@@ -29,7 +29,7 @@ async def hold_undos(client: Client, holder: Claim, newer: str) -> None:
         if kept is not None and kept.close_time is None:
             await until_closed(client.get_workflow_handle(run, run_id=execution.execution))
             continue
-        await repairs.send(client, execution, names.SUPERSEDED, newer)
+        await orders.send(client, execution, names.SUPERSEDED, newer)
         told.add(run)
 
 

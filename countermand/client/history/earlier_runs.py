@@ -2,9 +2,9 @@
 
 from temporalio.client import Client
 
-from countermand.addons.resets import client as resets
-from countermand.client import follow_ups
-from countermand.client.read_tree import RunTree, read_past_retention, read_tree
+from countermand.client.history import follow_ups
+from countermand.client.history.executions import was_reset
+from countermand.client.history.tree import RunTree, read_past_retention, read_tree
 from countermand.client.rpc import describe
 from countermand.model.outcome import Child, Outcome, outcome_of, unclean
 
@@ -18,7 +18,7 @@ async def trees(client: Client, run: str, ids: list[str]) -> list[RunTree]:
         execution = follow_ups.execution_of(follow_up)
         if await describe(client, run, execution) is None:
             return await read_past_retention(client, follow_up)
-        if await resets.was_reset(client, run, execution):
+        if await was_reset(client, run, execution):
             return None
         return await read_tree(client, run, execution)
 

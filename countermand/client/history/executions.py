@@ -1,4 +1,4 @@
-"""A run that has continued as new is several executions to Temporal, and one run to its callers."""
+"""A run that has continued as new, or been reset, is several executions to Temporal."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -9,6 +9,7 @@ from temporalio.client import (
     WorkflowExecution,
     WorkflowExecutionDescription,
     WorkflowExecutionStatus,
+    WorkflowHistoryEventFilterType,
 )
 from temporalio.service import RPCError
 
@@ -21,6 +22,34 @@ NOT_CONTINUED = "ExecutionStatus != 'ContinuedAsNew'"
 def has_continued(run: WorkflowExecution) -> bool:
     """If so, a later execution stands for the run."""
     return run.status == WorkflowExecutionStatus.CONTINUED_AS_NEW
+
+
+async def was_reset(client: Client, run: str, execution: str) -> bool:
+    """If so, another execution carries on, and answers for all that this one started."""
+    this = await describe(client, run, execution)
+    if this is None or this.raw_description.workflow_extended_info.reset_run_id:
+        return this is not None
+    # A reset that is made from an older execution terminates the latest, and leaves no mark on it.
+    latest = await describe(client, run)
+    return (
+        this.status == WorkflowExecutionStatus.TERMINATED
+        and latest is not None
+        and latest.run_id != execution
+        and latest.raw_info.first_run_id == this.raw_info.first_run_id
+    )
+
+
+async def successor_of(client: Client, closed: WorkflowExecutionDescription) -> str | None:
+    if reset_to := closed.raw_description.workflow_extended_info.reset_run_id:
+        return reset_to
+    if has_continued(closed):
+        handle = client.get_workflow_handle(closed.id, run_id=closed.run_id)
+        closing = WorkflowHistoryEventFilterType.CLOSE_EVENT
+        end = await anext(handle.fetch_history_events(event_filter_type=closing))
+        return end.workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+    if await was_reset(client, closed.id, closed.run_id):
+        return (await client.get_workflow_handle(closed.id).describe()).run_id
+    return None
 
 
 async def first_start(run: WorkflowExecution) -> datetime:

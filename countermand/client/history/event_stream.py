@@ -12,9 +12,9 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from countermand.client import continued
-from countermand.client.history import History, kind
-from countermand.client.long_polls import LongPolls
+from countermand.client.history import executions
+from countermand.client.history.long_polls import LongPolls
+from countermand.client.history.reader import History, kind
 from countermand.client.rpc import describe, is_gone
 from countermand.model.errors import UsageError, clip
 from countermand.model.events import Event
@@ -93,7 +93,7 @@ class EventStream:
         latest = await describe(self._client, gone.run)
         if latest is None or latest.raw_info.first_run_id != first:
             return None
-        found = await continued.earliest(self._client, latest)
+        found = await executions.earliest(self._client, latest)
         return found if found != gone.execution else None
 
     async def _follow(

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from countermand.client import follow_ups
-from countermand.client.history import History
+from countermand.client.history import follow_ups
+from countermand.client.history.reader import History
 from countermand.client.queries import executions
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import recovery

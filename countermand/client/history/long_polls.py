@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 
-from countermand.client.history import History
+from countermand.client.history.reader import History
 from countermand.model.events import Event
 
 PER_WATCHER = 16

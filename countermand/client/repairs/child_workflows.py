@@ -2,9 +2,9 @@
 
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 
-from countermand.addons.stranded.client import cancel_child
-from countermand.client import attempts, orphans
-from countermand.client.cancels import status_of
+from countermand.client.cancels import cancel_for_parent, status_of
+from countermand.client.history import attempts
+from countermand.client.repairs import orphans
 from countermand.client.rpc import describe
 from countermand.model.entry import Entry
 from countermand.model.messages import WorkflowEnd
@@ -26,7 +26,7 @@ async def check(client: Client, child: Entry) -> WorkflowEnd:
     if run.close_time is None:
         if child.reason is not None and child.on_cancel == "cancel":
             started = child.model_copy(update={"execution": run.raw_info.first_run_id})
-            await cancel_child(client, started)
+            await cancel_for_parent(client, started)
         return WorkflowEnd()
     end = WorkflowEnd(phase=_PHASES.get(run.status, "failed"))
     if orphans.is_ours(run):

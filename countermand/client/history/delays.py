@@ -15,7 +15,7 @@ from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.converter import ActivitySerializationContext
 
 from countermand.client import rpc
-from countermand.client.read_tree import RunTree
+from countermand.client.history.tree import RunTree
 from countermand.model import names
 from countermand.model.errors import clip, describe
 from countermand.model.ledger import Ledger

@@ -7,10 +7,10 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from countermand.client import earlier_runs, follow_ups
 from countermand.client.connection import Connection
-from countermand.client.history import History
-from countermand.client.read_tree import RunTree, read_follow_up, read_tree
+from countermand.client.history import earlier_runs, follow_ups
+from countermand.client.history.reader import History
+from countermand.client.history.tree import RunTree, read_follow_up, read_tree
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names, recovery
 from countermand.model.errors import UsageError, clip
@@ -44,6 +44,25 @@ async def follow_up(
     except WorkflowAlreadyStartedError:
         return False
     return True
+
+
+async def wind_down(connection: Connection, run: str, by: str | None) -> None:
+    """End a run whose workflow task fails, and give it a follow-up."""
+    known = await read_tree(client := connection.temporal, run)
+    if not known.closed:
+        if known.history.failure is None:
+            below = ", ".join(known.ledger.root.stranded)
+            advice = f"give this command {below}" if below else "use `countermand cancel`"
+            raise UsageError(f"{run} is not stranded; {advice}")
+        handle = client.get_workflow_handle(run, run_id=known.execution.execution)
+        for each in connection.hooks:
+            await each.after_cancel(client, await handle.describe(), None)
+        await handle.terminate(
+            reason="it was stranded" + (f", and {by} wound it down" if by else "")
+        )
+    elif known.ledger.root.unclean != recovery.UNSWEPT:
+        return
+    await follow_up(client, known.execution, known.history.task_queue)
 
 
 async def order(

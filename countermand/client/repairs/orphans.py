@@ -5,9 +5,8 @@ from datetime import timedelta
 
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
-from countermand.addons.resets import client as resets
 from countermand.client import namespace
-from countermand.client.continued import has_continued
+from countermand.client.history.executions import has_continued, was_reset
 from countermand.client.queries import quoted
 from countermand.client.rpc import describe, follow_up_id
 from countermand.model import names
@@ -52,7 +51,7 @@ async def candidates(client: Client, task_queue: str) -> AsyncIterator[WorkflowE
 
 async def is_handled(client: Client, run: WorkflowExecution) -> bool:
     has_follow_up = await describe(client, await follow_up_id(client, run.id, run.run_id))
-    return has_follow_up is not None or await resets.was_reset(client, run.id, run.run_id)
+    return has_follow_up is not None or await was_reset(client, run.id, run.run_id)
 
 
 async def is_clean_now(client: Client, run: WorkflowExecution) -> bool:

@@ -3,13 +3,12 @@
 That is the execution that it continued as or was reset to, or else its follow-up.
 """
 
-from temporalio.client import Client, WorkflowExecutionDescription, WorkflowHistoryEventFilterType
+from temporalio.client import Client
 from temporalio.service import RPCError
 
-from countermand.addons.resets import client as resets
-from countermand.client import orphans, repairs
-from countermand.client.continued import has_continued
-from countermand.client.history import History
+from countermand.client.history.executions import successor_of
+from countermand.client.history.reader import History
+from countermand.client.repairs import orders, orphans
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names
 from countermand.model.calls import ENDED, Report
@@ -33,7 +32,7 @@ async def deliver(client: Client, run: Execution, reports: list[Report]) -> bool
         elif orphans.is_orphan(found) and found.workflow_type != names.FOLLOW_UP:
             orphan = Execution(run=run.run, execution=execution)
             first = (names.REPORTS, [report.plain() for report in reports])
-            await repairs.follow_up(client, orphan, found.task_queue, signal=first)
+            await orders.follow_up(client, orphan, found.task_queue, signal=first)
             return True
         else:
             break
@@ -65,19 +64,6 @@ async def signal(client: Client, id: str, execution: str | None, reports: list[R
             return False
         raise
     return True
-
-
-async def successor_of(client: Client, closed: WorkflowExecutionDescription) -> str | None:
-    if reset_to := closed.raw_description.workflow_extended_info.reset_run_id:
-        return reset_to
-    if has_continued(closed):
-        handle = client.get_workflow_handle(closed.id, run_id=closed.run_id)
-        closing = WorkflowHistoryEventFilterType.CLOSE_EVENT
-        end = await anext(handle.fetch_history_events(event_filter_type=closing))
-        return end.workflow_execution_continued_as_new_event_attributes.new_execution_run_id
-    if await resets.was_reset(client, closed.id, closed.run_id):
-        return (await client.get_workflow_handle(closed.id).describe()).run_id
-    return None
 
 
 def _for_successor(ledger: Ledger, report: Report) -> Report | None:

@@ -1,0 +1,1 @@
+"""Sees to runs that have closed with something left to do."""
