@@ -8,8 +8,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test heavy interop soak chaos fuzz bench lint setup
 
-demo: setup
+demo:
 	@test -f dev/demos/$(DEMO).py || { echo "error: DEMO must be supervisor, research, trip or code_race" >&2; exit 2; }
+	@dev/scripts/setup demo
 	@$(BIN)/python -m dev.demos.$(DEMO)
 
 # The tests mostly wait, so there are more processes than most machines have cores.
@@ -32,7 +33,7 @@ fuzz: setup
 	$(BIN)/python -m dev.fuzz $(FUZZ)
 
 bench: setup
-	@$(BIN)/python -m pip install -qq --disable-pip-version-check -c constraints.txt -e '.[bench]'
+	@$(BIN)/python dev/scripts/install $(BIN)/python -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m dev.benchmarks $(BENCH)
 
 lint: setup

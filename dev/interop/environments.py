@@ -14,6 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2] / ".interop"
 
+INSTALL = (sys.executable, str(ROOT.parent / "dev/scripts/install"))
+
 _CONDAS = ("micromamba", "mamba", "conda")
 
 QUIET = {
@@ -44,9 +46,7 @@ def python_environment(name: str, requirements: Path) -> Path:
 
     def build(folder: Path) -> None:
         _run(sys.executable, "-m", "venv", "--without-pip", str(folder))
-        pip = sys.executable, "-m", "pip", "--python", str(folder / "bin/python")
-        # Most of what is installed is never imported, so compiling it would be wasted.
-        _run(*pip, "install", "-q", "--no-compile", "-r", str(requirements))
+        _run(*INSTALL, str(folder / "bin/python"), "-r", str(requirements))
 
     return _built(name, requirements.read_bytes() + sys.version.encode(), build) / "bin/python"
 

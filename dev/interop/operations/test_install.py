@@ -76,7 +76,7 @@ def test_run_works_from_an_installed_package(source, tmp_path, origin):
         assert {top for top in tops if not top.endswith(".dist-info")} == {"countermand"}
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     pip = (sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python")
-    run(*pip, "install", "-q", "-c", ROOT / "constraints.txt", target)
+    run(*pip, "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", target)
 
     (tmp_path / "mymodule.py").write_text(MODULE)
     command = [tmp_path / "venv/bin/countermand", "run", "mymodule:name", "--cancel-after", "2s"]
