@@ -99,6 +99,7 @@ def _fails_after_a_child(script: Script) -> bool:
 
 
 _STANDS, _WORKS = "which the program did not mean to keep", "was still working"
+_STEPS = "countermand.worker.steps"
 _NO_OVERRUNS = {f"{_STEPS}.overruns.Overrun._report": _nothing_later}
 _SAGA, _AGENTS = "countermand.saga", "countermand.agents"
 BUGS = {
