@@ -136,7 +136,8 @@ async def _schedule(client: Client) -> str:
         raise Unavailable("not scheduled; a worker installs it when it starts") from None
     if schedule.state.paused:
         raise Unavailable(f"paused. Run: temporal schedule toggle --unpause -s {quote(id)}")
-    return ", ".join(f"every {each.every.total_seconds():g}s" for each in schedule.spec.intervals)
+    periods = (f"every {each.every.total_seconds():g}s" for each in schedule.spec.intervals)
+    return ", ".join([*periods, "and when a worker finds an orphan"])
 
 
 async def _open_runs(client: Client) -> str:

@@ -4,29 +4,22 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
-from datetime import timedelta
 
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.client import (
     Client,
-    Schedule,
-    ScheduleActionStartWorkflow,
-    ScheduleAlreadyRunningError,
-    ScheduleIntervalSpec,
-    ScheduleSpec,
-    ScheduleUpdate,
 )
 from temporalio.service import RPCError
 
 from countermand.client import namespace
 from countermand.client.rpc import translated
-from countermand.model import names
 from countermand.model.errors import describe
 from countermand.saga import visibility
 from countermand.settings.config import Config
 from countermand.settings.store import Folder, stores_of
 from countermand.settings.store.users import RECORD_EVERY, SharedStore
+from countermand.worker import sweep
 
 _LONGEST_PAUSE = 60
 
@@ -37,7 +30,10 @@ logger = logging.getLogger(__name__)
 async def prepared(client: Client, task_queue: str, config: Config) -> AsyncIterator[None]:
     """What cannot be done at once is tried again for as long as the block lasts."""
     await _prepare(client, task_queue, config)
-    tasks = [*map(asyncio.create_task, (_await_attributes(client), _record_store_use(client)))]
+    chores = [_await_attributes(client), _record_store_use(client)]
+    if config.sweep_every:
+        chores.append(sweep.trigger_for_orphans(client, task_queue, config.sweep_every))
+    tasks = [*map(asyncio.create_task, chores)]
     try:
         yield
     finally:
@@ -80,7 +76,7 @@ async def _prepare(client: Client, task_queue: str, config: Config) -> None:
             logger.warning("search attributes are not registered yet; see `countermand doctor`")
     if config.sweep_every:
         try:
-            await install_sweep(client, task_queue, config.sweep_every)
+            await sweep.install(client, task_queue, config.sweep_every)
         except RPCError as error:
             logger.warning(
                 f"the sweep is not scheduled ({error.message}); see `countermand doctor`"
@@ -96,18 +92,3 @@ async def register_search_attributes(client: Client) -> bool:
     with contextlib.suppress(RPCError):  # It may be forbidden, or another worker may be doing it.
         await client.operator_service.add_search_attributes(request)
     return await namespace.is_searchable(client)
-
-
-async def install_sweep(client: Client, task_queue: str, every: float) -> None:
-    id = names.sweep_id(task_queue)
-    action = ScheduleActionStartWorkflow(names.SWEEP, id=id, task_queue=task_queue)
-    period = timedelta(seconds=max(round(every), 1))
-    spec = ScheduleSpec(intervals=[ScheduleIntervalSpec(period)])
-    try:
-        await client.create_schedule(id, Schedule(action=action, spec=spec))
-    except ScheduleAlreadyRunningError:
-        handle = client.get_schedule_handle(id)
-        schedule = (await handle.describe()).schedule
-        if [interval.every for interval in schedule.spec.intervals] != [period]:
-            schedule.spec = spec
-            await handle.update(lambda _: ScheduleUpdate(schedule))

@@ -14,7 +14,7 @@ from dev.benchmarks.contenders import BUTTON, KINDS, OURS, TUNED, Arena
 
 PARTS = (
     *("latency", "frameworks", "idle", "slots", "kill", "throughput"),
-    *("effects", "scale", "bulk", "actions", "mcp", "start-up"),
+    *("effects", "scale", "bulk", "actions", "waiting", "mcp", "start-up"),
 )
 
 
@@ -47,6 +47,7 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
             "scale": lambda: trials.scale(arena),
             "bulk": lambda: trials.bulk(arena),
             "mcp": lambda: mcp_first_call.first_call(arena, given.rounds),
+            "waiting": lambda: trials.waiting(arena),
             "actions": lambda: trials.actions(arena),
         }[part]()
 

@@ -81,6 +81,8 @@ def others(figures: Figures) -> str:
         rows.append(["1,000 waiting runs of 3 agents: worker's MB", f"{bulk['mb']:.0f}", "", ""])
     for what, count in figures.get("actions", {}).items():
         rows.append([f"Actions for each run: {what}", f"{count:,.1f}", "", ""])
+    for what, count in figures.get("waiting", {}).items():
+        rows.append([f"Actions in a day: {what}", f"{count:,.0f}", "", ""])
     *ours, floor = figures.get("start-up", {"": 0}).items()
     for name, ms in ours:
         compare(f"`{name}`, ms; `{floor[0]}`", ms, floor[1])

@@ -7,12 +7,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 import httpx
 import psutil
 
+from countermand.model import names
 from countermand.testing import Behaviour
+from countermand.worker.tasks import watches
 from dev.benchmarks.contenders import (
     DEFAULT,
     LABELS,
@@ -28,8 +31,8 @@ from dev.benchmarks.shapes import SHAPES, Node, node, size
 
 Figures = dict[str, Any]
 WAITING = Behaviour(chunks=1, then="wait")
-_WAIT = 300
-"""Seconds: one whole period of a waiting run's heartbeats."""
+_WAIT = 400
+"""Seconds: five whole periods of the heartbeats of a watch in its first hour."""
 _chance = random.Random(1)
 
 
@@ -265,15 +268,45 @@ async def bulk(arena: Arena) -> Figures:
     return figures
 
 
-async def actions(arena: Arena) -> Figures:
-    """By the server's own count of Actions, for runs of three agents."""
-    contender, runs = await enter(arena, OURS), 100
+async def _actions_so_far(arena: Arena) -> float:
+    """By the server's own count."""
+    async with httpx.AsyncClient(trust_env=False) as http:
+        lines = (await http.get(arena.server_metrics)).text.splitlines()
+    ours = (each for each in lines if each.startswith("action{") and '="default"' in each)
+    return sum(float(line.rpartition(" ")[2]) for line in ours)
 
-    async def count() -> float:
-        async with httpx.AsyncClient(trust_env=False) as http:
-            lines = (await http.get(arena.server_metrics)).text.splitlines()
-        ours = (each for each in lines if each.startswith("action{") and '="default"' in each)
-        return sum(float(line.rpartition(" ")[2]) for line in ours)
+
+async def waiting(arena: Arena) -> Figures:
+    """All the Actions of a day in the namespace, with one worker and at most one run."""
+    contender = await enter(arena, OURS)
+    schedule = arena.temporal.get_schedule_handle(names.sweep_id(contender.queue))
+    await trial(contender, node(3))
+    await asyncio.sleep(5)
+    before = await _actions_so_far(arena)
+    await schedule.trigger()
+    await asyncio.sleep(15)
+    sweep = await _actions_so_far(arena) - before
+    [interval] = (await schedule.describe()).schedule.spec.intervals
+
+    async def without_sweeps() -> float:
+        return await _actions_so_far(arena) - sweep * (await schedule.describe()).info.num_actions
+
+    async def a_day() -> float:
+        before = await without_sweeps()
+        await asyncio.sleep(_WAIT)
+        rest = (await without_sweeps() - before) / _WAIT
+        return 86400 * (rest + sweep / interval.every.total_seconds())
+
+    figures = {"an idle fleet": await a_day()}
+    await started(contender, node(3))
+    await asyncio.sleep(watches.PACES[0][0] + 10)
+    return figures | {"the same with one waiting run": await a_day()}
+
+
+async def actions(arena: Arena) -> Figures:
+    """For runs of three agents."""
+    contender, runs = await enter(arena, OURS), 100
+    count = partial(_actions_so_far, arena)
 
     async def cost(seconds: float, since: float) -> float:
         await asyncio.sleep(seconds)
@@ -286,8 +319,7 @@ async def actions(arena: Arena) -> Figures:
     figures = {"completed": await cost(2, before)}
     before = await count()
     handles = await started(contender, node(3), runs)
-    figures["started"] = await cost(15, before)
-    figures["a day"] = await cost(_WAIT, await count()) * 86400 / _WAIT
+    figures["started"] = await cost(2, before)
     before = await count()
     await cancelled(contender, handles)
     return figures | {"cancelled": await cost(2, before)}

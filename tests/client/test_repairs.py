@@ -1,13 +1,21 @@
 """What a run leaves behind: the follow-up, the sweep, and an operator's repairs."""
 
 import asyncio
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
+from temporalio.client import (
+    Schedule,
+    ScheduleActionStartWorkflow,
+    ScheduleIntervalSpec,
+    ScheduleSpec,
+)
 
 from activities.trip import Order, authorize_card
 from compensations.trip import void_card
 from countermand import Saga, UsageError, delegation
+from countermand.model import names
 from countermand.testing import Behaviour
 from tests.support.fleet import effects, eventually, shown, stops
 from tests.support.steps import ask, do, recall
@@ -65,6 +73,11 @@ async def test_two_sweeps_wind_a_terminated_run_down_once(fleet, agent, bank, bo
     assert await client.sweep() == []
 
 
+@delegation
+async def errand(saga: Saga) -> None:
+    await saga.delegate("agent", "task")
+
+
 async def test_the_scheduled_sweep_finds_a_terminated_child(fleet, agent, bank, book):
     agent.behaviour, fleet.config["sweep_every"] = WAIT, 1
     run = await fleet.start(charged)
@@ -77,6 +90,27 @@ async def test_the_scheduled_sweep_finds_a_terminated_child(fleet, agent, bank, 
     finally:
         await temporal.get_schedule_handle(f"countermand.sweep/{fleet.queue}").delete()
     assert not agent.working and bank.balance == 0 and book.log == ["+inner", "-far", "-inner"]
+
+
+async def test_a_worker_makes_the_schedule_hourly_and_sweeps_at_once_for_an_orphan(fleet, agent):
+    temporal, id = await fleet.temporal.connect(), names.sweep_id(fleet.queue)
+    agent.behaviour, fleet.config["sweep_every"] = WAIT, "1m"
+    action = ScheduleActionStartWorkflow(names.SWEEP, id=id, task_queue=fleet.queue)
+    spec = ScheduleSpec(intervals=[ScheduleIntervalSpec(timedelta(days=1000))])
+    schedule = await temporal.create_schedule(id, Schedule(action, spec))
+    client = await fleet.client()
+    try:
+        async with fleet.serving(errand):
+            run = await fleet.start("errand")
+            await shown(run, lambda outcome: outcome.artifacts)
+        await (await fleet.handle(run)).terminate()
+        await eventually(lambda: client.sweep(dry_run=True))
+        await fleet.serve(errand)
+        await shown(run, lambda outcome: outcome.clean)
+        [interval] = (await schedule.describe()).schedule.spec.intervals
+    finally:
+        await schedule.delete()
+    assert not agent.working and interval.every == timedelta(hours=1)
 
 
 async def test_a_step_that_finished_after_the_last_workflow_task_is_undone(fleet, book):

@@ -1,7 +1,7 @@
 """Finds the runs that closed without settling."""
 
 from collections.abc import AsyncIterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
@@ -39,11 +39,26 @@ def query(searchable: bool) -> str:
 
 async def candidates(client: Client, task_queue: str) -> AsyncIterator[WorkflowExecution]:
     """The orphans that closed since the last sweep that succeeded."""
-    on_queue = f"TaskQueue = {quoted(task_queue)}"
-    conditions = [on_queue, query(await namespace.is_searchable(client))]
-    sweeps = f"{on_queue} AND WorkflowType = '{names.SWEEP}' AND ExecutionStatus = 'Completed'"
+    since, searchable = await last_sweep(client, task_queue), await namespace.is_searchable(client)
+    async for run in closed_since(client, task_queue, since, searchable):
+        yield run
+
+
+async def last_sweep(client: Client, task_queue: str) -> datetime | None:
+    """When the last one that succeeded began."""
+    sweeps = f"WorkflowType = '{names.SWEEP}' AND ExecutionStatus = 'Completed'"
+    sweeps += f" AND TaskQueue = {quoted(task_queue)}"
     async for last in client.list_workflows(sweeps, limit=1, page_size=1):
-        conditions.append(f"CloseTime > '{(last.start_time - _OVERLAP).isoformat()}'")
+        return last.start_time
+    return None
+
+
+async def closed_since(
+    client: Client, task_queue: str, since: datetime | None, searchable: bool
+) -> AsyncIterator[WorkflowExecution]:
+    conditions = [f"TaskQueue = {quoted(task_queue)}", query(searchable)]
+    if since is not None:
+        conditions.append(f"CloseTime > '{(since - _OVERLAP).isoformat()}'")
     async for run in client.list_workflows(" AND ".join(conditions)):
         if is_orphan(run):
             yield run
