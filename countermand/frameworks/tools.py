@@ -2,21 +2,17 @@
 
 import contextlib
 import logging
-import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError, create_model
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import to_jsonable_python
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from countermand import (
-    ChildFailed,
-    Delegation,
     Effect,
     Saga,
     UsageError,
@@ -243,41 +239,6 @@ def _checked(tool: str, given: object) -> Effect:
         )
     effect.check(tool)
     return effect
-
-
-@dataclass(frozen=True)
-class ChildTool:
-    """A child of the run, as a tool that runs in the workflow."""
-
-    name: str
-    description: str
-    schema: dict[str, Any]
-    call: Callable[[dict[str, Any]], Awaitable[Any]]
-
-
-def child_tool(
-    target: str | Delegation[Any, Any], description: str | None, name: str | None, **options: Any
-) -> ChildTool:
-    fields: dict[str, Any] = {"message": (str, ...)}
-    default = target if isinstance(target, str) else target.name
-    if not isinstance(target, str):
-        fields = {"input": (target.input_type, ...)} if target.input_type else {}
-        description = description or target.__doc__
-    name = name or re.sub(r"[^\w-]", "_", default, flags=re.ASCII)
-    takes: type[BaseModel] = create_model(name, **fields)
-
-    async def call(arguments: dict[str, Any]) -> str:
-        try:
-            given = dict(takes.model_validate(arguments))
-            result = await current_saga().delegate(target, *given.values(), **options)
-        except (ValidationError, ChildFailed) as error:
-            return f"Error: {error}"
-        if isinstance(target, str):
-            result = result.text or result.data
-        return result if isinstance(result, str) else to_json(result).decode()
-
-    about = description or f"Hand a task to {default}, and wait for its reply."
-    return ChildTool(name, about, takes.model_json_schema(), call)
 
 
 def saga_if_any() -> Saga | None:

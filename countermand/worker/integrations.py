@@ -39,6 +39,8 @@ def plugins_for(
 def _home(value: object) -> str:
     if isinstance(value, ModuleType):
         return value.__name__
+    if inspect.ismethod(value):
+        return _home(value.__self__)
     return (
         value if isinstance(value, type) or inspect.isfunction(value) else type(value)
     ).__module__

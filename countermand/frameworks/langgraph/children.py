@@ -1,29 +1,11 @@
 """Agents, delegations and MCP servers, as tools that run in the workflow."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from langchain_core.tools import BaseTool, StructuredTool
 
-from countermand import Delegation
-from countermand.frameworks.mcp import Declarations, Listing, server_tools
-from countermand.frameworks.mcp_results import for_langchain
-from countermand.frameworks.tools import ChildTool, child_tool
-
-
-def delegate_tool(
-    target: str | Delegation[Any, Any],
-    description: str | None = None,
-    *,
-    name: str | None = None,
-    **options: Any,
-) -> BaseTool:
-    """An agent from the config, or a delegation, as a tool. `options` go to `Saga.delegate`."""
-    return _as_tool(child_tool(target, description, name, **options))
-
-
-def mcp_tools(agent: str, listing: Listing, **declared: Unpack[Declarations]) -> list[BaseTool]:
-    """The tools of an MCP server in the config. `listing` is what `probe --json` printed."""
-    return [_as_tool(each) for each in server_tools(agent, listing, for_langchain, **declared)]
+from countermand import Part
+from countermand.frameworks.children import ChildTool, ChildTools
 
 
 class _ArgumentsAsGiven(StructuredTool):
@@ -33,17 +15,26 @@ class _ArgumentsAsGiven(StructuredTool):
         return (tool_input,), {}
 
 
-def _as_tool(child: ChildTool) -> BaseTool:
-    async def call(arguments: dict[str, Any]) -> Any:
-        return await child.call(arguments)
+class _Children(ChildTools[BaseTool]):
+    def as_tool(self, child: ChildTool) -> BaseTool:
+        async def call(arguments: dict[str, Any]) -> Any:
+            return await child.call(arguments)
 
-    return _ArgumentsAsGiven(
-        name=child.name,
-        description=child.description,
-        args_schema=child.schema,
-        coroutine=call,
-        metadata={"countermand": True},
-    )
+        return _ArgumentsAsGiven(
+            name=child.name,
+            description=child.description,
+            args_schema=child.schema,
+            coroutine=call,
+            metadata={"countermand": True},
+        )
+
+    def block(self, each: str | Part) -> dict[str, Any]:
+        if isinstance(each, str):
+            return {"type": "text", "text": each}
+        return {"type": "image", "base64": each.raw, "mime_type": each.media_type}
+
+
+delegate_tool, mcp_tools = _Children().delegate_tool, _Children().mcp_tools
 
 
 def is_child(tool: BaseTool) -> bool:

@@ -5,7 +5,7 @@ import pytest
 from countermand import UsageError
 from countermand.agents.mcp.probe import survey
 from countermand.agents.mcp.settings import MCPSettings
-from countermand.frameworks.mcp import server_tools
+from countermand.frameworks.children import server_tools
 from tests.agents.mcp.servers import SHOP
 
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 from agents import Agent, AgentBase, FunctionTool, Model, ModelProvider, RunConfig, run
 from agents.tool_context import ToolContext
@@ -18,12 +18,11 @@ from temporalio.openai_agents import (
 )
 from temporalio.worker import Worker
 
-from countermand import Delegation, Saga, as_effect
-from countermand.frameworks.mcp import Declarations, Listing, server_tools
-from countermand.frameworks.mcp_results import for_openai_agents
-from countermand.frameworks.openai_tools import CHILD, Tools, conversation, in_a_tool
-from countermand.frameworks.openai_turns import Metered, MeteredProvider
-from countermand.frameworks.tools import ByTool, ChildTool, Effects, child_tool, saga_if_any
+from countermand import Part, Saga, as_effect
+from countermand.frameworks.children import ChildTool, ChildTools, data_uri
+from countermand.frameworks.openai_agents.tools import CHILD, Tools, conversation, in_a_tool
+from countermand.frameworks.openai_agents.turns import Metered, MeteredProvider
+from countermand.frameworks.tools import ByTool, Effects, saga_if_any
 from countermand.frameworks.turns import (
     INTERRUPTED,
     TURN_RETRIES,
@@ -185,29 +184,24 @@ async def _all_tools(self: AgentBase[Any], run_context: Any) -> list[Any]:
 AgentBase.get_all_tools = _all_tools  # type: ignore[method-assign]
 
 
-def delegate_tool(
-    target: str | Delegation[Any, Any],
-    description: str | None = None,
-    *,
-    name: str | None = None,
-    **options: Any,
-) -> FunctionTool:
-    """An agent from the config, or a delegation, as a tool. `options` go to `Saga.delegate`."""
-    return _as_tool(child_tool(target, description, name, **options))
+class _Children(ChildTools[FunctionTool]):
+    def as_tool(self, child: ChildTool) -> FunctionTool:
+        async def call(context: ToolContext[Any], arguments: str) -> Any:
+            try:
+                given = json.loads(arguments or "{}")
+            except ValueError as error:
+                return f"Error: the arguments are not JSON: {error}"
+            return await child.call(given)
+
+        vars(call)[CHILD] = True
+        return FunctionTool(
+            child.name, child.description, child.schema, call, strict_json_schema=False
+        )
+
+    def block(self, each: str | Part) -> dict[str, Any]:
+        if isinstance(each, str):
+            return {"type": "text", "text": each}
+        return {"type": "image", "image_url": data_uri(each)}
 
 
-def mcp_tools(agent: str, listing: Listing, **declared: Unpack[Declarations]) -> list[FunctionTool]:
-    """The tools of an MCP server in the config. `listing` is what `probe --json` printed."""
-    return [_as_tool(each) for each in server_tools(agent, listing, for_openai_agents, **declared)]
-
-
-def _as_tool(child: ChildTool) -> FunctionTool:
-    async def call(context: ToolContext[Any], arguments: str) -> Any:
-        try:
-            given = json.loads(arguments or "{}")
-        except ValueError as error:
-            return f"Error: the arguments are not JSON: {error}"
-        return await child.call(given)
-
-    vars(call)[CHILD] = True
-    return FunctionTool(child.name, child.description, child.schema, call, strict_json_schema=False)
+delegate_tool, mcp_tools = _Children().delegate_tool, _Children().mcp_tools

@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 from pydantic_ai import (
     Agent,
+    BinaryContent,
     DeferredToolRequests,
     DeferredToolResults,
     FunctionToolset,
@@ -35,16 +36,13 @@ from temporalio.exceptions import ActivityError, TimeoutError
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker
 
-from countermand import Delegation, UsageError, as_effect
-from countermand.frameworks import pydantic_ai_durability as durable
-from countermand.frameworks.mcp import Declarations, Listing, server_tools
-from countermand.frameworks.mcp_results import for_pydantic_ai
-from countermand.frameworks.pydantic_ai_turns import Metered
+from countermand import Part, UsageError, as_effect
+from countermand.frameworks.children import ChildTool, ChildTools, data_uri
+from countermand.frameworks.pydantic_ai import durability as durable
+from countermand.frameworks.pydantic_ai.turns import Metered
 from countermand.frameworks.tools import (
     ByTool,
-    ChildTool,
     Effects,
-    child_tool,
     is_approved,
     is_in_force,
     saga_if_any,
@@ -326,27 +324,18 @@ def _iter(self: Agent[Any, Any], *arguments: Any, **options: Any) -> Any:
 Agent.iter = _iter  # type: ignore[method-assign]
 
 
-def delegate_tool(
-    target: str | Delegation[Any, Any],
-    description: str | None = None,
-    *,
-    name: str | None = None,
-    **options: Any,
-) -> Tool[Any]:
-    """An agent from the config, or a delegation, as a tool. `options` go to `Saga.delegate`."""
-    return _as_tool(child_tool(target, description, name, **options))
+class _Children(ChildTools[Tool[Any]]):
+    def as_tool(self, child: ChildTool) -> Tool[Any]:
+        async def call(**arguments: Any) -> Any:
+            return await child.call(arguments)
+
+        tool: Tool[Any] = Tool.from_schema(call, child.name, child.description, child.schema)
+        tool.metadata = {"temporal": False}
+        tool.strict = False  # Or else the schema is rewritten to allow no other arguments.
+        return tool
+
+    def block(self, each: str | Part) -> Any:
+        return each if isinstance(each, str) else BinaryContent.from_data_uri(data_uri(each))
 
 
-def mcp_tools(agent: str, listing: Listing, **declared: Unpack[Declarations]) -> list[Tool[Any]]:
-    """The tools of an MCP server in the config. `listing` is what `probe --json` printed."""
-    return [_as_tool(each) for each in server_tools(agent, listing, for_pydantic_ai, **declared)]
-
-
-def _as_tool(child: ChildTool) -> Tool[Any]:
-    async def call(**arguments: Any) -> Any:
-        return await child.call(arguments)
-
-    tool: Tool[Any] = Tool.from_schema(call, child.name, child.description, child.schema)
-    tool.metadata = {"temporal": False}
-    tool.strict = False  # Or else the schema is rewritten to allow no other arguments.
-    return tool
+delegate_tool, mcp_tools = _Children().delegate_tool, _Children().mcp_tools
