@@ -26,8 +26,8 @@ def dev(
     """Run a local Temporal, kept on disk, with its UI, a worker and the gateway."""
 
     async def main() -> int:
+        from countermand.addons.webhooks import key as webhook_key
         from countermand.ops.local_server import local_temporal
-        from countermand.settings import webhook_key
         from countermand.settings.config import load
         from countermand.worker import logs
         from countermand.worker.discovery import discover

@@ -182,7 +182,7 @@ class AgentBatch:
     async def _prepare(self, progress: _Progress, agent: Agent) -> Report | None:
         began = time.monotonic()
         try:
-            unsent = await self._refuse_if_blocked(progress) or await agent.prepare()
+            unsent = await self._refusal(progress) or await agent.prepare()
             slow = time.monotonic() - began > _SLOW_PREPARATION
             later = (
                 unsent or slow or not await self._batch.records.may_send() or self._heard(progress)
@@ -193,15 +193,15 @@ class AgentBatch:
             unsent.retry_in = 0.1  # To the workflow, 0 means that this was no attempt.
         return unsent or (Report(state="unsent", retry_in=0) if later else None)
 
-    async def _refuse_if_blocked(self, progress: _Progress) -> Report | None:
-        if self._lineage is None:
-            return None
-        try:
-            block = await self._state.blocks.on_sends(self._lineage.root, progress.job.call.agent)
-        except RPCError as error:
-            return Report(state="unsent", detail=describe(error), retry_in=1)
-        why = block and block.reason and f"sends are blocked for {block.selector}"
-        return Report(state="unsent", detail=why) if why else None
+    async def _refusal(self, progress: _Progress) -> Report | None:
+        for each in self._state.hooks:
+            try:
+                agent = progress.job.call.agent
+                if self._lineage and (why := await each.refuse_send(self._lineage.root, agent)):
+                    return Report(state="unsent", detail=why)
+            except RPCError as error:
+                return Report(state="unsent", detail=describe(error), retry_in=1)
+        return None
 
     async def _relay(self, progress: _Progress, agent: Agent) -> None:
         job = progress.job
@@ -224,7 +224,7 @@ class AgentBatch:
                     if not self._keep(progress):
                         return
 
-    # Cancels from the feed.
+    # Cancels that the worker hears of before the run does.
 
     def _heard(self, progress: _Progress) -> KnownCancel | None:
         stoppable = progress.job.call.on_cancel == "cancel"

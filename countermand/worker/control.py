@@ -12,8 +12,6 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.addons.resets import client as resets
-from countermand.addons.stranded import client as stranded
 from countermand.client import cancels, listing_lag
 from countermand.client.client import file_claim
 from countermand.client.history import follow_ups
@@ -31,6 +29,7 @@ from countermand.model.outcome import unclean
 from countermand.model.values import Part
 from countermand.settings.converter import store_failure, store_part
 from countermand.step.context import heartbeats
+from countermand.worker.state import WorkerState
 from countermand.worker.steps.attempts import describe_own_run
 
 _AT_ONCE = 10
@@ -39,13 +38,13 @@ logger = logging.getLogger(__name__)
 
 
 class ControlActivities:
-    def __init__(self, task_queue: str, host: str) -> None:
-        self._task_queue = task_queue
-        self._host = host
+    def __init__(self, state: WorkerState) -> None:
+        self._state, self._task_queue = state, state.task_queue
 
     def all(self) -> list[Callable[..., Any]]:
         return [
             collect,
+            self._state.buffers.deliver,
             self.cancel_self,
             self.store_part,
             self.file_claim,
@@ -53,11 +52,9 @@ class ControlActivities:
             self.hold_undos,
             self.is_clean,
             self.find_host,
-            self.find_execution,
             self.inherit,
             self.read_children,
             self.find_orphans,
-            self.read_cut_off,
             self.check_workflow,
             self.check_attempts,
         ]
@@ -105,11 +102,7 @@ class ControlActivities:
 
     @activity.defn(name=names.FIND_HOST)
     async def find_host(self, _: None) -> str:
-        return self._host
-
-    @activity.defn(name=names.FIND_EXECUTION)
-    async def find_execution(self) -> str | None:
-        return activity.info().workflow_run_id
+        return self._state.host
 
     @activity.defn(name=names.INHERIT)
     async def inherit(self, execution: dict[str, Any]) -> dict[str, Any]:
@@ -121,17 +114,11 @@ class ControlActivities:
             if await was_reset(client, run.run, run.execution):
                 raise ApplicationError("the run was reset, and carries on", non_retryable=True)
             history = await History(client, run.run, run.execution).read()
-            await resets.complete(client, history, history.ledger)
+            for each in self._state.hooks:
+                await each.complete_ledger(client, history, history.ledger)
             if not unclean(history.ledger, history.ledger.root):
                 await superseding.hold_if_keyed(client, run, history.ledger)
-            return await _hand_over(client, history, history.handover())
-
-    @activity.defn(name=names.READ_CUT_OFF)
-    async def read_cut_off(self) -> dict[str, Any]:
-        client, info = activity.client(), activity.info()
-        with heartbeats():
-            history = await History(client, info.workflow_id or "", info.workflow_run_id).read()
-            return await _hand_over(client, history, await resets.read_cut_off(client, history))
+            return await hand_over(self._state, history, history.handover())
 
     @activity.defn(name=names.LOOK_IN)
     async def read_children(self, children: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -200,24 +187,27 @@ class ControlActivities:
         return found
 
 
-async def _hand_over(client: Client, history: History, handover: Handover) -> dict[str, Any]:
+async def hand_over(state: WorkerState, history: History, handover: Handover) -> dict[str, Any]:
     """While the store is down nothing can be taken over, and the agents must not wait for that."""
-    plain = handover.plain()
+    client, plain = activity.client(), handover.plain()
     try:
         if history.outage is not None:
             raise history.outage
         await client.data_converter.encode([plain])
     except Exception as error:
         if store_failure(error):
-            await _stop_unwanted(client, await read_tree(client, history.run, history.execution))
+            await _stop_unwanted(state, await read_tree(client, history.run, history.execution))
         raise
     return plain
 
 
-async def _stop_unwanted(client: Client, known: RunTree) -> None:
+async def _stop_unwanted(state: WorkerState, known: RunTree) -> None:
+    client = activity.client()
     if not await was_reset(client, known.history.run, known.execution.execution):
-        await resets.complete(client, known.history, known.ledger)
-        await stranded.stop_children(client, known)
+        for each in state.hooks:
+            await each.complete_ledger(client, known.history, known.ledger)
+        for each in state.hooks:
+            await each.stop_without_store(client, known)
 
 
 def _warn(what: str, run: str | None, error: Exception) -> None:

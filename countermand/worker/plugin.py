@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -23,11 +22,11 @@ from temporalio.worker import (
 )
 
 from countermand.adapters import Adapter
-from countermand.addons.bulk.workflow import BlockCheck, Blocks, BulkCancelWorkflow
-from countermand.addons.feed.workflow import FeedWriter
-from countermand.addons.resets.workflow import Resets
-from countermand.addons.stranded.workflow import StopStranded
-from countermand.addons.webhooks.workflow import Webhook
+from countermand.addons.bulk.worker import BulkCancels
+from countermand.addons.feed.worker import FeedFollower
+from countermand.addons.resets.worker import CutOffReader
+from countermand.addons.stranded.worker import StrandedRuns
+from countermand.addons.webhooks.worker import Webhooks
 from countermand.agents.base import Agent
 from countermand.builtin import served
 from countermand.client.client import connect_temporal
@@ -46,14 +45,13 @@ from countermand.saga.workflow import DelegationWorkflow
 from countermand.settings import config as settings
 from countermand.settings import store
 from countermand.settings.converter import extend, extended, for_our_messages
-from countermand.settings.webhook_key import WebhookKey
 from countermand.step import effects
-from countermand.worker import legacy, namespace, replays, sandbox, webhooks
+from countermand.worker import legacy, namespace, replays, sandbox
 from countermand.worker.attend import AttendActivity
 from countermand.worker.control import ControlActivities, collect
 from countermand.worker.discovery import Found, Source, discover
 from countermand.worker.failed_tasks import FailedTasks
-from countermand.worker.state import WorkerState
+from countermand.worker.state import WorkerHooks, WorkerState
 from countermand.worker.steps.attempts import AttemptInterceptor
 from countermand.worker.stop import StopActivity
 from countermand.worker.store_targets import StepWatcher
@@ -62,7 +60,7 @@ from countermand.worker.tasks.pool import AgentPool
 
 logger = logging.getLogger(__name__)
 
-_RUN_HOOKS = (Resets, BlockCheck, FeedWriter)
+ADD_ONS: list[type[WorkerHooks]] = [CutOffReader, FeedFollower, BulkCancels, StrandedRuns, Webhooks]
 _DEADLOCK_SECONDS = 8
 _NO_NAMESPACE = "ReplayNamespace"
 _UNLIMITED = 100_000
@@ -127,9 +125,8 @@ class CountermandPlugin(SimplePlugin):
         self._namespace = store.Namespace(client.namespace, client.service_client)
         found = self._add_workflows(config)
         store.note_delegations(client.data_converter, found.delegations)
-        host = self._config.host or socket.gethostname()
         agents = AgentPool(self._config, self._make_agent)
-        state = WorkerState(client, config["task_queue"], host, agents)
+        state = WorkerState(client, config["task_queue"], self._config, agents, ADD_ONS)
         config["interceptors"] = [
             *config["interceptors"],
             UiSummary(),
@@ -178,14 +175,15 @@ class CountermandPlugin(SimplePlugin):
         return self._config.make_agent(name, discover(self._sources).adapters.values(), identity)
 
     def _add_workflows(self, config: WorkerConfig | ReplayerConfig) -> Found:
-        DelegationWorkflow.hooks = _RUN_HOOKS
+        DelegationWorkflow.hooks = [hooks for each in ADD_ONS for hooks in each.run_hooks]
         given: Sequence[Any] = config.get("workflows") or ()
         found = discover([*self._sources, *(w for w in given if isinstance(w, Delegation))])
         delegations = list(({d.name: d for d in served.DELEGATIONS} | found.delegations).values())
         config["workflows"] = [
             *(each for each in given if not isinstance(each, Delegation)),
             *(delegation.workflow for delegation in delegations),
-            *(catalog(delegations), FollowUp, Sweep, Supersede, Withdrawn, Webhook),
+            *(catalog(delegations), FollowUp, Sweep, Supersede, Withdrawn),
+            *(workflow for each in ADD_ONS for workflow in each.workflows),
         ]
         modules = found.modules.keys() - {"__main__"}
         config["workflow_runner"] = sandbox.tuned(config["workflow_runner"], modules)
@@ -216,7 +214,7 @@ class CountermandPlugin(SimplePlugin):
                     namespace.prepared(config["client"], config["task_queue"], self._config)
                 )
                 await stack.enter_async_context(state.kept_current())
-                stages = _side_workers(config, state, WebhookKey(self._config))
+                stages = _side_workers(config, state)
                 tasks = [asyncio.ensure_future(w.run()) for stage in stages for w in stage]
                 tasks.append(asyncio.ensure_future(next(worker)))
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -254,12 +252,15 @@ def _allow_long_tasks(worker: Worker) -> None:
         worker._workflow_worker._deadlock_timeout_seconds = _DEADLOCK_SECONDS
 
 
-def _side_workers(main: WorkerConfig, state: WorkerState, key: WebhookKey) -> list[list[Worker]]:
+def _side_workers(main: WorkerConfig, state: WorkerState) -> list[list[Worker]]:
     """In the order of their shutdown: while watchers drain, what they hold can still be stopped."""
     queue, host = main["task_queue"], state.host
     watch, control = names.watch_queue(queue), names.control_queue(queue)
     agents = [AttendActivity(state).attend, StopActivity(state).stop, *legacy.ACTIVITIES]
-    watching = agents + webhooks.activities(key)
+    watching = agents + [activity for each in state.hooks for activity in each.watch_activities()]
+    controls = agents + ControlActivities(state).all()
+    controls += [activity for each in state.hooks for activity in each.control_activities()]
+    workflows = [workflow for each in state.hooks for workflow in each.control_workflows]
     first = [
         _side_worker(main, watch, watching, polls=4, heartbeat=8),
         _side_worker(main, names.host_queue(watch, host), agents, heartbeat=8),
@@ -269,9 +270,9 @@ def _side_workers(main: WorkerConfig, state: WorkerState, key: WebhookKey) -> li
         _side_worker(
             main,
             control,
-            agents + ControlActivities(queue, host).all() + state.control_activities(),
+            controls,
             polls=10,
-            workflows=[StopStranded, BulkCancelWorkflow, Blocks, Liveness, Courier],
+            workflows=[Liveness, Courier, *workflows],
         ),
         _side_worker(main, names.host_queue(control, host), agents),
         _side_worker(main, state.own_queue, [*agents, state.watches.renew]),

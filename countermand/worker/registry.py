@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,22 +10,17 @@ from dataclasses import dataclass
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from countermand.addons.bulk.rules import BulkCancel
-from countermand.addons.feed.client import FeedReader
-from countermand.addons.feed.rules import FeedEntry
 from countermand.client import cancels
 from countermand.client.history.reader import History
 from countermand.client.rpc import describe, is_gone
-from countermand.model import errors
 from countermand.model.calls import AncestorCancel
 from countermand.model.lineage import Ancestor, Lineage, RootRun
+from countermand.model.values import Reason, Record
 
 _REMEMBERED = 10_000
-_BULK_SECONDS = 600
+BULK_SECONDS = 600
 """By then a bulk cancel has long been recorded in each of its runs."""
 _RETRY = 0.5
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,15 +42,22 @@ class LiveWork:
     heard: KnownCancel | None = None
 
 
+class Announcement(Record):
+    """A cancel that Temporal has already recorded."""
+
+    reason: Reason
+    stop_by: float | None = None
+    time: float
+
+
 class Registry:
-    def __init__(self, client: Client, task_queue: str) -> None:
+    def __init__(self, client: Client) -> None:
         self._client = client
-        self._feed = FeedReader(client, task_queue)
         self._live: defaultdict[str, dict[LiveWork, None]] = defaultdict(dict)
         """By the execution of each run whose cancel would reach it, and a step by its own name."""
-        self._entries: dict[str, tuple[str, float]] = {}
-        """The latest ones and their times, as JSON, which takes far less memory than a model."""
-        self._bulk: list[BulkCancel] = []
+        self._by_name: dict[str, str] = {}
+        """The latest announcements, as JSON, which takes far less memory than a model."""
+        self._of_trees: list[tuple[Callable[[RootRun], bool], Announcement]] = []
 
     @contextlib.contextmanager
     def track(
@@ -76,30 +77,27 @@ class Registry:
                 if not self._live[name]:
                     del self._live[name]
 
-    def bulk_cancel_of(self, root: RootRun) -> BulkCancel | None:
-        since = time.time() - _BULK_SECONDS
-        return next((each for each in self._bulk if each.time > since and each.covers(root)), None)
+    def announce(self, cancel: Announcement, names: list[str]) -> None:
+        """A cancel of the runs with these executions, or of the steps with these names."""
+        for name in names:
+            self._by_name.setdefault(name, cancel.model_dump_json())
+        while len(self._by_name) > _REMEMBERED:
+            del self._by_name[next(iter(self._by_name))]
+        self._tell([work for name in names for work in self._live.get(name, ())])
 
-    async def read_feed(self, wait: bool) -> None:
-        try:
-            async for entry, written in self._feed.read(wait):
-                self._take(entry, written)
-        except Exception as error:
-            fields = {"error": errors.describe(error)}
-            logger.debug("the feed cannot be read", extra={"fields": fields})
-            await asyncio.sleep(_RETRY)
-
-    async def follow_feed(self) -> None:
-        while True:
-            await self.read_feed(wait=True)
+    def announce_to_trees(self, cancel: Announcement, covers: Callable[[RootRun], bool]) -> None:
+        self._of_trees = [
+            each for each in (*self._of_trees, (covers, cancel)) if _is_fresh(each[1])
+        ]
+        self._tell([work for works in self._live.values() for work in works])
 
     async def ask_ancestors(self, work: LiveWork) -> None:
         """For a task that was another worker's, which may have heard more than this one."""
         for run in work.lineage.runs[:-1] if work.heard is None else ():
             while True:
                 try:
-                    if entry := await self._recorded_cancel(run):
-                        work.heard = _heard(work.lineage, run, entry, time.time())
+                    if cancel := await self._recorded_cancel(run):
+                        work.heard = _heard(run, cancel, is_own=False)
                         return
                     break
                 except RPCError as error:
@@ -107,33 +105,18 @@ class Registry:
                         break
                     await asyncio.sleep(_RETRY)
 
-    async def _recorded_cancel(self, run: Ancestor) -> FeedEntry | None:
+    async def _recorded_cancel(self, run: Ancestor) -> Announcement | None:
         described = await describe(self._client, run.run, run.execution)
         if described is None or await cancels.standing(described) != "already-canceling":
             return None
         history = await History(self._client, run.run, run.execution).read()
         root, unseen = history.ledger.root, (c.reason for c in history.cancels if not c.child)
         reason = root.reason or next(unseen, None)
-        return FeedEntry(reason=reason, stop_by=root.stop_by) if reason else None
+        if reason is None:
+            return None
+        return Announcement(reason=reason, stop_by=root.stop_by, time=time.time())
 
-    def _take(self, entry: FeedEntry, written: float) -> None:
-        named = []
-        if entry.bulk is not None:
-            since = time.time() - _BULK_SECONDS
-            self._bulk = [
-                each
-                for each in (*self._bulk, BulkCancel.model_validate(entry.bulk))
-                if each.time > since
-            ]
-            named = [work for works in self._live.values() for work in works]
-        elif entry.execution is not None:
-            kept = entry.model_dump_json(include={"reason", "stop_by"}), written
-            steps = [step_name(entry.execution, key) for key in entry.steps]
-            for name in steps or [entry.execution]:
-                self._entries.setdefault(name, kept)
-                named += self._live.get(name, ())
-            while len(self._entries) > _REMEMBERED:
-                del self._entries[next(iter(self._entries))]
+    def _tell(self, named: list[LiveWork]) -> None:
         for work in named:
             if work.heard is None and (heard := self._heard(work)):
                 work.heard = heard
@@ -141,21 +124,18 @@ class Registry:
 
     def _heard(self, work: LiveWork) -> KnownCancel | None:
         lineage = work.lineage
-        if work.step is not None and work.step in self._entries:
-            entry, written = self._entry(work.step)
-            cancel = AncestorCancel(reason=entry.reason, stop_by=written, time=written)
+        if work.step is not None and work.step in self._by_name:
+            told = Announcement.model_validate_json(self._by_name[work.step])
+            cancel = AncestorCancel(reason=told.reason, stop_by=told.time, time=told.time)
             return KnownCancel(cancel, is_bulk=False, is_own=True)
         for run in reversed(lineage.runs):
-            if run.execution in self._entries:
-                return _heard(lineage, run, *self._entry(run.execution))
-        if lineage.reaches_root and (bulk := self.bulk_cancel_of(lineage.root)):
-            entry = FeedEntry(reason=bulk.reason, bulk=bulk.plain())
-            return _heard(lineage, lineage.runs[0], entry, bulk.time)
+            if run.execution in self._by_name:
+                told = Announcement.model_validate_json(self._by_name[run.execution])
+                return _heard(run, told, is_own=run is lineage.runs[-1])
+        for covers, told in self._of_trees if lineage.reaches_root else ():
+            if _is_fresh(told) and covers(lineage.root):
+                return _heard(lineage.runs[0], told, is_own=False, is_bulk=True)
         return None
-
-    def _entry(self, name: str) -> tuple[FeedEntry, float]:
-        text, written = self._entries[name]
-        return FeedEntry.model_validate_json(text), written
 
 
 def step_name(execution: str, key: str) -> str:
@@ -163,8 +143,11 @@ def step_name(execution: str, key: str) -> str:
     return f"{execution}/{key}"
 
 
-def _heard(lineage: Lineage, run: Ancestor, entry: FeedEntry, written: float) -> KnownCancel:
-    stop_by = min(written + run.grace, entry.stop_by or float("inf"))
-    cancel = AncestorCancel(reason=entry.reason, stop_by=stop_by, time=written)
-    is_bulk = entry.bulk is not None
-    return KnownCancel(cancel, is_bulk, is_own=run is lineage.runs[-1] and not is_bulk)
+def _is_fresh(cancel: Announcement) -> bool:
+    return cancel.time > time.time() - BULK_SECONDS
+
+
+def _heard(run: Ancestor, told: Announcement, is_own: bool, is_bulk: bool = False) -> KnownCancel:
+    stop_by = min(told.time + run.grace, told.stop_by or float("inf"))
+    cancel = AncestorCancel(reason=told.reason, stop_by=stop_by, time=told.time)
+    return KnownCancel(cancel, is_bulk, is_own)

@@ -99,9 +99,9 @@ def _fails_after_a_child(script: Script) -> bool:
 
 
 _STANDS, _WORKS = "which the program did not mean to keep", "was still working"
-_STEPS = "countermand.worker.steps"
+_SAGA, _AGENTS, _STEPS = "countermand.saga", "countermand.agents", "countermand.worker.steps"
 _NO_OVERRUNS = {f"{_STEPS}.overruns.Overrun._report": _nothing_later}
-_SAGA, _AGENTS = "countermand.saga", "countermand.agents"
+
 BUGS = {
     "no-undo": Bug(
         {"dev.chaos.program.steps._put": _put_all_but_voids},

@@ -230,7 +230,9 @@ async def test_by_agent_it_spares_a_task_that_began_after_it(fleet, agent, book,
 
 @pytest.mark.heavy
 async def test_no_run_slips_between_a_cancel_and_its_block(fleet, agent, book, monkeypatch):
-    monkeypatch.setattr("countermand.worker.blocks._REFRESH", 3600)  # Each copy runs its full time.
+    monkeypatch.setattr(
+        "countermand.addons.bulk.worker._REFRESH", 3600
+    )  # Each copy runs its full time.
     await fleet.serve(errand)
     client, runs = await fleet.client(), []
     blocking = asyncio.create_task(client.cancel_all("abuse", labels=ACME, block=True))

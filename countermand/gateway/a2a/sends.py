@@ -13,6 +13,7 @@ from a2a.utils.errors import A2AError, InternalError, UnsupportedOperationError
 from temporalio.client import WorkflowExecutionDescription, WorkflowUpdateFailedError
 from temporalio.service import RPCError
 
+from countermand.addons.webhooks.worker import Target
 from countermand.builtin.fanout.delegation import fanout
 from countermand.builtin.fanout.job import Job
 from countermand.client import a2a_task
@@ -29,7 +30,6 @@ from countermand.gateway.a2a.webhooks import Webhooks
 from countermand.model import names
 from countermand.model.errors import TooLate, UsageError, clip
 from countermand.model.outcome import Outcome
-from countermand.worker.webhooks import Target
 
 _LONGEST_ID = 1000
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)

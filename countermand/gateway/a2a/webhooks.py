@@ -17,6 +17,8 @@ from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
+from countermand.addons.webhooks.key import WebhookKey
+from countermand.addons.webhooks.worker import Target
 from countermand.addons.webhooks.workflow import Subscription
 from countermand.client.client import Client
 from countermand.client.rpc import is_gone
@@ -26,8 +28,6 @@ from countermand.model import names
 from countermand.model.errors import Lost
 from countermand.model.values import Part
 from countermand.settings.converter import discard, store_failure
-from countermand.settings.webhook_key import WebhookKey
-from countermand.worker.webhooks import Target
 
 SLOTS = 5
 _MEMO = "countermand.webhook"

@@ -3,7 +3,7 @@
 import pytest
 
 from countermand import Saga, delegation
-from countermand.addons.resets import client as resets
+from countermand.addons.resets import worker as resets
 from countermand.client.history.tree import read_child, read_tree
 from countermand.model import names
 from countermand.model.calls import Report

@@ -1,19 +1,47 @@
 """Finds and reads the history that a reset has cut off."""
 
 import contextlib
+from collections.abc import Callable
+from typing import Any
 
+from temporalio import activity
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from countermand.addons.resets import rules as resets
+from countermand.addons.resets import rules
+from countermand.addons.resets.workflow import Resets
 from countermand.client.history.reader import History
 from countermand.client.history.tree import WAS_RESET, RunTree, read_child, read_tree
 from countermand.client.queries import executions
 from countermand.client.rpc import describe, follow_up_id, until_closed
-from countermand.model import winddown
+from countermand.model import names, winddown
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover
 from countermand.model.reports import merge_child
+from countermand.step.context import heartbeats
+from countermand.worker.control import hand_over
+from countermand.worker.state import WorkerHooks
+
+
+class CutOffReader(WorkerHooks):
+    run_hooks = (Resets,)
+
+    def control_activities(self) -> list[Callable[..., Any]]:
+        return [self.find_execution, self.read_cut_off]
+
+    @activity.defn(name=names.FIND_EXECUTION)
+    async def find_execution(self) -> str | None:
+        return activity.info().workflow_run_id
+
+    @activity.defn(name=names.READ_CUT_OFF)
+    async def read_cut_off(self) -> dict[str, Any]:
+        client, info = activity.client(), activity.info()
+        with heartbeats():
+            history = await History(client, info.workflow_id or "", info.workflow_run_id).read()
+            return await hand_over(self.state, history, await read_cut_off(client, history))
+
+    async def complete_ledger(self, client: Client, history: History, ledger: Ledger) -> None:
+        await complete(client, history, ledger)
 
 
 async def read_cut_off(client: Client, history: History) -> Handover:
@@ -41,7 +69,7 @@ async def complete(client: Client, history: History, ledger: Ledger) -> None:
     """For a run that was reset, and has not taken over what that cut off."""
     if history.is_cut_off:
         old = await read_cut_off(client, history)
-        resets.take_over(ledger, Ledger.restore(old.ledger), history.closed_at or 0)
+        rules.take_over(ledger, Ledger.restore(old.ledger), history.closed_at or 0)
 
 
 async def _predecessor(client: Client, history: History) -> str:

@@ -13,7 +13,8 @@ from temporalio import activity
 from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
 
-from countermand.addons.webhooks.workflow import News, Subscription
+from countermand.addons.webhooks.key import WebhookKey
+from countermand.addons.webhooks.workflow import News, Subscription, Webhook
 from countermand.client import a2a_task
 from countermand.client.client import Client
 from countermand.client.rpc import translated
@@ -22,8 +23,8 @@ from countermand.model.errors import UnknownRun
 from countermand.model.values import Part, Record
 from countermand.settings.config import Config
 from countermand.settings.converter import fetch, store_part
-from countermand.settings.webhook_key import WebhookKey
 from countermand.step.context import heartbeats
+from countermand.worker.state import WorkerHooks, WorkerState
 from countermand.worker.tasks.watches import next_pace, paced_heartbeats
 
 _REPLY_SECONDS = 15
@@ -63,14 +64,19 @@ class Target(Record):
         return headers
 
 
-def activities(key: WebhookKey) -> list[Callable[..., Any]]:
-    """These wait on others for long, so they run on the watch queue and hold no step's slot."""
+class Webhooks(WorkerHooks):
+    workflows = (Webhook,)
+
+    def __init__(self, state: WorkerState) -> None:
+        super().__init__(state)
+        self._key = WebhookKey(state.config)
+
+    def watch_activities(self) -> list[Callable[..., Any]]:
+        return [await_news, self.post]
 
     @activity.defn(name=names.POST_NEWS)
-    async def post(given: dict[str, Any]) -> dict[str, Any]:
-        return await post_news(given, key)
-
-    return [await_news, post]
+    async def post(self, given: dict[str, Any]) -> dict[str, Any]:
+        return await post_news(given, self._key)
 
 
 @activity.defn(name=names.AWAIT_NEWS)
