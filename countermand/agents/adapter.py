@@ -1,4 +1,4 @@
-"""Runs a user's Adapter as an agent, trusting it with nothing but its service's calls."""
+"""Makes a `Remote` of a user's Adapter, trusting it with nothing but its service's calls."""
 
 import asyncio
 import contextlib
@@ -7,16 +7,12 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TypeVar
 
 from countermand.adapters import Adapter, NoEvidence, NotStarted, Request, Task
-from countermand.agents.base import Reports
-from countermand.agents.runtime.concurrency import Emit, fault, relay, unreachable
 from countermand.agents.runtime.errors import AgentError
-from countermand.agents.runtime.following import LAG_SECONDS, Follower
 from countermand.agents.runtime.remote import Piece, Remote, Update, within
-from countermand.agents.runtime.stopping import Stopper
 from countermand.agents.secrets.credentials import NoCredentials
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.settings import AdapterSettings, add_settings
-from countermand.model.calls import ENDED, Call, Report
+from countermand.model.calls import ENDED, Call
 from countermand.model.errors import clip
 from countermand.model.values import Part, Spend
 
@@ -28,72 +24,19 @@ _BUGS = (TypeError, ValueError, LookupError, AttributeError, NameError, Assertio
 """Waiting is unlikely to mend these."""
 
 
-class AdapterAgent:
-    """Implements `Agent`."""
-
-    def __init__(
-        self, adapter: Adapter, settings: AdapterSettings, scrub: Scrubber | None = None
-    ) -> None:
-        self.protocol = adapter.kind
-        self._local = adapter.local
-        self._remote = self._calls(adapter, settings, scrub)
-        self.scrubber = self._remote.scrubber
-
-    def _calls(
-        self, adapter: Adapter, settings: AdapterSettings, scrub: Scrubber | None
-    ) -> "AdapterCalls":
-        return AdapterCalls(adapter, settings, scrub)
-
-    async def prepare(self) -> Report | None:
-        return None
-
-    def start(self, call: Call) -> Reports:
-        async def work(emit: Emit) -> None:
-            if self._local and call.on_cancel == "detach":
-                why = 'it ends with its worker and so cannot be detached; use on_cancel="finish"'
-                return emit(Report(state="unsent", detail=why))
-            if self._local:
-                emit(Report(held=True, local=True))
-            return await Follower(self._remote, call, emit, self._local).start()
-
-        return relay(work, fault, self.scrubber)
-
-    def watch(self, call: Call) -> Reports:
-        async def work(emit: Emit) -> None:
-            await Follower(self._remote, call, emit, self._local).watch()
-
-        return relay(work, fault, self.scrubber)
-
-    def answer(self, call: Call) -> Reports:
-        async def work(emit: Emit) -> None:
-            if not self._local:
-                return await Follower(self._remote, call, emit).answer()
-            return await self._remote.answer(call)
-
-        return relay(work, fault, self.scrubber)
-
-    def stop(self, call: Call) -> Reports:
-        async def work(emit: Emit) -> None:
-            await Stopper(self._remote, call, emit).stop()
-
-        return relay(work, unreachable, self.scrubber)
-
-    async def aclose(self) -> None:
-        await self._remote.aclose()
-
-
 class AdapterCalls(Remote):
     """Each call runs on the adapter's own thread, so that one which blocks holds up no other."""
 
     settings: AdapterSettings
     answers_in_place = True
-    broken_for = LAG_SECONDS
+    garbles_while_lagging = True
 
     def __init__(
         self, adapter: Adapter, settings: AdapterSettings, scrub: Scrubber | None = None
     ) -> None:
         super().__init__(settings)
         self._adapter, adapter._get_credentials = adapter, settings.user.get
+        self.protocol, self.local = adapter.kind, adapter.local
         self._loop: asyncio.AbstractEventLoop | None = None
         self.streams, self.can_kill = self.has("stream"), self.has("kill")
         self.scrubber = Scrubber((), settings.user.scrubber) if scrub is None else scrub
@@ -116,7 +59,7 @@ class AdapterCalls(Remote):
             task_id = self._id("start", await self._call("start", self._adapter.start, request))
             yield Update("status", task_id, state="working")
         else:
-            await self.answer(call)
+            await self.hand_over(call)
             yield Update("status", task_id)
         if not self.streams:
             return
@@ -128,7 +71,7 @@ class AdapterCalls(Remote):
         while (task := await self._call("stream", anext, tasks, None, timed=False)) is not None:
             yield self._update("stream", task_id, task)
 
-    async def answer(self, call: Call) -> None:
+    async def hand_over(self, call: Call) -> None:
         await self._call("answer", self._adapter.answer, call.task_id, self.request(call))
 
     async def get(self, call: Call) -> Update:

@@ -1,12 +1,15 @@
 """The interface between a worker and an agent of any protocol."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Protocol, runtime_checkable
 
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Call, Report
 
 Reports = AsyncGenerator[Report, None]
+Emit = Callable[[Report], None]
+
+NO_DETACH = 'it ends with its worker and so cannot be detached; use on_cancel="finish"'
 
 
 class Agent(Protocol):

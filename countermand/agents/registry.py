@@ -37,14 +37,17 @@ def _made(name: str, settings: AgentSettings, adapters: Iterable[type[Adapter]])
         from countermand.agents.acp.agent import ACPAgent
 
         return ACPAgent(name, settings)
-    from countermand.agents.adapter import AdapterAgent
-
     if isinstance(settings, MCPSettings):
         settings.check_extra()
         from countermand.agents.mcp.agent import MCPAgent
 
         return MCPAgent(settings)
-    return AdapterAgent(make_adapter(_find(settings.kind, adapters), settings), settings)
+    from countermand.agents.adapter import AdapterCalls
+    from countermand.agents.runtime.agent import RemoteAgent
+
+    return RemoteAgent(
+        AdapterCalls(make_adapter(_find(settings.kind, adapters), settings), settings)
+    )
 
 
 def make_adapter(kind: type[Adapter], settings: AdapterSettings) -> Adapter:

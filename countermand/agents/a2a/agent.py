@@ -1,4 +1,4 @@
-"""An A2A agent, as a worker sees it."""
+"""An A2A agent. Nothing can be asked of it until its card has been read."""
 
 import asyncio
 from time import monotonic
@@ -8,8 +8,8 @@ from countermand.agents.a2a.agno_run import AgnoFollower, AgnoStopper
 from countermand.agents.a2a.client import A2AClient
 from countermand.agents.a2a.dialects import Dialect
 from countermand.agents.a2a.settings import A2ASettings
-from countermand.agents.base import Reports
-from countermand.agents.runtime.concurrency import Emit, fault, relay, unreachable
+from countermand.agents.base import Emit
+from countermand.agents.runtime.agent import RemoteAgent
 from countermand.agents.runtime.endings import unsent
 from countermand.agents.runtime.errors import AgentError
 from countermand.agents.runtime.following import Follower
@@ -19,15 +19,11 @@ from countermand.model.calls import Call, Report
 _CARD_RETRY_SECONDS = 0.5
 
 
-class A2AAgent:
-    """Implements `Agent`. Making one does no I/O."""
-
-    protocol = "a2a"
-
+class A2AAgent(RemoteAgent):
     def __init__(self, name: str, settings: A2ASettings) -> None:
         self.name = name
         self.client = A2AClient(settings)
-        self.scrubber = self.client.scrubber
+        super().__init__(self.client)
 
     async def prepare(self) -> Report | None:
         try:
@@ -40,44 +36,21 @@ class A2AAgent:
             return unsent(self.client, error)
         return None
 
-    def start(self, call: Call) -> Reports:
-        async def work(emit: Emit) -> None:
-            if refusal := await self.prepare():
-                emit(refusal)
-            else:
-                await (await self._follower(call, emit)).start()
+    async def _start(self, call: Call, emit: Emit) -> None:
+        if refusal := await self.prepare():
+            emit(refusal)
+        else:
+            await super()._start(call, emit)
 
-        return relay(work, fault, self.scrubber)
-
-    def watch(self, call: Call) -> Reports:
-        async def work(emit: Emit) -> None:
-            await (await self._follower(call, emit)).watch()
-
-        return relay(work, fault, self.scrubber)
-
-    def answer(self, call: Call) -> Reports:
-        async def work(emit: Emit) -> None:
-            await (await self._follower(call, emit)).answer()
-
-        return relay(work, fault, self.scrubber)
-
-    def stop(self, call: Call) -> Reports:
-        async def work(emit: Emit) -> None:
-            said = None
-            if not self.client.known:
-                emit(Report(obstacle="unreachable: no answer to the request for its card"))
-            while isinstance(found := await self._dialect(), AgentError):
-                if said != (obstacle := f"{heading(found)}: no cancel could be sent: {found}"):
-                    emit(Report(obstacle=(said := obstacle)))
-                await asyncio.sleep(_CARD_RETRY_SECONDS)
-            await (AgnoStopper if isinstance(found, Agno) else Stopper)(
-                self.client, call, emit
-            ).stop()
-
-        return relay(work, unreachable, self.scrubber)
-
-    async def aclose(self) -> None:
-        await self.client.aclose()
+    async def _stop(self, call: Call, emit: Emit) -> None:
+        said = None
+        if not self.client.known:
+            emit(Report(obstacle="unreachable: no answer to the request for its card"))
+        while isinstance(found := await self._dialect(), AgentError):
+            if said != (obstacle := f"{heading(found)}: no cancel could be sent: {found}"):
+                emit(Report(obstacle=(said := obstacle)))
+            await asyncio.sleep(_CARD_RETRY_SECONDS)
+        await (AgnoStopper if isinstance(found, Agno) else Stopper)(self.client, call, emit).stop()
 
     async def _dialect(self) -> Dialect | AgentError:
         try:

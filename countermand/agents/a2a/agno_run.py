@@ -12,8 +12,8 @@ from countermand.agents.a2a.agno_dialect import Agno
 from countermand.agents.a2a.client import A2AClient
 from countermand.agents.runtime.concurrency import pause
 from countermand.agents.runtime.errors import AgentError
-from countermand.agents.runtime.following import LAG_SECONDS, POLL_SECONDS, Follower
-from countermand.agents.runtime.remote import Update
+from countermand.agents.runtime.following import Follower
+from countermand.agents.runtime.remote import POLL_SECONDS, Update
 from countermand.agents.runtime.stopping import Stopper
 from countermand.model.calls import Report
 
@@ -68,7 +68,7 @@ class AgnoFollower(Follower):
     def _give_up(self, error: AgentError) -> Report | None:
         if self._listening or self._claim:
             return None
-        if error.kind == "not found" and monotonic() - self._closed_at > LAG_SECONDS:
+        if error.kind == "not found" and monotonic() - self._closed_at > self._lag:
             return Report(fault=_LOST)
         return super()._give_up(error) if error.kind != "not found" else None
 
@@ -84,9 +84,9 @@ class AgnoStopper(Stopper):
         # A team reads the same whether it was stopped or lost its stream, and in the second case
         # its members work on until they are told. Only the stream's end shows a stop, so its
         # holder, if there is one, reports first.
-        while self._answer:
+        while self._cancel_error:
             self._explain()
-            await pause(POLL_SECONDS, self._answered)
+            await pause(POLL_SECONDS, self._cancel_answered)
         self._blocked(f"still working: {_MEMBERS}")
         while self._call.key in self._remote.watchers:
             await asyncio.sleep(_GLANCE_SECONDS)
@@ -95,8 +95,8 @@ class AgnoStopper(Stopper):
         return task
 
     def _explain(self) -> None:
-        unseen = isinstance(self._reading, AgentError) and self._reading.kind == "not found"
-        if self._answer or not unseen:
+        unseen = isinstance(self._read_back, AgentError) and self._read_back.kind == "not found"
+        if self._cancel_error or not unseen:
             super()._explain()
         elif self._call.key in self._remote.watchers:
             self._blocked("still working: the cancel was acknowledged, but the stream goes on")

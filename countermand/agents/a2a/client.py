@@ -27,6 +27,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class A2AClient(Remote):
+    protocol = "a2a"
     settings: A2ASettings
 
     def __init__(self, settings: A2ASettings) -> None:

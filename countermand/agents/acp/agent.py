@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from countermand.agents.acp.settings import ACPSettings
 from countermand.agents.acp.turn import KILL, OUTLIVED, Turn
-from countermand.agents.base import Reports
+from countermand.agents.base import NO_DETACH, Reports
 from countermand.agents.processes import exit_records
 from countermand.agents.processes.exit_records import ExitRecord
 from countermand.agents.runtime.scrubbed_reports import scrubbed
@@ -142,9 +142,7 @@ class ACPAgent:
 
     def _turn(self, call: Call, credentials: dict[str, str]) -> Turn:
         if call.on_cancel == "detach":
-            raise UsageError(
-                'it ends with its worker and so cannot be detached; use on_cancel="finish"'
-            )
+            raise UsageError(NO_DETACH)
         command, cwd = self._command(), os.path.abspath(call.cwd or os.curdir)
         if not os.path.isdir(cwd):
             raise UsageError(

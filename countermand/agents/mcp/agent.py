@@ -4,18 +4,16 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
-from countermand.adapters import Adapter, Request
-from countermand.agents.adapter import AdapterAgent, AdapterCalls
-from countermand.agents.base import Reports
+from countermand.adapters import Request
+from countermand.agents.adapter import AdapterCalls
+from countermand.agents.base import Emit, Reports
 from countermand.agents.mcp.adapter import READ_ONLY, UNDOABLE, MCPAdapter, SessionRequest
 from countermand.agents.mcp.call import ToolCall
 from countermand.agents.mcp.connection import GONE
 from countermand.agents.mcp.settings import MCPSettings
-from countermand.agents.runtime.concurrency import Emit, cancel_all, relay, unreachable
+from countermand.agents.runtime.agent import RemoteAgent
+from countermand.agents.runtime.concurrency import cancel_all
 from countermand.agents.runtime.errors import AgentError
-from countermand.agents.runtime.stopping import Stopper
-from countermand.agents.secrets.scrubber import Scrubber
-from countermand.agents.settings import AdapterSettings
 from countermand.model.calls import Call, Report
 
 _JOIN_AGAIN = 0.5
@@ -52,17 +50,14 @@ class _Calls(AdapterCalls):
         await self._call("cancel", self._adapter.cancel, call.task_id, call.keeps_session)
 
 
-class MCPAgent(AdapterAgent):
+class MCPAgent(RemoteAgent):
     """Implements `Agent` and `KeepsSessions`."""
 
     _remote: _Calls
 
     def __init__(self, settings: MCPSettings) -> None:
         self._settings, self._mcp = settings, MCPAdapter(settings)
-        super().__init__(self._mcp, settings.for_adapter(), settings.scrubber())
-
-    def _calls(self, adapter: Adapter, settings: AdapterSettings, scrub: Scrubber | None) -> _Calls:
-        return _Calls(adapter, settings, scrub)
+        super().__init__(_Calls(self._mcp, settings.for_adapter(), settings.scrubber()))
 
     @property
     def keeps_sessions_for(self) -> float | None:
@@ -91,19 +86,19 @@ class MCPAgent(AdapterAgent):
         return self._with_facts(call, super().watch(call))
 
     def stop(self, call: Call) -> Reports:
-        async def work(emit: Emit) -> None:
-            stopping = asyncio.create_task(Stopper(self._remote, call, emit).stop())
-            deferring = self._remote.run(self._mcp.until_deferred, call.key, call.keeps_session)
-            both = [stopping, asyncio.create_task(deferring)]
-            try:
-                await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-                if stopping.done():
-                    return stopping.result()
-                return emit(Report(obstacle=_DEFERRED, deferred=True))
-            finally:
-                await cancel_all(both)
+        return self._with_facts(call, super().stop(call))
 
-        return self._with_facts(call, relay(work, unreachable, self.scrubber))
+    async def _stop(self, call: Call, emit: Emit) -> None:
+        stopping = asyncio.create_task(super()._stop(call, emit))
+        deferring = self._remote.run(self._mcp.until_deferred, call.key, call.keeps_session)
+        both = [stopping, asyncio.create_task(deferring)]
+        try:
+            await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+            if stopping.done():
+                return stopping.result()
+            return emit(Report(obstacle=_DEFERRED, deferred=True))
+        finally:
+            await cancel_all(both)
 
     def _enter_session(self, call: Call) -> Report | None:
         """Open it if the call may. Gives an `unsent` report if the call cannot be made here."""

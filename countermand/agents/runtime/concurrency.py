@@ -1,55 +1,14 @@
-"""Runs a coroutine that reports as it goes, and ends the tasks that it leaves."""
+"""Waits for events and conditions, and ends tasks."""
 
 import asyncio
 import math
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from countermand.agents.base import Reports
-from countermand.agents.runtime.errors import AgentError
-from countermand.agents.runtime.scrubbed_reports import scrubbed
-from countermand.agents.secrets.scrubber import Scrubber
-from countermand.model.calls import Report
-
 Deadline = Callable[[], float]
 """Gives a time on the monotonic clock, which a change may bring forward."""
-Emit = Callable[[Report], None]
-Work = Callable[[Emit], Coroutine[Any, Any, None]]
-
-
-def relay(work: Work, failed: Callable[[str], Report], scrub: Scrubber) -> Reports:
-    """What `work` emits, with no secret in it. Closing the generator cancels it."""
-    return scrubbed(_emitted(work, failed, scrub), scrub)
-
-
-def fault(why: str) -> Report:
-    return Report(fault=why)
-
-
-def unreachable(why: str) -> Report:
-    return Report(obstacle=f"unreachable: {why}")
-
-
-async def _emitted(work: Work, failed: Callable[[str], Report], scrub: Scrubber) -> Reports:
-    reports: asyncio.Queue[Report | None] = asyncio.Queue()
-
-    async def run() -> None:
-        try:
-            await work(reports.put_nowait)
-        except Exception as error:
-            why = str(error) if isinstance(error, AgentError) else scrub.describe(error)
-            reports.put_nowait(failed(why))
-        finally:
-            reports.put_nowait(None)
-
-    task = asyncio.create_task(run())
-    try:
-        while (report := await reports.get()) is not None:
-            yield report
-    finally:
-        await cancel_all([task])
 
 
 async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:

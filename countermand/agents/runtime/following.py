@@ -11,16 +11,15 @@ import random
 from contextlib import aclosing
 from time import monotonic
 
+from countermand.agents.base import NO_DETACH, Emit
 from countermand.agents.runtime import endings
-from countermand.agents.runtime.concurrency import Emit, cancel_all, pause
+from countermand.agents.runtime.concurrency import cancel_all, pause
 from countermand.agents.runtime.errors import AgentError
 from countermand.agents.runtime.output import Output
-from countermand.agents.runtime.remote import Remote, Update
+from countermand.agents.runtime.remote import POLL_SECONDS, Remote, Update
 from countermand.model.calls import ENDED, Call, Report
 from countermand.model.transcript import Chunk
 
-POLL_SECONDS = 1.0
-"""Between read-backs, once the first quick ones are over."""
 _FIRST_POLL = 0.05
 # Read-backs a second, over all of an agent's tasks in one worker.
 _RATE_BESIDE_STREAMS = 25
@@ -29,8 +28,6 @@ _BYTES_A_SECOND = 2_000_000
 _BUSY_STREAM_SECONDS = 15
 """Even a stream that never falls silent is checked this often."""
 _DRAIN_SILENCE, _DRAIN_MOST = 0.2, 5
-LAG_SECONDS = 5
-"""How long a store may take to show a new task, or that a question has been answered."""
 _BROKEN_READS = 3
 _NO_STORE_SECONDS, _STALE_SECONDS = 1, 15
 _CONTRADICTED = "its stream said that it had ended, but it is still stored as working"
@@ -39,13 +36,10 @@ _CONTRADICTED = "its stream said that it had ended, but it is still stored as wo
 class Follower:
     """Follows one task, once: by `start`, `watch` or `answer`."""
 
-    def __init__(
-        self, remote: Remote, call: Call, emit: Emit, through_questions: bool = False
-    ) -> None:
-        self._through_questions = through_questions
+    def __init__(self, remote: Remote, call: Call, emit: Emit) -> None:
         self._asking: str | None = None
         self._remote = remote
-        self._settings = remote.settings
+        self._settings, self._lag = remote.settings, remote.lag_seconds
         self._call = call.model_copy()
         self._emit = emit
         self._output = Output(self._settings.max_bytes)
@@ -81,12 +75,18 @@ class Follower:
         self._news_at = self._read_at = self._alive_at = self._closed_at = monotonic()
 
     async def start(self) -> None:
-        await self._follow(send=self._call)
+        if self._remote.local and self._call.on_cancel == "detach":
+            return self._emit(Report(state="unsent", detail=NO_DETACH))
+        if self._remote.local:
+            self._emit(Report(held=True, local=True))
+        return await self._follow(send=self._call)
 
     async def watch(self) -> None:
         await self._follow(send=None)
 
     async def answer(self) -> None:
+        if self._remote.local:
+            return await self._remote.hand_over(self._call)
         # New chunks continue the artifacts of earlier turns, so those must be known first.
         while (task := await self._read()) is None:
             if self._verdict:
@@ -211,7 +211,7 @@ class Follower:
         if self._answered is None or update.state is None:
             return False
         same = update.kind == "task" and update.stamp == self._answered and not update.ended
-        if same and (self._listening or monotonic() - self._closed_at < LAG_SECONDS):
+        if same and (self._listening or monotonic() - self._closed_at < self._lag):
             return True
         self._answered = None
         return False
@@ -239,7 +239,7 @@ class Follower:
                 await self._await_reply()
             if task.kind == "task" and task.task_id != self._call.task_id:
                 continue
-            if task.state == "input-required" and (self._through_questions or task.moves_on):
+            if task.state == "input-required" and (self._remote.local or task.moves_on):
                 self._ask(task)
                 continue
             if task.resting:
@@ -257,13 +257,13 @@ class Follower:
     def _despite_a_stale_store(self, task: Update) -> Report | None:
         """A stream may claim an end too early, so it counts only once the store has stood still."""
         claim = self._claim
-        if claim is None or not claim.ended or self._through_questions:
+        if claim is None or not claim.ended or self._remote.local:
             return None
         if (seen := (task.stamp, task.pieces)) != self._stored[0]:
             self._stored = seen, monotonic()
         is_behind = self._output.is_ahead_of(task)
         self._contradicted = not is_behind
-        if monotonic() - self._stored[1] < (LAG_SECONDS if is_behind else _STALE_SECONDS):
+        if monotonic() - self._stored[1] < (self._lag if is_behind else _STALE_SECONDS):
             return None
         last = self._conclude(claim)
         last.unclean = last.unclean or (None if is_behind else _CONTRADICTED)
@@ -321,8 +321,10 @@ class Follower:
         if has_no_store and claim and (claim.kind == "message" or waited > _NO_STORE_SECONDS):
             return self._conclude(claim)
         self._broken_reads += error.kind == "broken reply"
-        broken = self._broken_reads >= _BROKEN_READS and waited > self._remote.broken_for
-        hopeless = broken or (missing and waited > LAG_SECONDS)
+        may_lag = waited <= self._lag
+        is_excused = may_lag and self._remote.garbles_while_lagging
+        broken = self._broken_reads >= _BROKEN_READS and not is_excused
+        hopeless = broken or (missing and not may_lag)
         if waited > self._settings.patience or (hopeless and (self._claim or not self._streaming)):
             return Report(fault=f"the task cannot be read back: {error}")
         return None
@@ -348,7 +350,7 @@ class Follower:
 
     async def _await_reply(self) -> None:
         """The task's end has overtaken the answer, which may yet start a task of its own."""
-        limit = monotonic() + LAG_SECONDS
+        limit = monotonic() + self._lag
         while self._unplaced and self._listening and monotonic() < limit:
             await pause(_FIRST_POLL, self._wake)
 

@@ -12,12 +12,15 @@ from typing import Literal, TypeVar
 
 from countermand.agents.runtime.backoff import Backoff
 from countermand.agents.runtime.errors import AgentError
+from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.settings import RemoteSettings
 from countermand.model.calls import ENDED, Call, TaskState
 from countermand.model.values import Part, Spend
 
 T = TypeVar("T")
 
+POLL_SECONDS = 1.0
+"""Between read-backs, once the first quick ones are over."""
 _WAVE, _WAVE_SECONDS = 16, 0.01
 
 
@@ -72,11 +75,17 @@ class Update:
 class Remote(ABC):
     """Every method raises AgentError, and nothing else."""
 
+    protocol: str
+    scrubber: Scrubber
+    local = False
+    """Its tasks live in this process. Their follower stays with them through their questions."""
     answers_in_place = False
     """It is known never to take an answer as a new task."""
     can_kill = False
-    broken_for = 0.0
-    """For how many seconds its read-backs may make no sense, before the task is given up."""
+    lag_seconds = 5.0
+    """How long its store may take to show a new task, or that a question has been answered."""
+    garbles_while_lagging = False
+    """For as long, its read-backs may also make no sense."""
 
     def __init__(self, settings: RemoteSettings) -> None:
         self.settings = settings
@@ -91,6 +100,10 @@ class Remote(ABC):
     @abstractmethod
     def send(self, call: Call) -> AsyncGenerator[Update, None]:
         """What the agent says to a message, or to an answer if the call has a task."""
+
+    async def hand_over(self, call: Call) -> None:
+        """Give a `local` task its answer."""
+        raise NotImplementedError
 
     @abstractmethod
     async def get(self, call: Call) -> Update:
@@ -107,6 +120,10 @@ class Remote(ABC):
     @abstractmethod
     async def find_all(self, call: Call) -> list[Update]:
         """The tasks that a message has begun. There are several only if it was sent again."""
+
+    @abstractmethod
+    async def aclose(self) -> None:
+        """Release connections."""
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:

@@ -17,7 +17,7 @@ from countermand.agents.runtime import following
 from countermand.agents.runtime.answer import in_messages
 from countermand.agents.runtime.errors import AgentError
 from countermand.agents.runtime.output import Output
-from countermand.agents.runtime.remote import Piece, Update
+from countermand.agents.runtime.remote import Piece, Remote, Update
 from countermand.testing import Behaviour, Deployment
 from tests.agents.a2a.driver import Worker, pair
 from tests.agents.a2a.stubs import card, greeting, stub
@@ -190,7 +190,7 @@ async def test_after_a_buffered_stream_tasks_are_sent_and_polled():
 @pytest.mark.parametrize("read", ["no-store", "stale"])
 @pytest.mark.parametrize("then", ["complete", "wait"])
 async def test_what_the_stream_showed_stands_where_the_store_does_not(read, then, monkeypatch):
-    monkeypatch.setattr(following, "LAG_SECONDS", 0.2)
+    monkeypatch.setattr(Remote, "lag_seconds", 0.2)
     monkeypatch.setattr(following, "_NO_STORE_SECONDS", 0.1)
     async with pair(Behaviour(read=read, then=then)) as (agent, worker):
         heard = await worker.begin()
@@ -212,7 +212,7 @@ async def test_a_stream_whose_end_the_store_contradicts_is_not_clean(monkeypatch
 async def test_an_end_that_the_store_has_contradicted_is_not_believed_once_it_forgets(
     monkeypatch, chunks
 ):
-    monkeypatch.setattr(following, "LAG_SECONDS", 1.5)
+    monkeypatch.setattr(Remote, "lag_seconds", 1.5)
     behaviour = Behaviour(stream="lies", chunks=chunks, pace=0.02, then="wait")
     async with pair(behaviour) as (agent, worker):
         heard = await worker.start().until(lambda heard: f"chunk {chunks}" in heard.text)
