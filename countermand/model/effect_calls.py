@@ -107,10 +107,13 @@ def standing(ledger: Ledger, call: EffectCall) -> Standing:
     if call.key is None:
         entries = [each for each in entries[1:] if (each.attempt or 0) < call.attempt]
     left = next((each for each in entries if each.kind == "step" and may_have_acted(each)), None)
+    effect = left and entry_status.effect(left)
+    if left and left.undeclared and left is not entry:
+        effect = "unknown"  # As it will, once what is around it has failed.
     return Standing(
         is_cancelled=is_cancelled,
         is_busy=any(each.reason is None or ledger.is_unwinding(each) for each in entries),
-        left=f"{left.name} reads {entry_status.effect(left)}" if left else None,
+        left=f"{left.name} reads {effect}" if left else None,
     )
 
 

@@ -18,7 +18,7 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 from countermand import Effect, Saga, delegation, effect
-from countermand.frameworks.langgraph import invoke
+from countermand.frameworks.langgraph import SagaPlugin, invoke
 from countermand.testing import Turn
 from tests.frameworks.graphs import (
     State,
@@ -236,3 +236,32 @@ async def test_a_thread_lasts_for_the_run(fleet):
 async def test_no_node_runs_in_workflow_code_by_mistake(fleet, model, book, how, words):
     outcome = await (await fleet.start(unlisted, how)).outcome()
     assert words in outcome.error and not model.entries("send") and not book.begun
+
+
+LEFT_EARLY = chain(("first", stay), ("second", stay)).compile()
+
+
+@delegation
+async def leave_early(saga: Saga, waits: bool) -> list[str]:
+    async for update in LEFT_EARLY.astream({"city": "Rome"}, stream_mode="updates"):
+        names = list(update)
+        break
+    if waits:
+        await saga.ask("Done?")
+    return names
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_a_break_out_of_a_graphs_stream_ends_the_graph_quietly(
+    fleet, book, monkeypatch, waits
+):
+    ignored = []
+    monkeypatch.setattr("sys.unraisablehook", lambda each: ignored.append(str(each.exc_value)))
+    fleet.sources = leave_early, SagaPlugin({"graph": LEFT_EARLY}, effects={"*": "read_only"})
+    await fleet.serve(*fleet.sources)
+    run = await fleet.start(leave_early, waits)
+    if waits:
+        await answer(run, "Done?", "yes")
+    assert (await run.outcome()).result == ["first"] and book.log == ["+Rome"]
+    assert "async generator ignored GeneratorExit" not in ignored
+    assert await replay_problem(fleet, run) is None

@@ -210,6 +210,14 @@ async def test_a_sub_agents_tool_that_declares_nothing_leaves_the_run_unclean(sh
     assert not outcome.clean and left(outcome) == {"mail": "unknown"}
 
 
+@PYDANTIC
+async def test_a_tool_that_is_not_tried_again_gives_its_error_and_what_it_left(shop, model):
+    model.turns_of["gpt-4o-mini"] = [call("mail", text="hello"), call("pay", amount=13)]
+    outcome = await shop.outcome("plain", call("ask_clerk"), DONE)
+    assert left(outcome)["mail"] == "unknown"
+    assert "unlucky" in outcome.error and "mail reads unknown" in outcome.error
+
+
 @OPENAI
 async def test_a_sub_agent_that_its_tool_leaves_behind_is_stopped(shop, model):
     model.turns_of["gpt-4o-mini"] = [HELD]

@@ -89,12 +89,23 @@ async def _stream(
     def conversation() -> Any:
         return state.get("messages", state) if isinstance(state, dict) else state
 
+    chunks: Any = pauses.astream(app, input, config, **options)
+    loop = asyncio.get_running_loop()
+
+    async def close() -> None:
+        await chunks.aclose()
+
     with keeping_conversation(saga, conversation):
         try:
-            async for chunk in pauses.astream(app, input, config, **options):
+            async for chunk in chunks:
                 if modes == "values" or (isinstance(chunk, tuple) and chunk[0] == "values"):
                     state = chunk if modes == "values" else chunk[1]
                 yield chunk
+        except GeneratorExit:
+            # After a `break`, Python closes this where nothing can be awaited.
+            if workflow.in_workflow() and asyncio.get_running_loop() is loop:
+                asyncio.create_task(close())  # noqa: RUF006 (Temporal's loop keeps its tasks.)
+            raise
         except Exception:
             if saga.cancelling:  # LangGraph makes an error of a cancel that it did not ask for.
                 raise asyncio.CancelledError from None

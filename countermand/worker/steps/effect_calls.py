@@ -21,7 +21,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQueryFailedError
-from temporalio.exceptions import ApplicationError, CancelledError
+from temporalio.exceptions import ApplicationError, CancelledError, ServerError
 from temporalio.service import RPCError
 
 from countermand.client import cancels, rpc
@@ -105,8 +105,20 @@ class EffectCalls:
             if standing.is_cancelled:
                 raise self._refusal()
         if standing.left is not None:
-            why = f"an attempt did not complete, and it is not tried again, for {standing.left}"
+            ended = f"an attempt did not complete{await self._last_error()}"
+            why = f"{ended}, and it is not tried again, for {standing.left}"
             raise ApplicationError(why, non_retryable=True)
+
+    async def _last_error(self) -> str:
+        """That of the attempt before, in brackets. Temporal tells the run only of this one's."""
+        with contextlib.suppress(RPCError):
+            pending = find_pending(await self._run.describe(), self._info.activity_id)
+            if pending is not None and pending.HasField("last_failure"):
+                error = await self._client.data_converter.decode_failure(pending.last_failure)
+                if isinstance(error, ServerError):  # It wraps one that it has shortened.
+                    error = error.cause or error
+                return f" ({clip(getattr(error, 'message', None) or str(error), 500)})"
+        return ""
 
     def interrupt(self) -> None:
         for cancel in self._interruptible.copy():
