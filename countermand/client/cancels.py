@@ -11,7 +11,7 @@ from temporalio.service import RPCError
 
 from countermand.client.connection import Connection
 from countermand.model import names
-from countermand.model.entry import Entry
+from countermand.model.entry import Entry, WorkflowEntry
 from countermand.model.errors import UsageError
 from countermand.model.ledger import Ledger
 from countermand.model.messages import CancelRequest, Options, Standing, Status
@@ -52,21 +52,21 @@ def child_standing(ledger: Ledger, path: str) -> tuple[Entry, Standing]:
         known = ", ".join(ledger.path(entry) for entry in children[:20]) or "none yet"
         run = ledger.root.owner
         raise UsageError(f"{run} has no child called {path!r}; its children are: {known}")
-    if child.committed is not None or child.phase in ("completed", "failed"):
+    if child.is_committed or child.phase in ("completed", "failed"):
         return child, "too-late"
-    unwanted = ledger.top(child).reason or child.cause or child.phase in ENDED
+    unwanted = ledger.top(child).reason or child.why_stopped or child.phase in ENDED
     return child, "already-canceling" if unwanted else "accepted"
 
 
-async def cancel_for_parent(client: temporal.Client, child: Entry) -> None:
+async def cancel_for_parent(client: temporal.Client, child: WorkflowEntry) -> None:
     """Cancel a child workflow for a parent that cannot. If it fails, the next look tries again."""
     assert child.run_id is not None and child.reason is not None
-    if child.raw is not None and child.execution is None:
+    if child.is_raw and child.execution is None:
         return  # The id may be another workflow's.
     request = CancelRequest(**dict(child.reason), door="parent")
     handle = client.get_workflow_handle(child.run_id, first_execution_run_id=child.execution)
     with contextlib.suppress(RPCError):
-        await (handle.cancel() if child.raw else handle.signal(names.CANCEL, request.plain()))
+        await (handle.cancel() if child.is_raw else handle.signal(names.CANCEL, request.plain()))
 
 
 async def withdraw(client: Connection, run: str, request: CancelRequest) -> bool:

@@ -4,11 +4,11 @@ Nothing in ACP obliges an agent to say what it spends while it works. Claude giv
 turn ends, and Codex gives only tokens, and only then.
 """
 
-from countermand.model.entry import Entry
+from countermand.model.entry import TaskEntry
 from countermand.model.ledger import Ledger
 
 
-def budget_warning(ledger: Ledger, entry: Entry) -> str | None:
+def budget_warning(ledger: Ledger, entry: TaskEntry) -> str | None:
     budget = ledger.root.budget
     if budget is None or entry.protocol != "acp" or entry.phase in ("queued", "unsent"):
         return None

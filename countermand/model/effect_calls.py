@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from countermand.model import entry_status
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, StepEntry, entry_of, only
 from countermand.model.ledger import Ledger
 from countermand.model.reports import note_overruns
 from countermand.model.transcript import Chunk
@@ -51,7 +51,7 @@ class Standing(Record):
 
 def fields_of(ledger: Ledger, call: EffectCall) -> tuple[Entry, dict[str, Any]] | None:
     """The parent and the fields of the entry that this call begins, if it begins one."""
-    step = ledger.entries.get(call.step)
+    step = ledger.get(StepEntry, call.step)
     if step is None or not call.entry or call.key in ledger.entries:
         return None
     fields = {**call.entry, "key": call.key, "attempt": call.attempt, "host": step.host}
@@ -64,21 +64,25 @@ def take_end(ledger: Ledger, call: EffectCall) -> None:
     if (end := call.end) is None or (entry := ledger.entries.get(call.key or "")) is None:
         return
     if ledger.move(entry, end.phase, error=end.error, error_at=end.error_at):
-        if end.phase == "completed":
+        if end.phase == "completed" and isinstance(entry, StepEntry):
             keep_result(ledger, entry, end.result)
     elif entry.phase == "completed":  # Its caller has given it up since.
         ledger.change(entry, error=entry.error or end.error)
-    elif (entry.unseen or entry.phase == "canceled") and end.phase != "unsent":
+    elif (
+        isinstance(entry, StepEntry)
+        and (entry.unseen or entry.phase == "canceled")
+        and end.phase != "unsent"
+    ):
         # It was taken for lost, so its undo may have come first.
         note_overruns(ledger, entry, {"late": True})
         ledger.change(entry, result=end.result if entry.undo else None)
 
 
-def keep_result(ledger: Ledger, step: Entry, result: Any) -> None:
+def keep_result(ledger: Ledger, step: StepEntry, result: Any) -> None:
     """For its undo, or as the record of what cannot be undone."""
     if step.undo is not None:
         ledger.change(step, result=result)
-    elif step.irreversible:
+    elif step.declared == "irreversible":
         ledger.publish(step, Chunk(id=step.name, parts=[Part(data=result)], complete=True))
 
 
@@ -86,7 +90,10 @@ def take_unseen(ledger: Ledger, call: EffectCall) -> None:
     """Apply a call that is in a run's history, and that the run closed without seeing."""
     if found := fields_of(ledger, call):
         parent, fields = found
-        entry, others = Entry(**fields, parent=parent.key, owner=parent.owner), ledger.entries
+        entry, others = (
+            entry_of({**fields, "parent": parent.key, "owner": parent.owner}),
+            ledger.entries,
+        )
         entry.order = (max(each.order[0] for each in others.values() if each.order) + 1,)
         taken, number = {each.name for each in others.values()}, 1
         while entry.name in taken:
@@ -106,9 +113,9 @@ def standing(ledger: Ledger, call: EffectCall) -> Standing:
     entries = ledger.subtree(entry)
     if call.key is None:
         entries = [each for each in entries[1:] if (each.attempt or 0) < call.attempt]
-    left = next((each for each in entries if each.kind == "step" and may_have_acted(each)), None)
+    left = next(filter(may_have_acted, only(StepEntry, entries)), None)
     effect = left and entry_status.effect(left)
-    if left and left.undeclared and left is not entry:
+    if left and left.declared == "undeclared" and left is not entry:
         effect = "unknown"  # As it will, once what is around it has failed.
     return Standing(
         is_cancelled=is_cancelled,
@@ -117,7 +124,7 @@ def standing(ledger: Ledger, call: EffectCall) -> Standing:
     )
 
 
-def may_have_acted(entry: Entry) -> bool:
+def may_have_acted(entry: ActionEntry) -> bool:
     return entry_status.effect(entry) not in _LEAVES_NOTHING
 
 

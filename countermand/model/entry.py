@@ -1,8 +1,20 @@
-"""One line of the ledger: a step, a child, a scope or a question, as plain data."""
+"""One line of the ledger, as plain data: what all entries share, and a class for each kind.
 
-from typing import Annotated, Any, Literal
+    Entry              a branch, and what all have
+      GroupEntry       a gather, a race or a quorum
+      RunEntry         a delegation: the run itself, or a child
+      Askable          a question
+      ActionEntry      what can have an effect, and so an undo
+        StepEntry
+        TaskEntry      an agent's task, which is Askable too
 
-from pydantic import Field
+Change one only through its Ledger, which journals the change. Times are Unix time.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from countermand.model.calls import Call, OnCancel
 from countermand.model.states import ENDED, LIVE, Phase
@@ -12,15 +24,16 @@ Kind = Literal["delegation", "branch", "group", "step", "agent", "question"]
 RawCall = Literal["activity", "workflow", "nexus"]
 Verdict = Literal["completed", "canceled", "failed"]
 UndoState = Literal["running", "done", "failed", "held"]
+Declared = Literal["irreversible", "read_only", "undeclared"]
 Label = Annotated[str, Field(min_length=1, max_length=200)]
+
+E = TypeVar("E", bound="Entry")
 
 UNDO_TIMEOUT = 30.0
 UNDO_ATTEMPTS = 5
 
 
 class Entry(Record):
-    """Change one only through its Ledger, which journals the change. Times are Unix time."""
-
     key: str
     """Unique across runs, and the same on every attempt."""
     kind: Kind = "step"
@@ -33,54 +46,16 @@ class Entry(Record):
     owner: str = ""
     """The id of the one run that may stop and undo it."""
     phase: Phase = "queued"
+    result: Any = None
+    """A question's answer. Of other work, it is kept only where an undo will need it."""
     error: str | None = None
     error_at: str | None = None
     """The file and line of the user's code that raised it."""
     spend: Spend | None = None
-    attempts: dict[int, AttemptSpend] = Field(default_factory=dict)
-    """For a step, by number: the attempts that have reported. `spend` is their sum."""
-    undo_spend: dict[str, Spend | None] = Field(default_factory=dict)
-    """By the id of each run that sent an undo message for it. None is not known."""
-
-    # What was declared.
-    undo: str | None = None
-    undo_timeout: float = UNDO_TIMEOUT
-    undo_attempts: int = UNDO_ATTEMPTS
-    irreversible: bool = False
-    read_only: bool = False
-    undeclared: bool = False
-    """It is a tool, and nobody has said what it does to the world."""
-    wait_for_clean: bool = False
-    independent: bool = False
-    """Its undo may run beside that of another entry which says so too."""
-    on_cancel: OnCancel = "cancel"
-    interrupt: bool = False
-    """A cancel ends this step's attempt at once."""
-    adopt: bool = False
-    provisional: bool = False
-    """A child delegation in a race or a quorum that it has not won. It counts as adopted."""
-    contest: bool = False
-    """A race or a quorum."""
-    limit: int | None = None
-    """How many members of a group may run at once."""
     timeout: float | None = None
-    host: Label | None = None
-    input: Any = None
-    result: Any = None
-    """Like `input`, kept only where an undo will need it."""
-    result_key: str | None = None
-    """Where the result is in what the activity returns: keys, joined by dots."""
-    input_lost: bool = False
-    result_lost: bool = False
-    """The store no longer has the value."""
-    function: str | None = None
-    """The `@effect` function of which this step is one call."""
-    digest: str | None = None
-    """Of a tool's name and arguments."""
+    on_cancel: OnCancel = "cancel"
     attempt: float | None = None
     """For a call inside a step: when the attempt that made it began."""
-    raw: RawCall | None = None
-    """The code made this step with one of Temporal's own calls, and not through its Saga."""
     unused: bool = False
     """The code made it, and never awaited it."""
 
@@ -90,101 +65,19 @@ class Entry(Record):
     stop_by: float | None = None
     caught: bool = False
     """It was under way when the wind-down reached it."""
-    wound_down: bool = False
-    """It is `undeclared`, and a scope around it is no longer wanted."""
     told: bool = False
     overdue: bool = False
     """Nothing waits for it any longer, though it has not been seen to end."""
     detached: bool = False
     obstacle: str | None = None
-    unseen: bool = False
-    """Temporal stopped waiting for an attempt at this step, and nobody saw that attempt end."""
-    behind_commit: bool = False
-    """It came before something that took effect after a commit, in a history that was cut off."""
     begun: bool = False
     """A history that was cut off had started it, so nothing can now show that it had no effect."""
-    undo_state: UndoState | None = None
-    undo_error: str | None = None
-    undo_retry: bool = False
-    """Its undo has used its attempts, and is tried again without a person."""
-    overruns: dict[str, bool] = Field(default_factory=dict)
-    """Attempts at it, or at its undo, that went on past their time, and whether each has ended."""
-    undone_after: int = 0
-    """How many of those had ended when its undo last began."""
-    released: bool = False
-    """An operator said to run its undo, whatever holds it."""
-    resolved: str | None = None
-    """An operator's note on having mended it by hand."""
+    behind_commit: bool = False
+    """It came before something that took effect after a commit, in a history that was cut off."""
     unclean: str | None = None
     """What it left behind that has no entry here."""
-
-    # An agent's task.
-    protocol: str | None = None
-    task_id: str | None = None
-    context_id: Annotated[str, Field(min_length=1)] | None = None
-    cwd: str | None = None
-    conversation: str | None = None
-    """The `context_id` that the code gave."""
-    turn: int = 0
-    in_doubt: bool = False
-    """An earlier send may have been accepted."""
-    answered: bool = False
-    unplaced: bool = False
-    """An answer is out, which some agents take as a new task, and its fate is not known yet."""
-    lost_answer: bool = False
-    """An answer was still unplaced when the next one was given."""
-    watched: bool = False
-    streaming: bool = False
-    last_word: bool = False
-    """The watcher saw it end, so the output that it sent is all there is."""
-    linger_until: float | None = None
-    holder: str | None = None
-    session: Session | None = None
-    refused: bool = False
-    """The agent turned it down, so its undo, which has no key, could only reverse other work."""
-    killed: bool = False
-    question: str | None = None
-    moves_on: bool = False
-    """Its question may be settled elsewhere."""
-    question_id: str | None = None
-    choices: list[str] = Field(default_factory=list)
-    answer_keys: list[str] = Field(default_factory=list)
-    """The ids of the updates that answered it. Temporal forgets them with each history."""
-
-    # A delegation: the run itself, or a child.
-    run_id: str | None = None
-    """Its workflow id."""
-    execution: str | None = None
-    """Temporal's id for its first run, which tells it from a later use of the workflow id."""
-    cut_off: bool = False
-    """The run was reset, and has yet to take in what the history that was cut off had started."""
-    warnings: list[str] = Field(default_factory=list)
-    stranded: list[str] = Field(default_factory=list)
-    """The runs in its tree whose workflow task fails. Only a reader of history can know."""
-    identity: Identity | None = None
-    """Whose credentials its agents are called with."""
-    sessions: dict[str, Session] = Field(default_factory=dict)
-    """Its latest with each agent that keeps them."""
-    labels: dict[str, str] = Field(default_factory=dict)
-    verdict: Verdict | None = None
-    cause: Reason | None = None
-    """The reason that a child gives for itself."""
-    committed: int | None = None
-    """The `order` of the first entry past the point of no return."""
-    late_cancel: Reason | None = None
-    superseded_by: str | None = None
-    """A newer run that has its `supersede` key, and whose work a late undo could overwrite."""
-    grace: float | None = None
-    budget: Budget | None = None
-    spend_below: Spend | None = None
-    """What a child has said that its tree has spent, until its entries arrive."""
-    asking: bool = False
-    """A child says that something in its tree waits for a person."""
-    lease: float | None = None
-    """Until when a child is awaited past the grace: it is undoing, or its ledger is on its way."""
-    canceled_at: float | None = None
-    stopped_at: float | None = None
-    settled_at: float | None = None
+    resolved: str | None = None
+    """An operator's note on having mended it by hand."""
 
     @property
     def live(self) -> bool:
@@ -196,13 +89,17 @@ class Entry(Record):
         return self.kind in ("delegation", "branch")
 
     @property
-    def is_overrunning(self) -> bool:
-        return not all(self.overruns.values())
+    def is_raw(self) -> bool:
+        return isinstance(self, StepEntry) and self.raw is not None
 
     @property
-    def is_overtaken(self) -> bool:
-        """An attempt has ended since its undo began, so the undo may have come too soon."""
-        return sum(self.overruns.values()) > self.undone_after
+    def is_committed(self) -> bool:
+        return isinstance(self, RunEntry) and self.committed is not None
+
+    @property
+    def why_stopped(self) -> Reason | None:
+        """A child delegation's own reason comes before its parent's."""
+        return (self.cause if isinstance(self, RunEntry) else None) or self.reason
 
     @property
     def succeeded(self) -> bool:
@@ -214,11 +111,127 @@ class Entry(Record):
         """It has succeeded or never will."""
         return self.phase in ENDED or self.error is not None or self.reason is not None
 
+
+class GroupEntry(Entry):
+    contest: bool = False
+    """A race or a quorum."""
+    limit: int | None = None
+    """How many members of a group may run at once."""
+
+
+class Askable(Entry):
+    question: str | None = None
+    choices: list[str] = Field(default_factory=list)
+    answer_keys: list[str] = Field(default_factory=list)
+    """The ids of the updates that answered it. Temporal forgets them with each history."""
+
+
+class ActionEntry(Entry):
+    declared: Declared | None = None
+    """What is said of one that has no undo. `undeclared` is a tool of which nobody has said."""
+    host: Label | None = None
+    input: Any = None
+    input_lost: bool = False
+    result_lost: bool = False
+    """The store no longer has the value."""
+    digest: str | None = None
+    """Of a tool's name and arguments."""
+    wound_down: bool = False
+    """It is undeclared, and a scope around it is no longer wanted."""
+
+    # Its undo.
+    undo: str | None = None
+    undo_timeout: float = UNDO_TIMEOUT
+    undo_attempts: int = UNDO_ATTEMPTS
+    wait_for_clean: bool = False
+    independent: bool = False
+    """Its undo may run beside that of another entry which says so too."""
+    undo_state: UndoState | None = None
+    undo_error: str | None = None
+    undo_retry: bool = False
+    """Its undo has used its attempts, and is tried again without a person."""
+    undo_spend: dict[str, Spend | None] = Field(default_factory=dict)
+    """By the id of each run that sent an undo message for it. None is not known."""
+    overruns: dict[str, bool] = Field(default_factory=dict)
+    """Attempts at it, or at its undo, that went on past their time, and whether each has ended."""
+    undone_after: int = 0
+    """How many of those had ended when its undo last began."""
+    released: bool = False
+    """An operator said to run its undo, whatever holds it."""
+    unseen: bool = False
+    """Temporal stopped waiting for an attempt at this step, and nobody saw that attempt end."""
+    refused: bool = False
+    """The agent turned it down, so its undo, which has no key, could only reverse other work."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_options(cls, given: Any) -> Any:
+        """Code declares it with one option for each, and up to 0.2.0 it was stored so."""
+        said = [each for each in get_args(Declared) if isinstance(given, dict) and given.get(each)]
+        return {**given, "declared": said[0]} if said else given
+
+    @property
+    def is_overrunning(self) -> bool:
+        return not all(self.overruns.values())
+
+    @property
+    def is_overtaken(self) -> bool:
+        """An attempt has ended since its undo began, so the undo may have come too soon."""
+        return sum(self.overruns.values()) > self.undone_after
+
+
+class StepEntry(ActionEntry):
+    attempts: dict[int, AttemptSpend] = Field(default_factory=dict)
+    """For a step, by number: the attempts that have reported. `spend` is their sum."""
+    interrupt: bool = False
+    """A cancel ends this step's attempt at once."""
+    result_key: str | None = None
+    """Where the result is in what the activity returns: keys, joined by dots."""
+    function: str | None = None
+    """The `@effect` function of which this step is one call."""
+    raw: RawCall | None = None
+    """The code made this step with one of Temporal's own calls, and not through its Saga."""
+    run_id: str | None = None
+    execution: str | None = None
+    """These two are of a plain child workflow, as they are of a RunEntry."""
+
     def result_in(self, returned: Any) -> Any:
         """A step's result, from the JSON that its activity returned."""
         for key in self.result_key.split(".") if self.result_key else ():
             returned = returned.get(key) if isinstance(returned, dict) else None
         return returned
+
+
+class TaskEntry(ActionEntry, Askable):
+    protocol: str | None = None
+    task_id: str | None = None
+    context_id: Annotated[str, Field(min_length=1)] | None = None
+    conversation: str | None = None
+    """The `context_id` that the code gave."""
+    cwd: str | None = None
+    session: Session | None = None
+    killed: bool = False
+
+    # Its messages.
+    turn: int = 0
+    in_doubt: bool = False
+    """An earlier send may have been accepted."""
+    question_id: str | None = None
+    moves_on: bool = False
+    """Its question may be settled elsewhere."""
+    answered: bool = False
+    unplaced: bool = False
+    """An answer is out, which some agents take as a new task, and its fate is not known yet."""
+    lost_answer: bool = False
+    """An answer was still unplaced when the next one was given."""
+
+    # Its watcher.
+    watched: bool = False
+    streaming: bool = False
+    last_word: bool = False
+    """The watcher saw it end, so the output that it sent is all there is."""
+    linger_until: float | None = None
+    holder: str | None = None
 
     def call(self, **fields: Any) -> Call:
         """What an adapter needs to know of this agent's task."""
@@ -238,3 +251,73 @@ class Entry(Record):
             turn=self.turn,
             **fields,
         )
+
+
+class RunEntry(Entry):
+    run_id: str | None = None
+    """Its workflow id."""
+    execution: str | None = None
+    """Temporal's id for its first run, which tells it from a later use of the workflow id."""
+    identity: Identity | None = None
+    """Whose credentials its agents are called with."""
+    labels: dict[str, str] = Field(default_factory=dict)
+    grace: float | None = None
+    budget: Budget | None = None
+    sessions: dict[str, Session] = Field(default_factory=dict)
+    """Its latest with each agent that keeps them."""
+    verdict: Verdict | None = None
+    committed: int | None = None
+    """The `order` of the first entry past the point of no return."""
+    late_cancel: Reason | None = None
+    superseded_by: str | None = None
+    """A newer run that has its `supersede` key, and whose work a late undo could overwrite."""
+    cut_off: bool = False
+    """The run was reset, and has yet to take in what the history that was cut off had started."""
+    warnings: list[str] = Field(default_factory=list)
+    stranded: list[str] = Field(default_factory=list)
+    """The runs in its tree whose workflow task fails. Only a reader of history can know."""
+    canceled_at: float | None = None
+    stopped_at: float | None = None
+    settled_at: float | None = None
+
+    # A child.
+    adopt: bool = False
+    provisional: bool = False
+    """A child delegation in a race or a quorum that it has not won. It counts as adopted."""
+    cause: Reason | None = None
+    """The reason that a child gives for itself."""
+    spend_below: Spend | None = None
+    """What a child has said that its tree has spent, until its entries arrive."""
+    asking: bool = False
+    """A child says that something in its tree waits for a person."""
+    lease: float | None = None
+    """Until when a child is awaited past the grace: it is undoing, or its ledger is on its way."""
+
+
+_CLASSES: dict[str, type[Entry]] = {
+    "delegation": RunEntry,
+    "group": GroupEntry,
+    "step": StepEntry,
+    "agent": TaskEntry,
+    "question": Askable,
+}
+
+
+def class_of(kind: str) -> type[Entry]:
+    return _CLASSES.get(kind, Entry)
+
+
+def entry_of(fields: Any) -> Entry:
+    """An entry of the class that its `kind` has. What is stored is flat, whatever the class."""
+    if isinstance(fields, Entry):
+        return fields
+    return class_of(fields.get("kind", "step")).model_validate(fields)
+
+
+def only(cls: type[E], entries: Iterable[Entry]) -> list[E]:
+    return [entry for entry in entries if isinstance(entry, cls)]
+
+
+AnyEntry = Annotated[SerializeAsAny[Entry], BeforeValidator(entry_of)]
+WorkflowEntry = RunEntry | StepEntry
+"""A child delegation, or a plain child workflow."""

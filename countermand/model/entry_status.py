@@ -1,8 +1,16 @@
 """Where one entry stands, in the Outcome's words. Whatever is not known to be clean is not."""
 
-from typing import Literal
+from typing import Literal, TypeGuard
 
-from countermand.model.entry import Entry
+from countermand.model.entry import (
+    ActionEntry,
+    Askable,
+    Entry,
+    RunEntry,
+    StepEntry,
+    TaskEntry,
+    WorkflowEntry,
+)
 from countermand.model.states import ENDED
 
 State = Literal["working", "input-required", "canceling", "completed", "canceled", "failed"]
@@ -23,7 +31,7 @@ _UNDO_EFFECTS: dict[str, EffectState] = {
 }
 
 
-def effect(entry: Entry) -> EffectState:
+def effect(entry: ActionEntry) -> EffectState:
     """What is left of a step, or of an agent's work."""
     if entry.resolved is not None:
         return "resolved"
@@ -42,21 +50,21 @@ def effect(entry: Entry) -> EffectState:
             return "undo-failed"
         is_due_again = entry.undo_state == "done" and entry.is_overtaken
         return "undo-due" if is_due_again else _UNDO_EFFECTS.get(entry.undo_state or "", "undo-due")
-    if entry.read_only:
+    if entry.declared == "read_only":
         return "none"
     if entry.wound_down:
         return "unknown"
     if entry.phase == "completed":
-        return "irreversible" if entry.irreversible else "kept"
-    if entry.irreversible or entry.undo is not None or entry.unseen:
+        return "irreversible" if entry.declared == "irreversible" else "kept"
+    if entry.declared == "irreversible" or entry.undo is not None or entry.unseen:
         return "unknown"
     # An agent that was stopped half way did whatever it did.
     return "kept" if entry.kind == "agent" else "attempted"
 
 
-def is_step(entry: Entry) -> bool:
+def is_step(entry: Entry) -> TypeGuard[StepEntry]:
     """Whether an Outcome lists it among the steps. A raw child workflow is among the children."""
-    return entry.kind == "step" and entry.raw != "workflow"
+    return isinstance(entry, StepEntry) and entry.raw != "workflow"
 
 
 def stop(entry: Entry) -> Stop | None:
@@ -67,11 +75,11 @@ def stop(entry: Entry) -> Stop | None:
         return "detached"
     if entry.live:
         return "unconfirmed" if entry.overdue else None
-    if entry.run_id is not None and entry.unclean is not None:
+    if isinstance(entry, WorkflowEntry) and entry.run_id is not None and entry.unclean is not None:
         return "unconfirmed"
     if not entry.caught:
         return None
-    if entry.killed:
+    if isinstance(entry, TaskEntry) and entry.killed:
         return "killed"
     return "finished" if entry.phase == "completed" else "confirmed"
 
@@ -85,9 +93,10 @@ def state(entry: Entry) -> State:
     if entry.overdue and entry.error is not None:
         return "failed"
     being_stopped = entry.reason is not None and entry.on_cancel == "cancel" and not entry.overdue
-    if being_stopped or entry.cause is not None:
+    run = entry if isinstance(entry, RunEntry) else None
+    if being_stopped or (run and run.cause is not None):
         return "canceling"
-    return "input-required" if entry.phase == "waiting" or entry.asking else "working"
+    return "input-required" if entry.phase == "waiting" or (run and run.asking) else "working"
 
 
 def _gave_up(entry: Entry) -> bool:
@@ -100,7 +109,15 @@ def detail(entry: Entry) -> str | None:
     if entry.resolved is not None:
         return entry.resolved
     notes = [_why_unconfirmed(entry) if entry.live and entry.overdue else None]
-    notes += [entry.unclean, entry.undo_error, entry.error]
+    notes.append(entry.unclean)
+    notes += _of_its_effect(entry) if isinstance(entry, ActionEntry) else [entry.error]
+    if entry.unused:
+        notes.append("not started: it was never awaited")
+    return "; ".join(dict.fromkeys(note for note in notes if note)) or None
+
+
+def _of_its_effect(entry: ActionEntry) -> list[str | None]:
+    notes = [entry.undo_error, entry.error]
     if entry.is_overrunning:
         notes.append("an attempt was still running past its time, and has not been seen to end")
     elif entry.undo_retry:
@@ -114,15 +131,13 @@ def detail(entry: Entry) -> str | None:
         )
     if entry.undo is not None and entry.refused:
         notes.append("its undo was not run, as that could reverse other work")
-    if entry.unused:
-        notes.append("not started: it was never awaited")
     if entry.result_lost:
         notes.append("the store has lost its result")
-    return "; ".join(dict.fromkeys(note for note in notes if note)) or None
+    return notes
 
 
 def _why_unconfirmed(entry: Entry) -> str:
-    if entry.kind == "agent" and entry.task_id is None:
+    if isinstance(entry, TaskEntry) and entry.task_id is None:
         lost = entry.obstacle is not None and entry.obstacle.startswith("send lost")
         return entry.obstacle if entry.obstacle and lost else "send lost: the agent never replied"
     if entry.on_cancel == "finish":
@@ -138,11 +153,11 @@ def is_unclean(entry: Entry) -> bool:
         return False
     if entry.unclean is not None:
         return True
-    if entry.kind in ("step", "agent"):
+    if isinstance(entry, ActionEntry):
         return effect(entry) in UNCLEAN_EFFECTS
     return entry.kind == "delegation" and entry.live
 
 
-def is_asking(entry: Entry) -> bool:
+def is_asking(entry: Entry) -> TypeGuard[Askable]:
     """Whether it waits for an answer that would still count."""
     return entry.phase == "waiting" and entry.reason is None and entry.error is None

@@ -7,7 +7,7 @@ from pydantic import Field
 from countermand.model import entry_status
 from countermand.model.budgets import budget_warning
 from countermand.model.calls import Report
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Askable, Entry, RunEntry, TaskEntry
 from countermand.model.entry_status import EffectState, State, Stop
 from countermand.model.ledger import Ledger, Page
 from countermand.model.messages import Notice
@@ -56,7 +56,7 @@ class EventBuilder:
 
     def page(self, page: Page) -> list[Event]:
         if self.ledger is None:
-            self.ledger = Ledger(Entry.model_validate(page.changes[0]))
+            self.ledger = Ledger(RunEntry.model_validate(page.changes[0]))
         # A page is one moment, so nothing is told of an entry until all of it has been applied.
         entries = [self.ledger.redo(change) or self.ledger.root for change in page.changes]
         begins = self._state is None or state_of(self.ledger) == "canceling"
@@ -84,7 +84,7 @@ class EventBuilder:
     def _hear(self, report: Report) -> list[Event]:
         assert self.ledger is not None
         entry = self.ledger.entries[report.key]
-        is_first = entry.protocol is None
+        task = entry if isinstance(entry, TaskEntry) and entry.protocol is None else None
         with self.ledger.quietly():
             chunks = apply_report(self.ledger, report)
         if report.read_back and report.chunks and entry.key not in self._shown:
@@ -98,7 +98,7 @@ class EventBuilder:
             Event(type="artifact", source=source_of(self.ledger, entry, chunk), chunk=chunk)
             for chunk in chunks
         ]
-        warning = budget_warning(self.ledger, entry) if is_first else None
+        warning = budget_warning(self.ledger, task) if task else None  # With the first news of it.
         events += [
             Event(type="progress", source=self.ledger.path(entry), text=text)
             for text in (warning, report.progress)
@@ -119,6 +119,8 @@ class EventBuilder:
             if self._told.get(entry.key) != status:
                 self._told[entry.key] = status
                 events.append(status.model_copy())
+            if not isinstance(entry, Askable):
+                continue
             question = entry.question if entry_status.is_asking(entry) else None
             if question is not None and question != self._asked.get(entry.key):
                 events.append(
@@ -138,12 +140,13 @@ class EventBuilder:
 def _status(entry: Entry, source: str) -> Event:
     is_step = entry_status.is_step(entry)
     is_child = not is_step and entry.kind != "question"
+    action = entry if isinstance(entry, ActionEntry) and (is_step or entry.undo) else None
     return Event(
         type="status",
         source=source,
         kind=kind_of(entry),
         state=entry_status.state(entry),
         stop=entry_status.stop(entry) if is_child else None,
-        effect=entry_status.effect(entry) if is_step or entry.undo else None,
+        effect=entry_status.effect(action) if action else None,
         text=entry_status.detail(entry),
     )

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from countermand.model import entry_status
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, RunEntry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Standing
 from countermand.model.values import Record
@@ -38,19 +38,23 @@ def forecast(ledger: Ledger, top: Entry, answer: Standing) -> Forecast:
         let_finish |= entry.on_cancel == "finish" and entry is not top
         if entry.live and entry.kind in ("step", "agent", "delegation") and path:
             runs_on = entry_status.is_step(entry) and not entry.interrupt
-            if let_finish or runs_on or entry.committed is not None:
+            if let_finish or runs_on or entry.is_committed:
                 result.wait_for.append(path)
             elif why is None:
                 result.stop.append(path)
         if why is not None:
             result.leave.append(Left(name=path, why=why))
             continue
-        if entry.undo and not entry.refused and entry.undo_state in (None, "running", "held"):
+        if isinstance(entry, ActionEntry) and _would_be_undone(entry):
             undos.append(entry)
         pending += [(below, let_finish) for below in reversed(ledger.children(entry))]
     undos.sort(key=lambda entry: entry.order, reverse=True)
     result.undo = [ledger.path(entry) for entry in undos]
     return result
+
+
+def _would_be_undone(entry: ActionEntry) -> bool:
+    return bool(entry.undo) and not entry.refused and entry.undo_state in (None, "running", "held")
 
 
 def _spared(entry: Entry, insist: bool) -> str | None:
@@ -59,14 +63,16 @@ def _spared(entry: Entry, insist: bool) -> str | None:
         return None
     if entry.on_cancel == "detach" and entry.live and not insist:
         return "detached"
-    if entry.kind == "delegation":
+    if isinstance(entry, RunEntry):
         finishes = entry.phase == "completed" or (entry.on_cancel == "finish" and not insist)
         if entry.committed is not None:
             return "committed"
         return "not adopted" if finishes and not (entry.adopt or entry.provisional) else None
-    if entry.irreversible:
+    if not isinstance(entry, ActionEntry):
+        return None
+    if entry.declared == "irreversible":
         return "irreversible"
     took_effect = entry_status.effect(entry) in ("kept", "attempted") or (
-        entry.kind == "step" and entry.live and not entry.read_only
+        entry.kind == "step" and entry.live and entry.declared != "read_only"
     )
-    return "no undo" if entry.kind in ("step", "agent") and not entry.undo and took_effect else None
+    return "no undo" if not entry.undo and took_effect else None

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from countermand.model import limits
-from countermand.model.entry import Entry
+from countermand.model.entry import StepEntry
 from countermand.model.errors import UsageError
 from countermand.model.ledger import Ledger, Page
 
@@ -102,6 +102,8 @@ def note_gap(ledger: Ledger, why: str) -> None:
     """Entries may be missing, so the run is unclean until a person has looked."""
     root = ledger.root
     if (key := f"{root.key}.lost") not in ledger.entries:
-        gap = Entry(key=key, name="lost-ledger", parent=root.key, owner=root.owner, phase="failed")
+        gap = StepEntry(
+            key=key, name="lost-ledger", parent=root.key, owner=root.owner, phase="failed"
+        )
         gap.unclean = f"part of the ledger is lost, so there may be more than is listed ({why})"
         ledger.add(gap)

@@ -12,7 +12,16 @@ from typing import Any, Self
 from pydantic import Field
 
 from countermand.model.calls import Report
-from countermand.model.entry import Entry
+from countermand.model.entry import (
+    ActionEntry,
+    AnyEntry,
+    E,
+    Entry,
+    RunEntry,
+    StepEntry,
+    TaskEntry,
+    entry_of,
+)
 from countermand.model.states import MOVES, Phase
 from countermand.model.transcript import Chunk, Transcript
 from countermand.model.values import Record, Spend
@@ -44,12 +53,17 @@ class Snapshot(Record):
     """A whole ledger. The first entry is the root, and parents come before their children."""
 
     format: int
-    entries: list[Entry]
+    entries: list[AnyEntry]
     output: dict[str, list[Chunk]] = Field(default_factory=dict)
+
+    @property
+    def root(self) -> RunEntry:
+        assert isinstance(self.entries[0], RunEntry)
+        return self.entries[0]
 
 
 class Ledger:
-    def __init__(self, root: Entry) -> None:
+    def __init__(self, root: RunEntry) -> None:
         self.root = root
         self.entries: dict[str, Entry] = {}
         self.revision = 0
@@ -72,7 +86,7 @@ class Ledger:
 
     @classmethod
     def restore(cls, snapshot: Snapshot) -> Self:
-        ledger = cls(snapshot.entries[0])
+        ledger = cls(snapshot.root)
         ledger.fill(snapshot)
         return ledger
 
@@ -134,6 +148,18 @@ class Ledger:
     def owns(self, entry: Entry) -> bool:
         return entry.owner == self.root.owner
 
+    def owned(self, cls: type[E]) -> list[E]:
+        """The entries of this class that the run answers for."""
+        return [e for e in self.entries.values() if isinstance(e, cls) and self.owns(e)]
+
+    def get(self, cls: type[E], key: str | None) -> E | None:
+        entry = self.entries.get(key or "")
+        return entry if isinstance(entry, cls) else None
+
+    def home(self, entry: Entry) -> RunEntry:
+        """The delegation that started `entry`."""
+        return next(above for above in self.ancestors(entry) if isinstance(above, RunEntry))
+
     def top(self, entry: Entry) -> Entry:
         """The outermost unwanted entry at or above `entry`: its wind-down covers the others."""
         for above in self.ancestors(entry):
@@ -149,9 +175,13 @@ class Ledger:
         total = Spend()
         for entry in self.subtree(scope):
             own: list[Spend | None] = [entry.spend]
-            if least and entry.attempts:
+            if least and isinstance(entry, StepEntry) and entry.attempts:
                 own = [each.least or each for each in entry.attempts.values()]
-            for amount in (*own, entry.spend_below, *entry.undo_spend.values()):
+            if isinstance(entry, ActionEntry):
+                own += entry.undo_spend.values()
+            elif isinstance(entry, RunEntry):
+                own.append(entry.spend_below)
+            for amount in own:
                 if amount is not None:
                     total += amount
         return total
@@ -212,7 +242,8 @@ class Ledger:
 
     def transcript(self, entry: Entry) -> Transcript:
         streamed = self._output.get(entry.key, Transcript())
-        whole = entry.last_word and len(streamed) and not streamed.has_gap
+        has_last_word = isinstance(entry, TaskEntry) and entry.last_word
+        whole = has_last_word and len(streamed) and not streamed.has_gap
         if entry.key not in self._read_back or whole:
             return streamed
         return Transcript([*streamed.chunks(), *self._read_back[entry.key]])
@@ -266,9 +297,10 @@ class Ledger:
 
     def redo(self, change: dict[str, Any]) -> Entry | None:
         """Apply one change from a page. None if the entry was made in a page that is lost."""
-        patch = Entry.model_validate(change)
+        entry = self.entries.get(change["key"])
+        patch = entry_of(change) if entry is None else entry.model_validate(change)
         with self.quietly():
-            if (entry := self.entries.get(patch.key)) is None:
+            if entry is None:
                 if patch.parent is None:
                     return None
                 if patch.parent not in self.entries:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from countermand.model.calls import Call, OnStepCancel
 from countermand.model.durations import Seconds
-from countermand.model.entry import Entry
+from countermand.model.entry import RunEntry, TaskEntry
 from countermand.model.entry_status import State
 from countermand.model.errors import clip
 from countermand.model.labels import Labels
@@ -227,7 +227,7 @@ class Stops(Record):
     owner: Execution
     task_queue: str
     grace: float
-    tasks: list[Entry]
+    tasks: list[TaskEntry]
     identity: Identity | None = None
 
 
@@ -285,7 +285,7 @@ class Handover(Record):
 class Continued(Record):
     """The memo of a workflow that has continued as new. Its argument has its whole ledger."""
 
-    root: Entry
+    root: RunEntry
     """Here as well, because the ledger may be in the store, and the store may lose it."""
     started: float
     """When its first execution began."""

@@ -7,7 +7,16 @@ from pydantic import Field
 
 from countermand.model import entry_status, names, sessions
 from countermand.model.budgets import budget_warning
-from countermand.model.entry import Entry
+from countermand.model.entry import (
+    ActionEntry,
+    Askable,
+    Entry,
+    RunEntry,
+    StepEntry,
+    TaskEntry,
+    WorkflowEntry,
+    only,
+)
 from countermand.model.entry_status import EffectState, State, Stop
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ORPHANED
@@ -115,7 +124,8 @@ def state_of(ledger: Ledger) -> State:
 
 def is_asking(ledger: Ledger) -> bool:
     return any(
-        entry_status.is_asking(entry) or (entry.asking and entry.live and entry.reason is None)
+        entry_status.is_asking(entry)
+        or (isinstance(entry, RunEntry) and entry.asking and entry.live and entry.reason is None)
         for entry in ledger.entries.values()
         if entry.kind != "step"
     )
@@ -137,7 +147,8 @@ def outcome_of(ledger: Ledger) -> Outcome:
     root = ledger.root
     steps, children = _scope(ledger, root)
     settled = root.settled_at is not None
-    unbudgeted = filter(None, (budget_warning(ledger, each) for each in ledger.entries.values()))
+    tasks = only(TaskEntry, ledger.entries.values())
+    unbudgeted = filter(None, (budget_warning(ledger, task) for task in tasks))
     return Outcome(
         id=root.owner,
         delegation=root.target,
@@ -165,7 +176,7 @@ def outcome_of(ledger: Ledger) -> Outcome:
     )
 
 
-def open_questions(ledger: Ledger) -> list[Entry]:
+def open_questions(ledger: Ledger) -> list[Askable]:
     return [
         entry
         for entry in ledger.entries.values()
@@ -173,11 +184,11 @@ def open_questions(ledger: Ledger) -> list[Entry]:
     ]
 
 
-def question_of(ledger: Ledger, entry: Entry) -> Question:
+def question_of(ledger: Ledger, entry: Askable) -> Question:
     return Question(name=ledger.path(entry), text=entry.question or "", choices=entry.choices)
 
 
-def reply_of(ledger: Ledger, entry: Entry) -> Reply:
+def reply_of(ledger: Ledger, entry: TaskEntry) -> Reply:
     """All that is known of an agent's work."""
     answers = _artifacts(ledger, entry, with_reasoning=False)
     data = [part.data for each in answers for part in each.parts if part.data is not None]
@@ -192,15 +203,15 @@ def reply_of(ledger: Ledger, entry: Entry) -> Reply:
     )
 
 
-def undo_values(ledger: Ledger, entry: Entry) -> dict[str, Any]:
+def undo_values(ledger: Ledger, entry: ActionEntry) -> dict[str, Any]:
     """The `input` and `result` that an entry's undo gets, as JSON."""
     result = entry.result
-    if entry.kind == "agent" and result is None:
+    if isinstance(entry, TaskEntry) and result is None:
         result = reply_of(ledger, entry).model_dump(mode="json")
     return {"input": entry.input, "result": result}
 
 
-def undo_argument(ledger: Ledger, entry: Entry) -> dict[str, Any]:
+def undo_argument(ledger: Ledger, entry: ActionEntry) -> dict[str, Any]:
     """An `Undo`, as JSON."""
     assert entry.reason is not None
     reason = entry.reason.model_dump(mode="json")
@@ -219,7 +230,9 @@ def source_of(ledger: Ledger, entry: Entry, chunk: Chunk) -> str:
 
 
 def kind_of(entry: Entry) -> str:
-    return "workflow" if entry.raw == "workflow" else entry.protocol or entry.kind
+    if isinstance(entry, StepEntry) and entry.raw == "workflow":
+        return "workflow"
+    return entry.protocol or entry.kind if isinstance(entry, TaskEntry) else entry.kind
 
 
 def _artifacts(ledger: Ledger, entry: Entry, with_reasoning: bool = True) -> list[Artifact]:
@@ -257,28 +270,37 @@ def _child(ledger: Ledger, entry: Entry) -> Child:
     under_way = not entry.decided or ledger.is_unwinding(entry)
     open_yet = under_way and ledger.root.settled_at is None
     spent = ledger.spent(entry)
-    stop = entry_status.stop(entry)
+    stop, cause = entry_status.stop(entry), entry.cause if isinstance(entry, RunEntry) else None
     return Child(
         name=entry.name,
         kind=kind_of(entry),
-        task_id=entry.task_id or entry.run_id,
+        task_id=_id_of(entry),
         state=entry_status.state(entry),
         stop=stop,
         detail=entry_status.detail(entry),
         clean=None if open_yet else not unclean(ledger, entry),
         steps=steps,
         children=children,
-        effect=entry_status.effect(entry) if _has_effect(entry) else None,
-        reason=entry.cause or (entry.reason if stop or entry.live else None),
+        effect=_effect_of(entry),
+        reason=cause or (entry.reason if stop or entry.live else None),
         spend=spent if spent != Spend() else None,
         error_at=entry.error_at,
     )
 
 
-def _has_effect(child: Entry) -> bool:
-    """Of any other, nothing is known but that it ran."""
-    declares = child.undo or child.irreversible or child.read_only or child.undeclared
-    return bool(declares) or child.resolved is not None
+def _id_of(child: Entry) -> str | None:
+    if isinstance(child, TaskEntry):
+        return child.task_id
+    return child.run_id if isinstance(child, WorkflowEntry) else None
+
+
+def _effect_of(child: Entry) -> EffectState | None:
+    """Of one that declares nothing, nothing is known but that it ran."""
+    if child.resolved is not None:
+        return "resolved"
+    if isinstance(child, ActionEntry) and (child.undo or child.declared):
+        return entry_status.effect(child)
+    return None
 
 
 def _cost(ledger: Ledger) -> Cost:
@@ -288,7 +310,11 @@ def _cost(ledger: Ledger) -> Cost:
         for entry in ledger.entries.values()
         if entry.phase not in ("queued", "unsent") and entry is not ledger.root
     ]
-    guessed = [e for e in started if any(attempt.estimated for attempt in e.attempts.values())]
+    guessed = [
+        e
+        for e in only(StepEntry, started)
+        if any(attempt.estimated for attempt in e.attempts.values())
+    ]
     return Cost(
         usd=spent.usd,
         tokens=spent.tokens,
@@ -301,19 +327,19 @@ def _cost(ledger: Ledger) -> Cost:
 
 def _is_unreported(entry: Entry) -> bool:
     """Whether it may have spent more than the ledger knows."""
-    if None in entry.undo_spend.values():
+    if isinstance(entry, ActionEntry) and None in entry.undo_spend.values():
         return True
-    if entry.kind == "agent":
-        return entry.spend is None
-    if entry.kind == "delegation":
+    if isinstance(entry, RunEntry):
         return entry.settled_at is None
+    if not isinstance(entry, StepEntry):
+        return entry.kind == "agent" and entry.spend is None
     all_final = sum(each.final for each in entry.attempts.values()) == max(
         entry.attempts, default=0
     )
     return not all_final or (entry.interrupt and entry.phase != "completed" and entry.spend is None)
 
 
-def _timing(root: Entry) -> Timing:
+def _timing(root: RunEntry) -> Timing:
     if root.verdict == "failed" and root.reason and root.reason.code == ORPHANED:
         return Timing()  # It was cut off, and never wound down.
     return Timing(

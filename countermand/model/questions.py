@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from countermand.model.entry import Entry
+from countermand.model.entry import Askable, TaskEntry, only
 from countermand.model.errors import UsageError, clip
 from countermand.model.ledger import Ledger
 from countermand.model.outcome import open_questions
@@ -14,7 +14,7 @@ _SYNONYMS = {
 }
 
 
-def addressee(ledger: Ledger, to: str | None) -> Entry | None:
+def addressee(ledger: Ledger, to: str | None) -> Askable | None:
     """The open question called `to`, or the only one. None if an answer comes too late for it."""
     questions = open_questions(ledger)
     waiting = ", ".join(ledger.path(entry) for entry in questions)
@@ -22,19 +22,20 @@ def addressee(ledger: Ledger, to: str | None) -> Entry | None:
         return None
     if to is not None:
         entry = ledger.find(to)
-        if entry is None or entry.kind not in ("question", "agent"):
+        if not isinstance(entry, Askable):
             raise UsageError(f"there is no question called {to!r}; open: {waiting or 'none'}")
         return entry if any(entry is question for question in questions) else None
     if len(questions) > 1:
         raise UsageError(f"several questions are open, so say which one this answers: {waiting}")
     if questions:
         return questions[0]
-    if any(e.kind == "question" or e.question or e.answered for e in ledger.entries.values()):
+    asked = only(Askable, ledger.entries.values())
+    if any(not isinstance(each, TaskEntry) or each.question or each.answered for each in asked):
         return None
     raise UsageError(f"{ledger.root.owner} has not asked anything yet")
 
 
-def choose(entry: Entry, value: Any) -> Any:
+def choose(entry: Askable, value: Any) -> Any:
     """The answer, spelled as the question's choices spell it."""
     if not entry.choices or value in entry.choices:
         return value

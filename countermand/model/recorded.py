@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from countermand.model.entry import Entry
+from countermand.model.entry import Entry, TaskEntry, entry_of
 from countermand.model.journal import Write
 from countermand.model.ledger import Ledger, Page
 from countermand.model.transcript import Chunk
@@ -17,7 +17,7 @@ from countermand.model.values import Spend
 
 _FACTS = (
     *("target", "input", "host", "conversation"),
-    *("undo", "result_key", "irreversible", "read_only", "undeclared", "digest", "adopt"),
+    *("undo", "result_key", "declared", "digest", "adopt"),
 )
 """What was done, and how it is reversed. Time-outs and the like are for today's code to say."""
 _OF_A_QUESTION = ("question", "choices")
@@ -63,8 +63,8 @@ class Recorded:
         """Give a new entry what it had. If the code now does other work here, say so."""
         if (written := self._entries.pop(entry.key, None)) is None:
             return None
-        was = Entry.model_validate(written)
-        is_renamed = entry.name != was.name and entry.raw is None
+        was = entry_of(written)
+        is_renamed = entry.name != was.name and not entry.is_raw
         if entry.kind != was.kind or (is_renamed and (entry.parent, entry.name) in self._names):
             return f"the run started {was.name} where this code starts {entry.name}"
         facts = _FACTS + _OF_A_QUESTION * (entry.kind == "question") + ("name",) * is_renamed
@@ -73,14 +73,15 @@ class Recorded:
         return None
 
     def _hold_to(self, entry: Entry, written: dict[str, Any], facts: Iterable[str]) -> None:
-        was = Entry.model_validate(written)
-        differing = [name for name in facts if getattr(entry, name) != getattr(was, name)]
-        differing += ["context_id"] * ("conversation" in differing)
-        was.context_id = was.conversation
+        was, fields = entry.model_validate(written), type(entry).model_fields
+        differing = [n for n in facts if n in fields and getattr(entry, n) != getattr(was, n)]
+        if isinstance(was, TaskEntry) and "conversation" in differing:
+            was.context_id = was.conversation
+            differing.append("context_id")
         for name in differing:
             self.computed.setdefault(entry.key, {}).setdefault(name, getattr(entry, name))
             setattr(entry, name, getattr(was, name))
-            if name not in written:
+            if name not in was.model_fields_set:
                 entry.model_fields_set.discard(name)
 
     def renew(self, ledger: Ledger, entry: Entry) -> None:

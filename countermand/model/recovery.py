@@ -1,7 +1,9 @@
 """What becomes of a ledger once its run has closed: orphans, take-overs and repairs."""
 
+from typing import TypeGuard
+
 from countermand.model import entry_status, journal, names, winddown
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, RunEntry, TaskEntry, only
 from countermand.model.errors import UsageError
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ORPHANED, CancelRequest, ChildSnapshot, Repair
@@ -27,7 +29,7 @@ def orphan(ledger: Ledger, how: str, closed_at: float) -> None:
             ledger.change(entry, detached=True)
         elif entry.live:
             ledger.change(entry, overdue=True, told=False, obstacle=f"its run {how}")
-        elif winddown.owes_undo(entry):
+        elif isinstance(entry, ActionEntry) and winddown.owes_undo(entry):
             ledger.change(entry, undo_state="held")
 
 
@@ -35,7 +37,8 @@ def strand(ledger: Ledger, failure: str, cancels: list[CancelRequest]) -> None:
     """Describe an open run whose workflow task fails."""
     root = ledger.root
     apply_unseen(ledger, cancels)
-    owed = sum(e.undo is not None and entry_status.is_unclean(e) for e in ledger.subtree(root))
+    actions = only(ActionEntry, ledger.entries.values())
+    owed = sum(each.undo is not None and entry_status.is_unclean(each) for each in actions)
     undos = f"; undos owed: {owed}" if root.reason is not None else ""
     journal.warn(ledger, f"{root.owner} is stranded, for its workflow task fails: {failure}{undos}")
     ledger.change(root, stranded=[root.owner])
@@ -58,7 +61,8 @@ def take_over(ledger: Ledger, stop_by: float) -> None:
     if ledger.root.unclean == UNSWEPT:
         ledger.change(ledger.root, unclean=None)
     for entry in filter(ledger.owns, ledger.entries.values()):
-        ledger.change(entry, watched=False)
+        if isinstance(entry, TaskEntry):
+            ledger.change(entry, watched=False)
         if entry.live and not entry.told and entry.reason is not None:
             ledger.change(entry, stop_by=stop_by)
 
@@ -75,42 +79,40 @@ def apply_snapshot(
             ledger.move(child, "unsent")
         return
     merge_child(ledger, below, is_on)
-    theirs = below.entries[0]
+    theirs = below.root
     if snapshot.closed and theirs.verdict is not None:
         ledger.change(child, unclean=theirs.unclean)
         ledger.move(child, theirs.verdict)
 
 
-def unsettled_children(ledger: Ledger) -> list[Entry]:
+def unsettled_children(ledger: Ledger) -> list[RunEntry]:
     """The run's own child delegations whose histories may know more than this ledger does."""
     return [
         entry
-        for entry in ledger.entries.values()
-        if entry.kind == "delegation"
-        and entry.run_id is not None
+        for entry in only(RunEntry, ledger.entries.values())
+        if entry.run_id is not None
         and entry is not ledger.root
-        and home_of(ledger, entry) is ledger.root
+        and ledger.home(entry) is ledger.root
         and (entry.live or unclean(ledger, entry))
         and not entry.detached
         and entry.resolved is None
     ]
 
 
-def home_of(ledger: Ledger, entry: Entry) -> Entry:
-    """The delegation that started `entry`."""
-    return next(above for above in ledger.ancestors(entry) if above.kind == "delegation")
-
-
 def path_at_home(ledger: Ledger, entry: Entry) -> str:
     """The path by which the delegation that started `entry` knows it."""
-    return ledger.path(entry).removeprefix(ledger.path(home_of(ledger, entry))).lstrip("/")
+    return ledger.path(entry).removeprefix(ledger.path(ledger.home(entry))).lstrip("/")
 
 
 def to_retry(ledger: Ledger, path: str | None) -> list[Entry]:
     """What `retry` acts on: one failed or held undo, or else every failed one."""
     faults = unclean(ledger, ledger.root)
     if path is None:
-        return [entry for entry in faults if entry.undo_state == "failed" or entry.undo_retry]
+        return [
+            entry
+            for entry in only(ActionEntry, faults)
+            if entry.undo_state == "failed" or entry.undo_retry
+        ]
     entry = _unclean_entry(ledger, path)
     if not _may_be_retried(entry):
         raise UsageError(
@@ -143,7 +145,9 @@ def repair(ledger: Ledger, order: Repair) -> None:
             ledger.change(entry, undo_state=None, undo_retry=False, released=True)
 
 
-def _may_be_retried(entry: Entry) -> bool:
+def _may_be_retried(entry: Entry) -> TypeGuard[ActionEntry]:
+    if not isinstance(entry, ActionEntry):
+        return False
     return entry.undo_state in ("failed", "held") or entry.undo_retry
 
 
@@ -154,13 +158,13 @@ def is_undoing(ledger: Ledger) -> bool:
         or any(
             id.startswith(names.UNDO_ATTEMPT) for id, ended in entry.overruns.items() if not ended
         )
-        for entry in ledger.entries.values()
-        if ledger.owns(entry) and entry.resolved is None
+        for entry in ledger.owned(ActionEntry)
+        if entry.resolved is None
     )
 
 
 def supersede(ledger: Ledger, newer: str) -> None:
     """From here on, only a person can start one of the run's undos."""
     ledger.change(ledger.root, superseded_by=ledger.root.superseded_by or newer)
-    for entry in filter(ledger.owns, ledger.entries.values()):
+    for entry in ledger.owned(ActionEntry):
         ledger.change(entry, released=False, undo_retry=False)

@@ -5,7 +5,7 @@ The workflow and every reader of its history apply the same news through these f
 
 from countermand.model import names, sessions, winddown
 from countermand.model.calls import Report
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, RunEntry, StepEntry, TaskEntry, only
 from countermand.model.ledger import Ledger, Snapshot
 from countermand.model.messages import Notice
 from countermand.model.transcript import Chunk
@@ -27,16 +27,24 @@ _FROM_A_CHILD = (
 def apply_report(ledger: Ledger, report: Report) -> list[Chunk]:
     """Apply one report. Gives the output in it that was news."""
     entry = ledger.entries[report.key]
-    if report.undo_run is not None:
+    if isinstance(entry, ActionEntry) and report.undo_run is not None:
         spend = report.usage or entry.undo_spend.get(report.undo_run)
         ledger.change(entry, undo_spend=entry.undo_spend | {report.undo_run: spend})
         return []
-    if report.unseen or report.overruns:
+    if isinstance(entry, ActionEntry) and (report.unseen or report.overruns):
         ledger.change(entry, unseen=entry.unseen or report.unseen)
         note_overruns(ledger, entry, report.overruns)
         return []
-    if report.attempt is not None:
+    if isinstance(entry, TaskEntry):
+        return _from_a_task(ledger, entry, report)
+    if isinstance(entry, StepEntry) and report.attempt is not None:
         return _from_a_step(ledger, entry, report)
+    if report.root_cancel is not None and entry.live:
+        ledger.change(entry, caught=True)
+    return ledger.write(entry, report.chunks)
+
+
+def _from_a_task(ledger: Ledger, entry: TaskEntry, report: Report) -> list[Chunk]:
     if report.task_id not in (None, entry.task_id):
         current = not report.read_back and report.turn == entry.turn
         if entry.task_id is None or (entry.live and current):
@@ -79,13 +87,13 @@ def apply_report(ledger: Ledger, report: Report) -> list[Chunk]:
     return ledger.write(entry, report.chunks)
 
 
-def note_overruns(ledger: Ledger, entry: Entry, news: dict[str, bool]) -> None:
+def note_overruns(ledger: Ledger, entry: ActionEntry, news: dict[str, bool]) -> None:
     """An attempt's end is final, whatever order the news comes in."""
     ended = {attempt: True for attempt, has_ended in entry.overruns.items() if has_ended}
     ledger.change(entry, overruns=entry.overruns | news | ended)
 
 
-def _from_a_step(ledger: Ledger, step: Entry, report: Report) -> list[Chunk]:
+def _from_a_step(ledger: Ledger, step: StepEntry, report: Report) -> list[Chunk]:
     """The spend of all attempts adds up. The output is that of the latest alone."""
     assert report.attempt is not None
     latest = max(step.attempts, default=0)
@@ -101,7 +109,7 @@ def _from_a_step(ledger: Ledger, step: Entry, report: Report) -> list[Chunk]:
     return ledger.write(step, emptied + report.chunks)
 
 
-def _end(ledger: Ledger, entry: Entry, report: Report) -> None:
+def _end(ledger: Ledger, entry: TaskEntry, report: Report) -> None:
     assert report.state in ("completed", "canceled", "failed")
     if ledger.move(entry, report.state, killed=report.killed, unclean=report.unclean):
         error = entry.error
@@ -115,7 +123,7 @@ def _end(ledger: Ledger, entry: Entry, report: Report) -> None:
         ledger.change(entry, watched=False, last_word=True, unclean=entry.unclean or report.unclean)
 
 
-def _carry_on(ledger: Ledger, entry: Entry, report: Report) -> None:
+def _carry_on(ledger: Ledger, entry: TaskEntry, report: Report) -> None:
     if not entry.live:
         return
     if report.holder not in (None, entry.holder):
@@ -138,7 +146,7 @@ def _carry_on(ledger: Ledger, entry: Entry, report: Report) -> None:
         ledger.move(entry, "running", question=None)
 
 
-def _not_sent(ledger: Ledger, entry: Entry, report: Report) -> None:
+def _not_sent(ledger: Ledger, entry: TaskEntry, report: Report) -> None:
     refusal = report.detail or "the agent refused the message"
     ledger.change(entry, watched=False)
     if entry.answered or (entry.begun and report.state == "unsent"):
@@ -156,15 +164,15 @@ def _not_sent(ledger: Ledger, entry: Entry, report: Report) -> None:
             give_up_sending(ledger, entry, refusal)
 
 
-def give_up_sending(ledger: Ledger, entry: Entry, why: str) -> None:
+def give_up_sending(ledger: Ledger, entry: TaskEntry, why: str) -> None:
     """Fail a queued send. It had no effect only if no attempt at it can have been accepted."""
     ledger.move(entry, "starting" if entry.in_doubt else "unsent", error=why)
 
 
 def take_notice(ledger: Ledger, notice: Notice) -> None:
     """Apply what a child delegation says of itself."""
-    child = ledger.entries[notice.key]
-    if child.settled_at is not None:
+    child = ledger.get(RunEntry, notice.key)
+    if child is None or child.settled_at is not None:
         return
     ledger.change(child, spend_below=notice.spend, asking=notice.asking, lease=notice.lease)
     if notice.ledger is not None:
@@ -178,8 +186,9 @@ def merge_child(ledger: Ledger, below: Snapshot, is_on: names.IsOn = names.all_o
 
     Its entries stay its own, unless the parent adopts those that it leaves standing.
     """
-    theirs = below.entries[0]
+    theirs = below.root
     child = ledger.entries[theirs.key]
+    assert isinstance(child, RunEntry)
     ledger.change(child, **{name: getattr(theirs, name) for name in _FROM_A_CHILD})
     ledger.change(child, cause=theirs.reason, spend_below=None, asking=False)
     if theirs.verdict == "failed":
@@ -190,12 +199,13 @@ def merge_child(ledger: Ledger, below: Snapshot, is_on: names.IsOn = names.all_o
         moved = known is not None and known.owner != entry.owner
         if known and moved and not (_adopted_below(ledger, entry) and is_on(names.MERGE_PATCH)):
             # Adopted since, so the copy here is the newer. But workers report to the child.
-            note_overruns(ledger, known, entry.overruns)
+            if isinstance(known, ActionEntry) and isinstance(entry, ActionEntry):
+                note_overruns(ledger, known, entry.overruns)
             continue
         entry = entry.model_copy(update={"order": child.order + entry.order})
         if adopted and entry.owner == theirs.owner and winddown.is_left_standing(entry):
             entry.owner, entry.reason, entry.stop_by = child.owner, child.reason, child.stop_by
-            if entry.undeclared and child.reason is not None:
+            if winddown.is_undeclared(entry) and child.reason is not None:
                 entry.wound_down = True
         if known is None:
             ledger.add(entry)
@@ -210,5 +220,5 @@ def merge_child(ledger: Ledger, below: Snapshot, is_on: names.IsOn = names.all_o
 def _adopted_below(ledger: Ledger, entry: Entry) -> bool:
     """Whether the copy in `ledger` is from before `entry` passed up the tree to its owner."""
     known = ledger.entries[entry.key]
-    owners = (above.run_id for above in ledger.ancestors(known))
+    owners = (above.run_id for above in only(RunEntry, ledger.ancestors(known)))
     return next((run for run in owners if run in (known.owner, entry.owner)), None) == known.owner

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 
 from countermand.model import limits
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, GroupEntry
 from countermand.model.ledger import Ledger
 
 
@@ -31,7 +31,7 @@ class UndosAhead:
     def __bool__(self) -> bool:
         return self._count > 0
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: ActionEntry) -> None:
         self._count += 1
         for below, above in pairwise((entry, *self._ledger.ancestors(entry))):
             self._all[above.key].add(_place(below, above))
@@ -42,7 +42,7 @@ class UndosAhead:
         is_in_line = entry.parent == self._top.key and not entry.independent
         self.hold_up_all |= is_full or is_in_line
 
-    def hold_up(self, entry: Entry) -> bool:
+    def hold_up(self, entry: ActionEntry) -> bool:
         """Whether the undo of `entry` must wait for any of them."""
         if entry.wait_for_clean:
             return bool(self)
@@ -50,7 +50,8 @@ class UndosAhead:
         for below, above in pairwise((entry, *self._ledger.ancestors(entry))):
             if not ahead[above.key] <= {_place(below, above)}:
                 return True
-            if above.limit is not None and self._running[above.key] >= above.limit:
+            limit = above.limit if isinstance(above, GroupEntry) else None
+            if limit is not None and self._running[above.key] >= limit:
                 return True
         return False
 

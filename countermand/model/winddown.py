@@ -7,9 +7,10 @@ the caller may be the run itself or whoever takes over after it.
 
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import TypeGuard
 
 from countermand.model import names
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, RunEntry, StepEntry, TaskEntry, only
 from countermand.model.entry_status import effect, is_unclean
 from countermand.model.ledger import Ledger
 from countermand.model.states import HAPPENED, LIVE
@@ -30,7 +31,7 @@ LEASE = 15.0
 class Plan:
     tell: list[Entry] = field(default_factory=list)
     """Ask these to stop."""
-    undo: list[Entry] = field(default_factory=list)
+    undo: list[ActionEntry] = field(default_factory=list)
     """Run the undos of these."""
     wake_at: float | None = None
     """Ask again then, even if nothing has changed."""
@@ -45,10 +46,11 @@ def abandon(ledger: Ledger, top: Entry, reason: Reason, stop_by: float) -> None:
         if entry.reason is None:
             ledger.change(entry, reason=reason, stop_by=stop_by)
             if entry.phase == "queued":
-                ledger.move(entry, "starting" if entry.in_doubt else "unsent")
-        if entry.undeclared and entry is not top:
+                in_doubt = isinstance(entry, TaskEntry) and entry.in_doubt
+                ledger.move(entry, "starting" if in_doubt else "unsent")
+        if is_undeclared(entry) and entry is not top:
             ledger.change(entry, wound_down=True)
-        if entry.provisional and can_be_adopted(entry):
+        if isinstance(entry, RunEntry) and entry.provisional and can_be_adopted(entry):
             for below in ledger.subtree(entry)[1:]:
                 if below.owner == entry.run_id and is_left_standing(below):
                     ledger.change(below, owner=entry.owner)
@@ -56,10 +58,14 @@ def abandon(ledger: Ledger, top: Entry, reason: Reason, stop_by: float) -> None:
 
 def is_left_standing(entry: Entry) -> bool:
     """Whether its own run has done nothing about it."""
-    return entry.reason is None or entry.undeclared
+    return entry.reason is None or is_undeclared(entry)
 
 
-def can_be_adopted(child: Entry) -> bool:
+def is_undeclared(entry: Entry) -> TypeGuard[ActionEntry]:
+    return isinstance(entry, ActionEntry) and entry.declared == "undeclared"
+
+
+def can_be_adopted(child: RunEntry) -> bool:
     """Whether a child delegation has closed with effects that stand, and may be undone."""
     return child.verdict == "completed" and child.settled_at is not None and child.committed is None
 
@@ -71,7 +77,7 @@ def plan(ledger: Ledger, now: float, is_on: names.IsOn = names.all_on) -> Plan:
         entries = _owned(ledger, top) if ledger.top(top) is top else []
         goes_on = bool(entries) and (
             _stop_all(ledger, top, entries, now, result)
-            or _undo_next(ledger, top, entries, is_on, result)
+            or _undo_next(ledger, top, only(ActionEntry, entries), is_on, result)
         )
         if not goes_on:
             ledger.unwinding.pop(top.key, None)
@@ -86,15 +92,19 @@ def _owned(ledger: Ledger, top: Entry) -> list[Entry]:
 
 def _stop_all(ledger: Ledger, top: Entry, entries: list[Entry], now: float, result: Plan) -> bool:
     """See to the stopping of one subtree. True while its undos must wait for that."""
-    busy = (e for e in entries if e.watched or e.phase in LIVE or e.overruns)
+    busy = (e for e in entries if e.phase in LIVE or _may_linger(e))
     awaited = [entry for entry in busy if _stopping(ledger, entry, now, result)]
-    if top is ledger.root and top.stopped_at is None and not any(e.live for e in awaited):
+    if top is ledger.root and ledger.root.stopped_at is None and not any(e.live for e in awaited):
         ledger.change(top, stopped_at=now)
     return bool(awaited)
 
 
+def _may_linger(entry: Entry) -> bool:
+    return isinstance(entry, TaskEntry) or (isinstance(entry, StepEntry) and bool(entry.overruns))
+
+
 def _undo_next(
-    ledger: Ledger, top: Entry, entries: list[Entry], is_on: names.IsOn, result: Plan
+    ledger: Ledger, top: Entry, entries: list[ActionEntry], is_on: names.IsOn, result: Plan
 ) -> bool:
     """Begin the undos whose turn has come. False once none is running."""
     ahead = UndosAhead(ledger, top)
@@ -102,7 +112,7 @@ def _undo_next(
         if entry.undo_state == "running":
             ahead.add(entry)
     # After a commit, whether an undo may run at all depends on how the later ones have ended.
-    committed = top is ledger.root and top.committed is not None
+    committed = top is ledger.root and top.is_committed
     barrier = commit_barrier(ledger, is_on) if committed else None
     owed = () if ahead.hold_up_all else filter(owes_undo, entries)
     for entry in sorted(owed, key=attrgetter("order"), reverse=True):
@@ -133,8 +143,8 @@ def _undo_next(
 def _stopping(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
     """See to the stopping of one entry. True while the undos must wait for it."""
     if not entry.live:
-        return _awaits_overrun(entry, now, result) or _awaits_last_output(
-            ledger, entry, now, result
+        return isinstance(entry, ActionEntry) and (
+            _awaits_overrun(entry, now, result) or _awaits_last_output(ledger, entry, now, result)
         )
     if entry.detached or entry.resolved is not None:
         return False
@@ -145,9 +155,8 @@ def _stopping(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
         if entry.on_cancel == "cancel":
             result.tell.append(entry)
     deadline = entry.stop_by
-    if entry.kind == "delegation" and entry is not ledger.root and entry.on_cancel == "cancel":
-        deadline += CHILD_SLACK
-    deadline = max(deadline, entry.lease or 0)
+    if isinstance(entry, RunEntry) and entry is not ledger.root:
+        deadline = max(deadline + CHILD_SLACK * (entry.on_cancel == "cancel"), entry.lease or 0)
     if entry.on_cancel == "detach" and (entry.phase != "starting" or now >= deadline):
         ledger.change(entry, detached=True)
     elif now >= deadline and (entry.kind == "branch" or entry is ledger.root):
@@ -161,7 +170,7 @@ def _stopping(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
     return False
 
 
-def _awaits_overrun(entry: Entry, now: float, result: Plan) -> bool:
+def _awaits_overrun(entry: ActionEntry, now: float, result: Plan) -> bool:
     until = entry.stop_by or 0
     if waits := entry.is_overrunning and entry.resolved is None and now < until:
         result.wait_until(until)
@@ -169,7 +178,7 @@ def _awaits_overrun(entry: Entry, now: float, result: Plan) -> bool:
 
 
 def _awaits_last_output(ledger: Ledger, entry: Entry, now: float, result: Plan) -> bool:
-    if not (entry.watched and entry.streaming):
+    if not (isinstance(entry, TaskEntry) and entry.watched and entry.streaming):
         return False
     until = entry.linger_until or now + LINGER
     if now < until:
@@ -179,7 +188,7 @@ def _awaits_last_output(ledger: Ledger, entry: Entry, now: float, result: Plan) 
     return now < until
 
 
-def owes_undo(entry: Entry) -> bool:
+def owes_undo(entry: ActionEntry) -> bool:
     """Its undo has yet to run, and it has ended, so the undo cannot overtake it."""
     return (
         entry.undo is not None
@@ -190,7 +199,7 @@ def owes_undo(entry: Entry) -> bool:
     )
 
 
-def _is_due_again(entry: Entry) -> bool:
+def _is_due_again(entry: ActionEntry) -> bool:
     """An undo that itself overruns every time is left to the follow-up's slower tries."""
     if not entry.is_overtaken or entry.is_overrunning:
         return False
@@ -233,7 +242,7 @@ def commit_barrier(ledger: Ledger, is_on: names.IsOn = names.all_on) -> tuple[in
 def _took_effect(entry: Entry, is_on: names.IsOn) -> bool:
     if entry.resolved is not None:
         return True  # The operator may have finished it by hand, rather than undone it.
-    if entry.kind not in ("step", "agent"):
+    if not isinstance(entry, ActionEntry):
         return entry.kind == "delegation" and is_unclean(entry)
     if entry.undo_state == "done":
         return False

@@ -25,7 +25,7 @@ from countermand.client.client import Client
 from countermand.client.queries import quoted
 from countermand.client.rpc import check_id, translated
 from countermand.model import names
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, entry_of
 from countermand.model.errors import clip
 from countermand.model.ledger import Ledger, Page
 from countermand.saga.followup import FollowUp
@@ -36,7 +36,7 @@ from countermand.step import effects
 from countermand.worker.discovery import Source, discover
 from countermand.worker.plugin import CountermandPlugin
 
-_DECLARED = ("kind", "target", "parent", "undo", "irreversible", "wait_for_clean")
+_DECLARED = ("kind", "target", "parent", "undo", "declared", "wait_for_clean")
 _GIVEN = {"input": "argument", "conversation": "context_id", "host": "host", "question": "text"}
 
 
@@ -147,12 +147,12 @@ class ReplayCheck:
                 [page] = await self._converter.with_context(context).decode([memo[names.JOURNAL]])
                 for change in Page.model_validate(page).changes:
                     if "kind" in change:
-                        entries.setdefault(change["key"], Entry.model_validate(change))
+                        entries.setdefault(change["key"], entry_of(change))
         return list(entries.values())
 
     def _missing(self, ledger: Ledger) -> Iterator[str]:
         """A follow-up, and an adopted step, call things by the names that they once had."""
-        for entry in filter(ledger.owns, ledger.entries.values()):
+        for entry in ledger.owned(ActionEntry):
             path = ledger.path(entry)
             owed = entry.undo_state != "done" and entry.phase != "unsent" and not entry.resolved
             if entry.undo is not None and owed and entry.undo not in self._activities:
@@ -173,9 +173,10 @@ def _differences(
         if now.name != was.name:
             yield f"the run started {was.name} where this code starts {now.name}"
         for field in _DECLARED:
-            if (old := getattr(was, field)) != (new := getattr(now, field)):
-                yield f"{was.name} was started with the {field} {old!r}; this code gives {new!r}"
+            word = "declaration" if field == "declared" else field
+            if (old := getattr(was, field, None)) != (new := getattr(now, field, None)):
+                yield f"{was.name} was started with the {word} {old!r}; this code gives {new!r}"
         for field, word in _GIVEN.items() if kept.phase not in ("queued", "unsent") else ():
-            if (old := getattr(kept, field)) != (new := getattr(now, field)):
+            if (old := getattr(kept, field, None)) != (new := getattr(now, field, None)):
                 old, new = clip(repr(old), 200), clip(repr(new), 200)
                 yield f"{was.name} was given the {word} {old}; this code computes {new}"

@@ -335,12 +335,12 @@ class Saga:
             if entry.phase not in ENDED
             and entry.kind != "group"
             and entry.on_cancel != "detach"
-            and entry.raw is None
+            and not entry.is_raw
             and entry is not scope
         ]
         if live:
             raise UsageError(f"commit() needs all work to have ended, but {live[0]} has not")
-        if scope.committed is None:
+        if not scope.is_committed:
             run.ledger.change(scope, committed=run.scopes.count + 1)
 
     @must_be_awaited

@@ -20,7 +20,7 @@ from temporalio.worker import StartActivityInput
 
 from countermand.model import names
 from countermand.model.calls import OnStepCancel
-from countermand.model.entry import Entry
+from countermand.model.entry import StepEntry
 from countermand.model.messages import StepHeader
 from countermand.model.tracebacks import place_in
 from countermand.saga import patches
@@ -32,7 +32,7 @@ _INTERRUPTIBLE_SILENCE = timedelta(seconds=10)
 """The worker heartbeats for such a step, so that a cancel does not wait long for a dead one."""
 
 
-def activity_id(step: Entry) -> str:
+def activity_id(step: StepEntry) -> str:
     """What `step_key()` gives. A step that nothing undoes keeps it over a reset, to act once."""
     if step.undo is not None:
         return step.key
@@ -40,7 +40,9 @@ def activity_id(step: Entry) -> str:
 
 
 class Attempts:
-    def __init__(self, run: RunState, entry: Entry, on_cancel: OnStepCancel | None = None) -> None:
+    def __init__(
+        self, run: RunState, entry: StepEntry, on_cancel: OnStepCancel | None = None
+    ) -> None:
         self._run = run
         self._on_cancel = on_cancel
         self._entry = entry
@@ -101,7 +103,11 @@ class Attempts:
     def _minds_unseen(self) -> bool:
         """An undo accounts for every attempt, and an irreversible step is unknown as it is."""
         entry = self._entry
-        return entry.undo is None and not entry.irreversible and patches.is_on(names.ATTEMPTS_PATCH)
+        return (
+            entry.undo is None
+            and entry.declared != "irreversible"
+            and patches.is_on(names.ATTEMPTS_PATCH)
+        )
 
     def failed(self, error: BaseException) -> BaseException | None:
         """Enter the end in the ledger, and give its cause."""

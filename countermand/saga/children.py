@@ -17,7 +17,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import FailureError
 
 from countermand.model import limits, names, winddown
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, RunEntry
 from countermand.model.ledger import Snapshot
 from countermand.model.messages import Link, Notice
 from countermand.model.outcome import is_asking, undo_values
@@ -86,9 +86,11 @@ class ParentLink:
         """The settled ledger, with only those values that the parent's undos may need."""
         ledger, entries = self._scheduler.ledger, []
         for entry in snapshot.entries:
-            values: dict[str, object] = {"input": None, "result": None}
+            values: dict[str, object] = {"result": None}
+            if isinstance(entry, ActionEntry):
+                values["input"] = None
             adoptable = self._link.adopt and (self._link.contender or ledger.owns(entry))
-            if adoptable and entry.undo and entry.reason is None:
+            if adoptable and isinstance(entry, ActionEntry) and entry.undo and entry.reason is None:
                 values = undo_values(ledger, entry)
             entries.append(entry.model_copy(update=values))
         return Notice(key=self._link.key, ledger=snapshot.model_copy(update={"entries": entries}))
@@ -99,7 +101,7 @@ _LOCAL_BATCH = 20
 _LOCAL_WAIT = timedelta(milliseconds=500)
 """A local activity holds back all else that its workflow task would send, a stop included."""
 
-Waiting = list[tuple[Entry, Callable[[], object]]]
+Waiting = list[tuple[RunEntry, Callable[[], object]]]
 
 
 class ChildLedgers:
@@ -108,7 +110,7 @@ class ChildLedgers:
         self._take_notice = take_notice
         self._waiting: Waiting = []
 
-    def collect(self, child: Entry, then: Callable[[], object]) -> None:
+    def collect(self, child: RunEntry, then: Callable[[], object]) -> None:
         """Call `then` once the child's ledger is in ours, or is known to be lost."""
         # The child has stopped, so the grace running out meanwhile must not count against it.
         lease = workflow.time() + winddown.LEASE

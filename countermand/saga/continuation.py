@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from temporalio import workflow
 
 from countermand.model import limits, names
+from countermand.model.entry import ActionEntry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Continued
 from countermand.model.winddown import owes_undo
@@ -37,7 +38,7 @@ def is_out_of_room(ledger: Ledger) -> bool:
     )
     if not is_full or root.live:
         return False
-    owned = list(filter(ledger.owns, ledger.entries.values()))
+    owned = ledger.owned(ActionEntry)
     if root.key in ledger.unwinding and any(map(owes_undo, owned)):
         return patches.is_on(names.NEW_HISTORY_PATCH)
     return root.settled_at is not None and any(entry.undo_retry for entry in owned)

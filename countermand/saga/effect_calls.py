@@ -6,7 +6,7 @@ from temporalio import workflow
 
 from countermand.model import effect_calls, names
 from countermand.model.effect_calls import EffectCall
-from countermand.model.entry import Entry
+from countermand.model.entry import Askable, Entry, StepEntry, class_of
 from countermand.model.errors import clip
 from countermand.model.messages import DECLINED, DEPENDENCY_FAILED, Answer
 from countermand.model.values import Reason
@@ -25,7 +25,7 @@ class EffectCalls:
 
     def take(self, call: EffectCall) -> None:
         effect_calls.take_end(self._ledger, call)
-        if (step := self._ledger.entries.get(call.step)) is None:
+        if (step := self._ledger.get(StepEntry, call.step)) is None:
             return  # A reset repeats the signals of the history that it cut off.
         if call.attempt > self._latest.get(step.key, 0):
             self._latest[step.key] = call.attempt
@@ -34,27 +34,29 @@ class EffectCalls:
             self._follow(step, [self._ledger.entries[call.key]])
         if found := effect_calls.fields_of(self._ledger, call):
             parent, fields = found
-            entry = self._run.scopes.register(parent, None, fields.pop("name"), **fields)
+            entry = self._run.scopes.register(
+                class_of(fields["kind"]), parent, None, fields.pop("name"), **fields
+            )
             self._follow(step, [entry])
             self._run.admit(entry)
             self._run.scheduler.stoppers[entry.key] = partial(self._stop, step, entry)
             if names.EFFECTS not in workflow.memo():
                 workflow.upsert_memo({names.EFFECTS: True})
 
-    def _follow(self, step: Entry, entries: list[Entry]) -> None:
+    def _follow(self, step: StepEntry, entries: list[Entry]) -> None:
         if step.key not in self._open:
             self._run.scheduler.deciders.append(partial(self._decide, step))
         known = self._open.setdefault(step.key, {})
         known |= {each.key: each for top in entries for each in self._ledger.subtree(top)}
         self._run.scheduler.wake()
 
-    def _stop(self, step: Entry, entry: Entry) -> None:
+    def _stop(self, step: StepEntry, entry: Entry) -> None:
         if entry.kind == "question":
             self._ledger.move(entry, "canceled")
-        elif entry.interrupt and step.reason is not None:
+        elif isinstance(entry, StepEntry) and entry.interrupt and step.reason is not None:
             self._run.interrupt(step)
 
-    def _decide(self, step: Entry) -> bool:
+    def _decide(self, step: StepEntry) -> bool:
         entries = self._open.pop(step.key).values()
         for entry in entries:
             is_stale = (entry.attempt or 0) < self._latest[step.key]
@@ -71,12 +73,12 @@ class EffectCalls:
                 self._run.scheduler.stoppers.pop(entry.key, None)
         return not left
 
-    def _review(self, step: Entry, entry: Entry, is_stale: bool) -> None:
+    def _review(self, step: StepEntry, entry: Entry, is_stale: bool) -> None:
         if is_stale or (entry.kind == "question" and entry.live and not step.live):
             self._give_up(entry, f"the attempt at {step.name} that called it did not complete")
         elif entry.decided and not entry.succeeded:
             self._give_up(entry, f"{entry.name} failed: {entry.error}")
-        elif entry.kind == "question" and entry.succeeded:
+        elif isinstance(entry, Askable) and entry.succeeded:
             answer = Answer.model_validate(entry.result)
             if answer.value != "yes":
                 note = clip(entry.question or "", 500)

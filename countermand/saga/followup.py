@@ -14,6 +14,7 @@ from temporalio.exceptions import FailureError
 
 from countermand.model import names, recovery
 from countermand.model.effect_calls import EffectCall, take_end
+from countermand.model.entry import ActionEntry, only
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover, Repair
 from countermand.model.outcome import Outcome, outcome_of, unclean
@@ -38,7 +39,7 @@ class FollowUpState:
         self.recovery = Recovery(self.loop, self.ledger.entries.values(), self._closed_at)
         self._is_retry_due = False
         self.scheduler.on_failed_undo = self._retry_later
-        if any(entry.undo_retry for entry in self.ledger.entries.values()):
+        if any(entry.undo_retry for entry in only(ActionEntry, self.ledger.entries.values())):
             self._retry_later()
 
     def _retry_later(self) -> None:
@@ -49,7 +50,7 @@ class FollowUpState:
 
     def _retry(self) -> None:
         self._is_retry_due = False
-        for entry in filter(self.ledger.owns, self.ledger.entries.values()):
+        for entry in self.ledger.owned(ActionEntry):
             if not entry.undo_retry or entry.undo_state != "failed" or entry.resolved is not None:
                 continue
             if entry.is_overrunning:
@@ -66,7 +67,7 @@ class FollowUpState:
 
     async def carry_out(self, repair: Repair) -> None:
         """A try of our own that is under way may have begun before the operator's mend."""
-        named = [self.ledger.entries[key] for key in repair.keys if key in self.ledger.entries]
+        named = [entry for key in repair.keys if (entry := self.ledger.get(ActionEntry, key))]
 
         def is_trying() -> bool:
             return any(entry.undo_retry and entry.undo_state == "running" for entry in named)

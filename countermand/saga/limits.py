@@ -3,7 +3,7 @@
 from temporalio import workflow
 
 from countermand.model import limits, names
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, only
 from countermand.model.ledger import Ledger
 from countermand.saga import patches
 
@@ -22,12 +22,12 @@ class Limits:
             self._live = [each for each in self._live if each.live]
         if has_room := len(self._live) < limits.LIVE:
             self._live.append(entry)
-            self._undos += entry.undo is not None
+            self._undos += isinstance(entry, ActionEntry) and entry.undo is not None
         return has_room
 
     def count_adopted(self, child: Entry) -> None:
         below = filter(self._ledger.owns, self._ledger.subtree(child))
-        self._undos += sum(entry.undo is not None for entry in below)
+        self._undos += sum(entry.undo is not None for entry in only(ActionEntry, below))
 
     def passed(self) -> str | None:
         info = workflow.info()

@@ -22,7 +22,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
 from countermand.model import journal, limits, names, winddown
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, TaskEntry
 from countermand.model.errors import clip
 from countermand.model.ledger import Page
 from countermand.model.messages import StepHeader
@@ -85,7 +85,7 @@ class Loop:
             return None
         plan = winddown.plan(self.ledger, now, patches.is_on)
         for entry in plan.tell:
-            if entry.kind == "agent":
+            if isinstance(entry, TaskEntry):
                 self.agents.stop(entry)
             elif stopper := scheduler.stoppers.get(entry.key):
                 stopper()
@@ -118,8 +118,9 @@ class Loop:
 
     def needs_new_history(self) -> bool:
         """The wind-down has no room for more undos, and those that it began have ended."""
-        owned = filter(self.ledger.owns, self.ledger.entries.values())
-        return self._out_of_room and not any(entry.undo_state == "running" for entry in owned)
+        return self._out_of_room and not any(
+            entry.undo_state == "running" for entry in self.ledger.owned(ActionEntry)
+        )
 
     # The journal.
 
@@ -151,7 +152,7 @@ class Loop:
 # Undos.
 
 
-def _start_undo(scheduler: Scheduler, entry: Entry) -> int:
+def _start_undo(scheduler: Scheduler, entry: ActionEntry) -> int:
     assert entry.undo is not None
     if entry.input_lost:
         why = f"{entry.undo} cannot run: the store has lost its input"
@@ -177,7 +178,7 @@ def _start_undo(scheduler: Scheduler, entry: Entry) -> int:
     return payloads.cost(argument, less=[place])
 
 
-def _undo_ended(scheduler: Scheduler, entry: Entry, undo: asyncio.Future[Any]) -> None:
+def _undo_ended(scheduler: Scheduler, entry: ActionEntry, undo: asyncio.Future[Any]) -> None:
     ledger = scheduler.ledger
     if ledger.root.superseded_by is not None:
         ledger.change(entry, released=False)  # A person's word is good for one try.
@@ -189,7 +190,7 @@ def _undo_ended(scheduler: Scheduler, entry: Entry, undo: asyncio.Future[Any]) -
         ledger.publish(entry, Chunk(id=entry.key, name=part.filename, parts=[part], complete=True))
 
 
-def _undo_failed(scheduler: Scheduler, entry: Entry, error: BaseException) -> None:
+def _undo_failed(scheduler: Scheduler, entry: ActionEntry, error: BaseException) -> None:
     cause = error.__cause__
     is_refused = isinstance(cause, ApplicationError) and cause.non_retryable
     if isinstance(cause, ApplicationError) and cause.type == names.STILL_RUNNING:

@@ -9,7 +9,7 @@ from typing import Any
 from temporalio import workflow
 
 from countermand.model import limits, names, recovery, winddown
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, RunEntry, StepEntry, TaskEntry, only
 from countermand.model.errors import clip
 from countermand.model.messages import DEPENDENCY_FAILED, ChildSnapshot, WorkflowEnd
 from countermand.model.outcome import unclean
@@ -39,16 +39,16 @@ class Recovery:
         self._reading = 0
         for entry in entries:
             self._keys.add(entry.key)
-            if self._ledger.owns(entry):
+            if self._ledger.owns(entry) and isinstance(entry, ActionEntry):
                 self._wait_out(entry, closed_at)
         loop.scheduler.post(self._keep_asking)
 
     def _covers(self, entry: Entry) -> bool:
         return any(each.key in self._keys for each in (entry, *self._ledger.ancestors(entry)))
 
-    def _wait_out(self, entry: Entry, closed_at: float) -> None:
+    def _wait_out(self, entry: ActionEntry, closed_at: float) -> None:
         """An attempt that the run left in flight can no longer report, but it may still act."""
-        if entry.kind == "step" and entry.live and entry.raw in (None, "activity"):
+        if isinstance(entry, StepEntry) and entry.live and entry.raw in (None, "activity"):
             ends = closed_at + (entry.timeout or 0)
             if patches.is_on(names.OVERRUN_PATCH if entry.undo else names.ATTEMPTS_PATCH):
                 ends += limits.ATTEMPT_SLACK  # For its worker to say that it could not end it.
@@ -59,12 +59,12 @@ class Recovery:
                 closed_at + entry.undo_timeout + slack, partial(self._owe_again, entry)
             )
 
-    def _owe_again(self, entry: Entry) -> None:
+    def _owe_again(self, entry: ActionEntry) -> None:
         if entry.is_overrunning:
             self._ledger.change(entry, stop_by=workflow.time() + self._scheduler.grace)
         self._ledger.change(entry, undo_state=None)
 
-    def _give_up_on(self, step: Entry) -> None:
+    def _give_up_on(self, step: ActionEntry) -> None:
         self._ledger.move(step, "canceled", overdue=step.overdue or step.undo is None)
         self.undo_if_failed(step)
 
@@ -83,7 +83,7 @@ class Recovery:
         """Ask once more after all that has not been seen to end. False if there is nothing."""
         ledger, agents = self._ledger, self._agents
         faults = [e for e in unclean(ledger, ledger.root) if ledger.owns(e) and self._covers(e)]
-        tasks = [entry for entry in faults if entry.kind == "agent" and entry.live]
+        tasks = [entry for entry in only(TaskEntry, faults) if entry.live]
         for entry in tasks:
             if entry.on_cancel != "cancel":
                 if not entry.watched:
@@ -91,15 +91,15 @@ class Recovery:
             elif entry.told and entry.overdue and not agents.is_stopping(entry):
                 ledger.change(entry, stop_by=workflow.time() + _ROUND)
                 agents.stop(entry)
-        workflows = [entry for entry in faults if entry.raw == "workflow"]
+        workflows = [entry for entry in only(StepEntry, faults) if entry.raw == "workflow"]
         children = self._children()
         if not self._reading:
             self.read_children()
-            for entry in workflows:
-                self._look(names.CHECK_WORKFLOW, entry.plain(), partial(self._checked, entry))
+            for child in workflows:
+                self._look(names.CHECK_WORKFLOW, child.plain(), partial(self._checked, child))
         return bool(tasks or workflows or children)
 
-    def _children(self) -> list[Entry]:
+    def _children(self) -> list[RunEntry]:
         return list(filter(self._covers, recovery.unsettled_children(self._ledger)))
 
     def read_children(self) -> None:
@@ -120,8 +120,8 @@ class Recovery:
         for snapshot in map(ChildSnapshot.model_validate, snapshots):
             with self._ledger.applying_news([snapshot.key]):
                 recovery.apply_snapshot(self._ledger, snapshot, patches.is_on)
-            child = self._ledger.entries[snapshot.key]
-            if child.live and child.cause is not None and not child.overdue:
+            child = self._ledger.get(RunEntry, snapshot.key)
+            if child and child.live and child.cause is not None and not child.overdue:
                 self._ledger.change(child, lease=workflow.time() + winddown.LEASE)
 
     def _checked(self, child: Entry, found: Any) -> None:
@@ -132,5 +132,5 @@ class Recovery:
     def is_idle(self) -> bool:
         return not self._reading and not any(
             self._agents.is_stopping(entry) or entry.undo_state == "running"
-            for entry in filter(self._ledger.owns, self._ledger.entries.values())
+            for entry in self._ledger.owned(ActionEntry)
         )

@@ -4,7 +4,7 @@ from itertools import islice
 from typing import Any
 
 from countermand.model import effect_calls, entry_status
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, only
 from countermand.model.errors import UsageError
 from countermand.model.ledger import Ledger
 
@@ -12,7 +12,7 @@ from countermand.model.ledger import Ledger
 class Repeats:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._calls: list[Entry] = []
+        self._calls: list[ActionEntry] = []
         """Those that have failed, or may yet."""
         self._seen = 0
 
@@ -20,7 +20,7 @@ class Repeats:
         """By digest, what is left of each such call."""
         entries = self._ledger.entries
         new = islice(reversed(entries.values()), len(entries) - self._seen)
-        calls, self._seen = [*self._calls, *new], len(entries)
+        calls, self._seen = [*self._calls, *only(ActionEntry, new)], len(entries)
         self._calls = [
             call
             for call in calls
@@ -41,6 +41,6 @@ class Repeats:
         return digest
 
 
-def _is_undone_by_itself(call: Entry) -> bool:
+def _is_undone_by_itself(call: ActionEntry) -> bool:
     """An MCP call with an undo is barred only by an error that leaves its effect unknown."""
     return call.kind == "agent" and call.undo is not None and not (call.refused and call.unclean)

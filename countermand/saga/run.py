@@ -9,7 +9,7 @@ from temporalio import workflow
 
 from countermand.model import limits, names, recovery, sessions
 from countermand.model.calls import AncestorCancel
-from countermand.model.entry import Entry, Verdict
+from countermand.model.entry import Entry, GroupEntry, RunEntry, Verdict, only
 from countermand.model.errors import clip, describe
 from countermand.model.ledger import Ledger, Snapshot
 from countermand.model.lineage import Ancestor, Lineage, RootRun
@@ -88,7 +88,7 @@ class RunState:
             self.options.labels = self.link.lineage.root.labels
         grace = self.link.grace if self.link else GRACE
         grace = grace if self.options.grace is None else self.options.grace
-        root = Entry(
+        root = RunEntry(
             key=self.link.key if self.link else f"{info.original_execution_run_id}.0",
             kind="delegation",
             name=info.workflow_type,
@@ -346,7 +346,9 @@ class RunState:
     def is_contender(self, entry: Entry) -> bool:
         """Whether it is part of a race or a quorum, here or in any ancestor."""
         above = (entry, *self.ledger.ancestors(entry))
-        return bool(self.link and self.link.contender) or any(each.contest for each in above)
+        return bool(self.link and self.link.contender) or any(
+            each.contest for each in only(GroupEntry, above)
+        )
 
     def lineage(self, work: Entry | None = None) -> Lineage:
         """Where work that starts now stands in its tree."""

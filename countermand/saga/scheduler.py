@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import heapq
 from collections import Counter, deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from countermand.model import limits, names, winddown
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry
 from countermand.model.errors import clip, describe
 from countermand.model.ledger import Ledger
 from countermand.model.recorded import Recorded
@@ -58,7 +58,7 @@ class Scheduler:
         self._alarms: list[tuple[float, int, Callable[[], object]]] = []
         self._alarm_count = 0
         self._tasks: set[asyncio.Future[Any]] = set()
-        self._awaited_at_close: dict[asyncio.Future[Any], list[Entry]] = {}
+        self._awaited_at_close: dict[asyncio.Future[Any], Sequence[Entry]] = {}
         self._evictions: Counter[object] = Counter()
         self._seen = -1
         """The ledger's revision at the loop's last turn."""
@@ -109,7 +109,7 @@ class Scheduler:
         future.add_done_callback(done)
         return future
 
-    def await_at_close(self, future: asyncio.Future[Any], entries: list[Entry]) -> None:
+    def await_at_close(self, future: asyncio.Future[Any], entries: Sequence[Entry]) -> None:
         """Note that `future` will be done a moment after these entries have ended."""
         self._awaited_at_close[future] = entries
         future.add_done_callback(self._awaited_at_close.pop)
@@ -163,7 +163,7 @@ class Scheduler:
         if entry.key in self.recorded.computed and not workflow.unsafe.is_replaying():
             self.recorded.renew(self.ledger, entry)
 
-    def placement(self, entry: Entry, task_queue: str) -> dict[str, Any]:
+    def placement(self, entry: ActionEntry, task_queue: str) -> dict[str, Any]:
         """Where an entry's activities run. A host may be gone for good, so none is awaited long."""
         if entry.host is None:
             return {"task_queue": task_queue}

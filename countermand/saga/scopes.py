@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from temporalio import workflow
 
 from countermand.model import limits, names
-from countermand.model.entry import Entry
+from countermand.model.entry import E, Entry, class_of
 from countermand.model.errors import UsageError, describe
 from countermand.saga import patches
 from countermand.saga.scheduler import Scheduler
@@ -73,9 +73,11 @@ class Scopes:
             await self._scheduler.until(lambda: False)
         raise self.cancel_for(scope)
 
-    def register(self, parent: Entry, name: str | None, default: str, **fields: Any) -> Entry:
+    def register(
+        self, cls: type[E], parent: Entry, name: str | None, default: str, **fields: Any
+    ) -> E:
         try:
-            entry = Entry(
+            entry = cls(
                 key=fields.pop("key", f"{self.key_prefix}.{self.count + 1}"),
                 parent=parent.key,
                 order=(self.count + 1,),
@@ -113,7 +115,7 @@ class Scopes:
 
     def _raw_call_named(self, scope: Entry, name: str) -> Entry | None:
         """It took the name by default, so it gives way to work that asks for it."""
-        return next((e for e in self._ledger.members(scope) if e.raw and e.name == name), None)
+        return next((e for e in self._ledger.members(scope) if e.is_raw and e.name == name), None)
 
     def list_unused(self) -> None:
         listed = [each for each in self.unused.values() if each.fields["kind"] != "group"]
@@ -121,7 +123,9 @@ class Scopes:
         if listed and patches.is_on(names.UNAWAITED_PATCH):
             for scope, name, fields in listed[: limits.MEMBERS]:
                 known = {key: fields[key] for key in ("kind", "target") if key in fields}
-                self.register(scope, None, name, phase="unsent", unused=True, **known)
+                self.register(
+                    class_of(known["kind"]), scope, None, name, phase="unsent", unused=True, **known
+                )
 
 
 def _strand(conflict: str) -> NoReturn:

@@ -18,7 +18,7 @@ from temporalio.exceptions import CancelledError, TimeoutError, TimeoutType
 
 from countermand.model import names, winddown
 from countermand.model.calls import ENDED, AncestorCancel, Call, Report
-from countermand.model.entry import Entry
+from countermand.model.entry import Entry, TaskEntry
 from countermand.model.lineage import Lineage
 from countermand.model.messages import Action, Batch, Job
 from countermand.model.reports import apply_report, give_up_sending
@@ -38,7 +38,7 @@ _STOP_AGAIN = 0.5
 
 @dataclass
 class _Order:
-    entry: Entry
+    entry: TaskEntry
     action: Action
     parts: list[Part] = field(default_factory=list)
 
@@ -67,7 +67,7 @@ class AgentDispatch:
         self._watches = watches.Watches(scheduler, self.take)
         self._messages: dict[str, _Message] = {}
         self._orders: list[_Order] = []
-        self._stops: dict[str, Entry] = {}
+        self._stops: dict[str, TaskEntry] = {}
         self._stopping: dict[str, int] = {}
         self._unheard: dict[str, asyncio.Future[Any]] = {}
         """For each send of which nothing has been heard, its activity."""
@@ -89,16 +89,16 @@ class AgentDispatch:
         """Under 0.1.0: the keys of tasks whose agents the root was telling directly."""
 
     def start(
-        self, entry: Entry, parts: list[Part], cwd: str | None, deadline: float | None
+        self, entry: TaskEntry, parts: list[Part], cwd: str | None, deadline: float | None
     ) -> int:
         self._messages[entry.key] = _Message(parts, cwd, deadline)
         return self._send(entry)
 
-    def answer(self, entry: Entry, parts: list[Part]) -> None:
+    def answer(self, entry: TaskEntry, parts: list[Part]) -> None:
         self._ledger.move(entry, "running", question=None, answered=True)
         self._orders.append(_Order(entry, "answer", parts))
 
-    def stop(self, entry: Entry) -> None:
+    def stop(self, entry: TaskEntry) -> None:
         now = workflow.time()
         self._note_told(entry, now)
         self._left_to_watcher.discard(entry.key)
@@ -122,20 +122,20 @@ class AgentDispatch:
     def is_stopping(self, entry: Entry) -> bool:
         return entry.key in self._stops or bool(self._stopping.get(entry.key))
 
-    def _depends_on_watcher(self, entry: Entry) -> bool:
+    def _depends_on_watcher(self, entry: TaskEntry) -> bool:
         """Whether a wind-down waits for an end that no stop is about to see."""
         is_awaited = entry.live and entry.told and not (entry.overdue or entry.detached)
         return is_awaited and not self.is_stopping(entry)
 
-    def watch(self, entry: Entry) -> None:
+    def watch(self, entry: TaskEntry) -> None:
         self._orders.append(_Order(entry, "watch"))
         self._scheduler.wake()
 
     def watch_any_unattended(self) -> None:
         """A reset repeats signals, so it can bring news of a task that no activity attends to."""
         ordered = {order.entry.key for order in self._orders}
-        for entry in filter(self._ledger.owns, self._ledger.entries.values()):
-            if entry.kind == "agent" and entry.reason is None and entry.key not in ordered:
+        for entry in self._ledger.owned(TaskEntry):
+            if entry.reason is None and entry.key not in ordered:
                 self._watch_on(entry)
 
     def take(self, raw: RawValue) -> None:
@@ -157,7 +157,7 @@ class AgentDispatch:
 
     def _only_confirms(self, report: Report) -> bool:
         """A stop and a watcher each report the same end, and then their order does not matter."""
-        entry = self._ledger.entries.get(report.key)
+        entry = self._ledger.get(TaskEntry, report.key)
         return (
             entry is not None
             and report.state == entry.phase == "canceled"
@@ -175,7 +175,7 @@ class AgentDispatch:
             metrics.time("agent_stop_latency", took, agent=self._ledger.entries[report.key].target)
 
     def _after(self, report: Report) -> None:
-        if (entry := self._ledger.entries.get(report.key)) is None:
+        if (entry := self._ledger.get(TaskEntry, report.key)) is None:
             return
         if entry.live and report.read_back and report.state in ENDED:
             self._unsure.add(entry.key)
@@ -198,7 +198,7 @@ class AgentDispatch:
         send = partial(self._scheduler.forward.append, partial(self._send, entry))
         self._scheduler.at(workflow.time() + delay, send)
 
-    def _send(self, entry: Entry) -> int:
+    def _send(self, entry: TaskEntry) -> int:
         if entry.phase == "queued":
             self._scheduler.note_sending(entry)
             self._ledger.move(entry, "starting")
@@ -210,7 +210,7 @@ class AgentDispatch:
     def send_jobs(self, hold_answers: bool) -> int:
         self._watches.hasten(self._depends_on_watcher)
         orders, self._orders = self._orders, []
-        batches: dict[tuple[str | None, str | None], list[tuple[Entry, Job]]] = {}
+        batches: dict[tuple[str | None, str | None], list[tuple[TaskEntry, Job]]] = {}
         for order in orders:
             if hold_answers and order.action == "answer":
                 self._orders.append(order)
@@ -238,11 +238,11 @@ class AgentDispatch:
         )
 
     def _by_session(
-        self, batch: list[tuple[Entry, Job]]
-    ) -> dict[str | None, list[tuple[Entry, Job]]]:
+        self, batch: list[tuple[TaskEntry, Job]]
+    ) -> dict[str | None, list[tuple[TaskEntry, Job]]]:
         """Gives the sends their sessions, and divides the batch by the workers that have those."""
         fields = self.sessions.for_sends([entry for entry, job in batch if job.action == "start"])
-        parts: dict[str | None, list[tuple[Entry, Job]]] = {}
+        parts: dict[str | None, list[tuple[TaskEntry, Job]]] = {}
         for entry, job in batch:
             job.call = job.call.model_copy(update=fields.get(entry.key))
             keeper = job.call.session.holder if job.call.session else None
@@ -251,14 +251,14 @@ class AgentDispatch:
 
     def send_stops(self) -> int:
         entries, self._stops = self._stops.values(), {}
-        batches: dict[tuple[str | None, str | None], list[Entry]] = {}
+        batches: dict[tuple[str | None, str | None], list[TaskEntry]] = {}
         for entry in entries:
             if entry.live:
                 holder = None if entry.holder in self._lost else entry.holder
                 batches.setdefault((holder, entry.host), []).append(entry)
         return sum(self._stop(batch, holder) for (holder, _), batch in batches.items())
 
-    def _call(self, entry: Entry, **fields: Any) -> Call:
+    def _call(self, entry: TaskEntry, **fields: Any) -> Call:
         if message := self._messages.get(entry.key):
             fields |= {"cwd": message.cwd, "deadline": message.deadline}
         return entry.call(**fields)
@@ -271,13 +271,13 @@ class AgentDispatch:
         batch.execution = workflow.info().run_id
         return payloads.pack(batch.plain())
 
-    def _placement(self, entry: Entry, holder: str | None, queue: str) -> dict[str, Any]:
+    def _placement(self, entry: TaskEntry, holder: str | None, queue: str) -> dict[str, Any]:
         if holder is not None:
             return {"task_queue": holder, "schedule_to_start_timeout": _HOLDER_WAIT}
         return self._scheduler.placement(entry, queue)
 
     def _attend(
-        self, batch: list[tuple[Entry, Job]], holder: str | None, keeper: str | None
+        self, batch: list[tuple[TaskEntry, Job]], holder: str | None, keeper: str | None
     ) -> int:
         entries = [entry for entry, _ in batch]
         jobs = [job for _, job in batch]
@@ -300,10 +300,10 @@ class AgentDispatch:
         self._unheard.update({job.call.key: activity for job in jobs if job.action == "start"})
         return _cost(argument, jobs)
 
-    def _handed_over(self, batch: list[tuple[Entry, Job]], future: asyncio.Future[Any]) -> None:
+    def _handed_over(self, batch: list[tuple[TaskEntry, Job]], future: asyncio.Future[Any]) -> None:
         """An answer for a holder names its question, so it is safe to give again."""
 
-        def again(entry: Entry, job: Job) -> None:
+        def again(entry: TaskEntry, job: Job) -> None:
             still_open = entry.question_id == job.call.question and entry.error is None
             if still_open and entry.holder is not None and entry.turn == job.call.turn:
                 self._orders.append(_Order(entry, "answer", job.call.parts))
@@ -315,7 +315,7 @@ class AgentDispatch:
             self._scheduler.at(workflow.time() + 1, partial(again, entry, job))
 
     def _attended(
-        self, keeper: str | None, batch: list[tuple[Entry, Job]], cause: BaseException | None
+        self, keeper: str | None, batch: list[tuple[TaskEntry, Job]], cause: BaseException | None
     ) -> None:
         no_worker = _found_no_worker(cause)
         if no_worker and keeper is not None:
@@ -340,7 +340,7 @@ class AgentDispatch:
             pause = 0 if cause is None or isinstance(cause, TimeoutError) else min(entry.turn, 60)
             self._scheduler.at(workflow.time() + pause, partial(self._watch_on, entry))
 
-    def _watch_on(self, entry: Entry) -> None:
+    def _watch_on(self, entry: TaskEntry) -> None:
         if not entry.live or entry.watched or entry.error is not None:
             return
         if entry.phase == "waiting" and entry.holder is None and not entry.moves_on:
@@ -350,7 +350,7 @@ class AgentDispatch:
         elif entry.holder is not None:
             self.stop(entry)  # The holder has gone: ask whoever is left.
 
-    def _stop(self, entries: list[Entry], holder: str | None) -> int:
+    def _stop(self, entries: list[TaskEntry], holder: str | None) -> int:
         now = workflow.time()
         jobs, fields = [], self.sessions.for_stops(entries)
         for entry in entries:
@@ -376,7 +376,7 @@ class AgentDispatch:
         return _cost(argument, jobs)
 
     def _stopped(
-        self, entries: list[Entry], holder: str | None, future: asyncio.Future[Any]
+        self, entries: list[TaskEntry], holder: str | None, future: asyncio.Future[Any]
     ) -> None:
         if future.exception() is None:
             self.take(future.result())
@@ -402,14 +402,14 @@ class AgentDispatch:
                 # Nobody is left who could see it end, so waiting out the grace would gain nothing.
                 self._ledger.change(entry, overdue=True)
 
-    def _give_up_with_watcher(self, entry: Entry) -> None:
+    def _give_up_with_watcher(self, entry: TaskEntry) -> None:
         """The same, if it is the watcher that goes last."""
         is_alone = entry.key in self._left_to_watcher and not entry.watched
         is_awaited = entry.live and entry.told and not entry.overdue
         if is_alone and is_awaited and patches.is_on(names.LAST_WATCHER_PATCH):
             self._ledger.change(entry, overdue=True)
 
-    def _summary(self, action: str, entries: list[Entry]) -> str:
+    def _summary(self, action: str, entries: list[TaskEntry]) -> str:
         more = f" and {len(entries) - 3} more" if len(entries) > 3 else ""
         verb = "delegate" if action == "start" else action
         return f"{verb} {', '.join(entry.name[:24] for entry in entries[:3])}{more}"

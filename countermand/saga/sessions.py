@@ -10,7 +10,7 @@ from temporalio import workflow
 
 from countermand.model import names, sessions
 from countermand.model.calls import SessionUse
-from countermand.model.entry import Entry
+from countermand.model.entry import TaskEntry
 from countermand.model.values import Session
 from countermand.saga.scheduler import Scheduler
 
@@ -19,9 +19,9 @@ class Sessions:
     def __init__(self, loop: Scheduler) -> None:
         self._loop = loop
         self._ledger = loop.ledger
-        self._opening: dict[str, tuple[Session, list[Entry]]] = {}
+        self._opening: dict[str, tuple[Session, list[TaskEntry]]] = {}
         """By slot: the latest session that was to be opened, and the sends that could open it."""
-        self._deferred: dict[str, Entry] = {}
+        self._deferred: dict[str, TaskEntry] = {}
         self._asked_again: set[str] = set()
         """Their own undos have no claim on the session, or two could keep each other going."""
         lent = workflow.memo_value(names.SESSIONS, None) or {}
@@ -29,9 +29,9 @@ class Sessions:
         link = workflow.memo_value(names.LINK, None) or {}
         self._is_adoptable = bool(link.get("adopt"))
 
-    def for_sends(self, entries: list[Entry]) -> dict[str, dict[str, Any]]:
+    def for_sends(self, entries: list[TaskEntry]) -> dict[str, dict[str, Any]]:
         """By key, the fields of the calls. Those with one slot go to one worker together."""
-        slots: dict[str, list[Entry]] = {}
+        slots: dict[str, list[TaskEntry]] = {}
         for entry in entries:
             slots.setdefault(sessions.slot(entry.target, entry.host), []).append(entry)
         fields: dict[str, dict[str, Any]] = {}
@@ -40,8 +40,8 @@ class Sessions:
             fields |= {each.key: {"session": session, "session_use": use} for each in sends}
         return fields
 
-    def for_stops(self, entries: list[Entry]) -> dict[str, dict[str, Any]]:
-        users: dict[str, list[Entry]] = {}
+    def for_stops(self, entries: list[TaskEntry]) -> dict[str, dict[str, Any]]:
+        users: dict[str, list[TaskEntry]] = {}
         fields = {}
         for entry in entries:
             latest = self._ledger.root.sessions.get(sessions.slot(entry.target, entry.host))
@@ -52,7 +52,7 @@ class Sessions:
                 fields[entry.key] = {"keeps_session": is_needed}
         return fields
 
-    def defer(self, entry: Entry) -> None:
+    def defer(self, entry: TaskEntry) -> None:
         """It has been told, and only the end of its session would show that it has stopped."""
         if entry.key not in self._asked_again:
             self._deferred[entry.key] = entry
@@ -67,11 +67,11 @@ class Sessions:
                 self._asked_again.add(entry.key)
                 self._ledger.change(entry, told=False, stop_by=workflow.time() + self._loop.grace)
 
-    def _users(self, session: Session) -> list[Entry]:
+    def _users(self, session: Session) -> list[TaskEntry]:
         found = sessions.users(self._ledger, session)
         return [each for each in found if each.key not in self._asked_again]
 
-    def _session(self, slot: str, sends: list[Entry]) -> tuple[Session, SessionUse]:
+    def _session(self, slot: str, sends: list[TaskEntry]) -> tuple[Session, SessionUse]:
         if slot in self._lent:
             return self._lent[slot], "undo"
         if (known := self._ledger.root.sessions.get(slot)) and not known.lost:
@@ -85,5 +85,5 @@ class Sessions:
         return session, "open"
 
 
-def _is_unheard(send: Entry) -> bool:
+def _is_unheard(send: TaskEntry) -> bool:
     return send.phase == "starting" and send.watched

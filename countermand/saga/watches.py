@@ -17,7 +17,7 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from countermand.model import names
-from countermand.model.entry import Entry
+from countermand.model.entry import TaskEntry
 from countermand.model.messages import Renewal
 from countermand.saga import payloads
 from countermand.saga.scheduler import Scheduler
@@ -34,7 +34,7 @@ OPTIONS: dict[str, Any] = {
 @dataclass(eq=False)
 class _Watch:
     name: str
-    entries: list[Entry]
+    entries: list[TaskEntry]
     ended: Callable[[BaseException | None], object]
     silence: timedelta
     pending: int = 1
@@ -53,7 +53,7 @@ class Watches:
     def begin(
         self,
         name: str,
-        entries: list[Entry],
+        entries: list[TaskEntry],
         ended: Callable[[BaseException | None], object],
         heartbeat_timeout: timedelta,
         **options: Any,
@@ -62,7 +62,7 @@ class Watches:
         watch = self._open[name] = _Watch(name, entries, ended, heartbeat_timeout)
         return self._start(names.ATTEND, watch, heartbeat_timeout=heartbeat_timeout, **options)
 
-    def hasten(self, is_awaited: Callable[[Entry], bool]) -> None:
+    def hasten(self, is_awaited: Callable[[TaskEntry], bool]) -> None:
         """A wind-down must not wait long for a watcher that has died."""
         for watch, worker in list(self._slow.items()):
             if any(map(is_awaited, watch.entries)):

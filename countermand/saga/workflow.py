@@ -12,7 +12,7 @@ from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 
 from countermand.model import limits, names
 from countermand.model.effect_calls import EffectCall, standing
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Askable
 from countermand.model.errors import UsageError, describe
 from countermand.model.ledger import Ledger, Snapshot
 from countermand.model.messages import (
@@ -115,7 +115,7 @@ class DelegationWorkflow:
     def check_answer(self, raw: RawValue) -> None:
         self._read_answer(raw)
 
-    def _read_answer(self, raw: RawValue) -> tuple[Entry, Answer]:
+    def _read_answer(self, raw: RawValue) -> tuple[Askable, Answer]:
         run = self._run
         try:
             answer = Answer.model_validate(portable(payloads.unpack(raw)))
@@ -252,7 +252,11 @@ class DelegationWorkflow:
         for entry in snapshot.entries:
             now = run.ledger.entries[entry.key]
             entry.unclean = now.unclean or entry.unclean
-            if now.is_overrunning:
+            if (
+                isinstance(entry, ActionEntry)
+                and isinstance(now, ActionEntry)
+                and now.is_overrunning
+            ):
                 entry.overruns = now.overruns
         return snapshot
 

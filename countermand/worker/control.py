@@ -22,7 +22,7 @@ from countermand.client.history.tree import RunTree, read_child, read_tree, snap
 from countermand.client.repairs import child_workflows, orders, orphans, superseding
 from countermand.client.rpc import is_gone, until_closed
 from countermand.model import names, recovery
-from countermand.model.entry import Entry
+from countermand.model.entry import RunEntry, StepEntry
 from countermand.model.errors import describe
 from countermand.model.messages import ChildSnapshot, Claim, Execution, Handover
 from countermand.model.outcome import unclean
@@ -125,14 +125,14 @@ class ControlActivities:
         """Read each child delegation, and see to it that one that should wind down does."""
         snapshots = []
         with heartbeats():
-            for child in map(Entry.model_validate, children):
+            for child in map(RunEntry.model_validate, children):
                 try:
                     snapshots.append((await self._read_child(activity.client(), child)).plain())
                 except Exception as error:  # The next look tries again.
                     _warn("a child delegation was not read", child.run_id, error)
         return snapshots
 
-    async def _read_child(self, client: Client, child: Entry) -> ChildSnapshot:
+    async def _read_child(self, client: Client, child: RunEntry) -> ChildSnapshot:
         if below := await read_child(client, child):
             root = below.ledger.root
             unaware = root.verdict is None and root.late_cancel is None
@@ -149,7 +149,7 @@ class ControlActivities:
     @activity.defn(name=names.CHECK_WORKFLOW)
     async def check_workflow(self, child: dict[str, Any]) -> dict[str, Any]:
         with heartbeats():
-            end = await child_workflows.check(activity.client(), Entry.model_validate(child))
+            end = await child_workflows.check(activity.client(), StepEntry.model_validate(child))
         return end.plain()
 
     @activity.defn(name=names.CHECK_ATTEMPTS)

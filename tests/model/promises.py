@@ -57,14 +57,15 @@ def an_undo_has_its_turn(run, entry):
         theirs = run.facts.get(other.key)
         if other.order < entry.order or theirs is None or other.resolved or entry.released:
             continue
-        owed = other.undo and theirs.happened and not theirs.undos
+        owed = getattr(other, "undo", None) and theirs.happened and not theirs.undos
         if owed and not other.live:
             assert other.undo_state, f"{entry.key} is undone before the later {other.key}"
         if entry.wait_for_clean and ledger.entries[entry.parent] in _line(run, other):
             busy = theirs.working and not other.detached
             assert not (owed or busy), f"{entry.key} did not wait for {other.key} to be clean"
         if run.root.committed is not None and ledger.top(entry) is run.root:
-            taken = other.irreversible and theirs.happened and other.order[0] >= run.root.committed
+            is_final = getattr(other, "declared", None) == "irreversible"
+            taken = is_final and theirs.happened and other.order[0] >= run.root.committed
             assert not taken, f"{entry.key} is undone though {other.key} took effect"
 
 
@@ -109,13 +110,13 @@ def no_more_is_claimed_than_is_known(run, ledger, outcome):
             assert fact.undos, f"{path} is not undone"
         if item.effect in ("kept", "irreversible") and entry.phase == "completed":
             assert fact.happened and not fact.undos, f"{path} is not there"
-        if item.effect == "none" and (entry.undo or entry.irreversible):
+        if item.effect == "none" and (entry.undo or entry.declared == "irreversible"):
             assert not fact.happened, f"{path} had an effect"
         if not outcome.clean:
             continue
         assert not fact.working, f"clean, but {path} is working"
         unwanted = any(each.reason for each in [entry, *ledger.ancestors(entry)])
-        if entry.undo and unwanted and not _left_to_its_child(ledger, entry):
+        if getattr(entry, "undo", None) and unwanted and not _left_to_its_child(ledger, entry):
             assert fact.undos or not fact.happened, f"clean, but {path} is not undone"
         left = any(report.key == entry.key and report.unclean for report in run.heard)
         assert not left, f"clean, but {path} said that it left something"

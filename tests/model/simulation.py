@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from countermand.model import recovery, winddown
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, RunEntry, class_of
 from countermand.model.events import EventBuilder
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ChildSnapshot, Notice, Repair
@@ -33,7 +33,7 @@ class Batch:
 class Simulation:
     def __init__(self, content):
         self.tape, self.now = Tape(content), 0.0
-        self.ledger = Ledger(Entry(key="r", kind="delegation", owner="run", phase="running"))
+        self.ledger = Ledger(RunEntry(key="r", kind="delegation", owner="run", phase="running"))
         self.reader = EventBuilder()
         self.facts: dict[str, Fact] = {}
         self.undoing: list[Entry] = []
@@ -102,7 +102,7 @@ class Simulation:
         self.ledger, self.following, self.undoing = Ledger.restore(estate), True, []
         self.ledger.moment = lambda: self._tasks
         recovery.take_over(self.ledger, self.now + GRACE)
-        for entry in self._own():
+        for entry in self.ledger.owned(ActionEntry):
             if entry.undo_state == "running":
                 self.ledger.change(entry, undo_state=None)
         self._task()
@@ -134,7 +134,7 @@ class Simulation:
         if self.wake_at is not None:
             self.now = self.wake_at
             return None
-        action = "retry" if entry.undo_state == "failed" else "resolve"
+        action = "retry" if getattr(entry, "undo_state", None) == "failed" else "resolve"
         return recovery.repair(ledger, Repair(action=action, keys=[entry.key], note="by hand"))
 
     def _look_in(self, child):
@@ -185,11 +185,15 @@ class Simulation:
         number = len(self.ledger.entries)
         key = f"{kind}{number}"
         where = {"key": key, "name": key, "parent": scope.key, "order": (number,), "owner": "run"}
-        self.ledger.add(Entry(kind=kind, **where, **fields))
+        self.ledger.add(class_of(kind)(kind=kind, **where, **fields))
 
     def _progress(self):
         tape, batch = self.tape, self._batch
-        entries = [e for e in self._own() if e.key in self.facts and (e.live or e.watched)]
+        entries = [
+            e
+            for e in self._own()
+            if e.key in self.facts and (e.live or getattr(e, "watched", False))
+        ]
         if not entries:
             return
         entry = tape.one(*entries)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from countermand.model.entry import Entry
+from countermand.model.entry import RunEntry, StepEntry
 from countermand.model.ledger import Ledger, Snapshot
 from countermand.model.messages import ChildSnapshot
 from countermand.model.recovery import apply_snapshot
@@ -10,11 +10,11 @@ from countermand.model.reports import merge_child
 
 
 def delegation(name, parent=None):
-    return Entry(key=name, kind="delegation", run_id=name, parent=parent, owner=parent or name)
+    return RunEntry(key=name, kind="delegation", run_id=name, parent=parent, owner=parent or name)
 
 
 def seen(owner, phase):
-    step = Entry(key="step", parent="grandchild", owner=owner, phase=phase)
+    step = StepEntry(key="step", parent="grandchild", owner=owner, phase=phase)
     return Snapshot(
         format=1, entries=[delegation("child"), delegation("grandchild", "child"), step]
     )

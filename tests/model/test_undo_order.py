@@ -4,18 +4,20 @@ import random
 from itertools import combinations
 
 from countermand.model import limits
-from countermand.model.entry import Entry
+from countermand.model.entry import RunEntry, class_of
 from countermand.model.ledger import Ledger
 from countermand.model.values import Reason
 from countermand.model.winddown import abandon, plan
 
 
 def cancelled_tree(chance):
-    ledger = Ledger(Entry(key="0", kind="delegation", owner="run", phase="canceled"))
+    ledger = Ledger(RunEntry(key="0", kind="delegation", owner="run", phase="canceled"))
     for number in range(1, chance.randint(3, 40)):
         parent = chance.choice([e for e in ledger.entries.values() if e.kind != "step"])
         kind = chance.choice(["step", "step", "step", "group", "branch"])
-        entry = Entry(key=str(number), kind=kind, parent=parent.key, order=(number,), owner="run")
+        entry = class_of(kind)(
+            key=str(number), kind=kind, parent=parent.key, order=(number,), owner="run"
+        )
         entry.phase = "completed"
         if kind == "step":
             entry.undo, entry.independent = "undo", chance.random() < 0.4
@@ -37,7 +39,7 @@ def test_an_undo_waits_for_just_the_later_ones_that_it_depends_on():
     most = 0
     for seed in range(300):
         ledger = cancelled_tree(chance := random.Random(seed))
-        owed, running = [e for e in ledger.entries.values() if e.undo], []
+        owed, running = [e for e in ledger.entries.values() if e.kind == "step"], []
         while owed:
             running += plan(ledger, 0).undo
             most = max(most, len(running))

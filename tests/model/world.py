@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from countermand.model import winddown
 from countermand.model.calls import Report
-from countermand.model.entry import Entry
+from countermand.model.entry import RunEntry, StepEntry
 from countermand.model.ledger import Ledger
 from countermand.model.transcript import Chunk
 from countermand.model.values import Part, Reason
@@ -110,8 +110,10 @@ class Child(Fact):
     def __post_init__(self):
         owner = f"run/{self.key}"
         self.step = Fact(f"{self.key}.step", happened=True)
-        self.ledger = Ledger(Entry(key=self.key, kind="delegation", owner=owner, phase="running"))
-        self._entry = Entry(
+        self.ledger = Ledger(
+            RunEntry(key=self.key, kind="delegation", owner=owner, phase="running")
+        )
+        self._entry = StepEntry(
             key=self.step.key,
             name="step",
             parent=self.key,

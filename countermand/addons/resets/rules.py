@@ -8,7 +8,7 @@ it then winds down like any other that is no longer wanted.
 from dataclasses import dataclass, field
 
 from countermand.model import entry_status, names, winddown
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, RunEntry, StepEntry, TaskEntry, entry_of
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ORPHANED
 from countermand.model.reports import note_overruns
@@ -37,9 +37,10 @@ def take_over(
         ours = ledger.entries.get(theirs.key)
         if ours is not None and not _started_since(ours, theirs):
             result.conflict = result.conflict or _compare(ledger, ours, theirs)
-            note_overruns(ledger, ours, theirs.overruns)
-            if ledger.owns(ours) and _leaves_an_attempt(theirs) and is_on(names.UNSEEN_PATCH):
-                ledger.change(ours, unseen=True)
+            if isinstance(ours, ActionEntry) and isinstance(theirs, ActionEntry):
+                note_overruns(ledger, ours, theirs.overruns)
+                if ledger.owns(ours) and _leaves_an_attempt(theirs) and is_on(names.UNSEEN_PATCH):
+                    ledger.change(ours, unseen=True)
             continue
         entry = _made_ready(old, theirs, stop_by)
         entry.behind_commit |= barrier is not None and theirs.order <= barrier
@@ -66,14 +67,18 @@ def take_over(
     return result
 
 
-def lasting_work(ledger: Ledger, child: Entry) -> Entry | None:
+def lasting_work(ledger: Ledger, child: RunEntry) -> Entry | None:
     """What a cut-off child delegation has done that no undo takes back.
 
     Started again, the child would have new keys, and would do that twice.
     """
     for entry in ledger.subtree(child):
+        if entry.is_committed:
+            return entry
+        if not isinstance(entry, ActionEntry):
+            continue
         effect = entry_status.effect(entry)
-        is_final = entry.committed is not None or (entry.irreversible and effect != "none")
+        is_final = entry.declared == "irreversible" and effect != "none"
         is_unadopted = not child.live and entry.owner not in (child.owner, child.run_id)
         if is_final or (is_unadopted and entry.undo is not None and effect == "kept"):
             return entry
@@ -110,9 +115,9 @@ def _started_since(ours: Entry, theirs: Entry) -> bool:
     return ours.phase in _NOT_STARTED and theirs.phase not in _NOT_STARTED
 
 
-def _leaves_an_attempt(entry: Entry) -> bool:
+def _leaves_an_attempt(entry: ActionEntry) -> bool:
     """Temporal hands the step out again, and only an undo would account for the old attempt."""
-    is_activity = entry.kind == "step" and entry.raw in (None, "activity")
+    is_activity = isinstance(entry, StepEntry) and entry.raw in (None, "activity")
     return is_activity and entry.undo is None and (entry.phase == "running" or entry.unseen)
 
 
@@ -124,14 +129,15 @@ def _compare(ledger: Ledger, ours: Entry, theirs: Entry) -> str | None:
     """For work that began before the point of the reset, and so is in both ledgers."""
     if ours.live and theirs.phase not in _NOT_STARTED:
         ledger.change(ours, begun=True)
-    if ours.kind == "agent":
+    if isinstance(ours, TaskEntry) and isinstance(theirs, TaskEntry):
         _learn_of_later_messages(ledger, ours, theirs)
-    if ours.reason is None and theirs.undo_state not in (None, "held"):
+    is_undone = isinstance(theirs, ActionEntry) and theirs.undo_state not in (None, "held")
+    if ours.reason is None and is_undone:
         return f"it was reset to after {ledger.path(ours)}, which has since been undone"
     return None
 
 
-def _learn_of_later_messages(ledger: Ledger, ours: Entry, theirs: Entry) -> None:
+def _learn_of_later_messages(ledger: Ledger, ours: TaskEntry, theirs: TaskEntry) -> None:
     """The history that was cut off may have sent the task again, or answered it."""
     ledger.change(
         ours,
@@ -147,11 +153,14 @@ def _learn_of_later_messages(ledger: Ledger, ours: Entry, theirs: Entry) -> None
 
 def _made_ready(old: Ledger, theirs: Entry, stop_by: float) -> Entry:
     """A copy for its new owner, which has yet to tell it anything."""
-    entry = Entry.model_validate(theirs.plain())
-    if old.owns(theirs):
+    entry = entry_of(theirs.plain())
+    if not old.owns(theirs):
+        return entry
+    if entry.live and entry.reason is not None:
+        entry.told, entry.overdue, entry.obstacle, entry.stop_by = False, False, None, stop_by
+    if isinstance(entry, TaskEntry):
         entry.watched = False
-        if entry.live and entry.reason is not None:
-            entry.told, entry.overdue, entry.obstacle, entry.stop_by = False, False, None, stop_by
+    if isinstance(entry, ActionEntry):
         if entry.undo_state in ("held", "failed"):
             entry.undo_state = None
         if entry.undo_retry:

@@ -15,6 +15,7 @@ from countermand.client.history.tree import WAS_RESET, RunTree, read_child, read
 from countermand.client.queries import executions
 from countermand.client.rpc import describe, follow_up_id, until_closed
 from countermand.model import names, winddown
+from countermand.model.entry import RunEntry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover
 from countermand.model.reports import merge_child
@@ -87,7 +88,7 @@ async def _predecessor(client: Client, history: History) -> str:
 async def _open_children(client: Client, old: RunTree) -> None:
     """Completed child delegations are cut off too, and only they have their undos' values."""
     for child in old.ledger.subtree(old.ledger.root)[1:]:
-        if child.kind == "delegation" and child.on_cancel != "detach":
+        if isinstance(child, RunEntry) and child.on_cancel != "detach":
             if winddown.can_be_adopted(child) and (below := await read_child(client, child)):
                 old.outage = old.outage or below.outage
                 merge_child(old.ledger, below.ledger.snapshot())

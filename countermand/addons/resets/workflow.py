@@ -7,7 +7,7 @@ from temporalio import workflow
 
 from countermand.addons.resets import rules
 from countermand.model import names
-from countermand.model.entry import Entry
+from countermand.model.entry import Entry, RunEntry, only
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover
 from countermand.model.reports import apply_report
@@ -26,7 +26,7 @@ class Resets(RunHooks):
         self._was_reset = False
         """Whether the history so far has a reset."""
         self._taken: list[Entry] = []
-        self._children: list[Entry] = []
+        self._children: list[RunEntry] = []
         """The child delegations that were cut off, while more may be learned of them."""
 
     def begin(self) -> None:
@@ -109,7 +109,7 @@ class Resets(RunHooks):
         scheduler.frozen = False
         self._taken += taken.entries
         owned = list(filter(scheduler.ledger.owns, taken.entries))
-        self._children += [entry for entry in owned if entry.kind == "delegation"]
+        self._children += only(RunEntry, owned)
         keys = {entry.key for entry in owned}
         for report in self.run.agents.of_unknown_steps:
             if report.key in keys:

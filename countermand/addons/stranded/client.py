@@ -13,7 +13,7 @@ from countermand.client import cancels
 from countermand.client.connection import ClientHooks
 from countermand.client.history.tree import RunTree, read_tree
 from countermand.model import names, recovery
-from countermand.model.entry import Entry
+from countermand.model.entry import RunEntry, TaskEntry, WorkflowEntry, only
 from countermand.model.errors import clip
 from countermand.model.messages import CancelRequest, Stops
 from countermand.settings.converter import bypassing_store
@@ -57,7 +57,7 @@ async def stop_children(client: Client, known: RunTree) -> None:
         for entry in filter(ledger.owns, ledger.subtree(ledger.root)[1:])
         if entry.live and entry.reason is not None and entry.on_cancel == "cancel"
     ]
-    if tasks := [_only_ids(entry) for entry in unwanted if entry.kind == "agent"]:
+    if tasks := [_only_ids(entry) for entry in only(TaskEntry, unwanted)]:
         grace = known.history.handover().grace
         stops = Stops(owner=known.execution, task_queue=task_queue, grace=grace, tasks=tasks)
         stops.identity = ledger.root.identity
@@ -69,11 +69,12 @@ async def stop_children(client: Client, known: RunTree) -> None:
                 task_queue=names.control_queue(task_queue),
             )
     for child in unwanted:
-        if child.run_id is not None and child.cause is None:
+        knows = isinstance(child, RunEntry) and child.cause is not None
+        if isinstance(child, WorkflowEntry) and child.run_id is not None and not knows:
             await cancels.cancel_for_parent(client, child)
 
 
-def _only_ids(task: Entry) -> Entry:
+def _only_ids(task: TaskEntry) -> TaskEntry:
     assert task.reason is not None
     reason = task.reason.model_copy(
         update={"note": task.reason.note and clip(task.reason.note, 200)}

@@ -11,7 +11,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError
 
 from countermand.model import limits, names
-from countermand.model.entry import Entry
+from countermand.model.entry import TaskEntry
 from countermand.model.messages import Batch, Job, Stops
 
 _BATCH = 25
@@ -32,11 +32,11 @@ class StopStranded:
         await asyncio.gather(*(_stop(stops, batch) for batch in batches))
 
 
-def _place(task: Entry) -> tuple[str, str]:
+def _place(task: TaskEntry) -> tuple[str, str]:
     return task.holder or "", task.host or ""
 
 
-async def _stop(stops: Stops, tasks: list[Entry]) -> None:
+async def _stop(stops: Stops, tasks: list[TaskEntry]) -> None:
     stop_by = workflow.time() + stops.grace
     jobs = [Job(action="stop", call=e.call(reason=e.reason, stop_by=stop_by)) for e in tasks]
     queues = {tasks[0].holder: _HOLDER_WAIT} if tasks[0].holder else {}

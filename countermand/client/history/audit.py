@@ -12,7 +12,8 @@ from countermand.client.history import earlier_runs, executions, follow_ups
 from countermand.client.history.reader import History, kind, time_of
 from countermand.client.history.tree import read_child
 from countermand.client.rpc import describe, follow_up_id, is_gone
-from countermand.model import names, recovery
+from countermand.model import names
+from countermand.model.entry import RunEntry, only
 from countermand.model.events import Event
 from countermand.model.messages import CancelRequest, Execution
 from countermand.model.values import Reason, Record
@@ -71,8 +72,8 @@ async def _read_run(client: Client, run: Execution, path: str, lines: list[Line]
             ledger = history.builder.ledger or ledger
     if ledger is None:
         return
-    for child in ledger.subtree(ledger.root)[1:]:
-        is_own = child.kind == "delegation" and recovery.home_of(ledger, child) is ledger.root
+    for child in only(RunEntry, ledger.subtree(ledger.root)[1:]):
+        is_own = ledger.home(child) is ledger.root
         if is_own and child.run_id and (below := await read_child(client, child)):
             await _read_run(client, below.execution, _join(path, ledger.path(child)), lines)
 

@@ -19,7 +19,7 @@ from temporalio.converter import (
 from countermand.model import journal, names, recovery
 from countermand.model.calls import Report
 from countermand.model.effect_calls import EffectCall, take_unseen
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, RunEntry, StepEntry, only
 from countermand.model.errors import Lost, Unavailable, clip
 from countermand.model.events import Event, EventBuilder
 from countermand.model.ledger import Ledger, Snapshot
@@ -100,7 +100,9 @@ class History:
         if self.builder.ledger is not None:
             return self.builder.ledger
         key = self._memo.get(names.LINK, {}).get("key", f"{self.execution}.0")
-        root = Entry(key=key, kind="delegation", phase="starting", owner=self.run, run_id=self.run)
+        root = RunEntry(
+            key=key, kind="delegation", phase="starting", owner=self.run, run_id=self.run
+        )
         root.name = root.target = self._type
         return Ledger(root)
 
@@ -117,14 +119,14 @@ class History:
         """The path of the child delegation with this id. None for any other workflow."""
         if run not in self._children:
             entries = self.ledger.entries.values()
-            self._children = {e.run_id: e for e in entries if e.kind == "delegation"}
+            self._children = {e.run_id: e for e in only(RunEntry, entries)}
         return self.ledger.path(self._children[run]) if run in self._children else None
 
     def handover(self) -> Handover:
         """For a follow-up. Its root says which run it is, even once Temporal has removed that."""
         grace = self.ledger.root.grace
         snapshot = self.ledger.snapshot()
-        snapshot.entries[0].execution = snapshot.entries[0].execution or self.first_execution
+        snapshot.root.execution = snapshot.root.execution or self.first_execution
         return Handover(
             ledger=snapshot,
             closed_at=self.closed_at,
@@ -372,10 +374,10 @@ class History:
             except Exception as error:
                 self._leave_out(event, error)
         done = {self._scheduled(event).activity_id: event for event in self._unjournaled}
-        for entry in ledger.entries.values():
+        for entry in only(ActionEntry, ledger.entries.values()):
             if entry.undo_state == "running" and names.undo_id(entry.key) in done:
                 ledger.change(entry, undo_state="done")
-            elif entry.kind == "step" and entry.live and entry.key in done:
+            elif isinstance(entry, StepEntry) and entry.live and entry.key in done:
                 ledger.move(entry, "completed")
                 await self._recover_result(entry, done[entry.key])
             elif entry.kind == "step" and entry.key in self._stopped:
@@ -383,7 +385,7 @@ class History:
         recovery.apply_unseen(ledger, self.cancels)
         recovery.orphan(ledger, how, self.closed_at)
 
-    async def _recover_result(self, step: Entry, completion: HistoryEvent) -> None:
+    async def _recover_result(self, step: StepEntry, completion: HistoryEvent) -> None:
         if step.undo is not None:
             try:
                 returned = _json(await self._result(completion))

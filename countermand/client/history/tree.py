@@ -12,7 +12,7 @@ from countermand.client.history.reader import History
 from countermand.client.queries import executions
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import recovery
-from countermand.model.entry import Entry
+from countermand.model.entry import Entry, RunEntry
 from countermand.model.errors import Unavailable
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ChildSnapshot, Execution
@@ -59,7 +59,7 @@ async def read_run(client: Client, run: str, first: str) -> RunTree | None:
     return await _find(client, run, first, is_it)
 
 
-async def read_child(client: Client, child: Entry) -> RunTree | None:
+async def read_child(client: Client, child: RunEntry) -> RunTree | None:
     """None if it never started, or Temporal has neither it nor a follow-up of it."""
     assert child.run_id is not None
     return await _find(

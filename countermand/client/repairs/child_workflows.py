@@ -6,7 +6,7 @@ from countermand.client.cancels import cancel_for_parent, status_of
 from countermand.client.history import attempts
 from countermand.client.repairs import orphans
 from countermand.client.rpc import describe
-from countermand.model.entry import Entry
+from countermand.model.entry import StepEntry
 from countermand.model.messages import WorkflowEnd
 from countermand.model.states import Phase
 
@@ -17,7 +17,7 @@ _PHASES: dict[WorkflowExecutionStatus | None, Phase] = {
 }
 
 
-async def check(client: Client, child: Entry) -> WorkflowEnd:
+async def check(client: Client, child: StepEntry) -> WorkflowEnd:
     """One that is open and unwanted is asked to stop."""
     if (run := await _find(client, child)) is None:
         if child.execution is None:
@@ -40,7 +40,7 @@ async def check(client: Client, child: Entry) -> WorkflowEnd:
     return end
 
 
-async def _find(client: Client, child: Entry) -> WorkflowExecutionDescription | None:
+async def _find(client: Client, child: StepEntry) -> WorkflowExecutionDescription | None:
     """Its latest run, unless another workflow has taken the id."""
     assert child.run_id is not None
     run = await describe(client, child.run_id)

@@ -8,6 +8,7 @@ from countermand.client.history.tree import RunTree, read_run, read_tree
 from countermand.client.repairs import orders
 from countermand.client.rpc import describe, is_gone, until_closed
 from countermand.model import names, recovery
+from countermand.model.entry import RunEntry, only
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Claim, Execution
 from countermand.model.outcome import unclean
@@ -38,7 +39,7 @@ def _in_debt(tree: RunTree) -> list[str]:
     ledger = tree.ledger
     faults = unclean(ledger, ledger.root)
     lines = (reversed((fault, *ledger.ancestors(fault))) for fault in faults)
-    runs = (entry.run_id for line in lines for entry in line if entry.kind == "delegation")
+    runs = (entry.run_id for line in lines for entry in only(RunEntry, line))
     return [run for run in dict.fromkeys(runs) if run in tree.executions]
 
 

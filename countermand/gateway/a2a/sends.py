@@ -28,6 +28,7 @@ from countermand.gateway.a2a.inputs import invalid
 from countermand.gateway.a2a.tasks import Tasks, check_chosen, context_term, digest
 from countermand.gateway.a2a.webhooks import Webhooks
 from countermand.model import names
+from countermand.model.entry import Askable, TaskEntry, only
 from countermand.model.errors import TooLate, UsageError, clip
 from countermand.model.outcome import Outcome
 
@@ -177,10 +178,11 @@ class Sends:
 
     async def _was_answered(self, id: str, key: str) -> bool:
         """A repeat must not answer the next question, wherever in the tree that is asked."""
-        entries = (await read_tree(self._client.temporal, id)).ledger.entries.values()
+        ledger = (await read_tree(self._client.temporal, id)).ledger
+        entries = only(Askable, ledger.entries.values())
         if any(key in entry.answer_keys for entry in entries):
             return True
-        for owner in {e.owner for e in entries if e.kind == "question" or e.answered}:
+        for owner in {e.owner for e in entries if not isinstance(e, TaskEntry) or e.answered}:
             try:
                 handle = self._client.temporal.get_workflow_handle(owner)
                 await handle.get_update_handle(key).result()

@@ -15,7 +15,7 @@ from temporalio.exceptions import CancelledError, NexusOperationError, TimeoutEr
 
 from countermand.model import limits, names
 from countermand.model.calls import OnStepCancel
-from countermand.model.entry import Entry
+from countermand.model.entry import Entry, StepEntry
 from countermand.model.errors import clip, describe
 from countermand.model.messages import DEPENDENCY_FAILED, SUPERSEDED, WorkflowEnd
 from countermand.model.values import Reason
@@ -61,7 +61,7 @@ class Handle(asyncio.Future[Any]):
 class RawCall:
     """One activity, local activity, child workflow or Nexus operation."""
 
-    def __init__(self, run: RunState, scope: Entry, entry: Entry, cancellation: str) -> None:
+    def __init__(self, run: RunState, scope: Entry, entry: StepEntry, cancellation: str) -> None:
         self._run, self._scope, self.entry = run, scope, entry
         self._cancellation = cancellation
         self.real: Any = None
@@ -83,7 +83,7 @@ class RawCall:
         default = name.replace("/", "-")[: limits.NAME_LENGTH - 8]
         phase = "starting" if may_start else "unsent"
         entry = run.scopes.register(
-            scope, None, default, kind="step", target=name, phase=phase, **fields
+            StepEntry, scope, None, default, kind="step", target=name, phase=phase, **fields
         )
         if may_start and not run.admit(entry):
             run.ledger.move(entry, "unsent")

@@ -17,6 +17,7 @@ from countermand.model import limits, names
 from countermand.model.calls import OnStepCancel
 from countermand.model.durations import Duration
 from countermand.model.effect_calls import keep_result
+from countermand.model.entry import StepEntry
 from countermand.model.errors import UsageError, clip
 from countermand.model.names import check_name
 from countermand.model.values import portable
@@ -112,6 +113,7 @@ class Declaration:
             fields["digest"] = run.repeats.admit(self._name, arguments)
         limit = start.start_to_close_timeout or start.schedule_to_close_timeout
         entry = run.scopes.register(
+            StepEntry,
             scope,
             None,
             self._name,
@@ -151,7 +153,7 @@ class _DeclaredCall(RawCall):
     def _result_for_undo(self, returned: object) -> Any:
         """An undo that cannot take it fails. With None, it could pass over what was done."""
         entry, undo = self.entry, self.declaration.undo
-        if entry.undo is None and not entry.irreversible:
+        if entry.undo is None and entry.declared != "irreversible":
             return None
         try:
             result = entry.result_in(payloads.as_json(payloads.pack(returned)))

@@ -10,7 +10,7 @@ from temporalio.exceptions import (
     NexusOperationError,
 )
 
-from countermand.model.entry import Entry
+from countermand.model.entry import StepEntry
 
 
 class _ActivityCancelled(ActivityError, asyncio.CancelledError):
@@ -25,7 +25,7 @@ class _OperationCancelled(NexusOperationError, asyncio.CancelledError):
     pass
 
 
-def cancel_error(entry: Entry, of_scope: bool) -> BaseException:
+def cancel_error(entry: StepEntry, of_scope: bool) -> BaseException:
     """Temporal's usual error for a cancelled call. A scope's cancel is a CancelledError too."""
     error: BaseException
     if entry.raw == "activity":

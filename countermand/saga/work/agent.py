@@ -7,7 +7,7 @@ from pydantic_core import to_jsonable_python
 
 from countermand.model import names, undo_messages
 from countermand.model.durations import Duration
-from countermand.model.entry import Entry
+from countermand.model.entry import Entry, TaskEntry
 from countermand.model.errors import UsageError
 from countermand.model.names import check_name
 from countermand.model.outcome import reply_of
@@ -18,6 +18,8 @@ from countermand.saga.work.step import check_one_kind, refuse_in_contest, undo_f
 
 
 class TaskWork(Work[Reply]):
+    _entry: TaskEntry
+
     def __init__(
         self,
         run: RunState,

@@ -8,7 +8,7 @@ from temporalio import workflow
 
 from countermand.model import entry_status, limits
 from countermand.model.durations import Duration, seconds
-from countermand.model.entry import Entry
+from countermand.model.entry import Entry, class_of
 from countermand.model.errors import ChildFailed, UsageError, WorkFailed, clip, describe
 from countermand.model.messages import DEADLINE_EXCEEDED, DEPENDENCY_FAILED, SUPERSEDED
 from countermand.model.names import check_name
@@ -55,7 +55,7 @@ class Work(Call[T]):
             )
         self._use()
         self._entry = self._run.scopes.register(
-            parent, self._name, self._default_name, **self._fields
+            class_of(self._fields["kind"]), parent, self._name, self._default_name, **self._fields
         )
 
     def _start(self) -> None:
@@ -103,7 +103,7 @@ class Work(Call[T]):
     def _error(self) -> WorkFailed:
         entry = self._entry
         why = entry.error
-        if why is None and (reason := entry.cause or entry.reason):
+        if why is None and (reason := entry.why_stopped):
             why = f"canceled ({reason.code})" + (f": {reason.note}" if reason.note else "")
         failure = self._failure(
             entry.name, why or entry_status.detail(entry) or "it did not complete"

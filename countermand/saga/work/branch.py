@@ -42,7 +42,7 @@ def run_code(
         # Nothing outlives its scope: what the code started and did not await is wound down.
         members = ledger.children(scope)
         for stray in members:
-            if not stray.succeeded and (stray.live or stray.raw is None):
+            if not stray.succeeded and (stray.live or not stray.is_raw):
                 run.scheduler.abandon(
                     stray, Reason(code=SUPERSEDED, note="its scope returned without it")
                 )

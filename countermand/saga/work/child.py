@@ -14,6 +14,7 @@ from temporalio.exceptions import (
 )
 
 from countermand.model import limits, names, sessions
+from countermand.model.entry import RunEntry
 from countermand.model.errors import describe
 from countermand.model.markdown import code
 from countermand.model.messages import CancelRequest, Link, Options
@@ -28,6 +29,8 @@ T = TypeVar("T")
 
 
 class ChildWork(Work[T]):
+    _entry: RunEntry
+
     def __init__(
         self,
         run: RunState,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from countermand.model import limits
-from countermand.model.entry import Entry
+from countermand.model.entry import Entry, GroupEntry, RunEntry, only
 from countermand.model.errors import UsageError, WorkFailed
 from countermand.model.messages import SUPERSEDED
 from countermand.model.values import Reason
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class GroupWork(Work[T]):
+    _entry: GroupEntry
+
     def __init__(
         self,
         run: RunState,
@@ -118,7 +120,7 @@ class GroupWork(Work[T]):
             return False
         if self._entry.contest and not self._run.is_contender(self._parent):
             for winner in self._won:
-                for entry in self._ledger.subtree(winner._entry):
+                for entry in only(RunEntry, self._ledger.subtree(winner._entry)):
                     self._ledger.change(entry, provisional=False)
         return self._ledger.move(self._entry, "completed")
 

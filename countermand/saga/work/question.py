@@ -4,7 +4,7 @@ from typing import Any
 
 from temporalio import workflow
 
-from countermand.model.entry import Entry
+from countermand.model.entry import Askable, TaskEntry, only
 from countermand.model.errors import StepFailed, UsageError, clip
 from countermand.model.messages import Answer
 from countermand.model.questions import APPROVAL, choose
@@ -15,6 +15,7 @@ from countermand.saga.work.base import Work
 
 class QuestionWork(Work[Answer]):
     _failure = StepFailed
+    _entry: Askable
 
     def __init__(
         self,
@@ -51,16 +52,16 @@ class QuestionWork(Work[Answer]):
         return Answer.model_validate(self._entry.result)
 
 
-def deliver(run: RunState, entry: Entry, answer: Answer) -> None:
+def deliver(run: RunState, entry: Askable, answer: Answer) -> None:
     """Give an open question its answer, unless that has answered an earlier one."""
     if (update := workflow.current_update_info()) is not None:
         # What a reset has cut off is unwanted, and its answers may be given again.
-        wanted = (each for each in run.ledger.entries.values() if each.reason is None)
+        wanted = (e for e in only(Askable, run.ledger.entries.values()) if e.reason is None)
         if any(update.id in each.answer_keys for each in wanted):
             return
         run.ledger.change(entry, answer_keys=[*entry.answer_keys, update.id])
     value: Any = choose(entry, answer.value)
-    if entry.kind == "agent":
+    if isinstance(entry, TaskEntry):
         run.agents.answer(entry, as_parts(value))
     else:
         run.ledger.move(entry, "completed", result=Answer(value=value, by=answer.by).plain())

@@ -16,7 +16,7 @@ from temporalio.common import RawValue, RetryPolicy
 from countermand.model.calls import OnStepCancel
 from countermand.model.durations import Duration
 from countermand.model.effect_calls import keep_result
-from countermand.model.entry import UNDO_ATTEMPTS, UNDO_TIMEOUT, Entry
+from countermand.model.entry import UNDO_ATTEMPTS, UNDO_TIMEOUT, Entry, StepEntry
 from countermand.model.errors import StepFailed, UsageError, clip, describe
 from countermand.saga import payloads
 from countermand.saga.attempts import Attempts, activity_id
@@ -137,6 +137,7 @@ def refuse_in_contest(run: RunState, scope: Entry, name: str) -> None:
 
 class StepWork(Work[T]):
     _failure = StepFailed
+    _entry: StepEntry
 
     def __init__(
         self,
@@ -218,7 +219,7 @@ class StepWork(Work[T]):
         self._ledger.move(entry, "completed")
         try:
             self._result: T = payloads.unpack(raw, self._takes.result)
-            if entry.undo is not None or entry.irreversible:
+            if entry.undo is not None or entry.declared == "irreversible":
                 result = payloads.as_json(raw)
         except Exception as error:
             why = f"its result does not match its return type: {describe(error)}"

@@ -8,7 +8,7 @@ from typing import Any
 
 from countermand.client.client import Client
 from countermand.client.history.tree import read_tree
-from countermand.model.entry import Entry
+from countermand.model.entry import ActionEntry, Entry, only
 from countermand.model.entry_status import effect
 from countermand.model.errors import TooLate, UsageError
 from countermand.model.events import Event
@@ -109,7 +109,7 @@ class ExploredRun:
             return await self.run.retry(point.path, by=BY)
         self.trace.append(f">>> the follow-up retries the undo of {point.path}")
         while True:
-            entries = (await self._ledger()).entries.values()
+            entries = only(ActionEntry, (await self._ledger()).entries.values())
             if not any(e.undo_retry or effect(e) in ("undo-due", "undoing") for e in entries):
                 return await self.run.show()
             await asyncio.sleep(5 * _GLANCE)
@@ -125,7 +125,8 @@ class ExploredRun:
             return False
         # To cut a call off is to cut off the step that makes it.
         within = ledger.subtree(entry)
-        return entry.wound_down or any(ledger.path(each) in struck for each in within)
+        is_undeclared = isinstance(entry, ActionEntry) and entry.wound_down
+        return is_undeclared or any(ledger.path(each) in struck for each in within)
 
     async def _ledger(self) -> Ledger:
         return (await read_tree(self._client.temporal, self.run.id)).ledger
@@ -145,7 +146,7 @@ class ExploredRun:
 def _is_spared(entry: Entry) -> bool:
     """A cancel that has come this far goes no further."""
     let_be = entry.reason is not None and entry.on_cancel != "cancel"
-    return let_be or entry.committed is not None
+    return let_be or entry.is_committed
 
 
 def _answer(question: Event, answers: Mapping[str, Any]) -> Any:
