@@ -12,6 +12,7 @@ from countermand.agents.a2a.http import Http, Request
 from countermand.agents.a2a.settings import A2ASettings, DialectName
 from countermand.agents.a2a.wire import Json
 from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.json_values import items
 from countermand.model.urls import below
 
 # In order of preference: 1.0 can look up a lost send.
@@ -87,15 +88,12 @@ async def _fetch(http: Http, url: str) -> Json:
 
 
 def _offers(card: Json) -> Iterator[_Offer]:
-    def entries(name: str) -> list[Json]:
-        value = card.get(name)
-        return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
-
-    interfaces = entries("supportedInterfaces") or [
+    supported = items(card.get("supportedInterfaces"))
+    interfaces = supported or [
         {"url": card.get("url"), "transport": card.get("preferredTransport")},
-        *entries("additionalInterfaces"),
+        *items(card.get("additionalInterfaces")),
     ]
-    assumed = card.get("protocolVersion") or ("1.0" if entries("supportedInterfaces") else "0.3")
+    assumed = card.get("protocolVersion") or ("1.0" if supported else "0.3")
     for interface in interfaces:
         url, tenant = interface.get("url"), interface.get("tenant")
         binding = interface.get("protocolBinding") or interface.get("transport") or "JSONRPC"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from countermand.agents.runtime.errors import AgentError, Kind, UnknownTask
+from countermand.agents.runtime.json_values import fields, items
 
 _CODES: dict[object, Kind] = {
     -32001: "not found",
@@ -38,17 +39,14 @@ _TURNED_AWAY = frozenset(
 
 def refusal(status: int, body: Any) -> AgentError | None:
     """The error in a reply: JSON-RPC's, HTTP+JSON's, or a bare HTTP status."""
-    fields = body if isinstance(body, dict) else {}
-    error = fields.get("error")
+    error = fields(body).get("error")
     if status < 300 and not error:
         return None
-    error = error if isinstance(error, dict) else {"message": error or fields.get("detail")}
-    code, details = error.get("code"), error.get("details")
+    error = error if isinstance(error, dict) else {"message": error or fields(body).get("detail")}
+    code = error.get("code")
     if status < 300 and isinstance(code, int) and 400 <= code < 600:
         status = code  # HTTP+JSON, inside a stream
-    names = [code]
-    if isinstance(details, list):
-        names += [detail.get("reason") for detail in details if isinstance(detail, dict)]
+    names = [code, *(detail.get("reason") for detail in items(error.get("details")))]
     known = [_CODES[name] for name in names if isinstance(name, int | str) and name in _CODES]
     by_status: Kind = "rejected" if 300 <= status < 500 and code != -32603 else "internal error"
     kind = known[0] if known else _STATUSES.get(status, by_status)
