@@ -61,6 +61,8 @@ from countermand.worker.tasks.pool import AgentPool
 logger = logging.getLogger(__name__)
 
 ADD_ONS: list[type[WorkerHooks]] = [CutOffReader, FeedFollower, BulkCancels, StrandedRuns, Webhooks]
+_WATCH_HEARTBEAT = 8
+"""The longest that the SDK holds back the heartbeat of a watch, in seconds."""
 _DEADLOCK_SECONDS = 8
 _NO_NAMESPACE = "ReplayNamespace"
 _UNLIMITED = 100_000
@@ -262,8 +264,8 @@ def _side_workers(main: WorkerConfig, state: WorkerState) -> list[list[Worker]]:
     controls += [activity for each in state.hooks for activity in each.control_activities()]
     workflows = [workflow for each in state.hooks for workflow in each.control_workflows]
     first = [
-        _side_worker(main, watch, watching, polls=4, heartbeat=8),
-        _side_worker(main, names.host_queue(watch, host), agents, heartbeat=8),
+        _side_worker(main, watch, watching, polls=4, heartbeat=_WATCH_HEARTBEAT),
+        _side_worker(main, names.host_queue(watch, host), agents, heartbeat=_WATCH_HEARTBEAT),
         _host_worker(main, names.host_queue(queue, host)),
     ]
     last = [

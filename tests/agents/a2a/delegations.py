@@ -29,11 +29,11 @@ async def conversation(saga: Saga, messages: list[str]) -> list[str]:
 async def doomed(fleet, settings, **agents):
     """Start a run for each agent, and kill their worker when the block ends.
 
-    Temporal takes ten seconds to give up on a worker, so several runs share one death.
+    Temporal takes some seconds to give up on a worker, so several runs share one death.
     """
     for name, agent in agents.items():
         fleet.config["agents"][name] = {"a2a": agent.url, **settings.get(name, {})}
-    worker = await fleet.spawn(__name__)
+    worker = await fleet.spawn(__name__, "tests.support.soon_missed")
     yield {name: await fleet.start("errand", {name: name}, grace=3) for name in agents}
     worker.kill()
     await worker.wait()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from countermand.agents.runtime.remote import Remote
 from countermand.model.values import Part
 from countermand.testing.a2a import Behaviour, SimulatedAgent
 from tests.agents.a2a.delegations import doomed, errand, text_of
@@ -14,7 +15,8 @@ def agno(**plan):
 
 
 @pytest.mark.heavy
-async def test_an_agno_run_is_lost_with_its_worker_and_its_text_is_kept(fleet, book):
+async def test_an_agno_run_is_lost_with_its_worker_and_its_text_is_kept(fleet, book, monkeypatch):
+    monkeypatch.setattr(Remote, "lag_seconds", 1)
     waiting = Behaviour(then="wait")
     async with (
         SimulatedAgent(waiting, dialect="agno") as stored,

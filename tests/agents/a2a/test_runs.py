@@ -10,6 +10,7 @@ from countermand import Saga, delegation
 from countermand.agents.a2a import client
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.remote import Remote
 from countermand.model.calls import Call
 from countermand.testing import Behaviour, SimulatedAgent
 from countermand.testing.loopback import Loopback
@@ -105,7 +106,10 @@ class Forking:
 
 
 @pytest.mark.parametrize("reply", ["before the cancel", "after the stop", "never"])
-async def test_an_answer_that_starts_a_new_task_is_stopped_there_or_reported(fleet, reply):
+async def test_an_answer_that_starts_a_new_task_is_stopped_there_or_reported(
+    fleet, reply, monkeypatch
+):
+    monkeypatch.setattr(Remote, "lag_seconds", 0.2 if reply == "never" else 60)
     async with stub(agent := Forking()) as server:
         fleet.config["agents"]["agent"] = {"a2a": server.url}
         run = await fleet.start(conversation, ["go"])
@@ -251,10 +255,13 @@ async def undoable(saga: Saga) -> None:
 
 
 @pytest.mark.parametrize("lost_task", ["unconfirmed", "ended"])
-async def test_a_forgotten_task_has_ended_only_if_the_config_says_so(fleet, agent, book, lost_task):
+async def test_a_forgotten_task_has_ended_only_if_the_config_says_so(
+    fleet, agent, book, lost_task, monkeypatch
+):
+    monkeypatch.setattr(client, "_FORGOTTEN_AFTER", 0)
     agent.behaviour = Behaviour(then="wait")
     fleet.config["agents"]["agent"]["lost_task"] = lost_task
-    run = await fleet.start(undoable, grace=5)
+    run = await fleet.start(undoable, grace=60 if lost_task == "ended" else 1)
     task = await eventually(lambda: agent.tasks and agent.task())
     await shown(run, lambda outcome: [each.text for each in outcome.artifacts] == [task.output])
     task.abandon()

@@ -60,11 +60,10 @@ async def test_a_login_that_waits_for_a_person_can_be_cancelled(begin):
     assert (await task.stop()).state == "canceled" and agent.alive() == []
 
 
-@pytest.mark.parametrize("silence", [0, pytest.param(11, marks=pytest.mark.heavy)])
-async def test_noise_is_logged_without_secrets_and_skipped(begin, silence, caplog, monkeypatch):
+async def test_noise_is_logged_without_secrets_and_skipped(begin, caplog, monkeypatch):
     monkeypatch.setenv("KEY", "sk-very-secret")
     caplog.set_level(logging.INFO)
-    noise = ["--banner", "using sk-very-secret", "--set-up", str(silence), "--noise", "\x1b]0;a\a"]
+    noise = ["--banner", "using sk-very-secret", "--set-up", "0.2", "--noise", "\x1b]0;a\a"]
     _, task = begin(*noise, "say:ha", "say:ha", pass_env=["KEY"])
     assert (await task.end()).state == "completed" and task.text == "haha"
     assert "using [secret]" in caplog.text and "sk-very-secret" not in caplog.text

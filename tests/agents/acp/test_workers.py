@@ -93,7 +93,7 @@ async def test_a_permission_goes_to_a_person(fleet, hire, tmp_path):
 @pytest.mark.heavy
 async def test_a_killed_worker_leaves_no_process_and_the_undo_runs(fleet, hire, tmp_path):
     coder = hire("--stubborn", "daemon:scribbles", "hang")
-    owner = await fleet.spawn(PLAYS)
+    owner = await fleet.spawn(PLAYS, "tests.support.soon_missed")
     run = await fleet.start("coding", Job(folder=tmp_path))
     await coder.reached("hang")
     owner.kill()
@@ -112,7 +112,7 @@ async def test_a_killed_worker_leaves_no_process_and_the_undo_runs(fleet, hire, 
 async def test_a_worker_lost_with_its_host_is_unconfirmed(fleet, hire, tmp_path):
     coder = hire("say:half", "hang")
     (elsewhere := tmp_path / "elsewhere").mkdir()
-    owner = await fleet.spawn(PLAYS, env={"TMPDIR": str(elsewhere)})
+    owner = await fleet.spawn(PLAYS, "tests.support.soon_missed", env={"TMPDIR": str(elsewhere)})
     run = await fleet.start("coding", Job(folder=tmp_path), grace=1)
     await coder.reached("hang")
     await shown(run, lambda outcome: outcome.artifacts)

@@ -292,7 +292,7 @@ async def test_a_secret_reaches_the_server_and_not_history(fleet, use, monkeypat
 @pytest.mark.heavy
 async def test_a_killed_workers_process_is_gone_and_its_call_is_not_repeated(fleet, use):
     served = use("stdio")
-    worker = await fleet.spawn("tests.agents.mcp.servers")
+    worker = await fleet.spawn("tests.agents.mcp.servers", "tests.support.soon_missed")
     run = await (await fleet.client()).start(call, tool("stubborn", name="it"))
     await served.reached("start", "it")
     await shown(run, lambda outcome: outcome.children and outcome.children[0].task_id)
