@@ -80,6 +80,8 @@ class Question(Record):
     name: str
     text: str
     choices: list[str] = Field(default_factory=list)
+    earlier: int = Field(default=0, exclude=True, repr=False)
+    """How many were answered under this name. An agent may ask again in the same words."""
 
 
 class Outcome(Record):
@@ -185,7 +187,8 @@ def open_questions(ledger: Ledger) -> list[Askable]:
 
 
 def question_of(ledger: Ledger, entry: Askable) -> Question:
-    return Question(name=ledger.path(entry), text=entry.question or "", choices=entry.choices)
+    name, earlier = ledger.path(entry), len(entry.answer_keys)
+    return Question(name=name, text=entry.question or "", choices=entry.choices, earlier=earlier)
 
 
 def reply_of(ledger: Ledger, entry: TaskEntry) -> Reply:

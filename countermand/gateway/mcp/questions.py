@@ -92,4 +92,5 @@ def _filled_form(question: Question, response: object) -> types.ElicitResult:
 
 def _key(question: Question) -> str:
     """An agent's questions all have its name, and an answer must not be taken for the next one."""
-    return f"{question.name}:{hashlib.sha256(ascii(question.text).encode()).hexdigest()[:12]}"
+    digest = hashlib.sha256(ascii(question.text).encode()).hexdigest()[:12]
+    return f"{question.name}:{question.earlier}:{digest}"

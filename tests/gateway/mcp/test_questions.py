@@ -7,7 +7,7 @@ import pytest
 from mcp import types
 
 from countermand.testing import Behaviour
-from tests.gateway.mcp.hosts import NEW, OLD, Progress, User, accept, said
+from tests.gateway.mcp.hosts import NEW, OLD, Progress, User, accept, on_task, said, task_reads
 from tests.support.fleet import ROOT, eventually
 
 pytestmark = pytest.mark.heavy
@@ -142,3 +142,21 @@ async def test_a_repeated_answer_is_not_taken_for_the_next_question(hosts):
         for _ in range(2):
             second = await call(input_responses=answers, request_state=first.request_state)
             assert [each.params.message for each in second.input_requests.values()] == ["Sure?"]
+
+
+async def test_a_repeated_yes_is_not_taken_for_the_same_question_asked_again(hosts, fleet):
+    command = [sys.executable, str(ROOT / "tests/gateway/mcp/asks_twice.py")]
+    fleet.config["agents"]["hotel"] = {"mcp": command, "version": "2025-11-25", "spares": 0}
+    async with hosts.with_tasks(user=User()) as host:
+        id = said(await host.call_tool("seats"))
+
+        async def answer(key, action):
+            response = {"action": action, "content": {"answer": "accept"}}
+            await on_task(host, "update", id, input_responses={key: response})
+
+        [first] = (await task_reads(host, id, "input_required"))["inputRequests"]
+        await answer(first, "accept")
+        [second] = (await task_reads(host, id, "input_required"))["inputRequests"]
+        await answer(first, "accept")
+        await answer(second, "decline")
+    assert (await (await hosts.run(id)).outcome()).result == "accept decline"
