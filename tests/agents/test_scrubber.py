@@ -4,6 +4,7 @@ import html
 import json
 from urllib.parse import quote, quote_plus
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -41,3 +42,13 @@ def test_only_the_latest_secrets_are_kept_and_one_in_use_is_never_forgotten():
     for number in range(5):
         scrub.add(["fixed", f"pw{number}"])
     assert scrub.text("fixed pw0 pw3 pw4") == "[secret] pw0 [secret] [secret]"
+
+
+@pytest.mark.parametrize(
+    "spelt", [r"p\u0026s=w+0rd", r"p\u0026s\u003dw+0rd", r"p&s=w\u002B0rd", r"p\&s\=w\+0rd"]
+)
+def test_a_secret_with_few_letters_is_masked_whichever_of_its_marks_are_escaped(spelt):
+    scrub, text = Scrubber(["p&s=w+0rd"]), f"you sent {spelt}, p&s"
+    assert scrub.text(text) == "you sent [secret], p&s"
+    stream = TextStream(scrub)
+    assert "".join(map(stream.feed, text)) + stream.flush() == "you sent [secret], p&s"

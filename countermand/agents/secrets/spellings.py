@@ -1,7 +1,8 @@
 """Finds one secret in a text, however it was escaped or broken up on its way there.
 
 Escaping and wrapping change what lies between a secret's letters and digits, and leave those as
-they are. So a long secret is looked for by its letters and digits alone.
+they are. So a long secret is looked for by its letters and digits alone. One with too few of them
+is looked for with each of its marks either escaped or not.
 """
 
 import json
@@ -57,6 +58,20 @@ class Text:
         return letters_before, skipped
 
 
+class _Escaped:
+    """Encoders differ in the marks that they escape: Go's writes `&` as a code point, for one."""
+
+    def __init__(self, value: str) -> None:
+        units = [
+            char if char.isalnum() else rf"(?:\\u(?i:{ord(char):04x})|\\?{re.escape(char)})"
+            for char in value
+        ]
+        self.whole = re.compile("".join(units))
+        unless_cut = "".join(rf"(?:{unit}|(?:\\(?:u\w{{0,3}})?)?\Z)" for unit in units)
+        self.begun = re.compile(rf"(?={unless_cut}\Z)")
+        """Matches where all the rest of a text is how the secret begins."""
+
+
 class Secret:
     def __init__(self, value: str) -> None:
         self.is_a_word = len(value) < LONG or is_plain(value)
@@ -66,6 +81,7 @@ class Secret:
             self._spellings |= {escaped, escaped.replace("/", "\\/"), json.dumps(escaped)[1:-1]}
         letters = Text(value).letters
         self._letters = letters if is_distinctive(letters) and not self.is_a_word else ""
+        self._escaped = None if self._letters or value.isalnum() else _Escaped(value)
         self._shortest = len(self._letters or value)
         self._reach = 8 * len(value) + 64
 
@@ -73,10 +89,12 @@ class Secret:
         raw = text.raw
         if len(raw) < self._shortest:
             return []
+        places = [span for spelling in self._spellings for span in _occurrences(spelling, raw)]
+        if self._escaped and "\\" in raw:
+            places += [match.span() for match in self._escaped.whole.finditer(raw)]
         found = [
             (start, end)
-            for spelling in self._spellings
-            for start, end in _occurrences(spelling, raw)
+            for start, end in places
             if self._may_begin(raw, start) and not (self.is_a_word and raw[end : end + 1].isalnum())
         ]
         if not self._letters:
@@ -98,6 +116,9 @@ class Secret:
         places = [len(text)]
         for spelling in self._spellings:
             starts = _beginnings(spelling, text, offset)
+            places += [start for start in starts if self._may_begin(text, start)][:1]
+        if self._escaped:
+            starts = [match.start() for match in self._escaped.begun.finditer(text, offset)]
             places += [start for start in starts if self._may_begin(text, start)][:1]
         if self._letters:
             for tail in map(Text, {text[offset:], _OPEN_ESCAPE.sub("", text[offset:])}):
