@@ -28,8 +28,8 @@ from countermand.model import names
 from countermand.model.entry import ActionEntry, Entry, entry_of
 from countermand.model.errors import clip
 from countermand.model.ledger import Ledger, Page
+from countermand.saga._sdk import activity_name
 from countermand.saga.followup import FollowUp
-from countermand.saga.work.step import activity_name
 from countermand.saga.workflow import DelegationWorkflow
 from countermand.settings.config import Config
 from countermand.step import effects

@@ -28,7 +28,7 @@ from countermand.model.messages import (
 from countermand.model.reports import take_notice
 from countermand.model.values import Identity, Reason
 from countermand.saga import continuation, legacy, patches, replays
-from countermand.saga.activation import Activations
+from countermand.saga._sdk import Activations
 from countermand.saga.children import ChildLedgers, ParentLink
 from countermand.saga.delegation import Delegation
 from countermand.saga.limits import Limits

@@ -17,9 +17,10 @@ from temporalio import client, worker
 from countermand.adapters import Adapter
 from countermand.model import names
 from countermand.model.errors import UsageError, describe
+from countermand.saga._sdk import activity_name
 from countermand.saga.delegation import Delegation
-from countermand.saga.work.step import activity_name
 from countermand.worker import integrations
+from countermand.worker._sdk import workflow_name
 
 Plugin = client.Plugin | worker.Plugin
 Source = str | ModuleType | Delegation[Any, Any] | Callable[..., Any] | Plugin
@@ -65,14 +66,14 @@ class Found:
         for value in list(vars(module).values()):
             if isinstance(value, Delegation) or inspect.isroutine(value) or _is_adapter(value):
                 self.add(value)
-            elif (name := _workflow_name(value)) and value.__module__ == module.__name__:
+            elif (name := workflow_name(value)) and value.__module__ == module.__name__:
                 self.workflows.setdefault(name, value)
             for each in value if type(value) in (list, tuple) else [value]:
                 if isinstance(each, Plugin):
                     self.add(each)
             home = (
                 inspect.getmodule(value)
-                if inspect.isfunction(value) or _workflow_name(value)
+                if inspect.isfunction(value) or workflow_name(value)
                 else value
             )
             if isinstance(home, ModuleType) and self._is_the_users(home, beside=module):
@@ -85,14 +86,6 @@ class Found:
             package == beside.__name__.partition(".")[0]
             or (bool(file) and not file.startswith(_LIBRARIES))
         )
-
-
-def _workflow_name(value: object) -> str | None:
-    """The name that `@workflow.defn` gave a class. The SDK has no public way to ask."""
-    definition = (
-        vars(value).get("__temporal_workflow_definition") if isinstance(value, type) else None
-    )
-    return getattr(definition, "name", None)
 
 
 def _is_adapter(value: object) -> TypeGuard[type[Adapter]]:

@@ -8,7 +8,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from countermand.model import names
-from countermand.saga.work.step import activity_name
+from countermand.saga._sdk import activity_name
 
 _INTEGRATIONS = {
     "countermand.frameworks.pydantic_ai": {"pydantic_ai.agent"},

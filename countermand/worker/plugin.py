@@ -14,6 +14,7 @@ from temporalio.client import Client, ClientConfig, WorkflowHistory
 from temporalio.converter import DataConverter
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import (
+    Plugin,
     PollerBehaviorSimpleMaximum,
     Replayer,
     ReplayerConfig,
@@ -33,6 +34,7 @@ from countermand.client.client import connect_temporal
 from countermand.model import names
 from countermand.model.values import Identity
 from countermand.saga import metrics
+from countermand.saga._sdk import activity_name
 from countermand.saga.courier import Courier
 from countermand.saga.delegation import Delegation
 from countermand.saga.followup import FollowUp, Sweep
@@ -40,21 +42,18 @@ from countermand.saga.legacy import Liveness
 from countermand.saga.raw.interceptor import CallInterceptor
 from countermand.saga.services import Supersede, Withdrawn, catalog
 from countermand.saga.visibility import UiSummary
-from countermand.saga.work.step import activity_name
 from countermand.saga.workflow import DelegationWorkflow
 from countermand.settings import config as settings
 from countermand.settings import store
 from countermand.settings.converter import extend, extended, for_our_messages
 from countermand.step import effects
-from countermand.worker import legacy, namespace, replays, sandbox
+from countermand.worker import _sdk, legacy, namespace, replays
 from countermand.worker.attend import AttendActivity
 from countermand.worker.control import ControlActivities, collect
 from countermand.worker.discovery import Found, Source, discover
-from countermand.worker.failed_tasks import FailedTasks
 from countermand.worker.state import WorkerHooks, WorkerState
 from countermand.worker.steps.attempts import AttemptInterceptor
 from countermand.worker.stop import StopActivity
-from countermand.worker.store_targets import StepWatcher
 from countermand.worker.tasks import send_records
 from countermand.worker.tasks.pool import AgentPool
 
@@ -64,6 +63,14 @@ ADD_ONS: list[type[WorkerHooks]] = [CutOffReader, FeedFollower, BulkCancels, Str
 _WATCH_HEARTBEAT = 8
 """The longest that the SDK holds back the heartbeat of a watch, in seconds."""
 _DEADLOCK_SECONDS = 8
+"""The SDK takes 2 s of work for a deadlock, and a gather of thousands can need that long."""
+_PASSED_THROUGH = (
+    "countermand",
+    "pydantic",
+    "pydantic_core",
+    "annotated_types",
+    "typing_inspection",
+)
 _NO_NAMESPACE = "ReplayNamespace"
 _UNLIMITED = 100_000
 _WORKFLOW_TASKS = 32
@@ -133,7 +140,6 @@ class CountermandPlugin(SimplePlugin):
             *config["interceptors"],
             UiSummary(),
             CallInterceptor(),
-            StepWatcher(client.data_converter),
             AttemptInterceptor(client, state),
         ]
         metrics.objectives[config["task_queue"]] = self._config.objective
@@ -187,23 +193,30 @@ class CountermandPlugin(SimplePlugin):
             *(catalog(delegations), FollowUp, Sweep, Supersede, Withdrawn),
             *(workflow for each in ADD_ONS for workflow in each.workflows),
         ]
+        # To import a delegation's module again for each run would be slow, and httpx would fail.
         modules = found.modules.keys() - {"__main__"}
-        config["workflow_runner"] = sandbox.tuned(config["workflow_runner"], modules)
+        runner = config["workflow_runner"]
+        config["workflow_runner"] = _sdk.our_runner(runner, [*_PASSED_THROUGH, *modules])
         return found
 
-    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
-        """If any worker fails, all stop: to take work and be unable to stop it would be worse."""
-        config = worker.config(active_config=True)
-        state = [i.state for i in config["interceptors"] if isinstance(i, AttemptInterceptor)][-1]
-        _allow_long_tasks(worker)
+    def _warn_of_lacking_plugins(self, given: WorkerConfig) -> None:
         needed = {each.name() for each in discover(self._sources).worker_plugins}
-        given = {each.name() for each in worker._plugins}
-        if lacking := sorted(n for n in needed - given if not n.startswith(names.PREFIX)):
+        plugins = (*given["client"].config()["plugins"], *given["plugins"])
+        had = {each.name() for each in plugins if isinstance(each, Plugin)}
+        if lacking := sorted(n for n in needed - had if not n.startswith(names.PREFIX)):
             logger.warning(
                 "this worker lacks %s, which its modules need; give its client "
                 "plugins=CountermandPlugin(...).with_its_plugins()",
                 ", ".join(lacking),
             )
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        """If any worker fails, all stop: to take work and be unable to stop it would be worse."""
+        config = worker.config(active_config=True)
+        state = [i.state for i in config["interceptors"] if isinstance(i, AttemptInterceptor)][-1]
+        self._warn_of_lacking_plugins(worker.config())
+        _sdk.set_deadlock_time(worker, _DEADLOCK_SECONDS)
+        _sdk.on_failed_task(worker, state.task_failed)
         replays.offer_journals(worker)
         stages: list[list[Worker]] = []
         tasks: list[asyncio.Future[None]] = []
@@ -211,7 +224,6 @@ class CountermandPlugin(SimplePlugin):
             try:
                 stack.enter_context(effects.in_a_worker())
                 stack.push_async_callback(state.aclose)
-                stack.callback(FailedTasks(worker, config["client"]).close)
                 await stack.enter_async_context(
                     namespace.prepared(config["client"], config["task_queue"], self._config)
                 )
@@ -245,13 +257,6 @@ class _Replayed:
             client = await connect_temporal(plugins=discover(self._sources).client_plugins)
             self._known = store.Namespace(client.namespace, client.service_client)
         return Client(self._known.service, namespace=self._name or self._known.name)
-
-
-def _allow_long_tasks(worker: Worker) -> None:
-    """The SDK takes 2 s of work for a deadlock, and a gather of thousands can need that long."""
-    assert worker._workflow_worker is not None
-    if worker._workflow_worker._deadlock_timeout_seconds is not None:
-        worker._workflow_worker._deadlock_timeout_seconds = _DEADLOCK_SECONDS
 
 
 def _side_workers(main: WorkerConfig, state: WorkerState) -> list[list[Worker]]:

@@ -1,11 +1,10 @@
 """Reads a run's journal before its code is replayed, in a worker and in a Replayer."""
 
 import contextlib
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 
 from temporalio.api.common.v1 import Payload
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.bridge.proto.workflow_activation import WorkflowActivation
 from temporalio.client import WorkflowHistory
 from temporalio.converter import DataConverter, WorkflowSerializationContext
 from temporalio.worker import Replayer, Worker
@@ -15,13 +14,12 @@ from countermand.model.journal import Write
 from countermand.model.ledger import Page
 from countermand.saga import replays
 from countermand.settings.converter import store_failure
+from countermand.worker import _sdk
 
 
 def offer_journals(worker: Worker) -> None:
-    """The SDK has no public way to wait for something before a replay."""
-    config, inner = worker.config(active_config=True), worker._workflow_worker
-    assert inner is not None
-    client, handle = config["client"], inner._handle_activation
+    config = worker.config(active_config=True)
+    client = config["client"]
     delegations = {each.name for w in config["workflows"] if (each := vars(w).get("delegation"))}
 
     runs: dict[str, str] = {}
@@ -29,30 +27,28 @@ def offer_journals(worker: Worker) -> None:
     read_through: dict[str, int] = {}
     """And how many events of its history have been read."""
 
-    async def with_journal(act: WorkflowActivation) -> None:
-        jobs = {job.WhichOneof("variant") for job in act.jobs}
-        for start in (job.initialize_workflow for job in act.jobs):
-            if start.workflow_type in delegations:
-                runs[act.run_id] = start.workflow_id
-        if "remove_from_cache" in jobs:
-            runs.pop(act.run_id, None)
-            read_through.pop(act.run_id, None)
+    async def with_journal(act: _sdk.Activation, proceed: Callable[[], Awaitable[None]]) -> None:
+        if act.workflow_type in delegations:
+            runs[act.execution] = act.workflow_id
+        if act.is_eviction:
+            runs.pop(act.execution, None)
+            read_through.pop(act.execution, None)
         # A cached run is replayed too, where another worker has taken it further.
-        is_replay = act.run_id in runs and act.is_replaying and jobs != {"query_workflow"}
-        if not is_replay or act.history_length <= read_through.get(act.run_id, -1):
-            return await handle(act)
-        run = client.get_workflow_handle(runs[act.run_id], run_id=act.run_id)
+        is_replay = act.execution in runs and act.is_replay
+        if not is_replay or act.history_length <= read_through.get(act.execution, -1):
+            return await proceed()
+        run = client.get_workflow_handle(runs[act.execution], run_id=act.execution)
 
         async def events() -> AsyncIterator[HistoryEvent]:
             async for event in run.fetch_history_events(page_size=1000):
-                read_through[act.run_id] = event.event_id
+                read_through[act.execution] = event.event_id
                 yield event
 
         writes = await _read(events(), client.data_converter, client.namespace, run.id)
-        with replays.offering(act.run_id, writes):
-            return await handle(act)
+        with replays.offering(act.execution, writes):
+            return await proceed()
 
-    vars(inner)["_handle_activation"] = with_journal
+    _sdk.around_activations(worker, with_journal)
 
 
 async def with_journals(

@@ -50,6 +50,9 @@ class WorkerHooks:
     async def keep_current(self) -> None:
         """It runs for as long as the worker does."""
 
+    def task_failed(self, execution: str) -> None:
+        """A workflow task has failed on this worker. The workflow need not be one of ours."""
+
     async def refuse_send(self, root: RootRun, agent: str) -> str | None:
         """Why a run in this tree may not send that agent a message."""
         return None
@@ -84,6 +87,10 @@ class WorkerState:
         self.hooks: list[WorkerHooks] = []
         for each in hooks:  # One may look for another that comes before it.
             self.hooks.append(each(self))
+
+    def task_failed(self, execution: str) -> None:
+        for each in self.hooks:
+            each.task_failed(execution)
 
     async def aclose(self) -> None:
         await asyncio.gather(self.early_stops.aclose(), self.sessions.aclose())

@@ -19,6 +19,7 @@ from countermand.model.effect_calls import keep_result
 from countermand.model.entry import UNDO_ATTEMPTS, UNDO_TIMEOUT, Entry, StepEntry
 from countermand.model.errors import StepFailed, UsageError, clip, describe
 from countermand.saga import payloads
+from countermand.saga._sdk import activity_name
 from countermand.saga.attempts import Attempts, activity_id
 from countermand.saga.run import RunState
 from countermand.saga.scheduler import failure_of
@@ -39,12 +40,6 @@ class Signature:
     arguments: list[Any]
     required: int
     result: Any
-
-
-def activity_name(function: object) -> str | None:
-    """The name that `@activity.defn` gave it. The SDK has no public way to ask."""
-    name = getattr(getattr(function, "__temporal_activity_definition", None), "name", None)
-    return name if isinstance(name, str) else None
 
 
 @cache

@@ -29,7 +29,9 @@ from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.messages import StepHeader
 from countermand.model.tracebacks import cut_cycle
+from countermand.settings import store
 from countermand.step import effects, threads
+from countermand.worker._sdk import canceller
 from countermand.worker.registry import KnownCancel, LiveWork, step_name
 from countermand.worker.state import WorkerState
 from countermand.worker.steps import blocking
@@ -89,10 +91,14 @@ class _Attempt(ActivityInboundInterceptor):
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         effects.recorder.set(None if names.STEP in input.headers else NoStep(self._client))
         self._context = copy_context()
-        if names.STEP not in input.headers:
+        info, is_step = activity.info(), names.STEP in input.headers
+        if is_step or info.activity_type.startswith(names.PREFIX):
+            # A worker may run the steps of a delegation that it does not have.
+            store.note_delegations(self._client.data_converter, filter(None, [info.workflow_type]))
+        if not is_step:
             return await super().execute_activity(input)
         header = PayloadConverter.default.from_payload(input.headers[names.STEP])
-        step, info = StepHeader.model_validate(header), activity.info()
+        step = StepHeader.model_validate(header)
         is_retry = info.attempt > 1
         if is_retry and not step.has_undo:
             await self._report_last_attempt(step)
@@ -231,22 +237,6 @@ def _is_shutting_down() -> bool:
 def _stopped(kind: str) -> ApplicationError:
     benign = ApplicationErrorCategory.BENIGN  # Or each would be logged with a traceback.
     return ApplicationError("its run was cancelled", type=kind, non_retryable=True, category=benign)
-
-
-def canceller(inbound: Any) -> Callable[[], None]:
-    """Cancels the current activity as the SDK would, in a thread too. It has no public way."""
-    while hasattr(inbound, "next"):
-        inbound = inbound.next
-    running, loop = inbound._running_activity, asyncio.get_running_loop()
-
-    def cancel() -> None:
-        holder = running.cancellation_details
-        holder.details = holder.details or activity.ActivityCancellationDetails(
-            cancel_requested=True
-        )
-        loop.call_soon(partial(running.cancel, cancelled_by_request=running.cancelled_by_request))
-
-    return cancel
 
 
 async def describe_own_run(client: Client) -> WorkflowExecutionDescription:

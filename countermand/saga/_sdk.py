@@ -1,7 +1,6 @@
-"""Shows a run the reset or the cancel that has come in the same workflow task as a signal.
+"""What workflow code needs of Temporal's SDK, and the SDK has no public way to give.
 
-The SDK runs a workflow's code on the task's signals and updates before it applies the rest. So a
-run that a signal woke would start work that a cancel forbids, or under a key that a reset has used.
+`worker/_sdk.py` has the rest, and `tests/worker/test_sdk.py` the tests of both.
 """
 
 import asyncio
@@ -17,8 +16,19 @@ if TYPE_CHECKING:
     from temporalio.bridge.proto.workflow_activation import WorkflowActivation
 
 
+def activity_name(function: object) -> str | None:
+    """The name that `@activity.defn` gave it."""
+    name = getattr(getattr(function, "__temporal_activity_definition", None), "name", None)
+    return name if isinstance(name, str) else None
+
+
 class Activations:
-    """Reads each of the current workflow's activations before the SDK does."""
+    """Shows a run the reset or the cancel that has come in the same workflow task as a signal.
+
+    The SDK runs a workflow's code on the task's signals and updates before it applies the rest. So
+    a run that a signal woke would start work that a cancel forbids, or under a key that a reset has
+    used. This reads each of the current workflow's activations before the SDK does.
+    """
 
     def __init__(self, catch_up: Callable[[list[Write]], object]) -> None:
         self._catch_up = catch_up

@@ -1,0 +1,239 @@
+"""What a worker needs of Temporal's SDK, and the SDK has no public way to give.
+
+No other file of the worker names anything private to the SDK. `tests/worker/test_sdk.py` has a test
+for each piece, which fails if the SDK changes under it. Workflow code has `saga/_sdk.py`.
+"""
+
+import asyncio
+import ctypes
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from temporalio import activity
+from temporalio.api.enums.v1 import CommandType
+from temporalio.bridge.proto.workflow_activation import (
+    RemoveFromCache,
+    WorkflowActivation,
+    WorkflowActivationJob,
+)
+from temporalio.bridge.proto.workflow_completion import WorkflowActivationCompletion
+from temporalio.converter import StorageDriverStoreContext
+from temporalio.worker import (
+    UnsandboxedWorkflowRunner,
+    Worker,
+    WorkflowInstance,
+    WorkflowInstanceDetails,
+    WorkflowRunner,
+)
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from countermand.model import names
+from countermand.saga.workflow import DelegationWorkflow
+from countermand.settings import store
+
+_FAILURES = (RemoveFromCache.NONDETERMINISM, RemoveFromCache.LANG_FAIL, RemoveFromCache.FATAL)
+_COMPLETE = CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION
+_EVICTION_CPU_SECONDS = 1.0
+
+logger = logging.getLogger(__name__)
+
+
+# Definitions and activities.
+
+
+def workflow_name(value: object) -> str | None:
+    """The name that `@workflow.defn` gave a class."""
+    own = vars(value) if isinstance(value, type) else {}
+    return getattr(own.get("__temporal_workflow_definition"), "name", None)
+
+
+def canceller(inbound: Any) -> Callable[[], None]:
+    """Cancels the activity behind this interceptor as the SDK would, in a thread too."""
+    while hasattr(inbound, "next"):
+        inbound = inbound.next
+    running, loop = inbound._running_activity, asyncio.get_running_loop()
+
+    def cancel() -> None:
+        holder = running.cancellation_details
+        holder.details = holder.details or activity.ActivityCancellationDetails(
+            cancel_requested=True
+        )
+        loop.call_soon(partial(running.cancel, cancelled_by_request=running.cancelled_by_request))
+
+    return cancel
+
+
+# A worker's workflow tasks.
+
+
+def set_deadlock_time(worker: Worker, seconds: int) -> None:
+    """How long a workflow's code may run without a pause. In debug mode there stays no limit."""
+    inner: Any = worker._workflow_worker
+    if inner._deadlock_timeout_seconds is not None:
+        inner._deadlock_timeout_seconds = seconds
+
+
+def on_failed_task(worker: Worker, then: Callable[[str], object]) -> None:
+    """`then` gets the execution. Each failed workflow task is followed by an eviction."""
+
+    def evicted(execution: str, job: RemoveFromCache) -> None:
+        if job.reason in _FAILURES:
+            then(execution)
+
+    inner: Any = worker._workflow_worker
+    inner._on_eviction_hook = evicted
+
+
+@dataclass(frozen=True)
+class Activation:
+    """The SDK is about to run a workflow's code, or to evict it from the cache."""
+
+    execution: str
+    workflow_type: str
+    workflow_id: str
+    """It and the type are empty, unless the workflow is entering the cache."""
+    is_eviction: bool
+    is_replay: bool
+    history_length: int
+
+
+def around_activations(
+    worker: Worker, handle: Callable[[Activation, Callable[[], Awaitable[None]]], Awaitable[None]]
+) -> None:
+    """`handle` may wait for something first, and must then call its second argument."""
+    inner: Any = worker._workflow_worker
+    proceed = inner._handle_activation
+
+    async def handle_activation(act: WorkflowActivation) -> None:
+        jobs = {job.WhichOneof("variant"): job for job in act.jobs}
+        start = jobs.get("initialize_workflow", WorkflowActivationJob()).initialize_workflow
+        activation = Activation(
+            act.run_id,
+            start.workflow_type,
+            start.workflow_id,
+            is_eviction="remove_from_cache" in jobs,
+            is_replay=act.is_replaying and jobs.keys() != {"query_workflow"},
+            history_length=act.history_length,
+        )
+        await handle(activation, partial(proceed, act))
+
+    inner._handle_activation = handle_activation
+
+
+# The runner, which makes each workflow's instance.
+
+
+def our_runner(runner: WorkflowRunner, passed_through: Iterable[str]) -> WorkflowRunner:
+    """A runner of the user's own class is left to make its instances as it likes."""
+    if type(runner) is UnsandboxedWorkflowRunner:
+        return _Unsandboxed()
+    if not isinstance(runner, SandboxedWorkflowRunner):
+        return runner
+    restrictions = runner.restrictions.with_passthrough_modules(*passed_through)
+    if type(runner) is SandboxedWorkflowRunner:
+        return _Sandboxed(restrictions=restrictions, runner_class=runner.runner_class)
+    return replace(runner, restrictions=restrictions)
+
+
+class _Sandboxed(SandboxedWorkflowRunner):
+    def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
+        instance: Any = super().create_instance(det)
+        inside = instance.globals_and_locals["__temporal_in_sandbox"]
+        # With a store, the SDK enters the sandbox several times for each payload, to get its
+        # context. That runs none of the user's code, so it can be done from outside.
+        instance.get_serialization_context = inside.get_serialization_context
+        instance.get_external_store_context = inside.get_external_store_context
+        return _evictable(_marking_payloads(instance, det), inside.instance)
+
+
+class _Unsandboxed(UnsandboxedWorkflowRunner):
+    def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
+        instance = super().create_instance(det)
+        return _evictable(_marking_payloads(instance, det), instance)
+
+
+def _marking_payloads(
+    instance: WorkflowInstance, details: WorkflowInstanceDetails
+) -> WorkflowInstance:
+    """Tells the store which payloads are ours, where the type of their workflow does not.
+
+    All that our workflows send is ours, but for the result of a run with no parent of ours.
+    """
+    is_run, info = issubclass(details.defn.cls, DelegationWorkflow), details.info
+    if not (is_run or info.workflow_type.startswith(names.PREFIX)):
+        return instance
+    is_root = is_run and names.LINK not in info.raw_memo
+    # Weak, because a cycle would delay freeing the workflow.
+    unmarked: Any = weakref.WeakMethod(instance.get_external_store_context)
+
+    def context_of(command: Any) -> StorageDriverStoreContext:
+        context: StorageDriverStoreContext = unmarked()(command)
+        is_public = is_root and command is not None and command.command_type == _COMPLETE
+        target = {"namespace": info.namespace, **(vars(context.target) if context.target else {})}
+        return replace(context, target=store.Marked(**target, is_public=is_public))
+
+    vars(instance)["get_external_store_context"] = context_of
+    return instance
+
+
+def _evictable(instance: WorkflowInstance, inner: Any) -> WorkflowInstance:
+    """Keeps a workflow whose code will not end from holding up its worker.
+
+    To evict a workflow, the SDK cancels its tasks and makes each call of theirs raise, until they
+    have all ended. Code that swallows every exception in a loop never ends. Such a workflow is left
+    where it stands: that costs its memory, where it would have cost a core and the shutdown.
+
+    `inner` is the instance that runs the code. A sandbox has its own around that.
+    """
+    activate = instance.activate
+
+    def activate_or_evict(act: WorkflowActivation) -> WorkflowActivationCompletion:
+        if not any(job.HasField("remove_from_cache") for job in act.jobs):
+            return activate(act)
+        del vars(instance)["activate"]  # It makes a cycle, which would delay freeing the workflow.
+        if not _ends(lambda: activate(act), inner):
+            fields = {"run": instance.get_info().workflow_id}
+            logger.warning(
+                "the run's code swallows BaseException in a loop, so its memory cannot be freed",
+                extra={"fields": fields},
+            )
+            # To free a coroutine is to resume it, on whatever thread the collector is running.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(instance))
+        return WorkflowActivationCompletion()
+
+    vars(instance)["activate"] = activate_or_evict
+    return instance
+
+
+def _ends(evict: Callable[[], object], inner: Any) -> bool:
+    """It runs on a thread of its own, which can be given up."""
+    ended: Future[bool] = Future()
+    check = inner._assert_not_read_only
+
+    # Every call to the SDK makes this check, and there the thread holds no lock. A profile
+    # function would not do: in Python 3.11 it spins while another thread has a cancel pending.
+    def halt_if_spinning(*arguments: Any, **options: Any) -> None:
+        if time.thread_time() > _EVICTION_CPU_SECONDS:
+            ended.set_result(False)
+            threading.Event().wait()
+        check(*arguments, **options)
+
+    def run() -> None:
+        vars(inner)["_assert_not_read_only"] = halt_if_spinning
+        try:
+            evict()
+        except BaseException:  # Some tasks remain.
+            ended.set_result(False)
+        else:
+            del vars(inner)["_assert_not_read_only"]
+            ended.set_result(True)
+
+    threading.Thread(target=run, daemon=True).start()
+    return ended.result()

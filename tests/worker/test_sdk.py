@@ -1,0 +1,220 @@
+"""Each private part of Temporal's SDK that we rely on still does what we rely on it for.
+
+These use a plain worker, so that a failure names the piece of a `_sdk.py` to mend.
+"""
+
+import asyncio
+import contextlib
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+from temporalio import activity, workflow
+from temporalio.client import WorkflowFailureError
+from temporalio.common import RetryPolicy
+from temporalio.converter import ExternalStorage
+from temporalio.exceptions import CancelledError
+from temporalio.worker import (
+    ActivityInboundInterceptor,
+    Interceptor,
+    UnsandboxedWorkflowRunner,
+    Worker,
+)
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from countermand.saga._sdk import Activations, activity_name
+from countermand.settings import store
+from countermand.settings.converter import with_converter
+from countermand.worker import _sdk
+from tests.support.fleet import eventually, reset
+
+RUNNERS = pytest.mark.parametrize("runner", [SandboxedWorkflowRunner, UnsandboxedWorkflowRunner])
+TASK_END = "workflow_task_completed_event_attributes"
+HOUR = timedelta(hours=1)
+seen = []
+
+
+@activity.defn(name="spin")
+def spins() -> None:
+    seen.append("began")
+    try:
+        while True:
+            activity.wait_for_cancelled_sync(0.01)
+    except CancelledError:
+        seen.append(activity.cancellation_details().cancel_requested)
+
+
+@workflow.defn(name="countermand.probe")
+class Probe:
+    """It waits for a signal, and then does what its argument says."""
+
+    def __init__(self):
+        self.signals = 0
+        self.ahead = None
+
+    @workflow.signal
+    def go(self) -> None:
+        self.signals += 1
+        if self.ahead:
+            seen.append((self.ahead.cancel, self.ahead.random_seed()))
+
+    @workflow.run
+    async def run(self, what: str) -> str:
+        if what == "reads ahead":
+            self.ahead = Activations(lambda writes: None)
+            await asyncio.sleep(0.001)  # A reset to the first task would come ahead of that.
+        await workflow.wait_condition(lambda: self.signals)
+        if what == "fails":
+            raise RuntimeError("a bug")
+        if what == "blocks":
+            threading.Event().wait(1)  # Less than the SDK's own limit.
+        if what == "spins":
+            once = RetryPolicy(maximum_attempts=1)
+            await workflow.execute_activity(spins, start_to_close_timeout=HOUR, retry_policy=once)
+        while what == "swallows":
+            with contextlib.suppress(BaseException):
+                await asyncio.sleep(3600)
+        seen.append(workflow.random_seed())
+        return what
+
+
+@pytest.fixture
+async def client(temporal):
+    seen.clear()
+    return await temporal.connect()
+
+
+def worker_on(client, queue=None, runner=UnsandboxedWorkflowRunner, **options):
+    return Worker(
+        client,
+        task_queue=queue or uuid.uuid4().hex,
+        workflows=[Probe],
+        workflow_runner=_sdk.our_runner(runner(), [__name__, "countermand"]),
+        **options,
+    )
+
+
+async def start(client, worker, what, signal="go"):
+    options = {"id": uuid.uuid4().hex, "task_queue": worker.task_queue, "start_signal": signal}
+    return await client.start_workflow(Probe.run, what, **options)
+
+
+def test_a_definition_gives_its_name():
+    class Derived(Probe):
+        pass
+
+    assert [_sdk.workflow_name(each) for each in (Probe, Derived)] == ["countermand.probe", None]
+    assert [activity_name(each) for each in (spins, print)] == ["spin", None]
+
+
+async def test_an_activity_in_a_thread_can_be_cancelled_from_its_worker(client):
+    cancellers = []
+
+    class Inbound(ActivityInboundInterceptor):
+        async def execute_activity(self, input):
+            cancellers.append(_sdk.canceller(self.next))
+            return await super().execute_activity(input)
+
+    class Cancelling(Interceptor):
+        def intercept_activity(self, next):
+            return Inbound(next)
+
+    options = {"activities": [spins], "interceptors": [Cancelling()]}
+    with ThreadPoolExecutor(1) as threads:
+        options |= {"activity_executor": threads, "max_concurrent_activities": 1}
+        async with worker_on(client, **options) as worker:
+            run = await start(client, worker, "spins")
+            await eventually(lambda: seen)
+            cancellers[0]()
+            await run.result()
+    assert seen[:2] == ["began", True]
+
+
+async def test_a_failed_task_is_told_of_and_an_ordinary_eviction_is_not(client):
+    worker, failed = worker_on(client), []
+    _sdk.on_failed_task(worker, failed.append)
+    async with worker:
+        await (await start(client, worker, "ends")).result()
+        run = await start(client, worker, "fails")
+        await eventually(lambda: failed)
+        await run.terminate()
+    assert set(failed) == {(await run.describe()).run_id}
+
+
+async def test_the_time_that_is_taken_for_a_deadlock_can_be_set(client):
+    worker = worker_on(client)
+    _sdk.set_deadlock_time(worker, 0.05)
+    async with worker:
+        run = await start(client, worker, "blocks")
+        async for event in run.fetch_history_events(wait_new_event=True):
+            if why := event.workflow_task_failed_event_attributes.failure.message:
+                await run.terminate()
+                break
+    assert "deadlock" in why
+
+
+async def test_a_replay_can_be_seen_coming(client):
+    worker, activations = worker_on(client, max_cached_workflows=0), []
+
+    async def note(activation, proceed):
+        activations.append(activation)
+        await proceed()
+
+    _sdk.around_activations(worker, note)
+    async with worker:
+        run = await start(client, worker, "ends", signal=None)
+        await eventually(lambda: any(each.is_eviction for each in activations))
+        await run.signal("go")
+        await run.result()
+    first, again = [each for each in activations if each.workflow_id == run.id][:2]
+    assert (first.workflow_type, first.execution) == ("countermand.probe", run.result_run_id)
+    assert (first.is_replay, again.is_replay, again.history_length) == (False, True, 3)
+
+
+@RUNNERS
+async def test_the_store_is_told_that_a_payload_is_of_our_workflow(client, runner, tmp_path):
+    targets = []
+    storage = ExternalStorage([store.Folder(tmp_path)], lambda c, _: targets.append(c.target), 1)
+    storing = with_converter(client, replace(client.data_converter, external_storage=storage))
+    async with worker_on(storing, runner=runner) as worker:
+        assert await (await start(client, worker, "ends")).result() == "ends"
+    assert targets and all(isinstance(target, store.Marked) for target in targets)
+
+
+@pytest.mark.heavy
+@RUNNERS
+async def test_a_workflow_that_swallows_its_eviction_lets_its_worker_stop(client, runner, caplog):
+    async with worker_on(client, runner=runner, max_cached_workflows=0) as worker:
+        run = await start(client, worker, "swallows")
+        await eventually(lambda: "its memory cannot be freed" in caplog.text)
+    await run.terminate()
+
+
+async def test_a_signal_sees_the_cancel_and_the_reset_that_came_with_it(client):
+    async with worker_on(client) as worker:
+        runs = [await start(client, worker, "reads ahead", signal=None) for _ in range(2)]
+        for run in runs:
+            events = run.fetch_history_events(wait_new_event=True)
+            ends = (e async for e in events if e.HasField(TASK_END))
+            for _ in range(2):
+                await anext(ends)
+    cancelled, was_reset = (client.get_workflow_handle(run.id) for run in runs)
+
+    await cancelled.signal("go")
+    await cancelled.cancel(reason="why")
+    async with worker_on(client, worker.task_queue):
+        await eventually(lambda: seen)
+        with contextlib.suppress(WorkflowFailureError):
+            await cancelled.result()
+    assert seen[0][0] == "why"
+
+    seen.clear()
+    await was_reset.signal("go")
+    await reset(client, was_reset.id, lambda event: event.HasField("timer_fired_event_attributes"))
+    async with worker_on(client, worker.task_queue):
+        await was_reset.result()
+    (_, ahead), *_, afterwards = seen
+    assert ahead == afterwards
