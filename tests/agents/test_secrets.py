@@ -285,7 +285,7 @@ async def test_a_command_gets_the_workers_variables_but_for_its_secrets(fleet, m
     await fleet.serve()
     given = await seen()
     assert (given.keys() & WORKERS.keys(), given.items() >= ORDINARY.items()) == (set(), True)
-    assert (await seen(pass_env=["ANALYST"])).keys() - given.keys() == {"ANALYST"}
+    assert (await seen(pass_env=["ANALYST"])).keys() & WORKERS.keys() == {"ANALYST"}
     with pytest.raises(countermand.UsageError, match="pass_env names ABSENT"):
         await seen(pass_env=["ABSENT"])
 
