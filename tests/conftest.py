@@ -24,6 +24,12 @@ PRODUCTION = ("limit.maxIDLength=255", "frontend.namespaceCount=1200")
 QUICK_DELETES = tuple(
     f'history.{queue}ProcessorUpdateAckInterval="200ms"' for queue in ("transfer", "visibility")
 )
+# Each test leaves several task queues behind, and Temporal would spend time on all of them.
+CHEAP_QUEUES = (
+    *(f"metrics.breakdownBy{tag}=false" for tag in ("TaskQueue", "Partition", "BuildID")),
+    "matching.enableMigration=false",
+    'matching.maxTaskQueueIdleTime="90s"',
+)
 
 
 def pytest_collection_finish():
@@ -32,7 +38,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 async def temporal():
-    values = (*PRODUCTION, *QUICK_DELETES)
+    values = (*PRODUCTION, *QUICK_DELETES, *CHEAP_QUEUES)
     settings = [word for each in values for word in ("--dynamic-config-value", each)]
     async with local_temporal(ui_port=None, arguments=settings) as server:
         yield server

@@ -14,6 +14,7 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 import countermand
 from countermand.worker.serve import connect_for, running
+from tests.support import commands
 
 ROOT = Path(__file__).parents[2]
 
@@ -167,7 +168,13 @@ class Fleet:
         assert await process.stdout.readline(), "the worker did not start"
         return process
 
-    async def cli(self, *arguments, **options):
-        process = await self.process(*arguments, stderr=asyncio.subprocess.PIPE, **options)
-        out, err = await process.communicate()
-        return Finished(process.returncode, out.decode(), err.decode())
+    async def cli(self, *arguments, cwd=ROOT, env=None):
+        """`countermand ARGUMENTS`, once it has ended."""
+        if commands.can_fork(env := env or {}):
+            code, out, err = await commands.run([*map(str, arguments)], cwd, self.environment | env)
+        else:
+            pipe = asyncio.subprocess.PIPE
+            process = await self.process(*arguments, cwd=cwd, env=env, stderr=pipe)
+            out, err = await process.communicate()
+            code = process.returncode
+        return Finished(code, out.decode(), err.decode())
