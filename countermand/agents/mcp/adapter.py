@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from countermand.adapters import Adapter, NoEvidence, NotStarted, Request, Task
 from countermand.agents.mcp.call import OUTLIVES, ToolCall
-from countermand.agents.mcp.connection import NoAnswer
+from countermand.agents.mcp.connection import GONE, NoAnswer
 from countermand.agents.mcp.pool import Pool
 from countermand.agents.mcp.session import Session
 from countermand.agents.mcp.settings import MCPSettings
@@ -95,6 +95,8 @@ class MCPAdapter(Adapter):
         key, call = request.key, ToolCall(self.settings, self._pool, request.key)
         if isinstance(request, SessionRequest):
             call.session = self.sessions.get(request.session or "")
+            if request.session and self.has_sessions and call.session is None:
+                raise NotStarted(GONE)  # It has ended this very moment.
             call.has_undo = request.has_undo
         call.start(tool, arguments)
         self._keep(key, call)
@@ -105,9 +107,8 @@ class MCPAdapter(Adapter):
         except NotStarted:
             if key not in self._ids:  # Or else `find` has named it, and a read says why it ended.
                 raise
-        id = (
-            READ_ONLY if tool in self.settings.read_only else UNDOABLE[0] * call.undo_is_safe
-        ) + key
+        id = UNDOABLE[0] + key if call.undo_is_safe else key
+        id = READ_ONLY + key if tool in self.settings.read_only else id
         if call.task and call.outlives_worker:
             id = _TASK[call.undo_is_safe] + call.task.id
         id = self._ids.setdefault(key, id)

@@ -21,6 +21,7 @@ _DEFERRED = (
     "no evidence: the cancel was sent; only the exit of the server's process would show a stop, "
     "and the run still needs that process's state"
 )
+_WHO_ASKS = "The MCP server {!r} asks this. To refuse, answer decline."
 _UNCLEAR = (
     "the work may be in any of several sessions with the server, or in another run's, so the undo "
     "was not sent; give it to the call itself, or if the server keeps no state, say "
@@ -136,6 +137,8 @@ class MCPAgent(RemoteAgent):
                 made = self._mcp.made(call.key, report.task_id or call.task_id)
                 if report.state in ("failed", "canceled"):
                     self._judge_undo(call, made, report)
+                elif report.state == "input-required":
+                    report.detail = f"{report.detail}\n{_WHO_ASKS.format(call.agent)}"
                 if made and made.session:
                     if made.is_refused and made.session.is_lost:
                         report.session = made.session.record.model_copy(update={"lost": True})

@@ -8,6 +8,7 @@ session is needed, a call that has been told to stop waits for it.
 import asyncio
 import difflib
 from collections.abc import Awaitable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 from mcp import types
@@ -59,7 +60,7 @@ class ToolCall:
         self._connection: Connection | None = None
         self._exchange = Exchange(self.status)
         self._keeps_session: bool | None = None
-        self._is_told = self._fails_whole = False
+        self._is_told = self._asks_for_task = self._fails_whole = False
         self._is_read_only = self._is_durable = self._may_be_a_task = False
         self._is_at_work = False
         """False before the call is sent, and while a stateless one waits for its answers."""
@@ -126,22 +127,19 @@ class ToolCall:
         params: Json = {"name": name, "arguments": arguments}
         if self.session and name not in connection.tools:
             await connection.list_tools()  # An earlier call may have added it.
+        elif self.session and self.session.has_state and connection.has_stale_tools:
+            await self._refresh_tools(connection)
         if (tool := connection.tools.get(name)) is None:
             return Task(state="failed", detail=_unknown(name, connection.tools))
         self._prepare(connection, tool)
         if isinstance(required := tool.input_schema.get("required"), list):
             self._fails_whole |= any(str(each) not in arguments for each in required)
         if self._may_be_a_task and not connection.is_stateless:
-            params["task"] = {}
+            params["task"], self._asks_for_task = {}, True
         again: Json = {}
         while not self._cancelled.is_set():
-            self._is_at_work = True
             self._sent.set()
-            self._replied.clear()
-            self._exchange = exchange = Exchange(self.status)
-            reply = await connection.request(
-                "tools/call", params | again, exchange, self._on_progress
-            )
+            reply = await self._send(connection, params | again)
             if created := task_in(reply):
                 return await self._follow(connection, created)
             self._replied.set()
@@ -154,10 +152,46 @@ class ToolCall:
             self._is_at_work = self._is_durable
             if self._cancelled.is_set():
                 break
-            again = {"requestState": reply["requestState"]} if "requestState" in reply else {}
+            again = {} if (state := reply["requestState"]) is None else {"requestState": state}
             again["inputResponses"] = await responses_to(reply.get("inputRequests"), self.status)
             await asyncio.sleep(0 if again["inputResponses"] else _ROUND_SECONDS)
         raise NoAnswer("it was cancelled")
+
+    async def _refresh_tools(self, connection: Connection) -> None:
+        """A server that is at work on another call may be slow to answer. The old list will do."""
+        if len(connection.callers) == 1:
+            with suppress(NoAnswer):
+                await connection.list_tools()
+
+    async def _send(self, connection: Connection, params: Json) -> Json:
+        """Once more, if the server turned it away for its headers or it can do no harm."""
+        try:
+            return await self._request(connection, params)
+        except ErrorReply as error:
+            if error.code != types.HEADER_MISMATCH or self.is_cancelled:
+                raise
+            self._is_at_work = False
+            await connection.list_tools()
+        except NoAnswer:
+            is_broken = connection.is_stateless and not (connection.process or self._exchange.fault)
+            if not (is_broken and self._is_read_only):
+                raise
+        if self.is_cancelled:
+            raise NoAnswer("it was cancelled")
+        return await self._request(connection, params)
+
+    async def _request(self, connection: Connection, params: Json) -> Json:
+        self._is_at_work = True
+        self._replied.clear()
+        connection.listeners.pop(self._exchange.id, None)
+        self._exchange = Exchange(self.status)
+        connection.listeners[self._exchange.id] = self._on_progress
+        return await connection.request("tools/call", params, self._exchange)
+
+    async def _tell(self, connection: Connection) -> None:
+        """A notification may name neither a call that is to be a task, nor one that is over."""
+        if not (self._asks_for_task or self._replied.is_set()):
+            await connection.cancel_call(self._exchange)
 
     async def _resume(self, task_id: str) -> Task:
         return await self._follow(await self._connect(), {"taskId": task_id})
@@ -205,12 +239,13 @@ class ToolCall:
             if process and (self._needs_exit(end) if self.session else not is_reusable):
                 end = await self._end_process(process, end, why, is_stopped)
             elif end is None and not is_stopped and not self.task and self._connection:
-                await self._connection.cancel_call(self._exchange)
+                await self._tell(self._connection)
             self._conclude(end, why, is_stopped)
         finally:
             await cancel_all([self._work])
             if self._connection:
                 self._connection.callers.remove(self.status)
+                self._connection.listeners.pop(self._exchange.id, None)
             if self.session:
                 self.session.calls.discard(self)
             elif self._connection:
@@ -235,7 +270,7 @@ class ToolCall:
             return
         if not self.task:
             self._is_told = True
-            await connection.cancel_call(self._exchange)
+            await self._tell(connection)
         if process:
             await self._stop_process(process, limit)
         elif self.task:
@@ -308,7 +343,7 @@ class ToolCall:
     def _may_have_begun(self) -> bool:
         """Of a call that was answered with an error, which seldom says how far it got."""
         code = getattr(self._work.exception(), "code", None)
-        is_invalid = code in (types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
+        is_invalid = code in (types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEADER_MISMATCH)
         return not (is_invalid or self._fails_whole)
 
     async def _end_process(

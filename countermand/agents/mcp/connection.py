@@ -1,19 +1,21 @@
 """One connection to a server, in either era. It carries one call, or those of one run."""
 
 import asyncio
-from collections.abc import Mapping
+import logging
+import math
 from contextlib import suppress
 from importlib.metadata import version
+from time import monotonic
 from typing import Any
 
-from mcp import ClientSession, MCPError, types
+from mcp import MCPError, types
 from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
-from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
-from pydantic import ValidationError
 
+from countermand.agents.mcp import sdk
 from countermand.agents.mcp.exchange import Exchange, current, during
 from countermand.agents.mcp.http import Endpoint
+from countermand.agents.mcp.negotiation import NEW, OLD, negotiate
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.mcp.status import Status
 from countermand.agents.mcp.stdio import ServerProcess
@@ -23,17 +25,17 @@ from countermand.model.errors import CountermandError, clip
 
 TASKS = "io.modelcontextprotocol/tasks"
 CANCELLED = -32800
-_OLD, _NEW = "2025-11-25", "2026-07-28"
 _MADE_UP = (types.CONNECTION_CLOSED, types.PARSE_ERROR, types.INVALID_REQUEST)
 """The SDK gives these codes to an HTTP reply that it cannot read."""
 _TURNED_AWAY = (400, 401, 403, 404, 405, 413, 429)
-_MOST_PAGES = 100
 _EXIT_SECONDS = 2.0
 """How long a session's process gets to save its state and leave, once its input is closed."""
 GONE = (
     "the run's session with the server is gone, and whatever state it held, so the call was not "
     "made; if the server keeps no state, say `stateless: true` in the config"
 )
+
+logger = logging.getLogger(__name__)
 
 
 class NoAnswer(Exception):
@@ -48,40 +50,22 @@ class ErrorReply(Exception):
         self.code = code
 
 
-class _RawResult(Exception):
-    pass
-
-
-class _Dispatcher(JSONRPCDispatcher[Any]):
-    """Gives a call its id, and gets its result past the SDK, which would refuse a task."""
-
-    async def send_raw_request(
-        self, method: str, params: Mapping[str, Any] | None, opts: Any = None, **more: Any
-    ) -> Json:
-        if method == "tools/call":
-            opts = {**opts, "request_id": current().id, "cancel_on_abandon": False}
-        result = await super().send_raw_request(method, params, opts, **more)
-        if method.startswith(("tools/call", "tasks/")):
-            raise _RawResult(result)
-        return result
-
-
-class _TaskRequest(types.Request[Json, str]):
-    name_param = "taskId"
-
-
 class Connection:
-    _session: ClientSession
-    _dispatcher: _Dispatcher
+    _session: sdk.Client
+    _dispatcher: sdk.Dispatcher
 
-    def __init__(self, settings: MCPSettings) -> None:
+    def __init__(self, settings: MCPSettings, was_old: bool = False) -> None:
         self.tools: dict[str, types.Tool] = {}
+        self.listeners: dict[str, ProgressFnT] = {}
+        """By the id of each call. The SDK forgets a call once it has become a task."""
         self.callers: list[Status] = []
         """Those of the calls that it carries."""
         self.scrubber = settings.scrubber()
         self.process = ServerProcess(settings, self.scrubber) if settings.is_a_command else None
         self._transport = self.process or Endpoint(settings)
         self._settings = settings
+        self._was_old = was_old
+        self._fresh_until = math.inf
         self._closing = asyncio.Event()
         self._keeping: asyncio.Task[None] | None = None
 
@@ -93,7 +77,12 @@ class Connection:
                 with during(exchange):
                     if self._keeping is None:
                         await self._open()
-                    self.tools = await self._all_tools()
+                    try:
+                        self.tools = await self._all_tools()
+                    except MCPError as error:
+                        if error.code != types.INVALID_PARAMS:
+                            raise
+                        self.tools = await self._all_tools()  # A cursor has expired.
         except TimeoutError:
             limit = self._settings.start_timeout
             raise NoAnswer(f"the server listed no tools in start_timeout, {limit:g} s") from None
@@ -107,16 +96,20 @@ class Connection:
         return has_one and not self._settings.stateless
 
     @property
+    def has_stale_tools(self) -> bool:
+        return monotonic() >= self._fresh_until
+
+    @property
     def is_alive(self) -> bool:
         return self._transport.is_alive and not self._closing.is_set()
 
     @property
     def version(self) -> str:
-        return self._session.protocol_version or _OLD
+        return self._session.protocol_version or OLD
 
     @property
     def is_stateless(self) -> bool:
-        return self.version >= _NEW
+        return self.version >= NEW
 
     def may_run_as_task(self, tool: types.Tool) -> bool:
         offers = self._session.server_capabilities or types.ServerCapabilities()
@@ -127,19 +120,17 @@ class Connection:
         takes_calls = bool(requests and requests.tools and requests.tools.call is not None)
         return takes_calls and support in ("optional", "required")
 
-    async def request(
-        self, method: str, params: Json, exchange: Exchange, on_progress: ProgressFnT | None = None
-    ) -> Json:
-        """The result, with no secret in it. Raises ErrorReply or NoAnswer."""
-        kind = _TaskRequest if method.startswith("tasks/") else types.Request[Json, str]
+    async def request(self, method: str, params: Json, exchange: Exchange) -> Json:
+        """The result, with no secret in what may be shown. Raises ErrorReply or NoAnswer."""
+        kind = sdk.TaskRequest if method.startswith("tasks/") else types.Request[Json, str]
+        if exchange.id in self.listeners:
+            params = params | {"_meta": {"progressToken": exchange.id}}
         try:
-            request = kind(method=method, params=params)
             with during(exchange):
-                await self._session.send_request(
-                    request, types.Result, progress_callback=on_progress
-                )
-        except _RawResult as raw:
-            return self._message(raw.args[0])
+                await self._session.send_request(kind(method=method, params=params), types.Result)
+        except sdk.RawResult as raw:
+            [result] = raw.args
+            return self._message(result) | {"requestState": result.get("requestState")}
         except MCPError as error:
             if isinstance(error, SessionNotFoundError):
                 raise ErrorReply(GONE, error.code) from None
@@ -160,6 +151,8 @@ class Connection:
             self.process.ask_to_exit()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.process.exited(), _EXIT_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.process.end(), _EXIT_SECONDS)
         self._closing.set()
         if self._keeping:
             await asyncio.wait([self._keeping])
@@ -172,14 +165,25 @@ class Connection:
 
     async def _all_tools(self) -> dict[str, types.Tool]:
         tools: dict[str, types.Tool] = {}
-        cursor = None
-        for _ in range(_MOST_PAGES):
-            page = await self._session.list_tools(
-                params=types.PaginatedRequestParams(cursor=cursor)
-            )
+        cursor: str | None = None
+        seen: set[str | None] = set()
+        warned, self._fresh_until = set(self._dispatcher.bad_headers), math.inf
+        while cursor not in seen:
+            seen.add(cursor)
+            try:
+                params = types.PaginatedRequestParams(cursor=cursor)
+                page = await self._session.list_tools(params=params)
+            except MCPError as error:
+                if cursor != "" or error.code != types.INVALID_PARAMS:
+                    raise
+                break  # It is a valid cursor, but some servers mean the end by it.
             tools |= {tool.name: tool for tool in page.tools}
-            if not (cursor := page.next_cursor):
-                break
+            cursor = page.next_cursor
+            if self.is_stateless:
+                self._fresh_until = min(self._fresh_until, monotonic() + page.ttl_ms / 1000)
+        for name in self._dispatcher.bad_headers.keys() - tools.keys() - warned:
+            why = f"{name!r} has an invalid x-mcp-header: {self._dispatcher.bad_headers[name]}"
+            logger.warning("a tool is left out: %s", self.scrubbed(why))
         return tools
 
     async def _open(self) -> None:
@@ -188,10 +192,14 @@ class Connection:
         async def keep() -> None:
             """In a task of its own, because the SDK's task groups cancel the one they are in."""
             async with self._transport.streams() as streams:
-                self._dispatcher = _Dispatcher(*streams)
+                self._dispatcher = sdk.Dispatcher(*streams)
                 async with self._new_session() as self._session:
                     entered.set()
-                    await self._closing.wait()
+                    pinging = asyncio.create_task(self._ping())
+                    try:
+                        await self._closing.wait()
+                    finally:
+                        pinging.cancel()
 
         self._keeping = asyncio.create_task(keep())
         self._keeping.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -199,39 +207,34 @@ class Connection:
         await entered.wait()
         if self._keeping.done():
             self._keeping.result()
-        await self._negotiate()
+        await negotiate(self._session, self._settings.version, self._was_old)
 
-    def _new_session(self) -> ClientSession:
+    def _new_session(self) -> sdk.Client:
         forms = types.ElicitationCapability(form=types.FormElicitationCapability())
-        return ClientSession(
+        return sdk.Client(
             dispatcher=self._dispatcher,
             client_info=types.Implementation(name="countermand", version=version("countermand")),
             elicitation_callback=self._elicit,
             elicitation_capabilities=forms,
+            message_handler=self._hear,
             extensions={TASKS: {}},
         )
 
-    async def _negotiate(self) -> None:
-        session, wanted = self._session, self._settings.version
-        if wanted is None:
-            with suppress(MCPError, ValidationError, RuntimeError):
-                await session.discover()
-                return
-            try:
-                await session.initialize()
-                return
-            except MCPError as error:
-                # A slow server may have taken the first request after all, and chosen its era.
-                if error.code != types.UNSUPPORTED_PROTOCOL_VERSION:
-                    raise
-        if wanted == _OLD:
-            await session.initialize()
-        while session.protocol_version is None:
-            try:
-                await session.discover()
-            except MCPError as error:  # The SDK's own time limit is shorter than `start_timeout`.
-                if error.code != types.REQUEST_TIMEOUT:
-                    raise
+    async def _ping(self) -> None:
+        """A server may end a session that is not used, and the run's undos would have none."""
+        while not self.process and (every := self._settings.ping_every) and self.is_alive:
+            await asyncio.sleep(every)
+            if isinstance(self._transport, Endpoint) and self._transport.has_session and self.tools:
+                with suppress(Exception), during(Exchange()):
+                    await asyncio.wait_for(self._session.send_ping(), self._settings.start_timeout)
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._fresh_until = 0
+        elif isinstance(message, types.ProgressNotification):
+            said = message.params
+            if listener := self.listeners.get(str(said.progress_token)):
+                await listener(said.progress, said.total, said.message)
 
     async def _elicit(self, context: object, params: Any) -> types.ElicitResult:
         """Over stdio it names no call. All are one run's, so any of them can put it to a person."""

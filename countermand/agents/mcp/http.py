@@ -12,6 +12,7 @@ from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.secrets.credentials import NoCredentials
 
 _SESSION = "mcp-session-id"
+_DELETE_SECONDS = 2.0
 
 
 class Endpoint:
@@ -27,7 +28,7 @@ class Endpoint:
         client = httpx2.AsyncClient(
             headers=settings.all_headers(),
             timeout=httpx2.Timeout(settings.start_timeout, read=None),
-            event_hooks={"request": [self._authorize], "response": [self._inspect]},
+            event_hooks={"request": [self._prepare], "response": [self._inspect]},
             trust_env=httpx2.URL(url).host not in ("localhost", "127.0.0.1", "::1"),
         )
         transport = streamable_http_client(
@@ -39,7 +40,9 @@ class Endpoint:
         async with client, transport as streams:
             yield streams
 
-    async def _authorize(self, request: httpx2.Request) -> None:
+    async def _prepare(self, request: httpx2.Request) -> None:
+        if request.method == "DELETE":  # The SDK would wait for its answer for ever.
+            request.extensions["timeout"] = httpx2.Timeout(_DELETE_SECONDS).as_dict()
         try:
             request.headers.update(await self._settings.user.get())
         except NoCredentials as error:

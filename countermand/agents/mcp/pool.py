@@ -20,14 +20,15 @@ class Pool:
         self.has_sessions = False if settings.stateless else settings.is_a_command or None
         """Of a URL, that is not known before the first connection."""
         self._settings = settings
+        self._is_old = False
         self._idle: list[Connection] = []
         self._spares: list[tuple[asyncio.Task[Connection], asyncio.Event]] = []
         self._closing: set[asyncio.Task[None]] = set()
 
     async def take(self) -> Connection:
         """One that has just listed its tools, and so is alive. Raises NoAnswer."""
-        connection = await self._ready() or await self._listed(Connection(self._settings))
-        self.has_sessions = connection.has_session
+        connection = await self._ready() or await self._listed(self._new())
+        self.has_sessions, self._is_old = connection.has_session, not connection.is_stateless
         # The credentials in a process's environment may expire while it waits.
         if connection.process and connection.has_session and not self._settings.credentials:
             while len(self._spares) < self._settings.spares:
@@ -57,6 +58,9 @@ class Pool:
             self.discard(self._idle.pop())
         await asyncio.gather(*self._closing)
 
+    def _new(self) -> Connection:
+        return Connection(self._settings, was_old=self._is_old)
+
     def _keep_idle(self, connection: Connection) -> None:
         self._idle.append(connection)
         if len(self._idle) > _MOST_IDLE:
@@ -78,7 +82,7 @@ class Pool:
     async def _spare(self, is_wanted: asyncio.Event) -> Connection:
         with suppress(TimeoutError):
             await asyncio.wait_for(is_wanted.wait(), _SPARE_DELAY)
-        return await self._listed(Connection(self._settings))
+        return await self._listed(self._new())
 
     async def _listed(self, connection: Connection) -> Connection:
         try:

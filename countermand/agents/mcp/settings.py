@@ -64,6 +64,8 @@ class MCPSettings(CredentialSettings):
     """How long the server may take to show that a call has stopped."""
     patience: Seconds = 60
     """How long the server may give no answer about a task."""
+    ping_every: Seconds = 60
+    """How often an old-era session over HTTP is pinged, lest it expire unused. 0 is never."""
     max_bytes: int = Field(default=SOURCE_BYTES, gt=0, le=SOURCE_BYTES)
 
     @field_validator("mcp", mode="before")

@@ -31,6 +31,8 @@ async def responses_to(requests: object, status: Status) -> Json:
     for request in asked.values():
         if request.get("method") != "elicitation/create":
             raise ErrorReply(f"the tool needs {request.get('method')}, which is not offered", 0)
+        if fields(request.get("params")).get("mode") not in (None, "form"):
+            raise ErrorReply("the tool needs URL elicitation, which is not offered", 0)
     return {key: await status.ask(fields(each.get("params"))) for key, each in asked.items()}
 
 

@@ -13,6 +13,7 @@ _TYPES: dict[str, list[type]] = {
     "boolean": [bool],
     "array": [list],
 }
+_LIMITS = (("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "maxItems"))
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Form:
 
     @property
     def text(self) -> str:
+        if [rule.get("type") for rule in self._fields.values()] == ["array"]:
+            return f"{self.message}\nAnswer with a JSON array: {json.dumps(*self._fields.values())}"
         if len(self._fields) < 2:
             return self.message
         return f"{self.message}\nAnswer with a JSON object: {json.dumps(self._fields)}"
@@ -59,14 +62,16 @@ class Form:
         content = _parsed(answer)
         if not isinstance(content, dict):
             raise ValueError("answer with a JSON object")
+        preset = {name: rule.get("default") for name, rule in self._fields.items()}
+        preset = {name: value for name, value in preset.items() if value is not None}
         required = self.schema.get("required")
         for name in required if isinstance(required, list) else []:
-            if string(name) not in content:
+            if string(name) not in content | preset:
                 raise ValueError(f"{name} is required")
-        return {
-            "action": "accept",
-            "content": {name: self._value(name, value) for name, value in content.items()},
-        }
+        given = {name: self._value(name, value) for name, value in content.items()}
+        for name, value in given.items():
+            _check_limits(name, value, self._fields[name])
+        return {"action": "accept", "content": preset | given}
 
     def _value(self, name: str, value: object) -> object:
         if (rule := self._fields.get(name)) is None:
@@ -82,12 +87,27 @@ class Form:
         return text
 
 
+def _check_limits(name: str, value: object, rule: Json) -> None:
+    """The agent judges `pattern` and `format`, whose dialects differ from Python's."""
+    size = len(value) if isinstance(value, str | list) else value
+    assert isinstance(size, int | float)
+    for least, most in _LIMITS:
+        if isinstance(limit := rule.get(least), int | float) and size < limit:
+            raise ValueError(f"{name} is below its {least}, {limit}")
+        if isinstance(limit := rule.get(most), int | float) and size > limit:
+            raise ValueError(f"{name} is above its {most}, {limit}")
+    allowed = _allowed(fields(rule.get("items")))
+    if isinstance(value, list) and allowed and any(each not in allowed for each in value):
+        raise ValueError(f"{name} may hold only {', '.join(allowed)}")
+
+
 def _allowed(rule: Json) -> list[str]:
     if rule.get("type") == "boolean":
         return ["true", "false"]
     if isinstance(rule.get("enum"), list):
         return [string(value) for value in rule["enum"]]
-    return [string(option.get("const")) for option in items(rule.get("oneOf"))]
+    options = items(rule.get("oneOf") or rule.get("anyOf"))
+    return [string(option["const"]) for option in options if "const" in option]
 
 
 def _parsed(value: object) -> object:

@@ -91,7 +91,10 @@ async def test_results_and_errors(fleet, use, name, transport, era):
 async def test_questions(fleet, use, transport, era):
     served = use(transport, era)
     run = await fleet.start(call, tool("confirm"))
-    assert (await shown(run, lambda outcome: outcome.questions)).questions[0].text == "How many?"
+    [question] = (await shown(run, lambda outcome: outcome.questions)).questions
+    assert (
+        question.text == "How many?\nThe MCP server 'server' asks this. To refuse, answer decline."
+    )
     await run.answer("some")
     await shown(run, lambda o: o.questions and "must be a JSON integer" in o.questions[0].text)
     await run.answer("3")

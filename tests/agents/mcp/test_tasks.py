@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from tests.agents.mcp.servers import call, tool
+from tests.agents.mcp.servers import call, is_alive, tool
 from tests.support.fleet import eventually, shown, stops
 
 
@@ -69,3 +69,10 @@ async def test_a_result_of_an_unknown_type_is_no_success(fleet, shop):
     await shop("http")
     outcome = await (await fleet.start(call, tool("report", resultType="later"))).outcome()
     assert (outcome.state, outcome.clean) == ("failed", False) and "'later'" in outcome.error
+
+
+async def test_a_cancelled_task_over_stdio_is_confirmed_by_the_end_of_its_process(fleet, shop):
+    served = await shop(trust_cancelled=True, spares=0)
+    run = await working(fleet, served)
+    await run.cancel()
+    assert (await run.outcome()).clean and not is_alive(await served.reached("start", "job"))
