@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from countermand.ops.local_server import local_temporal
     from countermand.testing.a2a import Behaviour, SimulatedAgent
-    from countermand.testing.a2a.deployment import Deployment
+    from countermand.testing.a2a.state import Deployment
     from countermand.testing.acp import SimulatedACPAgent
     from countermand.testing.conformance import check_adapter
     from countermand.testing.explorer.points import BrokenPoint, Exploration
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "local_temporal": "countermand.ops.local_server",
     "Behaviour": "countermand.testing.a2a",
-    "Deployment": "countermand.testing.a2a.deployment",
+    "Deployment": "countermand.testing.a2a.state",
     "SimulatedAgent": "countermand.testing.a2a",
     "SimulatedACPAgent": "countermand.testing.acp",
     "BrokenPoint": "countermand.testing.explorer.points",

@@ -15,8 +15,8 @@ from countermand.agents.a2a import credentials, framing
 from countermand.agents.a2a.errors import refusal
 from countermand.agents.a2a.settings import A2ASettings
 from countermand.agents.a2a.transport import FRESH, WRITTEN, Connections
-from countermand.agents.runtime.backoff import Backoff
 from countermand.agents.runtime.errors import AgentError
+from countermand.agents.runtime.remote import Backoff
 from countermand.agents.secrets.credentials import NoCredentials
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.errors import ConfigError

@@ -8,9 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Literal, TypeVar
 
-from countermand.agents.runtime.backoff import Backoff
 from countermand.agents.runtime.errors import AgentError
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.settings import RemoteSettings
@@ -22,6 +22,7 @@ T = TypeVar("T")
 POLL_SECONDS = 1.0
 """Between read-backs, once the first quick ones are over."""
 _WAVE, _WAVE_SECONDS = 16, 0.01
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
 
 
 @dataclass
@@ -70,6 +71,38 @@ class Update:
     @property
     def resting(self) -> bool:
         return self.ended or self.state == "input-required"
+
+
+class Backoff:
+    """Keeps all of a worker's requests away from an agent that has asked for fewer."""
+
+    def __init__(self) -> None:
+        self._asked_until = self._until = 0.0
+        self._pause = 0.0
+        self._since: float | None = None
+
+    def refused(self, retry_after: float | None) -> None:
+        now = monotonic()
+        if now >= self._until:  # Requests that were on their way together count once.
+            self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+        self._since = self._since or now
+        self._asked_until = max(self._asked_until, now + (retry_after or 0))
+        self._until = max(self._until, self._asked_until, now + self._pause)
+
+    def served(self) -> None:
+        if monotonic() >= self._until:
+            self._pause, self._since = 0, None
+
+    def remaining(self, urgent: bool = False) -> float:
+        """What is `urgent`, as a cancel is, waits only for as long as the agent asked."""
+        return max((self._asked_until if urgent else self._until) - monotonic(), 0)
+
+    def lasts_over(self, seconds: float) -> bool:
+        return self._since is not None and self._until - self._since > seconds
+
+    async def wait(self, urgent: bool = False) -> None:
+        while seconds := self.remaining(urgent):
+            await asyncio.sleep(seconds)
 
 
 class Remote(ABC):

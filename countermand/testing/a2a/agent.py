@@ -10,11 +10,10 @@ from starlette.types import Receive, Scope, Send
 from countermand.agents.a2a.settings import DialectName
 from countermand.model.errors import UsageError
 from countermand.testing.a2a.behaviour import Behaviour
-from countermand.testing.a2a.deployment import Deployment
 from countermand.testing.a2a.dialects import SPELLINGS
 from countermand.testing.a2a.exchange import Exchange
 from countermand.testing.a2a.log import Entry, Kind
-from countermand.testing.a2a.state import AgentState
+from countermand.testing.a2a.state import AgentState, Deployment
 from countermand.testing.a2a.task import SimulatedTask
 from countermand.testing.loopback import Loopback
 

@@ -1,13 +1,34 @@
 """What a simulated agent offers and has done, as each request to it finds it."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from countermand.testing.a2a.behaviour import Behaviour
-from countermand.testing.a2a.deployment import Deployment
 from countermand.testing.a2a.dialects import Json, JsonRpc
 from countermand.testing.a2a.log import Log
 from countermand.testing.a2a.task import SimulatedTask
+
+
+@dataclass(kw_only=True)
+class Deployment:
+    """The host or proxy in front of a simulated agent."""
+
+    card_path: str = "/.well-known/agent-card.json"
+    card_names: str | None = None
+    """The URL in its card, if that is not where it is served."""
+    query: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """What every request must carry."""
+    session_header: str | None = None
+    """A request finds a task only if this header is as it was in the send."""
+    uuid_contexts: bool = False
+    """It refuses a `contextId` that is no UUID."""
+    refusal: tuple[int, float, bool] = field(default=(429, 0, False), init=False)
+
+    def throttle(self, seconds: float, status: int = 429, *, retry_after: bool = True) -> None:
+        """Turn every request away for so long."""
+        self.refusal = status, time.monotonic() + seconds, retry_after
 
 
 @dataclass(eq=False, repr=False)
