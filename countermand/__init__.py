@@ -28,12 +28,12 @@ if TYPE_CHECKING:
         UsageError,
         WorkFailed,
     )
-    from countermand.model.events import Event
-    from countermand.model.forecast import Forecast, Left
     from countermand.model.messages import Receipt
     from countermand.model.outcome import Child, Cost, Outcome, Question, Step, Timing
     from countermand.model.transcript import Chunk
     from countermand.model.values import Artifact, Budget, Part, Reason, Reply, Session, Spend, Undo
+    from countermand.model.views.events import Event
+    from countermand.model.views.forecast import Forecast, Left
     from countermand.saga.api import Done, Saga
     from countermand.saga.definition import delegation
     from countermand.saga.delegation import Delegation
@@ -60,8 +60,8 @@ _HOMES = {
     "countermand.model.entry_status": "EffectState State Stop",
     "countermand.model.errors": "ChildFailed ConfigError CountermandError StepFailed "
     "TooLate Unavailable UnknownRun UsageError WorkFailed",
-    "countermand.model.events": "Event",
-    "countermand.model.forecast": "Forecast Left",
+    "countermand.model.views.events": "Event",
+    "countermand.model.views.forecast": "Forecast Left",
     "countermand.model.messages": "Receipt",
     "countermand.model.outcome": "Child Cost Outcome Question Step Timing",
     "countermand.model.transcript": "Chunk",

@@ -10,10 +10,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretBytes, 
 from countermand.agents.secrets import variables
 from countermand.agents.secrets.credentials import CredentialSettings
 from countermand.agents.secrets.scrubber import Scrubber
-from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
+from countermand.model.inputs.durations import Seconds
+from countermand.model.inputs.urls import http_url
 from countermand.model.limits import SOURCE_BYTES
-from countermand.model.urls import http_url
 
 NAMES_A_VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 

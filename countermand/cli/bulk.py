@@ -9,7 +9,7 @@ from countermand.model.text import plain
 if TYPE_CHECKING:
     from countermand.addons.bulk.client import BulkReceipt
     from countermand.client.client import Client
-    from countermand.model.forecast import Forecast
+    from countermand.model.views.forecast import Forecast
 
 
 async def cancel_all(client: "Client", json: bool, **arguments: Any) -> int:

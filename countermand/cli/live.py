@@ -16,9 +16,9 @@ from rich.tree import Tree
 
 from countermand.cli import render
 from countermand.model.errors import clip
-from countermand.model.events import Event
 from countermand.model.outcome import Outcome
 from countermand.model.text import plain
+from countermand.model.views.events import Event
 
 
 @dataclass

@@ -147,8 +147,8 @@ def limits(
 
 
 def duration(option: str, text: str) -> float:
-    from countermand.model.durations import seconds
     from countermand.model.errors import UsageError
+    from countermand.model.inputs.durations import seconds
 
     try:
         return seconds(text)
@@ -159,7 +159,7 @@ def duration(option: str, text: str) -> float:
 def read_input(text: str | None, shape: Any = None) -> Any:
     """The value of `--input`. If it must be a `shape`, a fault in a file is given its line."""
     from countermand.model.errors import UsageError
-    from countermand.model.inputs import unknown_key
+    from countermand.model.inputs.keys import unknown_key
 
     if text is None:
         return None

@@ -8,10 +8,10 @@ from rich.text import Text
 from rich.tree import Tree
 
 from countermand.model.errors import clip
-from countermand.model.events import Event
 from countermand.model.outcome import Child, Outcome
 from countermand.model.text import plain
 from countermand.model.values import Artifact, Part, Reason, Spend
+from countermand.model.views.events import Event
 
 _STYLES = {
     **dict.fromkeys(("completed", "clean", "kept", "undone", "confirmed", "resolved"), "green"),

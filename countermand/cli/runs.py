@@ -11,7 +11,7 @@ from countermand.model.text import plain
 if TYPE_CHECKING:
     from countermand.client.client import Client
     from countermand.client.run import Run
-    from countermand.model.forecast import Forecast
+    from countermand.model.views.forecast import Forecast
 
 
 def start(
@@ -143,7 +143,7 @@ def cancel(
 
 async def _forecast(run: "Run", child: str | None, before_start: bool) -> "Forecast":
     from countermand.model.errors import UnknownRun
-    from countermand.model.forecast import Forecast
+    from countermand.model.views.forecast import Forecast
 
     try:
         return await run.forecast(child)

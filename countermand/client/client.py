@@ -24,11 +24,11 @@ from countermand.client.repairs import orphans
 from countermand.client.rpc import check_id, translated, unreachable
 from countermand.client.run import Run
 from countermand.model import names
-from countermand.model.durations import Duration, seconds
 from countermand.model.errors import ConfigError, UsageError, describe
-from countermand.model.markdown import start_summary
+from countermand.model.inputs.durations import Duration, seconds
 from countermand.model.messages import CLIENT_REQUESTED, CancelRequest, Claim, Options
 from countermand.model.values import Budget
+from countermand.model.views.markdown import start_summary
 from countermand.saga import visibility
 from countermand.settings import config as settings
 from countermand.settings import store, traces

@@ -17,10 +17,10 @@ from countermand.client.history.tree import read_past_retention, read_tree
 from countermand.client.queries import can_match, quoted
 from countermand.client.repairs import orphans
 from countermand.client.rpc import describe, in_parallel
-from countermand.model import labels as label_rules
 from countermand.model import names
 from countermand.model.entry_status import State
 from countermand.model.errors import UsageError
+from countermand.model.inputs import labels as label_rules
 from countermand.model.lineage import RootRun
 from countermand.model.messages import ORPHANED, Status
 from countermand.model.outcome import SETTLED, state_of, unclean

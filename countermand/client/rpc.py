@@ -18,7 +18,6 @@ from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError, RPCStatusCode
 
 from countermand.model import errors, limits, names
-from countermand.model.durations import Duration, seconds
 from countermand.model.errors import (
     CountermandError,
     Unavailable,
@@ -26,6 +25,7 @@ from countermand.model.errors import (
     UsageError,
     clip,
 )
+from countermand.model.inputs.durations import Duration, seconds
 from countermand.settings.temporal_errors import (
     is_encoded,
     is_refused,

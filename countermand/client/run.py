@@ -24,15 +24,15 @@ from countermand.client.history.tree import RunTree, read_tree
 from countermand.client.repairs import orders
 from countermand.client.rpc import is_gone, translated, until_closed, within
 from countermand.model import names
-from countermand.model.durations import Duration
 from countermand.model.errors import TooLate, UsageError, clip
-from countermand.model.events import Event
-from countermand.model.forecast import Forecast, forecast
+from countermand.model.inputs.durations import Duration
 from countermand.model.messages import CLIENT_REQUESTED, Answer, CancelRequest, Receipt, Standing
 from countermand.model.outcome import Outcome
 from countermand.model.questions import addressee, choose
 from countermand.model.recovery import path_at_home
 from countermand.model.values import Artifact
+from countermand.model.views.events import Event
+from countermand.model.views.forecast import Forecast, forecast
 
 
 class Run:

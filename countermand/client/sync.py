@@ -11,9 +11,9 @@ from countermand.client.background_loop import BackgroundLoop
 from countermand.client.client import Client, connect
 from countermand.client.rpc import check_id, within
 from countermand.client.run import Run
-from countermand.model.durations import Duration
-from countermand.model.events import Event
+from countermand.model.inputs.durations import Duration
 from countermand.model.outcome import Outcome
+from countermand.model.views.events import Event
 from countermand.settings import config as settings
 
 A = TypeVar("A")

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from countermand.model.calls import Call, OnStepCancel
-from countermand.model.durations import Seconds
 from countermand.model.entry import RunEntry, TaskEntry
 from countermand.model.entry_status import State
 from countermand.model.errors import clip
-from countermand.model.labels import Labels
+from countermand.model.inputs.durations import Seconds
+from countermand.model.inputs.labels import Labels
 from countermand.model.ledger import Snapshot
 from countermand.model.lineage import Lineage
 from countermand.model.states import Phase

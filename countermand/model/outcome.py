@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import Field
 
 from countermand.model import entry_status, names, sessions
-from countermand.model.budgets import budget_warning
 from countermand.model.entry import (
     ActionEntry,
     Askable,
@@ -394,3 +393,26 @@ def faults(outcome: Outcome) -> list[tuple[str, str]]:
         elif isinstance(item, Child) and item.kind not in ("branch", "delegation") and item.detail:
             found.append((path, "unclean"))
     return found
+
+
+def budget_warning(ledger: Ledger, entry: TaskEntry) -> str | None:
+    """Where a budget cannot do its job. Nothing obliges an ACP agent to report spend as it works.
+
+    Claude gives its cost as its turn ends, and Codex gives only tokens, and only then.
+    """
+    budget = ledger.root.budget
+    if budget is None or entry.protocol != "acp" or entry.phase in ("queued", "unsent"):
+        return None
+    reported = entry.spend.plain() if entry.spend else {}
+    missing = " or ".join(unit for unit in budget.plain() if unit not in reported)
+    name = ledger.path(entry)
+    if missing and entry.live:
+        return (
+            f"the budget may not stop {name}: an ACP agent may report its spend only when its "
+            "turn ends; a timeout or a deadline does limit it"
+        )
+    if missing:
+        return f"the budget did not cover {name}: it reported no spend in {missing}"
+    if entry.phase == "completed" and entry.spend and budget.overshoot(entry.spend):
+        return f"the budget did not stop {name}: its turn had ended when its spend was known"
+    return None

@@ -9,8 +9,8 @@ from temporalio.common import RetryPolicy
 
 from countermand.model import names
 from countermand.model.calls import OnCancel, OnStepCancel
-from countermand.model.durations import Duration
 from countermand.model.errors import StepFailed, UsageError, clip
+from countermand.model.inputs.durations import Duration
 from countermand.model.messages import DEADLINE_EXCEEDED, DECLINED
 from countermand.model.names import check_name
 from countermand.model.questions import APPROVAL

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue
 
-from countermand.model.durations import Duration
 from countermand.model.errors import UsageError, describe
+from countermand.model.inputs.durations import Duration
 from countermand.model.messages import Options
 from countermand.model.values import Budget
 from countermand.saga import payloads

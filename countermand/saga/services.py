@@ -7,12 +7,12 @@ from datetime import timedelta
 from typing import Any, ClassVar
 
 from temporalio import workflow
-from temporalio.common import RawValue
+from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import FailureError
 
 from countermand.model import names
 from countermand.model.errors import UsageError
-from countermand.model.inputs import unknown_key
+from countermand.model.inputs.keys import unknown_key
 from countermand.model.messages import SUPERSEDED, CancelRequest, Claim
 from countermand.saga import patches
 from countermand.saga.definition import define
@@ -21,6 +21,9 @@ from countermand.saga.scheduler import has_closed, patiently
 from countermand.saga.workflow import unknown_delegation
 
 _SECOND_CALL = 5.0
+_QUICK_RETRIES = RetryPolicy(
+    initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=30)
+)
 
 
 class _Catalog:
@@ -139,3 +142,27 @@ async def _make_way(holder: Claim, newer: Claim) -> None:
 async def _tell(run: str, signal: str, *arguments: object) -> None:
     with contextlib.suppress(FailureError):  # It has closed.
         await workflow.get_external_workflow_handle(run).signal(signal, args=arguments)
+
+
+@workflow.defn(name=names.COURIER, sandboxed=False)
+class Courier:
+    """Keeps reports for a run that was reset, until the run knows the work that they are about."""
+
+    def __init__(self) -> None:
+        self._waiting: list[list[dict[str, Any]]] = []
+
+    @workflow.signal(name=names.REPORTS)
+    def reports(self, reports: list[dict[str, Any]]) -> None:
+        self._waiting.append(reports)
+
+    @workflow.run
+    async def run(self, execution: dict[str, Any]) -> None:
+        """It is started together with its first signal."""
+        while self._waiting:
+            await workflow.execute_activity(
+                names.DELIVER,
+                {"run": execution, "reports": self._waiting.pop(0)},
+                start_to_close_timeout=timedelta(minutes=5),
+                heartbeat_timeout=timedelta(seconds=10),
+                retry_policy=_QUICK_RETRIES,
+            )

@@ -22,11 +22,12 @@ from temporalio.worker import (
     WorkflowInterceptorClassInput,
 )
 
-from countermand.model import labels, names
+from countermand.model import names
+from countermand.model.inputs import labels
 from countermand.model.ledger import Ledger
-from countermand.model.markdown import summary
 from countermand.model.messages import Options, Status
 from countermand.model.outcome import Outcome, state_of
+from countermand.model.views.markdown import summary
 
 STATE = SearchAttributeKey.for_keyword(names.STATE)
 REASON = SearchAttributeKey.for_keyword(names.REASON)

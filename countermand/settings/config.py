@@ -16,8 +16,8 @@ from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.registry import AgentSettings, make_agent
 from countermand.agents.settings import NAMES_A_VARIABLE, AdapterSettings
 from countermand.model import limits
-from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
+from countermand.model.inputs.durations import Seconds
 from countermand.model.messages import Objective
 from countermand.model.values import Identity
 from countermand.settings import server_lists, yaml_values

@@ -14,7 +14,7 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from countermand.model import limits
 from countermand.model.errors import ConfigError, clip, describe
-from countermand.model.inputs import unknown_key
+from countermand.model.inputs.keys import unknown_key
 from countermand.model.values import portable
 from countermand.settings import json_comments, yaml_values
 from countermand.settings.yaml_values import OddNumber, leaves, replaced

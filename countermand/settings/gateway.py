@@ -6,8 +6,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 
 from countermand.agents.settings import Variable
 from countermand.model import limits
-from countermand.model.durations import Seconds
-from countermand.model.urls import http_url
+from countermand.model.inputs.durations import Seconds
+from countermand.model.inputs.urls import http_url
 
 Scope = Literal["agents:read", "agents:run", "agents:admin"]
 

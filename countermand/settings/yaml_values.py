@@ -10,7 +10,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from countermand.model import limits
-from countermand.model.inputs import Path
+from countermand.model.inputs.keys import Path
 
 MOST_NODES = 1_000_000
 _TAG = "tag:yaml.org,2002:"

@@ -12,8 +12,8 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json, to_jsonable_python
 
 from countermand.model import effect_calls, limits, names
-from countermand.model.durations import Duration
 from countermand.model.errors import UsageError, describe
+from countermand.model.inputs.durations import Duration
 from countermand.model.values import Undo, portable
 from countermand.saga.work import step
 from countermand.saga.work.base import time_limit

@@ -15,8 +15,8 @@ from pydantic_core import to_json
 from temporalio import activity, workflow
 
 from countermand.model import names
-from countermand.model.durations import Duration
 from countermand.model.errors import UsageError, describe
+from countermand.model.inputs.durations import Duration
 from countermand.saga.work.awaiting import MethodCall
 from countermand.saga.work.effect import EffectWork
 from countermand.saga.workflow import current_saga

@@ -14,7 +14,7 @@ from countermand.agents.runtime.errors import AgentError
 from countermand.agents.runtime.remote import Update
 from countermand.agents.settings import AdapterSettings
 from countermand.model.calls import Call
-from countermand.model.durations import Duration, seconds
+from countermand.model.inputs.durations import Duration, seconds
 from countermand.model.values import as_parts
 
 _POLL = 0.05

@@ -35,12 +35,11 @@ from countermand.model import names
 from countermand.model.values import Identity
 from countermand.saga import metrics
 from countermand.saga._sdk import activity_name
-from countermand.saga.courier import Courier
 from countermand.saga.delegation import Delegation
 from countermand.saga.followup import FollowUp, Sweep
+from countermand.saga.interceptor import CallInterceptor
 from countermand.saga.legacy import Liveness
-from countermand.saga.raw.interceptor import CallInterceptor
-from countermand.saga.services import Supersede, Withdrawn, catalog
+from countermand.saga.services import Courier, Supersede, Withdrawn, catalog
 from countermand.saga.visibility import UiSummary
 from countermand.saga.workflow import DelegationWorkflow
 from countermand.settings import config as settings

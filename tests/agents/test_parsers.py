@@ -19,7 +19,7 @@ from countermand.agents.runtime.json_values import fields
 from countermand.agents.runtime.output import Output
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.calls import Report
-from countermand.model.durations import seconds
+from countermand.model.inputs.durations import seconds
 from countermand.model.messages import CancelRequest
 from countermand.settings.config import Config, load
 from countermand.settings.documents import Document

@@ -9,12 +9,12 @@ from functools import partial
 
 from countermand.model import recovery, winddown
 from countermand.model.entry import ActionEntry, Entry, RunEntry, class_of
-from countermand.model.events import EventBuilder
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ChildSnapshot, Notice, Repair
 from countermand.model.outcome import outcome_of, unclean
 from countermand.model.reports import apply_report, take_notice
 from countermand.model.values import Reason
+from countermand.model.views.events import EventBuilder
 from tests.model import promises
 from tests.model.cases import Tape
 from tests.model.world import Child, Fact, Task

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from countermand import Saga, UsageError, delegation
 from countermand.builtin.fanout.job import Job
 from countermand.cli.options import read_input
-from countermand.model.durations import seconds
+from countermand.model.inputs.durations import seconds
 from countermand.settings.config import load
 
 

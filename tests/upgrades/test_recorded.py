@@ -21,8 +21,8 @@ from countermand.client.history.reader import History
 from countermand.model import names
 from countermand.model.outcome import Step, outcome_of, walk
 from countermand.ops.replay import ReplayCheck
-from countermand.saga.courier import Courier
 from countermand.saga.legacy import Liveness
+from countermand.saga.services import Courier
 from countermand.settings.config import load
 from countermand.settings.converter import extend
 from tests.upgrades.recordings import (

@@ -25,9 +25,9 @@ from countermand.client.run import Run
 from countermand.model import limits, names
 from countermand.model.entry_status import State
 from countermand.model.errors import Unavailable, UsageError, describe
-from countermand.model.forecast import Forecast
 from countermand.model.messages import CancelRequest, Standing
 from countermand.model.values import Open, Record
+from countermand.model.views.forecast import Forecast
 
 _MOST_BLOCKS = 200
 _AT_ONCE = 24

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from countermand.model import limits
-from countermand.model.labels import Labels
+from countermand.model.inputs.labels import Labels
 from countermand.model.lineage import RootRun
 from countermand.model.values import Reason, Record
 

@@ -14,7 +14,7 @@ from countermand.agents.runtime.errors import AgentError
 from countermand.agents.runtime.remote import Piece, Update
 from countermand.model.calls import Call
 from countermand.model.errors import clip
-from countermand.model.urls import below
+from countermand.model.inputs.urls import below
 
 ROUTE = re.compile(r"/v1/message:(stream|send)/?(?=\?|$)")
 """Its card's URL is not a base but one of its routes."""

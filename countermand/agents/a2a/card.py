@@ -13,7 +13,7 @@ from countermand.agents.a2a.settings import A2ASettings, DialectName
 from countermand.agents.a2a.wire import Json
 from countermand.agents.runtime.errors import AgentError
 from countermand.agents.runtime.json_values import items
-from countermand.model.urls import below
+from countermand.model.inputs.urls import below
 
 # In order of preference: 1.0 can look up a lost send.
 _DIALECTS: dict[DialectName, type[Dialect]] = {

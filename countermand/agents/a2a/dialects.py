@@ -12,7 +12,7 @@ from countermand.agents.a2a.wire import Json, present
 from countermand.agents.runtime.errors import AgentError
 from countermand.agents.runtime.remote import Update
 from countermand.model.calls import Call
-from countermand.model.urls import below
+from countermand.model.inputs.urls import below
 
 _VERSION_1_0 = {"A2A-Version": "1.0"}
 _THE_AGENTS = ("data", "metadata")

@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from countermand.agents.secrets.credentials import CredentialSettings
 from countermand.agents.secrets.scrubber import Scrubber
 from countermand.agents.settings import add_headers
-from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
-from countermand.model.urls import http_url
+from countermand.model.inputs.durations import Seconds
+from countermand.model.inputs.urls import http_url
 
 # Without these an ordinary command finds neither its interpreter nor its own settings.
 _BASICS = ("PATH", "HOME")

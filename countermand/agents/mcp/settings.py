@@ -21,10 +21,10 @@ from countermand.agents.settings import (
     headers_from,
     secret,
 )
-from countermand.model.durations import Seconds
 from countermand.model.errors import ConfigError
+from countermand.model.inputs.durations import Seconds
+from countermand.model.inputs.urls import http_url
 from countermand.model.limits import SOURCE_BYTES
-from countermand.model.urls import http_url
 
 _Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 

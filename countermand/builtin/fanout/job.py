@@ -17,7 +17,7 @@ from pydantic import (
 from temporalio import workflow
 
 from countermand.model import limits, names
-from countermand.model.durations import Seconds
+from countermand.model.inputs.durations import Seconds
 from countermand.model.values import portable
 from countermand.saga import patches
 

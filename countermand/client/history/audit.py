@@ -14,9 +14,9 @@ from countermand.client.history.tree import read_child
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names
 from countermand.model.entry import RunEntry, only
-from countermand.model.events import Event
 from countermand.model.messages import CancelRequest, Execution
 from countermand.model.values import Reason, Record
+from countermand.model.views.events import Event
 
 _UNDO_ENDS = ("undone", "undo-failed", "undo-held")
 

@@ -17,8 +17,8 @@ from countermand.client.history.long_polls import LongPolls
 from countermand.client.history.reader import History, kind
 from countermand.client.rpc import describe, is_gone
 from countermand.model.errors import UsageError, clip
-from countermand.model.events import Event
 from countermand.model.messages import Execution
+from countermand.model.views.events import Event
 
 END = "end"
 """The offset of the last event."""

@@ -14,7 +14,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 
 from countermand.client.history.reader import History
-from countermand.model.events import Event
+from countermand.model.views.events import Event
 
 PER_WATCHER = 16
 PER_PROCESS = 200

@@ -21,7 +21,6 @@ from countermand.model.calls import Report
 from countermand.model.effect_calls import EffectCall, take_unseen
 from countermand.model.entry import ActionEntry, Entry, RunEntry, StepEntry, only
 from countermand.model.errors import Lost, Unavailable, clip
-from countermand.model.events import Event, EventBuilder
 from countermand.model.ledger import Ledger, Snapshot
 from countermand.model.messages import (
     GRACE,
@@ -34,6 +33,7 @@ from countermand.model.messages import (
 )
 from countermand.model.tracebacks import place_in
 from countermand.model.values import Identity, portable
+from countermand.model.views.events import Event, EventBuilder
 from countermand.settings.converter import store_failure
 
 _CLOSINGS = {

@@ -14,9 +14,9 @@ from countermand.client.history.tree import RunTree, read_follow_up, read_tree
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names, recovery
 from countermand.model.errors import UsageError, clip
-from countermand.model.markdown import code
 from countermand.model.messages import Execution, Handover, Repair
 from countermand.model.outcome import unclean
+from countermand.model.views.markdown import code
 
 
 async def follow_up(

@@ -10,10 +10,10 @@ from countermand.agents.a2a.wire import Json
 from countermand.client import a2a_task
 from countermand.client.a2a_task import ArtifactIds, TaskView
 from countermand.client.client import Client
-from countermand.model.events import Event
 from countermand.model.outcome import SETTLED
 from countermand.model.transcript import Chunk, Transcript
 from countermand.model.values import Artifact, Part
+from countermand.model.views.events import Event
 
 _SPEND_SECONDS = 2.0
 """Events do not carry spend, so a busy run is read this often, or less if reading it is slow."""

@@ -11,8 +11,8 @@ from countermand.gateway.acp.editor import Editor
 from countermand.gateway.acp.updates import UpdateSender
 from countermand.gateway.questions import REFUSALS, answer_command, form_schema
 from countermand.model.errors import CountermandError, TooLate
-from countermand.model.events import Event
 from countermand.model.questions import APPROVAL
+from countermand.model.views.events import Event
 
 
 class Questions:

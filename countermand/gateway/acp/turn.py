@@ -20,10 +20,10 @@ from countermand.gateway.acp.updates import UpdateSender
 from countermand.gateway.callers import Caller
 from countermand.gateway.runs import RETRY_SECONDS, Runs
 from countermand.model.errors import CountermandError, Unavailable, describe
-from countermand.model.events import Event
 from countermand.model.messages import Options
 from countermand.model.outcome import Outcome
 from countermand.model.values import Reason
+from countermand.model.views.events import Event
 from countermand.saga.delegation import Delegation
 from countermand.settings.converter import fetch
 

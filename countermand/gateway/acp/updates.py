@@ -8,10 +8,10 @@ from countermand.agents.acp.content import to_block
 from countermand.agents.runtime.json_values import Json
 from countermand.gateway import verdicts
 from countermand.gateway.acp.editor import Editor, text_block
-from countermand.model.events import Event
 from countermand.model.outcome import Outcome
 from countermand.model.transcript import Chunk, Transcript
 from countermand.model.values import Part
+from countermand.model.views.events import Event
 
 _ENDED = ("completed", "canceled", "failed")
 _SCOPES = ("branch", "delegation")

@@ -14,8 +14,8 @@ from countermand.gateway.mcp.host import Host
 from countermand.gateway.mcp.rates import Rate
 from countermand.gateway.runs import Runs
 from countermand.model.errors import clip
-from countermand.model.events import Event
 from countermand.model.outcome import Outcome, Question
+from countermand.model.views.events import Event
 
 _LINES_A_SECOND = 20
 

@@ -15,10 +15,10 @@ from temporalio.common import RetryPolicy
 
 from countermand.model import limits, names
 from countermand.model.calls import OnStepCancel
-from countermand.model.durations import Duration
 from countermand.model.effect_calls import keep_result
 from countermand.model.entry import StepEntry
 from countermand.model.errors import UsageError, clip
+from countermand.model.inputs.durations import Duration
 from countermand.model.names import check_name
 from countermand.model.values import portable
 from countermand.saga import patches, payloads

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from countermand.model import names, undo_messages
-from countermand.model.durations import Duration
 from countermand.model.entry import Entry, TaskEntry
 from countermand.model.errors import UsageError
+from countermand.model.inputs.durations import Duration
 from countermand.model.names import check_name
 from countermand.model.outcome import reply_of
 from countermand.model.values import Reply, checked_parts, portable

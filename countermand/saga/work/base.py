@@ -7,9 +7,9 @@ from typing import Any, Protocol, TypeVar
 from temporalio import workflow
 
 from countermand.model import entry_status, limits
-from countermand.model.durations import Duration, seconds
 from countermand.model.entry import Entry, class_of
 from countermand.model.errors import ChildFailed, UsageError, WorkFailed, clip, describe
+from countermand.model.inputs.durations import Duration, seconds
 from countermand.model.messages import DEADLINE_EXCEEDED, DEPENDENCY_FAILED, SUPERSEDED
 from countermand.model.names import check_name
 from countermand.model.values import Reason

@@ -16,8 +16,8 @@ from temporalio.exceptions import (
 from countermand.model import limits, names, sessions
 from countermand.model.entry import RunEntry
 from countermand.model.errors import describe
-from countermand.model.markdown import code
 from countermand.model.messages import CancelRequest, Link, Options
+from countermand.model.views.markdown import code
 from countermand.saga import legacy, patches, payloads, visibility
 from countermand.saga.delegation import Delegation
 from countermand.saga.run import RunState

@@ -14,10 +14,10 @@ from temporalio.api.common.v1 import RetryPolicy as RetryPolicyMessage
 from temporalio.common import RawValue, RetryPolicy
 
 from countermand.model.calls import OnStepCancel
-from countermand.model.durations import Duration
 from countermand.model.effect_calls import keep_result
 from countermand.model.entry import UNDO_ATTEMPTS, UNDO_TIMEOUT, Entry, StepEntry
 from countermand.model.errors import StepFailed, UsageError, clip, describe
+from countermand.model.inputs.durations import Duration
 from countermand.saga import payloads
 from countermand.saga._sdk import activity_name
 from countermand.saga.attempts import Attempts, activity_id

@@ -7,8 +7,8 @@ import signal
 import sys
 from typing import get_args
 
-from countermand.model.durations import seconds
 from countermand.model.errors import UsageError
+from countermand.model.inputs.durations import seconds
 from countermand.testing.a2a import Behaviour, SimulatedAgent
 from countermand.testing.a2a.behaviour import OnCancel, Then
 from countermand.testing.a2a.dialects import SPELLINGS

@@ -11,10 +11,10 @@ from countermand.client.history.tree import read_tree
 from countermand.model.entry import ActionEntry, Entry, only
 from countermand.model.entry_status import effect
 from countermand.model.errors import TooLate, UsageError
-from countermand.model.events import Event
 from countermand.model.ledger import Ledger
 from countermand.model.outcome import Outcome
 from countermand.model.questions import APPROVAL
+from countermand.model.views.events import Event
 from countermand.testing.explorer.points import Point, Site
 
 _GLANCE = 0.02

@@ -11,8 +11,8 @@ from typing import Any
 from temporalio.worker import Worker
 
 from countermand.client.client import Client
-from countermand.model.durations import Duration, seconds
 from countermand.model.errors import UsageError, describe
+from countermand.model.inputs.durations import Duration, seconds
 from countermand.model.outcome import Outcome, faults
 from countermand.ops.local_server import LocalTemporal, local_temporal
 from countermand.saga.delegation import Delegation

@@ -29,9 +29,9 @@ from countermand.client.history.attempts import find_pending
 from countermand.client.repairs import orphans
 from countermand.client.rpc import is_gone
 from countermand.model import effect_calls, names
-from countermand.model.durations import seconds
 from countermand.model.effect_calls import EffectCall, End, Standing
 from countermand.model.errors import UsageError, clip, describe
+from countermand.model.inputs.durations import seconds
 from countermand.model.messages import StepHeader
 from countermand.model.questions import APPROVAL
 from countermand.model.tracebacks import place_in

@@ -5,13 +5,12 @@ from typing import Literal
 from pydantic import Field
 
 from countermand.model import entry_status
-from countermand.model.budgets import budget_warning
 from countermand.model.calls import Report
 from countermand.model.entry import ActionEntry, Askable, Entry, RunEntry, TaskEntry
 from countermand.model.entry_status import EffectState, State, Stop
 from countermand.model.ledger import Ledger, Page
 from countermand.model.messages import Notice
-from countermand.model.outcome import Outcome, kind_of, source_of, state_of
+from countermand.model.outcome import Outcome, budget_warning, kind_of, source_of, state_of
 from countermand.model.reports import apply_report, take_notice
 from countermand.model.transcript import Chunk, Transcript
 from countermand.model.values import Open, Reason, Record

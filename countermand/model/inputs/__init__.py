@@ -1,0 +1,1 @@
+"""Checks what people type: lengths of time, labels, URLs, and the keys of an input."""
