@@ -82,7 +82,7 @@ def keep_result(ledger: Ledger, step: StepEntry, result: Any) -> None:
     """For its undo, or as the record of what cannot be undone."""
     if step.undo is not None:
         ledger.change(step, result=result)
-    elif step.declared == "irreversible":
+    elif step.is_irreversible:
         ledger.publish(step, Chunk(id=step.name, parts=[Part(data=result)], complete=True))
 
 

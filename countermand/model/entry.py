@@ -171,6 +171,10 @@ class ActionEntry(Entry):
         return {**given, "declared": said[0]} if said else given
 
     @property
+    def is_irreversible(self) -> bool:
+        return self.declared == "irreversible"
+
+    @property
     def is_overrunning(self) -> bool:
         return not all(self.overruns.values())
 

@@ -55,8 +55,8 @@ def effect(entry: ActionEntry) -> EffectState:
     if entry.wound_down:
         return "unknown"
     if entry.phase == "completed":
-        return "irreversible" if entry.declared == "irreversible" else "kept"
-    if entry.declared == "irreversible" or entry.undo is not None or entry.unseen:
+        return "irreversible" if entry.is_irreversible else "kept"
+    if entry.is_irreversible or entry.undo is not None or entry.unseen:
         return "unknown"
     # An agent that was stopped half way did whatever it did.
     return "kept" if entry.kind == "agent" else "attempted"

@@ -36,7 +36,7 @@ from countermand.step import effects
 from countermand.worker.discovery import Source, discover
 from countermand.worker.plugin import CountermandPlugin
 
-_DECLARED = ("kind", "target", "parent", "undo", "declared", "wait_for_clean")
+_DECLARED = ("kind", "target", "parent", "undo", "is_irreversible", "wait_for_clean")
 _GIVEN = {"input": "argument", "conversation": "context_id", "host": "host", "question": "text"}
 
 
@@ -173,7 +173,7 @@ def _differences(
         if now.name != was.name:
             yield f"the run started {was.name} where this code starts {now.name}"
         for field in _DECLARED:
-            word = "declaration" if field == "declared" else field
+            word = field.removeprefix("is_")
             if (old := getattr(was, field, None)) != (new := getattr(now, field, None)):
                 yield f"{was.name} was started with the {word} {old!r}; this code gives {new!r}"
         for field, word in _GIVEN.items() if kept.phase not in ("queued", "unsent") else ():

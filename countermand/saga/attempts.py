@@ -104,9 +104,7 @@ class Attempts:
         """An undo accounts for every attempt, and an irreversible step is unknown as it is."""
         entry = self._entry
         return (
-            entry.undo is None
-            and entry.declared != "irreversible"
-            and patches.is_on(names.ATTEMPTS_PATCH)
+            entry.undo is None and not entry.is_irreversible and patches.is_on(names.ATTEMPTS_PATCH)
         )
 
     def failed(self, error: BaseException) -> BaseException | None:

@@ -78,7 +78,7 @@ def lasting_work(ledger: Ledger, child: RunEntry) -> Entry | None:
         if not isinstance(entry, ActionEntry):
             continue
         effect = entry_status.effect(entry)
-        is_final = entry.declared == "irreversible" and effect != "none"
+        is_final = entry.is_irreversible and effect != "none"
         is_unadopted = not child.live and entry.owner not in (child.owner, child.run_id)
         if is_final or (is_unadopted and entry.undo is not None and effect == "kept"):
             return entry

@@ -70,7 +70,7 @@ def _spared(entry: Entry, insist: bool) -> str | None:
         return "not adopted" if finishes and not (entry.adopt or entry.provisional) else None
     if not isinstance(entry, ActionEntry):
         return None
-    if entry.declared == "irreversible":
+    if entry.is_irreversible:
         return "irreversible"
     took_effect = entry_status.effect(entry) in ("kept", "attempted") or (
         entry.kind == "step" and entry.live and entry.declared != "read_only"

@@ -153,7 +153,7 @@ class _DeclaredCall(RawCall):
     def _result_for_undo(self, returned: object) -> Any:
         """An undo that cannot take it fails. With None, it could pass over what was done."""
         entry, undo = self.entry, self.declaration.undo
-        if entry.undo is None and entry.declared != "irreversible":
+        if entry.undo is None and not entry.is_irreversible:
             return None
         try:
             result = entry.result_in(payloads.as_json(payloads.pack(returned)))

@@ -214,7 +214,7 @@ class StepWork(Work[T]):
         self._ledger.move(entry, "completed")
         try:
             self._result: T = payloads.unpack(raw, self._takes.result)
-            if entry.undo is not None or entry.declared == "irreversible":
+            if entry.undo is not None or entry.is_irreversible:
                 result = payloads.as_json(raw)
         except Exception as error:
             why = f"its result does not match its return type: {describe(error)}"
