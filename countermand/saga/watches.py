@@ -78,16 +78,24 @@ class Watches:
             self._renew(watch, renewal.worker, timedelta(seconds=renewal.silence))
 
     def _renew(self, watch: _Watch, worker: str, silence: timedelta) -> None:
-        watch.pending += 1
-        self._start(
-            names.RENEW,
-            watch,
-            arg=watch.name,
-            summary="go on watching",
-            task_queue=worker,
-            schedule_to_start_timeout=SILENCE,
-            heartbeat_timeout=silence,
-        )
+        """It waits its turn, for Temporal limits the activities that a workflow has pending."""
+
+        def send() -> int:
+            if self._open.get(watch.name) is watch:
+                watch.pending += 1
+                self._start(
+                    names.RENEW,
+                    watch,
+                    arg=watch.name,
+                    summary="go on watching",
+                    task_queue=worker,
+                    schedule_to_start_timeout=SILENCE,
+                    heartbeat_timeout=silence,
+                )
+            return 0
+
+        self._scheduler.urgent.append(send)
+        self._scheduler.wake()
 
     def _start(self, name: str, watch: _Watch, **options: Any) -> asyncio.Future[Any]:
         activity = self._scheduler.activity(

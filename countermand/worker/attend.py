@@ -63,7 +63,7 @@ class AgentBatch:
     def __init__(self, batch: Batch, state: WorkerState) -> None:
         self._jobs = [_Progress(job) for job in batch.jobs]
         self._state = state
-        self._batch = OpenBatch(batch, state)
+        self._batch = state.open(batch)
         self._buffer = self._batch.buffer
         self._lineage = batch.lineage
         self._live: LiveWork | None = None

@@ -14,8 +14,8 @@ from countermand.model import winddown
 from countermand.model.calls import ENDED, Report
 from countermand.model.messages import Batch, Execution, Job
 from countermand.model.values import Identity
-from countermand.worker.reports import PROMPTLY
-from countermand.worker.state import WorkerState
+from countermand.worker.reports import PROMPTLY, ReportBuffers
+from countermand.worker.tasks.pool import AgentPool
 from countermand.worker.tasks.send_records import SendRecords
 
 _STOP_NEWS, _STOP_NEWS_A_TASK = 0.25, 0.002
@@ -33,7 +33,9 @@ class _Ids:
 class OpenBatch:
     """For the current activity. It holds the run's agents and report buffer until it is closed."""
 
-    def __init__(self, batch: Batch, state: WorkerState) -> None:
+    def __init__(
+        self, batch: Batch, own_queue: str, agents: AgentPool, buffers: ReportBuffers
+    ) -> None:
         info = activity.info()
         own = Execution(run=info.workflow_id or "", execution=info.workflow_run_id or "")
         self.run = batch.owner or own
@@ -43,13 +45,13 @@ class OpenBatch:
         """The latest that each task has been reported to have."""
         self.may_have_closed = self._for_another = batch.owner is not None
         """If so, the run would never get the activity's result."""
-        self._holder = state.own_queue
+        self._holder = own_queue
         self._began = time.monotonic()
         self._reported: set[tuple[str, int]] = set()
         """The keys and turns that it has reported on. Handing an answer over reports nothing."""
         self._held = contextlib.ExitStack()
-        self.agent = self._held.enter_context(state.agents.acting_for(self.identity))
-        self.buffer = self._held.enter_context(state.buffers.of(self.run.run, self.run.execution))
+        self.agent = self._held.enter_context(agents.acting_for(self.identity))
+        self.buffer = self._held.enter_context(buffers.of(self.run.run, self.run.execution))
         self.buffer.learn(batch.flushes, batch.history_bytes)
         if batch.unwinding:
             self.buffer.stopping.set()

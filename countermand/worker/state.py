@@ -14,10 +14,12 @@ from countermand.client.history.tree import RunTree
 from countermand.model import names
 from countermand.model.ledger import Ledger
 from countermand.model.lineage import RootRun
+from countermand.model.messages import Batch
 from countermand.saga.run import RunHooks
 from countermand.settings.config import Config
 from countermand.worker.registry import Registry
 from countermand.worker.reports import ReportBuffers
+from countermand.worker.tasks.batch import OpenBatch
 from countermand.worker.tasks.early_stops import EarlyStops
 from countermand.worker.tasks.pool import AgentPool
 from countermand.worker.tasks.sessions import SessionKeeper
@@ -87,6 +89,9 @@ class WorkerState:
         self.hooks: list[WorkerHooks] = []
         for each in hooks:  # One may look for another that comes before it.
             self.hooks.append(each(self))
+
+    def open(self, batch: Batch) -> OpenBatch:
+        return OpenBatch(batch, self.own_queue, self.agents, self.buffers)
 
     def task_failed(self, execution: str) -> None:
         for each in self.hooks:

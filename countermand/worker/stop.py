@@ -30,7 +30,7 @@ class StopActivity:
     @activity.defn(name=names.STOP)
     async def stop(self, given: dict[str, Any]) -> list[dict[str, Any]]:
         wanted = Batch.model_validate(given)
-        with contextlib.closing(OpenBatch(wanted, self._state)) as batch, heartbeats():
+        with contextlib.closing(self._state.open(wanted)) as batch, heartbeats():
             try:
                 await asyncio.gather(*(self._stop_in_time(batch, job) for job in wanted.jobs))
             except asyncio.CancelledError:

@@ -11,6 +11,7 @@ from countermand.client.rpc import describe
 from countermand.gateway.app import Gateway, serving
 from countermand.testing import Behaviour
 from countermand.worker.serve import running
+from countermand.worker.tasks import watches
 from tests.gateway import delegations
 from tests.gateway.harness import message, ours, result, said, state
 from tests.support.fleet import eventually
@@ -182,3 +183,25 @@ async def test_dev_keeps_a_webhook_through_a_restart_with_no_setting_and_no_secr
     assert receiver.posts[-1][1]["x-a2a-notification-token"] == "SECRET"
     for path in (tmp_path / "data").iterdir():
         assert b"SECRET" not in path.read_bytes() and not path.stat().st_mode & 0o077
+
+
+async def test_a_webhook_that_waits_long_heartbeats_seldom_and_still_hears_the_end(
+    site, fleet, agent, receiver, monkeypatch
+):
+    monkeypatch.setattr(watches, "PACES", [(0.1, silence) for _, silence in watches.PACES])
+    agent.behaviour = Behaviour(then="wait")
+    id = (await (await site.agent("relay")).send("work", wait=False, hook={"url": receiver.url}))[
+        "id"
+    ]
+    temporal = (await fleet.client()).temporal
+    slot = f"countermand.webhook/{(await describe(temporal, id)).run_id}/0"
+
+    async def has_the_slowest_pace():
+        pending = (await describe(temporal, slot)).raw_description.pending_activities
+        timeouts = [each.activity_options.heartbeat_timeout.seconds for each in pending]
+        return timeouts == [watches.PACES[-1][1]]
+
+    await eventually(has_the_slowest_pace)
+    await agent.wait_for("replied")
+    agent.release()
+    assert state((await receiver.post(1))[2]["task"]) == "completed"

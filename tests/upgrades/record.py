@@ -22,6 +22,8 @@ from tests.upgrades import delegations, recordings, releases, scenes
 from tests.upgrades.recorder import Recorder
 
 PACKAGE = Path(countermand.__file__).parent
+_NEVER_STARTED = {names.LIVENESS}
+"""Served only for what an earlier version left open."""
 
 
 def source_of(package):
@@ -35,7 +37,7 @@ def names_in_use():
     return {
         # Those that begin with the first have its marker, and none of their own.
         "patches": sorted(id for id in ids if not id.startswith(f"{names.PATCH}.")),
-        "workflows": sorted(getattr(names, name) for name in defined),
+        "workflows": sorted({getattr(names, name) for name in defined} - _NEVER_STARTED),
     }
 
 

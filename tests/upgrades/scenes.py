@@ -5,11 +5,13 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
+from unittest.mock import patch
 
 from countermand.client.rpc import until_closed
 from countermand.gateway.app import Gateway, serving
 from countermand.model import limits, names
 from countermand.testing import Behaviour, Turn
+from countermand.worker.tasks import watches
 from tests.gateway import harness
 from tests.support.fleet import effects, eventually, reset, shown
 from tests.upgrades import changed, delegations
@@ -371,6 +373,14 @@ async def webhook(recorder):
         await client.run(task["id"]).answer("this one")
         await until_closed(client.temporal.get_workflow_handle(hook))
         await recorder.save("webhook-completed", hook)
+
+
+@scene("renewed-canceled")
+async def renewed(recorder):
+    with patch.object(watches, "PACES", ((0.5, 100), (0.5, 300))):
+        run = await recorder.guided(delegations.errand, "waits", id="renewed")
+        await recorder.has(run.id, "activity_task_completed", 2)
+        await recorder.cancel(run, "renewed")
 
 
 async def model_loop(framework, recorder):

@@ -9,6 +9,7 @@ from temporalio import activity
 
 from countermand import Saga, delegation
 from countermand.model import names
+from countermand.saga import loop
 from countermand.saga import watches as in_the_run
 from countermand.testing import Behaviour
 from countermand.worker.tasks import watches
@@ -27,6 +28,10 @@ async def patient(saga: Saga, name: str) -> str:
 def ageing_at_once(monkeypatch, agent):
     monkeypatch.setattr(watches, "PACES", ((0.1, HOUR / 2), (0.1, HOUR)))
     agent.behaviour = Behaviour(then="wait")
+
+
+def is_renewal(event):
+    return event.workflow_execution_signaled_event_attributes.signal_name == names.RENEWAL
 
 
 async def slowed(fleet, run, silence=HOUR):
@@ -104,9 +109,19 @@ async def test_a_run_that_is_reset_to_an_old_watch_watches_again(fleet, agent):
     await fleet.serve(patient)
     run = await waiting(fleet, agent, "task")
 
-    def is_renewal(event):
-        return event.workflow_execution_signaled_event_attributes.signal_name == names.RENEWAL
-
     await reset((await fleet.client()).temporal, run.id, after=is_renewal)
     agent.release()
     assert ((await run.outcome()).result, len(agent.tasks)) == (agent.task().output, 1)
+
+
+async def test_a_run_with_no_room_for_another_activity_keeps_the_first(fleet, agent, monkeypatch):
+    """Temporal wedges a workflow that has too many, and watches that began together age so."""
+    monkeypatch.setattr(loop, "_ROOM", 1)
+    run = await fleet.start(patient, "task")
+    events = (await fleet.handle(run)).fetch_history_events(wait_new_event=True)
+    await anext(event async for event in events if is_renewal(event))
+    await agent.wait_for("replied")
+    agent.release()
+    assert (await run.outcome()).result == agent.task().output
+    scheduled = [event.activity_task_scheduled_event_attributes async for event in events]
+    assert names.RENEW not in [each.activity_type.name for each in scheduled]
