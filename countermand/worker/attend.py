@@ -18,10 +18,9 @@ from countermand.model import names, winddown
 from countermand.model.calls import ENDED, Call, Report
 from countermand.model.errors import ConfigError, describe
 from countermand.model.messages import Batch, Job
-from countermand.worker.batch import OpenBatch
 from countermand.worker.registry import KnownCancel, LiveWork
 from countermand.worker.state import WorkerState
-from countermand.worker.tasks.tracing import traced
+from countermand.worker.tasks.batch import traced
 
 _SLOW_PREPARATION = 0.5
 """A send that had to wait longer than this asks the workflow again, which may have cancelled."""

@@ -17,9 +17,9 @@ from countermand.model.lineage import RootRun
 from countermand.model.messages import Batch
 from countermand.saga.run import RunHooks
 from countermand.settings.config import Config
-from countermand.worker.batch import OpenBatch
 from countermand.worker.registry import Registry
 from countermand.worker.reports import ReportBuffers
+from countermand.worker.tasks.batch import OpenBatch
 from countermand.worker.tasks.early_stops import EarlyStops
 from countermand.worker.tasks.pool import AgentPool
 from countermand.worker.tasks.sessions import SessionKeeper

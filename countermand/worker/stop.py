@@ -18,9 +18,8 @@ from countermand.model import names
 from countermand.model.calls import Report
 from countermand.model.messages import Batch, Job
 from countermand.step.context import heartbeats
-from countermand.worker.batch import OpenBatch
 from countermand.worker.state import WorkerState
-from countermand.worker.tasks.tracing import traced
+from countermand.worker.tasks.batch import OpenBatch, traced
 
 
 class StopActivity:

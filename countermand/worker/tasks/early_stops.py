@@ -12,7 +12,7 @@ from functools import partial
 from countermand.agents.base import Agent
 from countermand.model.calls import ENDED, Call, Report
 from countermand.model.messages import Job
-from countermand.worker.tasks.tracing import traced
+from countermand.worker.tasks.batch import traced
 
 _KEPT = 60.0
 """For how long a stop waits to be claimed, once its own time is up."""

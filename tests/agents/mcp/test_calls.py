@@ -12,7 +12,7 @@ from countermand import ConfigError, TooLate
 from countermand.model import names
 from countermand.settings.config import load
 from countermand.worker.attend import AgentBatch
-from countermand.worker.batch import OpenBatch
+from countermand.worker.tasks.batch import OpenBatch
 from tests.agents.mcp.servers import (
     COMMAND,
     NEW,

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,3 +110,22 @@ class OpenBatch:
         """For the current activity to return."""
         self.buffer.see_that_it_arrives(reports)
         return [report.plain() for report in reports]
+
+
+@contextlib.contextmanager
+def traced(job: Job) -> Iterator[None]:
+    """An OpenTelemetry span around one job, whose context the adapter passes on to the agent."""
+    if "temporalio.contrib.opentelemetry" not in sys.modules:
+        yield  # Nothing has brought a trace this far.
+        return
+    from opentelemetry import trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    with trace.get_tracer("countermand").start_as_current_span(
+        f"{job.action} {job.call.agent}",
+        kind=trace.SpanKind.CLIENT,
+        attributes={"countermand.run": job.call.run, "countermand.agent": job.call.agent},
+    ):
+        # Only the trace's ids. Baggage is the caller's own business, and not an agent's.
+        TraceContextTextMapPropagator().inject(job.call.trace)
+        yield
