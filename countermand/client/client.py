@@ -275,7 +275,7 @@ class Client(Connection):
             recorded = Options.model_validate(await latest.memo_value(names.OPTIONS, None) or {})
         except ValueError as error:
             raise UsageError(f"the id {id!r} was already used, with {describe(error)}") from None
-        changed = [option for option, given in options if given != getattr(recorded, option)]
+        changed = [key for key, given in options.over(recorded) if given != getattr(recorded, key)]
         for key in (key for key in memo if not key.startswith(names.PREFIX)):
             was = await executions.first_memo(self.temporal, latest, key)
             if to_jsonable_python(was) != to_jsonable_python(memo[key]):

@@ -92,7 +92,8 @@ async def test_a_used_id_is_refused_with_any_other_option(fleet):
     first = {"id": fleet.queue, "budget": "1.0", "deadline": "1m", "memo": {"order": 7}}
     await client.start(asking, **first)
     await client.start(asking, **first | {"budget": 1, "deadline": 60})
-    others = {"budget": "2", "deadline": None, "grace": 1, "supersede": "key", "principal": "ann"}
+    await client.start(asking, id=fleet.queue)
+    others = {"budget": "2", "deadline": "2m", "grace": 1, "supersede": "key", "principal": "ann"}
     for name, value in (others | {"labels": {"a": "b"}, "memo": {"order": 8}}).items():
         with pytest.raises(UsageError, match=f"already used with other options: {name};"):
             await client.start(asking, **first | {name: value})
@@ -105,7 +106,7 @@ async def test_a_start_from_another_language_can_be_repeated_from_python(fleet):
     )
     await client.start(asking, id=fleet.queue, deadline=600, budget=1.5)
     with pytest.raises(UsageError, match="other options: deadline, budget;"):
-        await client.start(asking, id=fleet.queue)
+        await client.start(asking, id=fleet.queue, deadline=60, budget=15)
 
 
 async def test_a_wind_down_of_a_run_that_settled_by_itself_is_refused(fleet, book):
