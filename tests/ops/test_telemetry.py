@@ -42,6 +42,8 @@ async def test_metrics_count_each_thing_once_and_the_alerts_name_real_ones(fleet
     orphan = await fleet.start("purchase", ["lost"])
     run = await fleet.start("purchase", ["prompt", "deaf"], grace=3)
     await agent.wait_for("replied", 3)
+    # A report that found it closed would start its follow-up, and leave the sweep nothing.
+    await shown(orphan, lambda outcome: outcome.artifacts)
     await run.cancel("a word of our own")
     await (await fleet.handle(orphan)).terminate()
     outcome = await run.outcome()
