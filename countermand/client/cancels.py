@@ -11,7 +11,7 @@ from temporalio.service import RPCError
 
 from countermand.client.connection import Connection
 from countermand.model import names
-from countermand.model.entry import Entry, WorkflowEntry
+from countermand.model.entry import Entry, RunEntry, WorkflowEntry
 from countermand.model.errors import UsageError
 from countermand.model.ledger import Ledger
 from countermand.model.messages import CancelRequest, Options, Standing, Status
@@ -64,6 +64,7 @@ async def cancel_for_parent(client: temporal.Client, child: WorkflowEntry) -> No
     if child.is_raw and child.execution is None:
         return  # The id may be another workflow's.
     request = CancelRequest(**dict(child.reason), door="parent")
+    request.keep = isinstance(child, RunEntry) and child.to_keep
     handle = client.get_workflow_handle(child.run_id, first_execution_run_id=child.execution)
     with contextlib.suppress(RPCError):
         await (handle.cancel() if child.is_raw else handle.signal(names.CANCEL, request.plain()))

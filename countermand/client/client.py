@@ -183,6 +183,7 @@ class Client(Connection):
         agent: str | None = None,
         by: str | None = None,
         note: str | None = None,
+        keep: bool = False,
         block: bool = False,
         wait: bool = False,
         dry_run: bool = False,
@@ -191,6 +192,7 @@ class Client(Connection):
     ) -> bulk.BulkReceipt:
         """Cancel every root run on this task queue that matches all the selectors given.
 
+        With `keep`, each keeps all that it has completed.
         With `block`, matching runs that start later do no work until `unblock`. With `wait`, this
         returns once all have settled, and calls `progress(settled, total)` meanwhile.
         """
@@ -201,6 +203,7 @@ class Client(Connection):
             reason=CancelRequest.read({"code": reason, "by": by, "note": note}).reason,
             door=door,
             task_queue=self.task_queue,
+            keep=bool(keep),
         )
         with translated(self.temporal):
             return await bulk.cancel_all(

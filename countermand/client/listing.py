@@ -30,6 +30,10 @@ from countermand.settings.temporal_errors import is_encoded
 
 STATES = get_args(State)
 _RUNS = f"(WorkflowType NOT STARTS_WITH '{names.PREFIX}' OR WorkflowType = '{names.WITHDRAWN}')"
+_UNFINISHED = (
+    f"WorkflowType = '{names.FOLLOW_UP}' "
+    "AND ExecutionStatus IN ('Running', 'Terminated', 'Canceled')"
+)
 
 
 class Listed(Record):
@@ -75,15 +79,23 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
     for listed in await stuck(client) if wanted.needs_attention else ():
         if wanted.admits(listed):
             yield listed
-    seen = set()
+    seen, following = set(), await _open_follow_ups(client)
     async for run in client.list_workflows(await _query(client, wanted), page_size=200):
         if not orphans.is_ours(run) or executions.has_continued(run):
             continue
-        seen.add(run.run_id)
         # A child that is stuck or orphaned may be so while its root looks well.
         in_trouble = wanted.needs_attention or wanted.canceling_over is not None
         shown = run.parent_id is None or wanted.children or in_trouble
-        if not (shown and wanted.admits(listed := await _listed(client, run))):
+        if not shown:
+            continue
+        listed = await _listed(client, run)
+        if listed.clean and names.follow_up_id(run.id, "") in following:
+            ledger = (await read_tree(client, run.id, run.run_id)).ledger
+            listed.clean = not unclean(ledger, ledger.root)
+        if listed.clean is False:
+            seen.add(run.raw_info.first_run_id)
+            seen.add(run.run_id)
+        if not wanted.admits(listed):
             continue
         if listed.clean is not False or not await was_reset(client, run.id, run.run_id):
             yield listed
@@ -172,17 +184,22 @@ async def _listed(client: Client, run: WorkflowExecution) -> Listed:
     return listed
 
 
+async def _open_follow_ups(client: Client) -> set[str]:
+    """Their ids, less the execution. A run that closed clean may have had an undo fail since."""
+    found = client.list_workflows(_UNFINISHED)
+    return {each.id.removesuffix(follow_ups.execution_of(each.id)) async for each in found}
+
+
 async def _past_retention(client: Client, seen: set[str]) -> AsyncIterator[Listed]:
-    """The unclean runs of which only a follow-up is left, even one that someone has ended."""
-    unfinished = "ExecutionStatus IN ('Running', 'Terminated', 'Canceled')"
-    async for follow_up in client.list_workflows(
-        f"WorkflowType = '{names.FOLLOW_UP}' AND {unfinished}"
-    ):
+    """The runs that only a follow-up knows to be unclean, even one that someone has ended."""
+    async for follow_up in client.list_workflows(_UNFINISHED):
         if (execution := follow_ups.execution_of(follow_up.id)) in seen:
             continue
         seen.add(execution)
         tree = await read_past_retention(client, follow_up.id)
-        if tree is not None and unclean(tree.ledger, root := tree.ledger.root):
+        if tree is None or tree.ledger.root.execution in seen - {execution}:
+            continue
+        if unclean(tree.ledger, root := tree.ledger.root):
             yield Listed(
                 id=root.owner,
                 delegation=root.target,

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from temporalio.client import (
     WorkflowExecutionDescription,
@@ -21,16 +22,24 @@ from countermand.client.history.artifacts import Saved
 from countermand.client.history.audit import Audit, audit
 from countermand.client.history.outcomes import but_for_its_result
 from countermand.client.history.tree import RunTree, read_tree
-from countermand.client.repairs import orders
-from countermand.client.rpc import is_gone, translated, until_closed, within
+from countermand.client.repairs import decisions, orders
+from countermand.client.rpc import check_id, is_gone, translated, until_closed, within
 from countermand.model import names
+from countermand.model.decisions import find_all
 from countermand.model.errors import TooLate, UsageError, clip
 from countermand.model.inputs.durations import Duration
-from countermand.model.messages import CLIENT_REQUESTED, Answer, CancelRequest, Receipt, Standing
+from countermand.model.messages import (
+    CLIENT_REQUESTED,
+    Answer,
+    CancelRequest,
+    Order,
+    Receipt,
+    Standing,
+)
 from countermand.model.outcome import Outcome
 from countermand.model.questions import addressee, choose
 from countermand.model.recovery import path_at_home
-from countermand.model.values import Artifact
+from countermand.model.values import Artifact, Budget, Decision, Keep
 from countermand.model.views.events import Event
 from countermand.model.views.forecast import Forecast, forecast
 
@@ -54,12 +63,14 @@ class Run:
         by: str | None = None,
         note: str | None = None,
         child: str | None = None,
+        keep: bool | Collection[str] = False,
         before_start: bool = False,
         door: str = "client",
         stop_by: float | None = None,
     ) -> Receipt:
         """Record a cancel, of the run or of one `child`, and return without waiting for it.
 
+        The work that `keep` names, or with True all work, is not undone if it completes.
         With `before_start`, an id that has not been used is taken, and a later start does no work.
         `door` is for the audit. `stop_by`, in Unix time, can shorten the grace.
         """
@@ -67,6 +78,7 @@ class Run:
             {"code": reason, "by": by, "note": note, "door": door, "stop_by": stop_by}
         )
         with translated(self._temporal, self.id):
+            request.keep = await self._checked_keep(keep, child)
             if child is not None:
                 return Receipt(answer=await self._cancel_child(child, request))
             if before_start and await cancels.withdraw(self._client, self.id, request):
@@ -80,7 +92,7 @@ class Run:
         answer = await cancels.standing(run)
         if run.close_time is not None:
             return answer
-        request.in_feed = answer == "accepted"
+        request.in_feed = answer == "accepted" and not request.keep
         native = partial(self._handle.cancel, reason=json.dumps(request.plain()))
         try:
             await self._handle.signal(names.CANCEL, request.plain())
@@ -90,7 +102,7 @@ class Run:
                 return answer if closed_as == "already-canceling" else closed_as
             await native()  # Either one is enough, and a run takes only so many signals.
         if answer == "accepted":
-            for each in self._client.hooks:
+            for each in self._client.hooks if request.in_feed else ():
                 await each.announce(self._temporal, run, request)
             with contextlib.suppress(RPCError):
                 await native()
@@ -114,17 +126,36 @@ class Run:
             await each.after_cancel(self._temporal, run, request)
         return answer
 
-    async def forecast(self, child: str | None = None) -> Forecast:
+    async def _checked_keep(self, keep: bool | Collection[str], child: str | None) -> Keep:
+        """With each path from the child, if the cancel is of one."""
+        if isinstance(keep, bool) or not keep:
+            return bool(keep)
+        paths = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
+        find_all((await read_tree(self._temporal, self.id)).ledger, paths)
+        if child is None:
+            return paths
+        if outside := [path for path in paths if not f"{path}/".startswith(f"{child}/")]:
+            raise UsageError(f"{outside[0]} is not part of {child}, so this cancel leaves it alone")
+        return child in paths or [path.removeprefix(f"{child}/") for path in paths]
+
+    async def forecast(
+        self, child: str | None = None, *, keep: bool | Collection[str] = False
+    ) -> Forecast:
         """What a cancel would stop, undo and leave now. Nothing is sent."""
         with translated(self._temporal, self.id):
             if isinstance(run := await self._find(), RunTree):
                 return Forecast(answer=cancels.standing_when_settled(run.ledger))
             ledger = (await read_tree(self._temporal, self.id)).ledger
+            kept = await self._checked_keep(keep, child)
             if child is not None:
-                return forecast(ledger, *cancels.child_standing(ledger, child))
+                return forecast(ledger, *cancels.child_standing(ledger, child), kept)
             run = await self._handle.describe()
             answer = await cancels.standing(run)
-        return Forecast(answer=answer) if run.close_time else forecast(ledger, ledger.root, answer)
+        if run.close_time:
+            return Forecast(answer=answer)
+        return forecast(
+            ledger, ledger.root, answer, kept or CLIENT_REQUESTED in ledger.root.keep_on
+        )
 
     async def audit(self) -> Audit:
         """Each cancel, stop, undo and repair in the run's tree, and where the time went."""
@@ -226,6 +257,70 @@ class Run:
         with translated(self._temporal, self.id):
             return await artifacts.save(self._temporal, found, Path(folder))
 
+    async def undo(self, *names: str, by: str | None = None, force: bool = False) -> Outcome:
+        """Undo what still stands of a settled run, or of the named work, and wait for that.
+
+        The Outcome's `warnings` name what cannot be undone. A run that has a `supersede` key
+        needs `force`.
+        """
+        with translated(self._temporal, self.id):
+            await decisions.undo(self._client, self.id, _order("undo", by, force, names), False)
+        return await but_for_its_result(self.show())
+
+    async def forecast_undo(self, *names: str, force: bool = False) -> Forecast:
+        """What `undo` would undo, keep and leave. It raises where that would."""
+        with translated(self._temporal, self.id):
+            order = _order("undo", None, force, names)
+            return await decisions.undo(self._client, self.id, order, dry_run=True)
+
+    async def resume(
+        self,
+        input: Any = decisions.SAME_INPUT,
+        *,
+        id: str | None = None,
+        budget: Budget | Decimal | float | str | None = None,
+        deadline: Duration | None = None,
+        by: str | None = None,
+        force: bool = False,
+    ) -> "Run":
+        """Start a run that goes on from this one, which has been stopped, and give it.
+
+        It has this one's input and options, but for those given. A run is resumed once, so a
+        repeat gives the same new run.
+        """
+        changes = {
+            "id": id and check_id(id),
+            "input": input,
+            "budget": budget,
+            "deadline": deadline,
+        }
+        with translated(self._temporal, self.id):
+            order = _order("resume", by, force)
+            newer = await decisions.resume(self._client, self.id, order, changes, dry_run=False)
+        return Run(self._client, str(newer))
+
+    async def forecast_resume(
+        self,
+        input: Any = decisions.SAME_INPUT,
+        *,
+        id: str | None = None,
+        budget: Budget | Decimal | float | str | None = None,
+        deadline: Duration | None = None,
+        force: bool = False,
+    ) -> Forecast:
+        """What `resume` could reuse. It raises where that would, and is `too-late` after one."""
+        changes = {
+            "id": id and check_id(id),
+            "input": input,
+            "budget": budget,
+            "deadline": deadline,
+        }
+        with translated(self._temporal, self.id):
+            order = _order("resume", None, force)
+            foreseen = await decisions.resume(self._client, self.id, order, changes, dry_run=True)
+        assert isinstance(foreseen, Forecast)
+        return foreseen
+
     async def retry(
         self, step: str | None = None, *, by: str | None = None, force: bool = False
     ) -> Outcome:
@@ -263,3 +358,12 @@ class Run:
 
     async def _find(self) -> WorkflowExecutionDescription | RunTree:
         return await outcomes.find(self._temporal, self.id)
+
+
+def _order(
+    verb: Literal["undo", "resume"], by: str | None, force: bool, names: Collection[str] = ()
+) -> Order:
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError("give each name as text, and unpack a list with *")
+    decision = Decision(verb=verb, names=list(dict.fromkeys(names)), by=by and clip(by, 200))
+    return Order(decision=decision, force=force)

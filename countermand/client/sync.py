@@ -36,6 +36,9 @@ class _Wrapper(Generic[A]):
         """The async object that does the work in this process."""
         raise NotImplementedError
 
+    def _run(self, id: str) -> "SyncRun":
+        raise NotImplementedError
+
 
 def _blocking(
     method: Callable[Concatenate[A, P], Coroutine[Any, Any, T]],
@@ -51,11 +54,11 @@ def _blocking(
 
 
 def _giving_run(
-    method: Callable[Concatenate[_Wrapper[Client], P], Run],
-) -> Callable[Concatenate["SyncClient", P], "SyncRun"]:
+    method: Callable[Concatenate[_Wrapper[A], P], Run],
+) -> Callable[Concatenate[_Wrapper[A], P], "SyncRun"]:
     @functools.wraps(method)
-    def call(self: "SyncClient", /, *args: P.args, **kwargs: P.kwargs) -> "SyncRun":
-        return self.run(method(self, *args, **kwargs).id)
+    def call(self: _Wrapper[A], /, *args: P.args, **kwargs: P.kwargs) -> "SyncRun":
+        return self._run(method(self, *args, **kwargs).id)
 
     return call
 
@@ -72,6 +75,7 @@ class SyncClient(_Wrapper[Client]):
         """A handle on the run with this id. Making one asks Temporal nothing."""
         return SyncRun(self, check_id(id))
 
+    _run = run
     start = _giving_run(_blocking(Client.start))
     runs = _blocking(Client.runs)
     cancel_all = _blocking(Client.cancel_all)
@@ -106,6 +110,10 @@ class SyncRun(_Wrapper[Run]):
     answer = _blocking(Run.answer)
     artifacts = _blocking(Run.artifacts)
     save_artifacts = _blocking(Run.save_artifacts)
+    undo = _blocking(Run.undo)
+    forecast_undo = _blocking(Run.forecast_undo)
+    resume = _giving_run(_blocking(Run.resume))
+    forecast_resume = _blocking(Run.forecast_resume)
     retry = _blocking(Run.retry)
     resolve = _blocking(Run.resolve)
     wind_down = _blocking(Run.wind_down)
@@ -123,6 +131,9 @@ class SyncRun(_Wrapper[Run]):
         """All that happens in the run's tree, from its start or from after `offset`."""
         loop = background_loop.current()
         yield from loop.iterate(loop.wait(self._wrapped()).events(offset))
+
+    def _run(self, id: str) -> "SyncRun":
+        return self._client.run(id)
 
     async def _wrapped(self) -> Run:
         return (await self._client._wrapped()).run(self.id)

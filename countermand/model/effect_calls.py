@@ -26,6 +26,8 @@ class End(Record):
     error: str | None = None
     """With `completed`: why its caller never got the result."""
     error_at: str | None = None
+    is_exact: bool = False
+    """The function's return type makes of `result` just what it returned, so it can be reused."""
 
 
 class EffectCall(Record):
@@ -38,6 +40,8 @@ class EffectCall(Record):
     entry: dict[str, Any] = Field(default_factory=dict)
     """The fields of the call's entry, or of its question's, if it is about to begin."""
     end: End | None = None
+    asks_first: bool = False
+    """In a query: may this call run?"""
 
 
 class Standing(Record):
@@ -47,6 +51,10 @@ class Standing(Record):
     is_busy: bool = False
     left: str | None = None
     """What may have acted, and has not been undone."""
+    is_queued: bool = False
+    """The call has asked first, and must wait."""
+    end: End | None = None
+    """It must not run, for this is how it ends."""
 
 
 def fields_of(ledger: Ledger, call: EffectCall) -> tuple[Entry, dict[str, Any]] | None:
@@ -109,7 +117,14 @@ def standing(ledger: Ledger, call: EffectCall) -> Standing:
         return Standing(is_cancelled=True)
     is_cancelled = step.reason is not None or not step.live
     if entry.kind == "question":
-        return Standing(is_cancelled=is_cancelled or entry.reason is not None, is_busy=entry.live)
+        is_open = entry.live or entry.phase == "queued"
+        return Standing(is_cancelled=is_cancelled or entry.reason is not None, is_busy=is_open)
+    if call.key is not None and call.asks_first:
+        end = None
+        if entry.reused or entry.phase == "unsent":
+            phase: Literal["completed", "unsent"] = "completed" if entry.reused else "unsent"
+            end = End(phase=phase, result=entry.result, error=entry.error)
+        return Standing(is_cancelled=is_cancelled, is_queued=entry.phase == "queued", end=end)
     entries = ledger.subtree(entry)
     if call.key is None:
         entries = [each for each in entries[1:] if (each.attempt or 0) < call.attempt]

@@ -18,7 +18,17 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from countermand.model.calls import Call, OnCancel
 from countermand.model.states import ENDED, LIVE, Phase
-from countermand.model.values import AttemptSpend, Budget, Identity, Reason, Record, Session, Spend
+from countermand.model.values import (
+    AttemptSpend,
+    Budget,
+    Decision,
+    Identity,
+    Keep,
+    Reason,
+    Record,
+    Session,
+    Spend,
+)
 
 Kind = Literal["delegation", "branch", "group", "step", "agent", "question"]
 RawCall = Literal["activity", "workflow", "nexus"]
@@ -59,10 +69,21 @@ class Entry(Record):
     unused: bool = False
     """The code made it, and never awaited it."""
 
+    # In a run that resumes another.
+    origin: str | None = None
+    """Its key in the run that really did it, which its undo gets."""
+    reused: bool = False
+    claimed: Phase | None = None
+    """Another entry has taken its place, so this one reads as unsent. Here is the phase it had."""
+    fingerprint: str | None = None
+    """Of its argument, where the run's history does not show that."""
+
     # The wind-down.
     reason: Reason | None = None
     """Why it is no longer wanted. For a scope, this is the cancel token."""
     stop_by: float | None = None
+    keep: bool = False
+    """If it completes, the wind-down leaves it standing."""
     caught: bool = False
     """It was under way when the wind-down reached it."""
     told: bool = False
@@ -87,6 +108,15 @@ class Entry(Record):
     def is_scope(self) -> bool:
         """Whether what is below it has names of its own, and a path that goes through it."""
         return self.kind in ("delegation", "branch")
+
+    @property
+    def is_kept(self) -> bool:
+        return self.keep and self.phase == "completed" and self.error is None
+
+    @property
+    def is_inherited(self) -> bool:
+        """It is work of the run that this one resumes, and no call has reused it."""
+        return self.origin is not None and not self.reused
 
     @property
     def is_raw(self) -> bool:
@@ -171,6 +201,10 @@ class ActionEntry(Entry):
         return {**given, "declared": said[0]} if said else given
 
     @property
+    def step_key(self) -> str:
+        return self.origin or self.key
+
+    @property
     def is_irreversible(self) -> bool:
         return self.declared == "irreversible"
 
@@ -195,6 +229,8 @@ class StepEntry(ActionEntry):
     """The `@effect` function of which this step is one call."""
     raw: RawCall | None = None
     """The code made this step with one of Temporal's own calls, and not through its Saga."""
+    asks_first: bool = False
+    """The run may have a result for an `@effect` call of it, so each must ask before it acts."""
     run_id: str | None = None
     execution: str | None = None
     """These two are of a plain child workflow, as they are of a RunEntry."""
@@ -284,6 +320,16 @@ class RunEntry(Entry):
     stopped_at: float | None = None
     settled_at: float | None = None
 
+    # After a stop.
+    keep_on: list[str] = Field(default_factory=list)
+    keep_below: list[str] = Field(default_factory=list)
+    """For a child: the paths in it that its cancel is to keep."""
+    decisions: list[Decision] = Field(default_factory=list)
+    resumed_from: str | None = None
+    resumed_by: str | None = None
+    inherits: str | None = None
+    """For a child: the key of the one that it resumes, which its parent has inherited."""
+
     # A child.
     adopt: bool = False
     provisional: bool = False
@@ -296,6 +342,11 @@ class RunEntry(Entry):
     """A child says that something in its tree waits for a person."""
     lease: float | None = None
     """Until when a child is awaited past the grace: it is undoing, or its ledger is on its way."""
+
+    @property
+    def to_keep(self) -> Keep:
+        """What a cancel of it says."""
+        return self.keep or self.keep_below or False
 
 
 _CLASSES: dict[str, type[Entry]] = {

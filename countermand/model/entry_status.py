@@ -45,6 +45,8 @@ def effect(entry: ActionEntry) -> EffectState:
         return "unknown"
     if entry.undo is not None and entry.refused:
         return "attempted" if entry.unclean is None else "unknown"
+    if entry.is_kept and entry.declared != "read_only":
+        return "irreversible" if entry.is_irreversible else "kept"
     if entry.undo is not None and entry.reason is not None:
         if entry.undo_retry:
             return "undo-failed"

@@ -33,7 +33,7 @@ _ORDER_MATTERS = frozenset(
     {
         *("phase", "error", "task_id", "context_id", "told", "obstacle", "watched", "last_word"),
         *("holder", "in_doubt", "killed", "unclean", "question", "question_id", "choices"),
-        *("owner", "reason", "stop_by", "unplaced", "lease", "moves_on", "refused"),
+        *("owner", "reason", "stop_by", "unplaced", "lease", "moves_on", "refused", "keep"),
     }
 )
 
@@ -129,7 +129,7 @@ class Ledger:
     def members(self, scope: Entry) -> Iterator[Entry]:
         """What was started in a scope, looking through gathers and races, and into steps."""
         for entry in self._children[scope.key]:
-            if entry.kind != "group":
+            if entry.kind != "group" and not entry.claimed:
                 yield entry
             if not entry.is_scope:
                 yield from self.members(entry)
@@ -139,8 +139,8 @@ class Ledger:
         line = [entry, *(each for each in self.ancestors(entry) if each.is_scope)][:-1]
         return "/".join(each.name for each in reversed(line) if each.kind != "group")
 
-    def find(self, path: str) -> Entry | None:
-        entry: Entry | None = self.root
+    def find(self, path: str, below: Entry | None = None) -> Entry | None:
+        entry: Entry | None = below or self.root
         for name in path.split("/"):
             entry = entry and next((e for e in self.members(entry) if e.name == name), None)
         return entry
@@ -206,6 +206,10 @@ class Ledger:
         """Change the phase, and `fields` with it, if the table allows that."""
         if allowed := phase in MOVES[entry.phase]:
             self.change(entry, phase=phase, **fields)
+        if allowed and phase == "unsent" and isinstance(entry, RunEntry) and entry.inherits:
+            # It will never take over what it was to resume.
+            for each in self.subtree(self.entries[entry.inherits]):
+                self.change(each, phase=each.claimed or each.phase, claimed=None)
         return allowed
 
     def _touch(self, entry: Entry, fields: set[str]) -> None:

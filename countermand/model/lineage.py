@@ -30,6 +30,9 @@ class Lineage(Record):
     needs all earlier work to have ended, so a list never comes to cross one.
     """
 
+    keep_on: list[str] = Field(default_factory=list)
+    """One of them keeps its work for these reasons, so only its own cancel can say what to do."""
+
     @property
     def reaches_root(self) -> bool:
         return bool(self.runs) and self.runs[0].run == self.root.id

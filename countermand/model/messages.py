@@ -14,7 +14,7 @@ from countermand.model.inputs.labels import Labels
 from countermand.model.ledger import Snapshot
 from countermand.model.lineage import Lineage
 from countermand.model.states import Phase
-from countermand.model.values import Budget, Identity, Open, Reason, Record, Spend
+from countermand.model.values import Budget, Decision, Identity, Keep, Open, Reason, Record, Spend
 
 CLIENT_REQUESTED = "client-requested"
 BUDGET_EXCEEDED = "budget-exceeded"
@@ -63,6 +63,20 @@ class Execution(Record):
 
     run: str
     execution: str
+
+
+class Followed(Execution):
+    """What a follow-up takes over from: a run, or an earlier follow-up of it that has finished."""
+
+    follow_up: str | None = None
+    """The id of that one. `execution` is then its own."""
+
+
+class Resumes(Execution):
+    """The memo of a run that resumes another. `execution` is that one's first."""
+
+    key: str | None = None
+    """For a child delegation: `run` is its parent, which has inherited the entry with this key."""
 
 
 class Link(Record):
@@ -114,6 +128,8 @@ class CancelRequest(Record):
     stop_by: float | None = Field(default=None, allow_inf_nan=False)
     selector: str | None = None
     """For the audit: that of the bulk cancel which this is part of."""
+    keep: Keep = False
+    """Paths are from the run, or from the `child`."""
     in_feed: bool = False
     """The sender, or an ancestor, writes it to the feed."""
     told: list[str] = Field(default_factory=list)
@@ -145,7 +161,7 @@ class CancelRequest(Record):
         try:
             others = {
                 name: value[name]
-                for name in ("stop_by", "in_feed", "told")
+                for name in ("stop_by", "keep", "in_feed", "told")
                 if value.get(name) is not None
             }
             return cls.model_validate(texts | others)
@@ -243,6 +259,7 @@ class StepHeader(Record):
     function: str | None = None
     """The `@effect` function of which the step is one call."""
     is_contender: bool = False
+    asks_first: bool = False
     standing: dict[str, str] = Field(default_factory=dict)
     """By digest, what is left of each call in the run that failed and may have acted."""
     execution: str | None = None
@@ -312,3 +329,19 @@ class Repair(Record):
     """Run the undos although a newer run has begun."""
     by: str | None = None
     note: str | None = None
+
+
+class NewRun(Record):
+    id: str
+    input: Any = None
+    options: Options
+    memo: dict[str, Any] = Field(default_factory=dict)
+
+
+class Order(Record):
+    """To a follow-up, about a run that is clean: undo this work, or start a run to resume it."""
+
+    decision: Decision
+    force: bool = False
+    """Although a newer run may have taken its `supersede` key."""
+    new_run: NewRun | None = None

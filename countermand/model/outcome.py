@@ -1,6 +1,7 @@
 """The Outcome: what a run did, stopped, undid and left, as its callers read it."""
 
 from collections.abc import Iterator
+from operator import not_
 from typing import Any
 
 from pydantic import Field
@@ -20,7 +21,7 @@ from countermand.model.entry_status import EffectState, State, Stop
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ORPHANED
 from countermand.model.transcript import Chunk
-from countermand.model.values import Artifact, Budget, Open, Reason, Record, Reply, Spend
+from countermand.model.values import Artifact, Budget, Decision, Open, Reason, Record, Reply, Spend
 
 FORMAT = 1
 SETTLED = ("completed", "canceled", "failed")
@@ -35,6 +36,8 @@ class Step(Record):
     effect: Open[EffectState]
     detail: str | None = _optional()
     error_at: str | None = _optional()
+    reused: bool = Field(default=False, exclude_if=not_)
+    """It did not run: its result is that of the run which this one resumes."""
 
 
 class Child(Record):
@@ -52,6 +55,7 @@ class Child(Record):
     reason: Reason | None = _optional()
     spend: Spend | None = _optional()
     error_at: str | None = _optional()
+    reused: bool = Field(default=False, exclude_if=not_)
 
 
 class Timing(Record):
@@ -107,6 +111,10 @@ class Outcome(Record):
     stranded: list[str] | None = _optional()
     """The ids of the runs in the tree whose workflow task fails."""
     labels: dict[str, str] | None = _optional()
+    decisions: list[Decision] | None = _optional()
+    """Who has kept, undone or resumed what."""
+    resumed_from: str | None = _optional()
+    resumed_by: str | None = _optional()
 
     @property
     def settled(self) -> bool:
@@ -155,7 +163,7 @@ def outcome_of(ledger: Ledger) -> Outcome:
         delegation=root.target,
         state=state_of(ledger),
         clean=not unclean(ledger, root) if settled else None,
-        reason=root.reason,
+        reason=None if root.verdict == "completed" else root.reason,
         result=root.result,
         error=root.error,
         error_at=root.error_at,
@@ -163,6 +171,7 @@ def outcome_of(ledger: Ledger) -> Outcome:
         artifacts=[
             artifact
             for entry in sorted(ledger.entries.values(), key=lambda each: each.order)
+            if not entry.claimed
             for artifact in _artifacts(ledger, entry)
         ],
         steps=steps,
@@ -174,6 +183,9 @@ def outcome_of(ledger: Ledger) -> Outcome:
         warnings=[*root.warnings, *unbudgeted] or None,
         stranded=root.stranded or None,
         labels=root.labels or None,
+        decisions=root.decisions or None,
+        resumed_from=root.resumed_from,
+        resumed_by=root.resumed_by,
     )
 
 
@@ -221,7 +233,13 @@ def undo_argument(ledger: Ledger, entry: ActionEntry) -> dict[str, Any]:
     where = entry.model_dump(include={"host", "cwd"}, exclude_none=True)
     if held := sessions.for_undo(ledger, entry):
         where["sessions"] = {slot: session.plain() for slot, session in held.items()}
-    return {**undo_values(ledger, entry), "step_key": entry.key, "reason": reason, **whose, **where}
+    return {
+        **undo_values(ledger, entry),
+        "step_key": entry.step_key,
+        "reason": reason,
+        **whose,
+        **where,
+    }
 
 
 def source_of(ledger: Ledger, entry: Entry, chunk: Chunk) -> str:
@@ -260,10 +278,13 @@ def _scope(ledger: Ledger, scope: Entry) -> tuple[list[Step], list[Child]]:
                     effect=entry_status.effect(entry),
                     detail=entry_status.detail(entry),
                     error_at=entry.error_at,
+                    reused=entry.reused,
                 )
             )
         elif entry.kind != "question":
-            children.append(_child(ledger, entry))
+            child = _child(ledger, entry)
+            if child.steps or child.children or not (entry.is_inherited and entry.is_scope):
+                children.append(child)
     return steps, children
 
 
@@ -287,6 +308,7 @@ def _child(ledger: Ledger, entry: Entry) -> Child:
         reason=cause or (entry.reason if stop or entry.live else None),
         spend=spent if spent != Spend() else None,
         error_at=entry.error_at,
+        reused=entry.reused,
     )
 
 

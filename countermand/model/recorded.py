@@ -17,7 +17,7 @@ from countermand.model.values import Spend
 
 _FACTS = (
     *("target", "input", "host", "conversation"),
-    *("undo", "result_key", "declared", "digest", "adopt"),
+    *("undo", "result_key", "declared", "digest", "adopt", "origin"),
 )
 """What was done, and how it is reversed. Time-outs and the like are for today's code to say."""
 _OF_A_QUESTION = ("question", "choices")

@@ -2,7 +2,7 @@
 
 from typing import TypeGuard
 
-from countermand.model import entry_status, journal, names, winddown
+from countermand.model import decisions, entry_status, journal, names, winddown
 from countermand.model.entry import ActionEntry, Entry, RunEntry, TaskEntry, only
 from countermand.model.errors import UsageError
 from countermand.model.ledger import Ledger
@@ -50,10 +50,10 @@ def apply_unseen(ledger: Ledger, cancels: list[CancelRequest]) -> None:
     for request in cancels:
         top = root if request.child is None else ledger.find(request.child)
         if top is root and root.verdict is None and root.committed is None:
-            winddown.abandon(ledger, root, request.reason, 0)
+            decisions.stop(ledger, root, request.reason, 0, request.keep, 0)
         elif top is not None and top is not root and ledger.owns(top) and not top.decided:
             ledger.change(top, on_cancel="cancel")
-            winddown.abandon(ledger, top, request.reason, 0)
+            decisions.stop(ledger, top, request.reason, 0, request.keep, 0)
 
 
 def take_over(ledger: Ledger, stop_by: float) -> None:

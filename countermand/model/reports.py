@@ -194,6 +194,9 @@ def merge_child(ledger: Ledger, below: Snapshot, is_on: names.IsOn = names.all_o
     if theirs.verdict == "failed":
         ledger.change(child, error=theirs.error, error_at=theirs.error_at)
     adopted = child.adopt and winddown.can_be_adopted(child)
+    # So that the parent's `undo` or `resume` finds it.
+    passes_kept = theirs.settled_at is not None and theirs.verdict != "completed"
+    passes_kept, taken = passes_kept and theirs.committed is None, list[str]()
     for entry in below.entries[1:]:
         known = ledger.entries.get(entry.key)
         moved = known is not None and known.owner != entry.owner
@@ -203,7 +206,11 @@ def merge_child(ledger: Ledger, below: Snapshot, is_on: names.IsOn = names.all_o
                 note_overruns(ledger, known, entry.overruns)
             continue
         entry = entry.model_copy(update={"order": child.order + entry.order})
-        if adopted and entry.owner == theirs.owner and winddown.is_left_standing(entry):
+        is_theirs = entry.owner == theirs.owner
+        if is_theirs and entry.is_kept and (passes_kept or adopted):
+            entry.owner = child.owner
+        elif is_theirs and adopted and winddown.is_left_standing(entry):
+            taken += [entry.key] * (entry.reason is None)
             entry.owner, entry.reason, entry.stop_by = child.owner, child.reason, child.stop_by
             if winddown.is_undeclared(entry) and child.reason is not None:
                 entry.wound_down = True
@@ -211,10 +218,13 @@ def merge_child(ledger: Ledger, below: Snapshot, is_on: names.IsOn = names.all_o
             ledger.add(entry)
         else:
             ledger.change(known, **dict(entry))
+    kept = winddown.named(ledger, child, child.to_keep)
+    for key in filter(kept.__contains__, taken):
+        ledger.change(ledger.entries[key], keep=True)
     for key, chunks in below.output.items():
         ledger.write(ledger.entries[key], chunks)
     if child.provisional and child.reason is not None and child.stop_by is not None:
-        winddown.abandon(ledger, child, child.reason, child.stop_by)  # It has lost already.
+        winddown.abandon(ledger, child, child.reason, child.stop_by, child.to_keep)  # It has lost.
 
 
 def _adopted_below(ledger: Ledger, entry: Entry) -> bool:

@@ -98,7 +98,9 @@ def not_undone(ledger: Ledger, id: str) -> list[ActionEntry]:
 
 
 def _lacks_undo(entry: ActionEntry) -> bool:
-    is_moot = entry.refused or entry.phase == "unsent" or entry.resolved is not None
+    is_moot = (
+        entry.refused or entry.is_kept or entry.phase == "unsent" or entry.resolved is not None
+    )
     return entry.undo is not None and entry.undo_state != "done" and not is_moot
 
 

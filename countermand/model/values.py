@@ -3,7 +3,7 @@
 import base64
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -223,6 +223,24 @@ class Reply(Record):
     task_id: str | None = None
     context_id: str | None = None
     complete: bool = False
+
+
+Keep = bool | list[str]
+"""What a wind-down leaves standing: all that has completed, or the work at these paths."""
+
+
+class Decision(Record):
+    """Somebody's choice about what a run has done. With no `names`, it is about all of it."""
+
+    verb: Literal["keep", "undo", "resume"]
+    names: list[str] = Field(default_factory=list)
+    by: str | None = None
+    time: float = 0
+
+    def __str__(self) -> str:
+        done = {"keep": "kept", "undo": "undone", "resume": "resumed"}[self.verb]
+        what = ", ".join(self.names) or ("the run" if self.verb == "resume" else "all")
+        return f"{what} {done}" + (f" by {self.by}" if self.by else "")
 
 
 class Session(Record):

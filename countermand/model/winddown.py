@@ -15,7 +15,7 @@ from countermand.model.entry_status import effect, is_unclean
 from countermand.model.ledger import Ledger
 from countermand.model.states import HAPPENED, LIVE
 from countermand.model.undo_order import UndosAhead
-from countermand.model.values import Reason
+from countermand.model.values import Keep, Reason
 
 LEAST_GRACE = 1.0
 """However late a stop is sent, it gets this long to arrive and be checked."""
@@ -40,11 +40,14 @@ class Plan:
         self.wake_at = time if self.wake_at is None else min(self.wake_at, time)
 
 
-def abandon(ledger: Ledger, top: Entry, reason: Reason, stop_by: float) -> None:
-    """Set the token of `top` and of all below it. The first reason wins."""
+def abandon(ledger: Ledger, top: Entry, reason: Reason, stop_by: float, keep: Keep = False) -> None:
+    """Set the token of `top` and of all below it. The first reason wins, and so does its `keep`."""
+    kept = named(ledger, top, keep)
     for entry in filter(ledger.owns, ledger.subtree(top)):
         if entry.reason is None:
-            ledger.change(entry, reason=reason, stop_by=stop_by)
+            ledger.change(entry, reason=reason, stop_by=stop_by, keep=entry.key in kept)
+            if isinstance(entry, RunEntry) and isinstance(keep, list):
+                ledger.change(entry, keep_below=_paths_in(ledger, entry, top, keep))
             if entry.phase == "queued":
                 in_doubt = isinstance(entry, TaskEntry) and entry.in_doubt
                 ledger.move(entry, "starting" if in_doubt else "unsent")
@@ -54,6 +57,17 @@ def abandon(ledger: Ledger, top: Entry, reason: Reason, stop_by: float) -> None:
             for below in ledger.subtree(entry)[1:]:
                 if below.owner == entry.run_id and is_left_standing(below):
                     ledger.change(below, owner=entry.owner)
+
+
+def named(ledger: Ledger, top: Entry, keep: Keep) -> set[str]:
+    """The keys of the work at these paths below `top`, and of all below that."""
+    found = [ledger.find(path, top) for path in keep] if isinstance(keep, list) else [top] * keep
+    return {entry.key for each in found if each for entry in ledger.subtree(each)}
+
+
+def _paths_in(ledger: Ledger, child: RunEntry, top: Entry, paths: list[str]) -> list[str]:
+    start = f"{ledger.path(child).removeprefix(ledger.path(top))}/".lstrip("/")
+    return [path.removeprefix(start) for path in paths if path.startswith(start)]
 
 
 def is_left_standing(entry: Entry) -> bool:
@@ -195,7 +209,7 @@ def owes_undo(entry: ActionEntry) -> bool:
         and entry.phase in HAPPENED
         and (entry.undo_state in (None, "held") or _is_due_again(entry))
         and entry.resolved is None
-        and not entry.refused
+        and not (entry.refused or entry.is_kept)
     )
 
 

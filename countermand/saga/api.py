@@ -321,6 +321,7 @@ class Saga:
     async def commit(self) -> None:
         """Pass the point of no return: from here on, a cancel is recorded and changes nothing."""
         run = self._run
+        await run.before_end()
         await run.scheduler.until(lambda: True)  # Take in all that has arrived, a cancel above all.
         scope = await run.enter()
         if scope is not run.root:

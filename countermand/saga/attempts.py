@@ -64,7 +64,7 @@ class Attempts:
         header.history_bytes = workflow.info().get_current_history_size()
         header.function, header.execution = entry.function, workflow.info().run_id
         header.is_contender, header.standing = run.is_contender(entry), run.repeats.standing()
-        is_ours = True
+        header.asks_first, is_ours = entry.asks_first, True
         if isinstance(start, StartActivityInput):
             if entry.interrupt and start.heartbeat_timeout is None:
                 start.heartbeat_timeout = _INTERRUPTIBLE_SILENCE

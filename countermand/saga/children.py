@@ -90,7 +90,8 @@ class ParentLink:
             if isinstance(entry, ActionEntry):
                 values["input"] = None
             adoptable = self._link.adopt and (self._link.contender or ledger.owns(entry))
-            if adoptable and isinstance(entry, ActionEntry) and entry.undo and entry.reason is None:
+            passes_on = entry.is_kept or (adoptable and entry.reason is None)
+            if passes_on and isinstance(entry, ActionEntry) and entry.undo:
                 values = undo_values(ledger, entry)
             entries.append(entry.model_copy(update=values))
         return Notice(key=self._link.key, ledger=snapshot.model_copy(update={"entries": entries}))

@@ -1,7 +1,7 @@
 """`@delegation`: makes a Temporal workflow of an async function."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from decimal import Decimal
 from typing import Any, Protocol, TypeVar, overload
 
@@ -74,9 +74,20 @@ def delegation(
     deadline: Duration | None = None,
     grace: Duration | None = None,
     budget: Budget | Decimal | float | str | None = None,
+    keep_on: Collection[str] = (),
 ) -> _Decorator: ...
-def delegation(function: Any = None, /, *, name: str | None = None, **defaults: Any) -> Any:
-    """Make `async def name(saga, input)` a delegation. A start may override the options."""
+def delegation(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    keep_on: Collection[str] = (),
+    **defaults: Any,
+) -> Any:
+    """Make `async def name(saga, input)` a delegation. A start may override the limits.
+
+    If it is stopped for one of the reasons in `keep_on`, all that has completed is kept.
+    """
     try:
         options = Options(**defaults)
     except ValidationError as error:
@@ -88,7 +99,7 @@ def delegation(function: Any = None, /, *, name: str | None = None, **defaults: 
         ) -> RawValue:
             return await self.execute((value, *more))
 
-        made: Delegation[Any, Any] = Delegation(function, name, options)
+        made: Delegation[Any, Any] = Delegation(function, name, options, keep_on)
         made.workflow = define(made.name, DelegationWorkflow, run, delegation=made)
         return made
 

@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -26,11 +26,18 @@ class Delegation(Generic[Input, Result]):
     workflow: type
 
     def __init__(
-        self, function: Callable[..., Awaitable[Result]], name: str | None, defaults: Options
+        self,
+        function: Callable[..., Awaitable[Result]],
+        name: str | None,
+        defaults: Options,
+        keep_on: Collection[str] = (),
     ) -> None:
         self.function = function
         self.name = check_name(name or getattr(function, "__name__", ""))
         self.defaults = defaults
+        if isinstance(keep_on, str) or not all(isinstance(code, str) for code in keep_on):
+            raise UsageError('keep_on is a list of reasons, such as ["budget-exceeded"]')
+        self.keep_on = sorted(keep_on)
         self.__doc__ = inspect.getdoc(function)
         parameters = list(inspect.signature(function).parameters.values())
         if not inspect.iscoroutinefunction(function) or len(parameters) not in (1, 2):

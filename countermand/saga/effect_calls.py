@@ -3,14 +3,17 @@
 from functools import partial
 
 from temporalio import workflow
+from temporalio.common import RawValue
 
 from countermand.model import effect_calls, names
 from countermand.model.effect_calls import EffectCall
 from countermand.model.entry import Askable, Entry, StepEntry, class_of
 from countermand.model.errors import clip
 from countermand.model.messages import DECLINED, DEPENDENCY_FAILED, Answer
+from countermand.model.states import ENDED, Phase
 from countermand.model.values import Reason
-from countermand.saga.run import RunState
+from countermand.saga import payloads
+from countermand.saga.run import RunState, Turn
 
 _LOST = "the attempt around it ended with no word of it"
 
@@ -34,14 +37,25 @@ class EffectCalls:
             self._follow(step, [self._ledger.entries[call.key]])
         if found := effect_calls.fields_of(self._ledger, call):
             parent, fields = found
+            phase = fields["phase"]
+            fields["phase"] = "queued" if step.asks_first else phase
             entry = self._run.scopes.register(
                 class_of(fields["kind"]), parent, None, fields.pop("name"), **fields
             )
             self._follow(step, [entry])
             self._run.admit(entry)
             self._run.scheduler.stoppers[entry.key] = partial(self._stop, step, entry)
+            if step.asks_first:
+                self._run.start(Turn(entry, list, partial(self._go, entry, phase)))
             if names.EFFECTS not in workflow.memo():
                 workflow.upsert_memo({names.EFFECTS: True})
+
+    def _go(self, entry: Entry, phase: Phase, reused: RawValue | None) -> None:
+        """Its worker finds this in the ledger."""
+        if reused is None:
+            self._ledger.move(entry, phase)
+        else:
+            self._ledger.move(entry, "completed", result=payloads.as_json(reused))
 
     def _follow(self, step: StepEntry, entries: list[Entry]) -> None:
         if step.key not in self._open:
@@ -66,15 +80,15 @@ class EffectCalls:
                 self._ledger.move(entry, "failed", error=_LOST, unseen=True)
             if entry.reason is None:
                 self._review(step, entry, is_stale)
-        if left := {entry.key: entry for entry in entries if entry.live}:
+        if left := {entry.key: entry for entry in entries if entry.phase not in ENDED}:
             self._open[step.key] = left
         for entry in entries:
-            if not entry.live:
+            if entry.phase in ENDED:
                 self._run.scheduler.stoppers.pop(entry.key, None)
         return not left
 
     def _review(self, step: StepEntry, entry: Entry, is_stale: bool) -> None:
-        if is_stale or (entry.kind == "question" and entry.live and not step.live):
+        if is_stale or (entry.phase in ("queued", "waiting") and not step.live):
             self._give_up(entry, f"the attempt at {step.name} that called it did not complete")
         elif entry.decided and not entry.succeeded:
             self._give_up(entry, f"{entry.name} failed: {entry.error}")

@@ -1,22 +1,25 @@
 """The follow-up: takes over a closed run's ledger and goes on with its wind-down.
 
-A run has one follow-up at most, and it stays open until the run is clean. So an undo never has two
-owners, and the record of an unclean run outlasts Temporal's retention.
+It stays open until the run is clean, so the record of an unclean run outlasts Temporal's retention.
+It also carries out `undo` and `resume`. A run has one follow-up at most, and so has a follow-up
+that has finished, for each id is made from the execution before. So no undo has two owners.
 """
 
 import contextlib
 from datetime import timedelta
 from typing import Any
 
+from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import FailureError
 
-from countermand.model import names, recovery
+from countermand.model import decisions, journal, names, recovery
 from countermand.model.effect_calls import EffectCall, take_end
 from countermand.model.entry import ActionEntry, only
+from countermand.model.errors import UsageError
 from countermand.model.ledger import Ledger
-from countermand.model.messages import Handover, Repair
+from countermand.model.messages import Handover, Order, Repair
 from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.saga import continuation, legacy, metrics, payloads
 from countermand.saga.loop import Loop
@@ -35,8 +38,9 @@ class FollowUpState:
             metrics.count("orphans")
         now = workflow.time()
         recovery.take_over(self.ledger, now + handover.grace)
-        self._closed_at = handover.closed_at or now
-        self.recovery = Recovery(self.loop, self.ledger.entries.values(), self._closed_at)
+        self.closed_at = handover.closed_at or now
+        self.recovery = Recovery(self.loop, self.ledger.entries.values(), self.closed_at)
+        self.orders: list[Order] = []
         self._is_retry_due = False
         self.scheduler.on_failed_undo = self._retry_later
         if any(entry.undo_retry for entry in only(ActionEntry, self.ledger.entries.values())):
@@ -44,7 +48,7 @@ class FollowUpState:
 
     def _retry_later(self) -> None:
         now = workflow.time()
-        if not self._is_retry_due and (age := now - self._closed_at) < HORIZON:
+        if not self._is_retry_due and (age := now - self.closed_at) < HORIZON:
             self._is_retry_due = True
             self.scheduler.at(now + pause_at(age), self._retry)
 
@@ -57,6 +61,38 @@ class FollowUpState:
                 self._retry_later()
             else:
                 self.ledger.change(entry, undo_state=None)
+
+    async def obey(self, order: Order) -> None:
+        """One at a time. The sender finds a refusal for itself, by the same check."""
+        ledger, root = self.ledger, self.ledger.root
+        self.orders.append(order)
+        await self.scheduler.until(lambda: self.orders[0] is order and self._is_between_orders())
+        with contextlib.suppress(UsageError):
+            decisions.check(ledger, order)
+            if order.new_run is None:
+                self.closed_at = workflow.time()
+                decisions.undo(ledger, order, self.closed_at)
+            else:
+                # It is in history before the new run is, so no effect can come to have two owners.
+                ledger.change(root, resumed_by=root.resumed_by or order.new_run.id)
+                order.new_run.id = str(root.resumed_by)
+                await self._start_resumed(order)
+        self.orders.pop(0)
+        self.scheduler.wake()
+
+    def _is_between_orders(self) -> bool:
+        return not self.ledger.unwinding or self.loop.needs_new_history()
+
+    async def _start_resumed(self, order: Order) -> None:
+        root = self.ledger.root
+        start = self.scheduler.control(
+            names.START_RESUMED, root.plain(), order.plain(), start_to_close_timeout=READING
+        )
+        if refusal := await start:
+            self.ledger.change(root, resumed_by=None)
+            journal.warn(self.ledger, f"it was not resumed: {refusal}")
+        elif not any(each.verb == "resume" for each in root.decisions):
+            decisions.note(self.ledger, order.decision.model_copy(update={"time": workflow.time()}))
 
     async def make_way(self, newer: str) -> None:
         """Do what can be done now, and return once no undo can land without a person's word."""
@@ -110,6 +146,21 @@ class FollowUp:
         if (entry := ledger.entries.get(ended.key or "")) is not None:
             self._state.recovery.undo_if_failed(entry)
 
+    @workflow.signal(name=names.ORDER)
+    async def order(self, order: dict[str, Any]) -> None:
+        """A signal, so that it is durable with no worker up."""
+        await workflow.wait_condition(lambda: self._state is not None)
+        assert self._state is not None
+        with contextlib.suppress(ValidationError):
+            await self._state.obey(Order.model_validate(order))
+
+    @workflow.update(name=names.UNTIL_IDLE)
+    async def until_idle(self) -> None:
+        await workflow.wait_condition(lambda: self._state is not None)
+        state = self._state
+        assert state is not None
+        await state.scheduler.until(lambda: not state.orders and state.recovery.is_idle())
+
     @workflow.signal(name=names.LOOK)
     def look(self) -> None:
         if self._state:
@@ -139,14 +190,9 @@ class FollowUp:
         for reports in self._early:
             state.agents.take(reports)
         ledger = state.ledger
-        await state.loop.drive(
-            lambda: (
-                (state.loop.needs_new_history() or not unclean(ledger, ledger.root))
-                and workflow.all_handlers_finished()
-            )
-        )
-        state.loop.flush()
+        await self._drive(state)
         if unclean(ledger, ledger.root):
+            handover.closed_at = state.closed_at
             rest = handover.model_dump(mode="json", exclude={"ledger"})
             continuation.go_on(ledger, rest)
         workflow.logger.info("run is clean now", extra={"fields": {"run": ledger.root.owner}})
@@ -155,6 +201,14 @@ class FollowUp:
             with contextlib.suppress(FailureError):  # The parent may have no follow-up.
                 await workflow.get_external_workflow_handle(parent).signal(names.LOOK)
         return outcome_of(ledger).model_dump(mode="json", exclude={"artifacts"})
+
+    async def _drive(self, state: FollowUpState) -> None:
+        def is_done() -> bool:
+            is_clean = not unclean(state.ledger, state.ledger.root)
+            return (state.loop.needs_new_history() or is_clean) and workflow.all_handlers_finished()
+
+        await state.loop.drive(is_done)
+        state.loop.flush()
 
 
 async def _inherit(run: dict[str, Any]) -> Any:

@@ -102,7 +102,7 @@ class Loop:
         for queue in [scheduler.urgent] + [scheduler.forward] * scheduler.may_go_on():
             while queue and self._sent < limits.TASK_BYTES and scheduler.activities < _ROOM:
                 self._sent += queue.popleft()()
-        self._sent += self.agents.send_jobs(hold_answers=scheduler.frozen)
+        self._sent += self.agents.send_jobs(hold_answers=bool(scheduler.frozen))
 
     def _set_timer(self, wake_at: float | None) -> None:
         """Keep a timer running for the next thing due. One that is no longer needed just fires."""
@@ -166,7 +166,7 @@ def _start_undo(scheduler: Scheduler, entry: ActionEntry) -> int:
             entry.undo,
             partial(_undo_ended, scheduler, entry),
             arg=argument,
-            activity_id=names.undo_id(entry.key),
+            activity_id=names.undo_id(entry.step_key),
             summary=clip(f"undo {scheduler.ledger.path(entry)}", 100),
             start_to_close_timeout=timedelta(seconds=entry.undo_timeout),
             retry_policy=RetryPolicy(

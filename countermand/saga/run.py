@@ -1,13 +1,16 @@
 """One run of a delegation: its cancel token, each way in which that gets set, and its parts."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from temporalio import workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
 
-from countermand.model import limits, names, recovery, sessions
+from countermand.model import decisions, limits, names, recovery, sessions
 from countermand.model.calls import AncestorCancel
 from countermand.model.entry import Entry, GroupEntry, RunEntry, Verdict, only
 from countermand.model.errors import clip, describe
@@ -26,7 +29,7 @@ from countermand.model.messages import (
     Options,
 )
 from countermand.model.reports import take_notice
-from countermand.model.values import Identity, Reason
+from countermand.model.values import Identity, Keep, Reason
 from countermand.saga import continuation, legacy, patches, replays
 from countermand.saga._sdk import Activations
 from countermand.saga.children import ChildLedgers, ParentLink
@@ -42,6 +45,17 @@ from countermand.saga.visibility import Visibility
 
 StartFollowUp = Callable[[str], Coroutine[Any, Any, None]]
 """Given Temporal's id for the execution that it is to follow."""
+
+
+@dataclass
+class Turn:
+    """Work whose turn has come."""
+
+    entry: Entry
+    arguments: Callable[[], Sequence[Payload]]
+    go: Callable[[RawValue | None], object]
+    """With a result, the work completes and does not run. With None it runs, if it still may."""
+    result_type: Any = None
 
 
 class RunHooks:
@@ -65,6 +79,13 @@ class RunHooks:
 
     def on_interrupt(self, step: Entry) -> None:
         """This step's attempt is to end at once."""
+
+    def before_start(self, turn: Turn) -> bool:
+        """True to take this work over. The add-on then calls `turn.go`, in its own time."""
+        return False
+
+    async def before_end(self) -> None:
+        """The delegation's function has returned, or is about to commit."""
 
     def around_follow_up(self, start: StartFollowUp) -> StartFollowUp:
         return start
@@ -99,6 +120,8 @@ class RunState:
             grace=grace,
             budget=self.options.budget,
         )
+        if delegation and delegation.keep_on:
+            root.keep_on = delegation.keep_on
         if self.options.labels:
             root.labels = self.options.labels
         if self.link and self.link.agents_called:
@@ -157,7 +180,8 @@ class RunState:
         self.ledger.fill(carried)
         self.scopes.go_on_from(self.before.count)
         if self.root.reason is not None:  # A cancel's signal is handled ahead of the arguments.
-            self.scheduler.abandon(self.root, self.root.reason, self.root.stop_by)
+            root = self.root
+            self.scheduler.abandon(root, self.root.reason, root.stop_by, keep=root.to_keep)
         left = [entry for entry in self.ledger.subtree(self.root)[1:] if entry.live]
         if left:
             recovery.take_over(self.ledger, workflow.time() + self.grace)
@@ -172,11 +196,11 @@ class RunState:
 
     # The token.
 
-    def cancel(self, reason: Reason, stop_by: float | None = None) -> None:
+    def cancel(self, reason: Reason, stop_by: float | None = None, keep: Keep = False) -> None:
         """The one path of every cancel."""
         root = self.root
         if root.verdict is None and root.committed is None:
-            self._unwind("canceled", reason, stop_by)
+            self._unwind("canceled", reason, stop_by, keep)
         elif root.verdict != "canceled" and root.late_cancel is None:
             self.ledger.change(root, late_cancel=reason)
 
@@ -199,9 +223,13 @@ class RunState:
         elif self.root.verdict is None:
             self.cancel(Reason(code=LIMIT_EXCEEDED, note=limit))
 
-    def _unwind(self, verdict: Verdict, reason: Reason, stop_by: float | None) -> None:
-        self.ledger.change(self.root, verdict=verdict, canceled_at=workflow.time())
-        self.scheduler.abandon(self.root, reason, stop_by)
+    def _unwind(
+        self, verdict: Verdict, reason: Reason, stop_by: float | None, keep: Keep = False
+    ) -> None:
+        now = workflow.time()
+        self.ledger.change(self.root, verdict=verdict, canceled_at=now)
+        decisions.stop(self.ledger, self.root, reason, stop_by or now + self.grace, keep, now)
+        self.is_announced &= not self.root.to_keep
         self.scheduler.urgent.append(self._announce)
 
     def _announce(self) -> int:
@@ -226,17 +254,20 @@ class RunState:
         """A cancel from outside, of the run or of one child."""
         if request.child is None:
             self.awaits_parent, stop_by = False, request.stop_by
-            self.is_announced |= request.in_feed and self.root.committed is None
+            is_plain = self.root.committed is None and not self.root.to_keep
+            self.is_announced |= request.in_feed and is_plain
             if stop_by is not None and request.door != "parent":
                 stop_by = min(stop_by, workflow.time() + self.grace)
             self.agents.told_by_root = request.told if request.door == "parent" else []
-            self.cancel(request.reason, stop_by)
+            self.cancel(request.reason, stop_by, request.keep)
             if self.parent_link and request.stop_by is not None:
                 self.parent_link.awaited_until(request.stop_by)
             return
         child = self.ledger.find(request.child)
         if child is not None and self.ledger.owns(child) and not child.decided:
-            self.scheduler.abandon(child, request.reason, insist=True)
+            now = workflow.time()
+            self.ledger.change(child, on_cancel="cancel")
+            decisions.stop(self.ledger, child, request.reason, now + self.grace, request.keep, now)
 
     def _has_unseen_cancel(self) -> bool:
         return workflow.cancellation_reason() is not None and not self._native_cancel_seen
@@ -337,6 +368,14 @@ class RunState:
         """The scope in which new work starts. Raises the cancel if its token is set."""
         return await self.scopes.enter(self.scope())
 
+    def start(self, turn: Turn) -> None:
+        if not any(each.before_start(turn) for each in self.hooks):
+            turn.go(None)
+
+    async def before_end(self) -> None:
+        for each in self.hooks:
+            await each.before_end()
+
     def admit(self, entry: Entry) -> bool:
         """Make room for one more live entry, or wind the run down."""
         if not (has_room := self.limits.make_room(entry)):
@@ -354,5 +393,6 @@ class RunState:
         """Where work that starts now stands in its tree."""
         if self.root.committed is not None or (work is not None and work.on_cancel != "cancel"):
             return Lineage(root=self.above.root)
+        keep_on = sorted({*self.above.keep_on, *self.root.keep_on})
         own = Ancestor(run=self.root.owner, execution=workflow.info().run_id, grace=self.grace)
-        return Lineage(root=self.above.root, runs=[*self.above.runs, own])
+        return Lineage(root=self.above.root, runs=[*self.above.runs, own], keep_on=keep_on)

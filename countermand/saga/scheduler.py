@@ -18,7 +18,7 @@ from countermand.model.entry import ActionEntry, Entry
 from countermand.model.errors import clip, describe
 from countermand.model.ledger import Ledger
 from countermand.model.recorded import Recorded
-from countermand.model.values import Reason
+from countermand.model.values import Keep, Reason
 
 Send = Callable[[], int]
 """Issues commands, and gives their size in bytes."""
@@ -47,8 +47,8 @@ class Scheduler:
         """No forward work starts while any of these holds."""
         self.paused = False
         """The wind-down waits to learn its reason."""
-        self.frozen = False
-        """The ledger is known to lack entries, so nothing is decided, woken or started."""
+        self.frozen: set[object] = set()
+        """Whoever knows that the ledger lacks entries. Nothing is decided, woken or started."""
         self.recorded = Recorded()
         """What the journal says, where the run's code is being replayed."""
         self.on_failed_undo: Callable[[], object] = lambda: None
@@ -151,12 +151,18 @@ class Scheduler:
         )
 
     def abandon(
-        self, entry: Entry, reason: Reason, stop_by: float | None = None, *, insist: bool = False
+        self,
+        entry: Entry,
+        reason: Reason,
+        stop_by: float | None = None,
+        *,
+        insist: bool = False,
+        keep: Keep = False,
     ) -> None:
         """Wind `entry` down. To `insist` is to stop it even if it may finish or be detached."""
         if insist and entry.reason is None:
             self.ledger.change(entry, on_cancel="cancel")
-        winddown.abandon(self.ledger, entry, reason, stop_by or workflow.time() + self.grace)
+        winddown.abandon(self.ledger, entry, reason, stop_by or workflow.time() + self.grace, keep)
 
     def note_sending(self, entry: Entry) -> None:
         """Its undo must get the values that it is about to leave with."""

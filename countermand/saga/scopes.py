@@ -92,7 +92,7 @@ class Scopes:
         self.count += 1
         self._ledger.add(entry)
         if parent.reason is not None:
-            self._scheduler.abandon(entry, parent.reason, parent.stop_by)
+            self._scheduler.abandon(entry, parent.reason, parent.stop_by, keep=parent.keep)
         return entry
 
     def _take_name(self, parent: Entry, name: str | None, default: str) -> str:

@@ -173,6 +173,7 @@ class DelegationWorkflow:
                 await each.before_code()
             await self._await_turn()
         result = await delegation.function(Saga(run), *values)
+        await run.before_end()
         try:
             self._result = payloads.pack(result)
             self._json = payloads.as_json(self._result)

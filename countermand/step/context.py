@@ -12,6 +12,8 @@ from countermand.model import names
 from countermand.model.errors import UsageError
 
 effect_key: ContextVar[str | None] = ContextVar("countermand.effect-key", default=None)
+undone_entry: ContextVar[str | None] = ContextVar("countermand.undone-entry", default=None)
+"""In an undo: the key of its entry, which is not the step's if a resume has taken that over."""
 
 
 @contextmanager

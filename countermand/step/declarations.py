@@ -141,6 +141,19 @@ class Declared:
         except Exception:
             return f"a {type(returned).__name__} that is not JSON"
 
+    @cached_property
+    def _returns(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.hints.get("return", Any))
+
+    def from_record(self, result: Any) -> Any:
+        return self._returns.validate_json(to_json(result))
+
+    def is_exact(self, result: Any, returned: object) -> bool:
+        try:
+            return not self.effect.read_only and bool(self.from_record(result) == returned)
+        except Exception:
+            return False
+
     def _misfit(self, arguments: dict[str, Any]) -> str | None:
         trial = {"input": arguments, "result": None, "step_key": "", "reason": {"code": ""}}
         try:

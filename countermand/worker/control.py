@@ -24,7 +24,7 @@ from countermand.client.rpc import is_gone, until_closed
 from countermand.model import names, recovery
 from countermand.model.entry import RunEntry, StepEntry
 from countermand.model.errors import describe
-from countermand.model.messages import ChildSnapshot, Claim, Execution, Handover
+from countermand.model.messages import ChildSnapshot, Claim, Execution, Followed, Handover
 from countermand.model.outcome import unclean
 from countermand.model.values import Part
 from countermand.settings.converter import store_failure, store_part
@@ -107,9 +107,14 @@ class ControlActivities:
     @activity.defn(name=names.INHERIT)
     async def inherit(self, execution: dict[str, Any]) -> dict[str, Any]:
         """A run's ledger, once it has closed and so can no longer act on it."""
-        client, run = activity.client(), Execution.model_validate(execution)
+        client, run = activity.client(), Followed.model_validate(execution)
         with heartbeats():
             await follow_ups.add(client, activity.info().workflow_id or "", self._task_queue)
+            if run.follow_up is not None:
+                history = await History(client, run.follow_up, run.execution).read()
+                if history.outage is not None:
+                    raise history.outage
+                return history.handover().plain()
             await until_closed(client.get_workflow_handle(run.run, run_id=run.execution))
             if await was_reset(client, run.run, run.execution):
                 raise ApplicationError("the run was reset, and carries on", non_retryable=True)

@@ -26,6 +26,7 @@ from countermand.adapters import Adapter
 from countermand.addons.bulk.worker import BulkCancels
 from countermand.addons.feed.worker import FeedFollower
 from countermand.addons.resets.worker import CutOffReader
+from countermand.addons.resume.worker import Resuming
 from countermand.addons.stranded.worker import StrandedRuns
 from countermand.addons.webhooks.worker import Webhooks
 from countermand.agents.base import Agent
@@ -58,7 +59,14 @@ from countermand.worker.tasks.pool import AgentPool
 
 logger = logging.getLogger(__name__)
 
-ADD_ONS: list[type[WorkerHooks]] = [CutOffReader, FeedFollower, BulkCancels, StrandedRuns, Webhooks]
+ADD_ONS: list[type[WorkerHooks]] = [
+    CutOffReader,
+    FeedFollower,
+    BulkCancels,
+    StrandedRuns,
+    Webhooks,
+    Resuming,
+]
 _WATCH_HEARTBEAT = 8
 """The longest that the SDK holds back the heartbeat of a watch, in seconds."""
 _DEADLOCK_SECONDS = 8

@@ -13,6 +13,7 @@ from temporalio.service import RPCError
 from countermand.client import cancels
 from countermand.client.history.reader import History
 from countermand.client.rpc import describe, is_gone
+from countermand.model import recovery
 from countermand.model.calls import AncestorCancel
 from countermand.model.lineage import Ancestor, Lineage, RootRun
 from countermand.model.values import Reason, Record
@@ -96,7 +97,8 @@ class Registry:
         for run in work.lineage.runs[:-1] if work.heard is None else ():
             while True:
                 try:
-                    if cancel := await self._recorded_cancel(run):
+                    cancel = await self._recorded_cancel(run)
+                    if cancel and cancel.reason.code not in work.lineage.keep_on:
                         work.heard = _heard(run, cancel, is_own=False)
                         return
                     break
@@ -110,11 +112,11 @@ class Registry:
         if described is None or await cancels.standing(described) != "already-canceling":
             return None
         history = await History(self._client, run.run, run.execution).read()
-        root, unseen = history.ledger.root, (c.reason for c in history.cancels if not c.child)
-        reason = root.reason or next(unseen, None)
-        if reason is None:
+        root = history.ledger.root
+        recovery.apply_unseen(history.ledger, [c for c in history.cancels if not c.child])
+        if (reason := root.reason) is None or root.to_keep:
             return None
-        return Announcement(reason=reason, stop_by=root.stop_by, time=time.time())
+        return Announcement(reason=reason, stop_by=root.stop_by or None, time=time.time())
 
     def _tell(self, named: list[LiveWork]) -> None:
         for work in named:
@@ -131,9 +133,10 @@ class Registry:
         for run in reversed(lineage.runs):
             if run.execution in self._by_name:
                 told = Announcement.model_validate_json(self._by_name[run.execution])
-                return _heard(run, told, is_own=run is lineage.runs[-1])
+                if told.reason.code not in lineage.keep_on:
+                    return _heard(run, told, is_own=run is lineage.runs[-1])
         for covers, told in self._of_trees if lineage.reaches_root else ():
-            if _is_fresh(told) and covers(lineage.root):
+            if _is_fresh(told) and covers(lineage.root) and told.reason.code not in lineage.keep_on:
                 return _heard(lineage.runs[0], told, is_own=False, is_bulk=True)
         return None
 

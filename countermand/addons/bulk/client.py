@@ -107,8 +107,7 @@ async def cancel_all(
 
 
 async def write_to_feed(client: temporal.Client, order: BulkCancel) -> None:
-    """A worker cannot tell whether a tree has a task on some agent, so that needs the slow way."""
-    if order.selector.agent is None:
+    if order.is_for_feed:
         await feed.write(
             client, order.task_queue, FeedEntry(reason=order.reason, bulk=order.plain())
         )
@@ -154,7 +153,7 @@ async def _answer(run: WorkflowExecution, order: BulkCancel) -> Standing:
 
 async def _foresee(client: Connection, order: BulkCancel) -> BulkReceipt:
     async def foresee(run: WorkflowExecution) -> Foreseen:
-        return Foreseen(id=run.id, **dict(await Run(client, run.id).forecast()))
+        return Foreseen(id=run.id, **dict(await Run(client, run.id).forecast(keep=order.keep)))
 
     marker = await listing_lag.start_marker(client.temporal)
     try:
@@ -190,7 +189,7 @@ async def carry_out(client: temporal.Client, order: BulkCancel, progress: Progre
     request = CancelRequest.read(
         {**order.reason.plain(), "door": order.door, "selector": str(order.selector)}
     )
-    request.in_feed = order.selector.agent is None
+    request.in_feed, request.keep = order.is_for_feed, order.keep
     runs = [
         run
         for run in await selectors.covered(client, order)

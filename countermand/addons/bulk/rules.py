@@ -61,6 +61,12 @@ class BulkCancel(Record):
     """When Temporal recorded it. It covers the runs that had started by then."""
     blocks: bool = False
     """A block was set with it."""
+    keep: bool = False
+
+    @property
+    def is_for_feed(self) -> bool:
+        """A worker cannot tell whether a tree has a task on some agent, or say what to keep."""
+        return self.selector.agent is None and not self.keep
 
     @property
     def window(self) -> float:

@@ -24,7 +24,9 @@ class FeedWriter(RunHooks):
             entry.kind == "delegation" and entry.live and entry.on_cancel == "cancel"
             for entry in self.run.ledger.subtree(root)[1:]
         )
-        if self.run.is_announced or not has_tree or not patches.is_on(names.FEED_PATCH):
+        # The feed cannot say what to keep.
+        is_of_use = has_tree and not (self.run.is_announced or root.to_keep)
+        if not is_of_use or not patches.is_on(names.FEED_PATCH):
             return 0
         assert root.reason is not None
         self.run.is_announced = True

@@ -64,7 +64,22 @@ def take_over(
     if branch.key in ledger.entries:
         winddown.abandon(ledger, branch, REASON, stop_by)
     ledger.change(ledger.root, cut_off=False)
+    result.conflict = _with_a_resume(ledger, old, stop_by) or result.conflict
     return result
+
+
+def _with_a_resume(ledger: Ledger, old: Ledger, stop_by: float) -> str | None:
+    """What a resume has passed on must not get a second owner, or be reused a second time."""
+    if (newer := old.root.resumed_by) is not None:
+        ledger.change(ledger.root, resumed_by=newer)
+        for entry in ledger.owned(Entry):
+            if entry.key in old.entries and old.entries[entry.key].is_kept:
+                ledger.change(entry, reason=entry.reason or REASON, stop_by=stop_by, keep=True)
+        return f"{newer} has resumed it"
+    claimed = (ledger.entries.get(e.key) for e in old.entries.values() if e.claimed)
+    if any(ours is None or not ours.claimed or ours.reason is REASON for ours in claimed):
+        return "it was reset to before it reused the work of the run that it resumes"
+    return None
 
 
 def lasting_work(ledger: Ledger, child: RunEntry) -> Entry | None:
@@ -156,6 +171,7 @@ def _made_ready(old: Ledger, theirs: Entry, stop_by: float) -> Entry:
     entry = entry_of(theirs.plain())
     if not old.owns(theirs):
         return entry
+    entry.keep = False
     if entry.live and entry.reason is not None:
         entry.told, entry.overdue, entry.obstacle, entry.stop_by = False, False, None, stop_by
     if isinstance(entry, TaskEntry):

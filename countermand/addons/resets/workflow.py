@@ -95,8 +95,8 @@ class Resets(RunHooks):
     def _read_cut_off(self) -> None:
         scheduler, info, self._was_reset = self._scheduler, workflow.info(), True
         self.run.scopes.key_prefix = f"{info.original_execution_run_id}-{self._seed:x}"
-        if not scheduler.frozen:
-            scheduler.frozen = True
+        if self not in scheduler.frozen:
+            scheduler.frozen.add(self)
             scheduler.ledger.change(scheduler.ledger.root, cut_off=True)
             reading = scheduler.control(names.READ_CUT_OFF, start_to_close_timeout=READING)
             scheduler.follow(reading, self._take_over)
@@ -106,7 +106,7 @@ class Resets(RunHooks):
         handover = Handover.model_validate(reading.result())
         old = Ledger.restore(handover.ledger)
         taken = rules.take_over(scheduler.ledger, old, now + scheduler.grace, patches.is_on)
-        scheduler.frozen = False
+        scheduler.frozen.remove(self)
         self._taken += taken.entries
         owned = list(filter(scheduler.ledger.owns, taken.entries))
         self._children += only(RunEntry, owned)

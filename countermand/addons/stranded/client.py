@@ -43,7 +43,7 @@ async def stop_if_stranded(
     known = await read_tree(client, run, execution)
     if known.history.failure is not None and not known.closed:
         recovery.apply_unseen(known.ledger, [recorded] if recorded else [])
-        if (reason := known.ledger.root.reason) is not None:
+        if (reason := known.ledger.root.reason) is not None and not known.ledger.root.to_keep:
             entry = FeedEntry(reason=reason, execution=execution)
             await feed.write(client, known.history.task_queue, entry)  # Only it can reach a step.
         await stop_children(client, known)

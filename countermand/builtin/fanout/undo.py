@@ -26,6 +26,7 @@ from countermand.model.messages import Execution
 from countermand.model.outcome import Outcome
 from countermand.model.values import Identity, Part, Reply, Spend, Undo, as_parts
 from countermand.settings.config import Config
+from countermand.step.context import undone_entry
 
 NAME = "fanout"
 
@@ -82,7 +83,7 @@ async def _send_once(call: Call, key: str, undo: Undo[Any, Any], cwd: str | None
     }
 
     async def count(spend: Spend | None) -> None:
-        reports = [Report(key=undo.step_key, undo_run=id, usage=spend)]
+        reports = [Report(key=undone_entry.get() or undo.step_key, undo_run=id, usage=spend)]
         if not await late_reports.signal(temporal, owner.run, owner.execution, reports):
             await late_reports.deliver(temporal, owner, reports)
 

@@ -11,7 +11,7 @@ from temporalio.service import RPCError
 from countermand.client.history import earlier_runs, executions, follow_ups
 from countermand.client.history.reader import History, kind, time_of
 from countermand.client.history.tree import read_child
-from countermand.client.rpc import describe, follow_up_id, is_gone
+from countermand.client.rpc import describe, is_gone
 from countermand.model import names
 from countermand.model.entry import RunEntry, only
 from countermand.model.messages import CancelRequest, Execution
@@ -64,14 +64,18 @@ async def audit(client: Client, run: str) -> Audit:
 
 async def _read_run(client: Client, run: Execution, path: str, lines: list[Line]) -> None:
     """All that Temporal still has of a run, which ends with this execution, and its follow-up."""
-    follow_up, ledger = await follow_up_id(client, run.run, run.execution), None
-    for id, last in ((run.run, run.execution), (follow_up, None)):
-        if (kept := await describe(client, id, last)) is not None:
-            history = History(client, id, await executions.earliest(client, kept))
-            await _Reader(client, history, path, lines).read()
-            ledger = history.builder.ledger or ledger
+    own, ledger = await describe(client, run.run, run.execution), None
+    for kept in filter(None, [own, *await follow_ups.after(client, run.run, run.execution)]):
+        history = History(client, kept.id, await executions.earliest(client, kept))
+        await _Reader(client, history, path, lines).read()
+        ledger = history.builder.ledger or ledger
     if ledger is None:
         return
+    for each in ledger.root.decisions if not path else ():
+        text = f"as {ledger.root.resumed_by}" if each.verb == "resume" else ", ".join(each.names)
+        what = "undo-asked" if each.verb == "undo" else each.verb
+        time = each.time or ledger.root.canceled_at or 0
+        lines.append(Line(time=time, what=what, by=each.by, text=text or "all"))
     for child in only(RunEntry, ledger.subtree(ledger.root)[1:]):
         is_own = ledger.home(child) is ledger.root
         if is_own and child.run_id and (below := await read_child(client, child)):
@@ -141,7 +145,8 @@ class _Reader:
                 self._native_cancel(time, details.cause, details.identity)
             case "workflow_execution_update_accepted":
                 given = details.accepted_request.input
-                self._update(time, given.name, await history.decode(given.args.payloads[0]))
+                for argument in given.args.payloads[:1]:
+                    self._update(time, given.name, await history.decode(argument))
         for report in history.heard:
             if (entry := history.ledger.entries.get(report.key)) is None:
                 continue

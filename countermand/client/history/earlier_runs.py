@@ -23,6 +23,9 @@ async def trees(client: Client, run: str, ids: list[str]) -> list[RunTree]:
         return await read_tree(client, run, execution)
 
     found = [tree for id in ids if (tree := await read(id))]
+    # A run may have had several, and the first leads to them all.
+    found.sort(key=lambda tree: (not tree.is_past_retention, len(tree.follow_ups)))
+    found = [*{tree.ledger.root.key: tree for tree in found}.values()]
     return sorted(found, key=lambda tree: tree.ledger.root.settled_at or 0, reverse=True)
 
 
@@ -34,6 +37,8 @@ async def latest(client: Client, run: str) -> RunTree | None:
 async def in_debt(client: Client, run: str, but: str, ids: list[str]) -> dict[str, RunTree]:
     """By the names that an Outcome gives them, the unclean runs other than the execution `but`."""
     others = [id for id in ids if follow_ups.execution_of(id) != but]
+    own = {each.id for each in await follow_ups.after(client, run, but)} if others else set()
+    others = [id for id in others if id not in own]
     found = [t for t in await trees(client, run, others) if unclean(t.ledger, t.ledger.root)]
     return {f"{_NAME}-{n}" if n > 1 else _NAME: tree for n, tree in enumerate(found[::-1], 1)}
 

@@ -7,11 +7,11 @@ follow-up also has an index: a workflow that no worker runs, with a signal named
 
 import contextlib
 
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
 from countermand.client.queries import can_match, quoted
-from countermand.client.rpc import describe, in_parallel, is_gone
+from countermand.client.rpc import describe, follow_up_id, in_parallel, is_gone
 from countermand.model import names
 
 
@@ -23,6 +23,17 @@ def execution_of(follow_up: str) -> str:
 def _index_of(follow_up: str) -> str:
     run = follow_up.rpartition("/")[0].removeprefix(f"{names.FOLLOW_UP}/")
     return names.follow_up_index_id(run)
+
+
+async def after(client: Client, run: str, execution: str) -> list[WorkflowExecutionDescription]:
+    """The follow-up of this execution, then that follow-up's, and so on."""
+    found: list[WorkflowExecutionDescription] = []
+    while latest := await describe(client, await follow_up_id(client, run, execution)):
+        found.append(latest)
+        if latest.status != WorkflowExecutionStatus.COMPLETED:
+            break
+        execution = latest.run_id
+    return found
 
 
 async def indexed(client: Client, run: str) -> list[str]:

@@ -40,7 +40,7 @@ async def read(client: Client, run: WorkflowExecutionDescription | RunTree) -> O
         ids = await follow_ups.listed(client, id)
     else:
         ids, execution = await follow_ups.indexed(client, id), run.run_id
-        outcome = await _so_far(client, run, execution in map(follow_ups.execution_of, ids))
+        outcome = await _so_far(client, run, bool(ids))
     earlier = await earlier_runs.in_debt(client, id, execution, ids)
     outcome = earlier_runs.add_to(outcome, earlier)
     if not isinstance(run, RunTree):

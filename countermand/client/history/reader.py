@@ -68,6 +68,7 @@ class History:
         self.termination: str | None = None
         """The reason that was given, if it was terminated."""
         self.closed_at: float | None = None
+        self.has_completed = False
         self.builder = EventBuilder()
         self.number = 0
         """How many executions came before the one that is being read."""
@@ -228,6 +229,7 @@ class History:
             self.execution = getattr(event, what).new_execution_run_id
         elif what in _CLOSINGS:
             self.closed_at = time_of(event)
+            self.has_completed = what == "workflow_execution_completed_event_attributes"
             why = self.termination = getattr(details, "reason", None)
             if self._type != names.FOLLOW_UP and self.ledger.root.settled_at is None:
                 await self._orphan(_CLOSINGS[what] + (f" ({why[:200]})" if why else ""))
@@ -329,7 +331,7 @@ class History:
         about = json.loads(marker.details["data"].payloads[0].data)
         if about["activity_type"] != names.COLLECT:
             return []
-        context = self._context(about["activity_id"], names.COLLECT, self._queue, is_local=True)
+        context = self.context(about["activity_id"], names.COLLECT, self._queue, is_local=True)
         return self._take_notices(await self.decode(marker.details["result"].payloads[0], context))
 
     def _take_notices(self, notices: list[Any]) -> list[Event]:
@@ -345,12 +347,12 @@ class History:
     async def _result(self, event: HistoryEvent) -> Any:
         scheduled = self._scheduled(event)
         payloads = event.activity_task_completed_event_attributes.result.payloads
-        context = self._context(
+        context = self.context(
             scheduled.activity_id, scheduled.activity_type.name, scheduled.task_queue.name
         )
         return await self.decode(payloads[0], context) if payloads else None
 
-    def _context(
+    def context(
         self, id: str, name: str, queue: str, is_local: bool = False
     ) -> SerializationContext:
         return ActivitySerializationContext(
@@ -375,7 +377,7 @@ class History:
                 self._leave_out(event, error)
         done = {self._scheduled(event).activity_id: event for event in self._unjournaled}
         for entry in only(ActionEntry, ledger.entries.values()):
-            if entry.undo_state == "running" and names.undo_id(entry.key) in done:
+            if entry.undo_state == "running" and names.undo_id(entry.step_key) in done:
                 ledger.change(entry, undo_state="done")
             elif isinstance(entry, StepEntry) and entry.live and entry.key in done:
                 ledger.move(entry, "completed")

@@ -15,7 +15,7 @@ from countermand.model import recovery
 from countermand.model.entry import Entry, RunEntry
 from countermand.model.errors import Unavailable
 from countermand.model.ledger import Ledger
-from countermand.model.messages import ChildSnapshot, Execution
+from countermand.model.messages import ChildSnapshot, Execution, Followed
 
 _AT_ONCE = 8
 WAS_RESET = "its run was reset"
@@ -33,6 +33,10 @@ class RunTree:
     """Set if any of their histories left out something that the store may yet give."""
 
     is_past_retention: bool = False
+    follow_ups: list[str] = field(default_factory=list)
+    """The ids of those of its own that were read, in order."""
+    followed: dict[str, Followed] = field(default_factory=dict)
+    """For each run of the tree: whose follow-up is open, or would be started for an order."""
 
     @property
     def closed(self) -> bool:
@@ -75,10 +79,24 @@ async def read_tree(client: Client, run: str, execution: str | None = None) -> R
     if history.failure is not None and not tree.closed:
         recovery.strand(tree.ledger, history.failure, history.cancels)
     if tree.closed:  # Even a clean run has a follow-up, if a worker had late news of it.
-        follow_up = History(client, await follow_up_id(client, run, history.execution))
-        tree.ledger = await read_follow_up(follow_up) or tree.ledger
-        tree.outage = tree.outage or follow_up.outage
+        await _with_follow_ups(client, tree, Followed(run=run, execution=history.execution))
     return await _with_children(client, tree)
+
+
+async def _with_follow_ups(client: Client, tree: RunTree, followed: Followed) -> None:
+    while True:
+        tree.followed[followed.run] = followed
+        follow_up = History(client, await follow_up_id(client, followed.run, followed.execution))
+        if ledger := await read_follow_up(follow_up):
+            tree.ledger = ledger
+            tree.follow_ups.append(follow_up.run)
+        tree.outage = tree.outage or follow_up.outage
+        if not follow_up.has_completed:
+            return
+        assert follow_up.execution is not None
+        followed = Followed(
+            run=followed.run, execution=follow_up.execution, follow_up=follow_up.run
+        )
 
 
 async def read_past_retention(client: Client, follow_up: str) -> RunTree | None:
@@ -88,6 +106,12 @@ async def read_past_retention(client: Client, follow_up: str) -> RunTree | None:
         return None
     executions = {ledger.root.owner: follow_ups.execution_of(follow_up)}
     tree = RunTree(ledger, history, executions, history.outage, is_past_retention=True)
+    run, tree.follow_ups = ledger.root.owner, [follow_up]
+    tree.followed[run] = Followed(run=run, execution=executions[run])
+    if history.has_completed:
+        assert history.execution is not None
+        after = Followed(run=run, execution=history.execution, follow_up=follow_up)
+        await _with_follow_ups(client, tree, after)
     return await _with_children(client, tree)
 
 
@@ -101,6 +125,7 @@ async def _with_children(client: Client, tree: RunTree) -> RunTree:
             if below is None:
                 continue
             tree.executions |= below.executions
+            tree.followed |= below.followed
             tree.outage = tree.outage or below.outage
             if below.ledger.root.stranded:
                 tree.ledger.root.stranded += below.ledger.root.stranded

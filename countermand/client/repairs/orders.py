@@ -18,6 +18,8 @@ from countermand.model.messages import Execution, Handover, Repair
 from countermand.model.outcome import unclean
 from countermand.model.views.markdown import code
 
+CUT_SHORT = (temporal.WorkflowExecutionStatus.TERMINATED, temporal.WorkflowExecutionStatus.CANCELED)
+
 
 async def follow_up(
     client: temporal.Client,
@@ -30,11 +32,18 @@ async def follow_up(
 
     A `signal`, with its argument, goes with the start, or else to the follow-up that is open.
     """
+    id = await follow_up_id(client, run.run, run.execution)
+    earlier = await describe(client, id)
+    if handover is None and earlier is not None and earlier.status in CUT_SHORT:
+        # No other history says what it was told to undo, or which run it had started.
+        ledger = await read_follow_up(history := History(client, id))
+        if ledger and (ledger.root.decisions or ledger.root.resumed_by):
+            handover = history.handover()
     try:
         await client.start_workflow(
             names.FOLLOW_UP,
             (handover or run).plain(),
-            id=await follow_up_id(client, run.run, run.execution),
+            id=id,
             task_queue=task_queue,
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
             static_summary=f"what {code(run.run, 100)} left behind",
@@ -128,7 +137,7 @@ async def _give(client: temporal.Client, tree: RunTree, path: str | None, repair
     for owner in dict.fromkeys([entry.owner for entry in entries] + root):
         if owner not in tree.executions:
             raise UsageError(f"give this order to the run that it belongs to, {owner}")
-        run = Execution(run=owner, execution=tree.executions[owner])
+        run = tree.followed.get(owner) or Execution(run=owner, execution=tree.executions[owner])
         repair.keys = [entry.key for entry in entries if entry.owner == owner]
         if unclean(ledger, ledger.root):
             await send(client, run, names.REPAIR, repair.plain())

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
 from countermand.client import namespace
+from countermand.client.history import follow_ups
 from countermand.client.history.executions import has_continued, was_reset
 from countermand.client.queries import quoted
 from countermand.client.rpc import describe, follow_up_id
@@ -71,5 +72,5 @@ async def is_handled(client: Client, run: WorkflowExecution) -> bool:
 
 async def is_clean_now(client: Client, run: WorkflowExecution) -> bool:
     """Whether the follow-up of a run that closed unclean has finished."""
-    follow_up = await describe(client, await follow_up_id(client, run.id, run.run_id))
-    return follow_up is not None and follow_up.status == WorkflowExecutionStatus.COMPLETED
+    found = await follow_ups.after(client, run.id, run.run_id)
+    return bool(found) and found[-1].status == WorkflowExecutionStatus.COMPLETED

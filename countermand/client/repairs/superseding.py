@@ -30,7 +30,7 @@ async def hold_undos(client: Client, holder: Claim, newer: str) -> None:
         if kept is not None and kept.close_time is None:
             await until_closed(client.get_workflow_handle(run, run_id=execution.execution))
             continue
-        await orders.send(client, execution, names.SUPERSEDED, newer)
+        await orders.send(client, tree.followed.get(run, execution), names.SUPERSEDED, newer)
         told.add(run)
 
 

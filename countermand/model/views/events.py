@@ -62,7 +62,9 @@ class EventBuilder:
         events, done = self._run_state() if begins else [], 0
         for before, report in page.output:
             events += self._changes(entries[done:before])
-            events += self._hear(report) if report.key in self.ledger.entries else []
+            if (entry := self.ledger.entries.get(report.key)) is not None:
+                heard = self._hear(report)
+                events += [] if entry.is_inherited else heard
             done = before
         return events + self._changes(entries[done:]) + self._run_state()
 
@@ -110,6 +112,8 @@ class EventBuilder:
         events = []
         for entry in entries:
             if entry is self.ledger.root or entry.kind == "group" or entry.phase == "queued":
+                continue
+            if entry.claimed or (entry.is_inherited and entry.reason is None):
                 continue
             if not self.ledger.owns(entry):
                 continue  # Its own run's history tells of it.

@@ -1,12 +1,14 @@
-"""What a cancel would stop, undo and leave, were it to arrive now."""
+"""What a cancel would stop, undo, keep and leave, were it to arrive now."""
+
+from operator import not_
 
 from pydantic import Field
 
-from countermand.model import entry_status
+from countermand.model import entry_status, winddown
 from countermand.model.entry import ActionEntry, Entry, RunEntry
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Standing
-from countermand.model.values import Record
+from countermand.model.values import Keep, Record
 
 
 class Left(Record):
@@ -23,13 +25,17 @@ class Forecast(Record):
     undo: list[str] = Field(default_factory=list)
     """In the order in which they would run."""
     leave: list[Left] = Field(default_factory=list)
+    keep: list[str] = Field(default_factory=list, exclude_if=not_)
+    """What has an undo, and would stand all the same: at once, or if it completes."""
+    reuse: list[str] = Field(default_factory=list, exclude_if=not_)
+    """For a resume. What its code does not ask for again is undone instead."""
 
 
-def forecast(ledger: Ledger, top: Entry, answer: Standing) -> Forecast:
+def forecast(ledger: Ledger, top: Entry, answer: Standing, keep: Keep = False) -> Forecast:
     result = Forecast(answer=answer)
     if answer == "too-late":
         return result
-    undos, pending = [], [(top, False)]
+    undos, pending, kept = [], [(top, False)], winddown.named(ledger, top, keep)
     while pending:
         entry, let_finish = pending.pop()
         path, why = ledger.path(entry), _spared(entry, insist=entry is top)
@@ -46,7 +52,11 @@ def forecast(ledger: Ledger, top: Entry, answer: Standing) -> Forecast:
             result.leave.append(Left(name=path, why=why))
             continue
         if isinstance(entry, ActionEntry) and _would_be_undone(entry):
-            undos.append(entry)
+            may_complete = entry.succeeded or path in result.wait_for
+            if entry.is_kept or (entry.key in kept and entry.reason is None and may_complete):
+                result.keep.append(path)
+            else:
+                undos.append(entry)
         pending += [(below, let_finish) for below in reversed(ledger.children(entry))]
     undos.sort(key=lambda entry: entry.order, reverse=True)
     result.undo = [ledger.path(entry) for entry in undos]

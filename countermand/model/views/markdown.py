@@ -32,6 +32,9 @@ def summary(outcome: Outcome) -> str:
         by = f" by {code(reason.by)}" if reason.by else ""
         note = f": {code(reason.note)}" if reason.note else ""
         blocks.append(f"Reason: {code(reason.code)}{by}{note}")
+    blocks += [code(str(each)) for each in (outcome.decisions or ())[-10:]]
+    for word, run in (("Resumes", outcome.resumed_from), ("Resumed as", outcome.resumed_by)):
+        blocks += [f"{word} {code(run)}"] if run else []
     blocks += [f"Asks {code(each.name)}: {code(each.text)}" for each in outcome.questions[:10]]
     if not outcome.settled and (waiting := waiting_on(outcome)):
         more = f" and {len(waiting) - 10} more" if len(waiting) > 10 else ""
@@ -57,10 +60,17 @@ def _tree(scope: Outcome | Child, indent: str) -> list[str]:
         said = f" {code(detail)}" if detail else ""
         return f"{indent}- {code(name)} {', '.join(filter(None, words))}{said}"
 
-    lines = [line(step.name, ["step", step.effect], step.detail) for step in scope.steps]
+    lines = [
+        line(step.name, ["step", step.effect, "reused" * step.reused], step.detail)
+        for step in scope.steps
+    ]
     for child in scope.children:
         lines.append(
-            line(child.name, [child.kind, child.state, child.stop, child.effect], child.detail)
+            line(
+                child.name,
+                [child.kind, child.state, child.stop, child.effect, "reused" * child.reused],
+                child.detail,
+            )
         )
         lines += _tree(child, indent + "  ")
     return lines

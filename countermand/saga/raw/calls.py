@@ -5,25 +5,28 @@ code gets a handle of ours in its place, which treats a cancel as that type says
 """
 
 import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 from temporalio import workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
 from temporalio.exceptions import CancelledError, NexusOperationError, TimeoutError
 
 from countermand.model import limits, names
 from countermand.model.calls import OnStepCancel
 from countermand.model.entry import Entry, StepEntry
-from countermand.model.errors import clip, describe
+from countermand.model.errors import UsageError, clip, describe
 from countermand.model.messages import DEPENDENCY_FAILED, SUPERSEDED, WorkflowEnd
 from countermand.model.values import Reason
-from countermand.saga import patches
+from countermand.saga import patches, payloads
 from countermand.saga.attempts import Attempts, activity_id, was_stopped
 from countermand.saga.raw.errors import cancel_error
 from countermand.saga.recovery import READING
-from countermand.saga.run import RunState
+from countermand.saga.run import RunState, Turn
 from countermand.saga.scheduler import failure_of, is_being_evicted
 from countermand.saga.step_header import Start
 
@@ -92,9 +95,50 @@ class RawCall:
     def start_activity(
         self, start: Start, send: Callable[[Start], Any], on_cancel: OnStepCancel | None = None
     ) -> Any:
-        run, entry = self._run, self.entry
+        def arguments() -> list[Payload]:
+            return workflow.payload_converter().to_payloads(start.args)
+
+        def go(reused: RawValue | None) -> None:
+            if reused is None:
+                self._send_activity(start, send, on_cancel)
+            else:
+                self._returned(result := payloads.unpack(reused, start.ret_type))
+                self._result.end(result)
+
+        self._in_its_turn(Turn(self.entry, arguments, go, start.ret_type), self._result)
+        return self._result
+
+    def _in_its_turn(self, start: Turn, handle: Handle) -> None:
+        """At once, unless an add-on takes it over. Clean-up after a cancel never waits."""
+        entry, go, context = self.entry, start.go, contextvars.copy_context()
+
+        def later(reused: RawValue | None) -> None:
+            if entry.reason is not None:
+                self._run.ledger.move(entry, "unsent")
+                handle.end(error=self._cancel_error())
+            elif not entry.live:
+                handle.end(error=UsageError(entry.error))
+            else:
+                try:
+                    context.run(go, reused)
+                except Exception as error:
+                    handle.end(error=error)
+
+        start.go = later
         if not entry.live:
-            return self._refuse(self._result)
+            self._refuse(handle)
+        elif entry.reason is None and any(each.before_start(start) for each in self._run.hooks):
+            # So that an eviction ends the handle.
+            self._run_beside(
+                self._run.scheduler.until(lambda: self._result.done() or _has_failed(handle))
+            )
+        else:
+            go(None)
+
+    def _send_activity(
+        self, start: Start, send: Callable[[Start], Any], on_cancel: OnStepCancel | None
+    ) -> None:
+        run, entry = self._run, self.entry
         attempts = Attempts(run, entry, on_cancel)
         start = replace(
             start,
@@ -121,7 +165,6 @@ class RawCall:
             self._pass_on(end, self._result)
 
         self._run_beside(watch())
-        return self._result
 
     def _returned(self, value: object) -> None:
         self._run.ledger.move(self.entry, "completed")
@@ -142,9 +185,8 @@ class RawCall:
 
     async def start_other(self, send: Callable[[], Awaitable[Any]]) -> Any:
         """A child workflow or a Nexus operation, which has a handle only once it has started."""
-        if not self.entry.live:
-            return await self._refuse(self._started)
-        self._run_beside(self._watch_other(send))
+        turn = Turn(self.entry, list, lambda _: self._run_beside(self._watch_other(send)))
+        self._in_its_turn(turn, self._started)
         await self._started
         return self._result
 
@@ -253,6 +295,10 @@ class RawCall:
 
     def _cancel_error(self) -> BaseException:
         return cancel_error(self.entry, of_scope=self._is_unwanted())
+
+
+def _has_failed(handle: Handle) -> bool:
+    return handle.done() and failure_of(handle) is not None
 
 
 def _is_open(run: RunState, scope: Entry) -> bool:

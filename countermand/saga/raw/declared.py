@@ -15,7 +15,7 @@ from temporalio.common import RetryPolicy
 
 from countermand.model import limits, names
 from countermand.model.calls import OnStepCancel
-from countermand.model.effect_calls import keep_result
+from countermand.model.effect_calls import digest, keep_result
 from countermand.model.entry import StepEntry
 from countermand.model.errors import UsageError, clip
 from countermand.model.inputs.durations import Duration
@@ -64,6 +64,7 @@ class Declaration:
         # The policy that the activity comes with is that of code which knows nothing of its effect.
         is_once = self._irreversible or fields.get("undeclared")
         self._retries = retry_policy or (step.ONE_ATTEMPT if is_once else None)
+        self._input = input
         self._arguments = None if fields.get("read_only") else input
         self.failure_in = failure_in
         if (declared := getattr(function, names.EFFECT_MARK, None)) is not None:
@@ -111,6 +112,9 @@ class Declaration:
         if self._arguments is not None:
             arguments = to_jsonable_python(self._arguments, fallback=str)
             fields["digest"] = run.repeats.admit(self._name, arguments)
+        if self._input is not None:
+            given = to_jsonable_python(self._input, fallback=str, bytes_mode="base64")
+            fields["fingerprint"] = fields.get("digest") or digest(self._name, given)
         limit = start.start_to_close_timeout or start.schedule_to_close_timeout
         entry = run.scopes.register(
             StepEntry,

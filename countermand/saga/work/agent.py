@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pydantic_core import to_jsonable_python
+from temporalio.api.common.v1 import Payload
 
 from countermand.model import names, undo_messages
 from countermand.model.entry import Entry, TaskEntry
@@ -12,6 +13,7 @@ from countermand.model.inputs.durations import Duration
 from countermand.model.names import check_name
 from countermand.model.outcome import reply_of
 from countermand.model.values import Reply, checked_parts, portable
+from countermand.saga import payloads
 from countermand.saga.run import RunState
 from countermand.saga.work.base import Work, time_limit
 from countermand.saga.work.step import check_one_kind, refuse_in_contest, undo_fields
@@ -68,6 +70,9 @@ class TaskWork(Work[Reply]):
         if self._fields.get("irreversible"):
             refuse_in_contest(self._run, parent, self._default_name)
         super()._open(parent)
+
+    def _payloads(self) -> list[Payload]:
+        return [payloads.pack([part.plain() for part in self._parts]).payload]
 
     def _launch(self) -> int:
         return self._run.agents.start(self._entry, self._parts, self._cwd, self._set_time_limit())

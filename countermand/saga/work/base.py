@@ -5,6 +5,8 @@ from abc import abstractmethod
 from typing import Any, Protocol, TypeVar
 
 from temporalio import workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
 
 from countermand.model import entry_status, limits
 from countermand.model.entry import Entry, class_of
@@ -13,7 +15,7 @@ from countermand.model.inputs.durations import Duration, seconds
 from countermand.model.messages import DEADLINE_EXCEEDED, DEPENDENCY_FAILED, SUPERSEDED
 from countermand.model.names import check_name
 from countermand.model.values import Reason
-from countermand.saga.run import RunState
+from countermand.saga.run import RunState, Turn
 from countermand.saga.work.awaiting import Call
 
 T = TypeVar("T", covariant=True)
@@ -60,7 +62,18 @@ class Work(Call[T]):
 
     def _start(self) -> None:
         """Its turn has come."""
-        self._run.scheduler.forward.append(self._launch_if_wanted)
+        self._run.start(Turn(self._entry, self._payloads, self._go, self._result_type()))
+
+    def _payloads(self) -> list[Payload]:
+        """Its arguments."""
+        return []
+
+    def _result_type(self) -> Any:
+        return None
+
+    def _reuse(self, result: RawValue) -> None:
+        """Complete it with the result of an earlier run."""
+        self._ledger.move(self._entry, "completed")
 
     def _launch(self) -> int:
         """Send it, and give the size of the commands."""
@@ -71,6 +84,12 @@ class Work(Call[T]):
         """Its result, once it has succeeded."""
 
     # What they share.
+
+    def _go(self, reused: RawValue | None) -> None:
+        if reused is None:
+            self._run.scheduler.forward.append(self._launch_if_wanted)
+        else:
+            self._reuse(reused)
 
     def _launch_if_wanted(self) -> int:
         if self._entry.phase != "queued" or not self._run.admit(self._entry):

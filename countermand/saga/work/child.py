@@ -5,6 +5,7 @@ import json
 from typing import Any, TypeVar
 
 from temporalio import workflow
+from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import (
     CancelledError,
@@ -16,7 +17,7 @@ from temporalio.exceptions import (
 from countermand.model import limits, names, sessions
 from countermand.model.entry import RunEntry
 from countermand.model.errors import describe
-from countermand.model.messages import CancelRequest, Link, Options
+from countermand.model.messages import CancelRequest, Link, Options, Resumes
 from countermand.model.views.markdown import code
 from countermand.saga import legacy, patches, payloads, visibility
 from countermand.saga.delegation import Delegation
@@ -47,6 +48,16 @@ class ChildWork(Work[T]):
         super().__init__(
             run, name, delegation.name, kind="delegation", target=delegation.name, **fields
         )
+
+    def _payloads(self) -> list[Payload]:
+        return [self._argument.payload]
+
+    def _result_type(self) -> Any:
+        return self._delegation.result_type
+
+    def _reuse(self, result: RawValue) -> None:
+        self._result: T = payloads.unpack(result, self._delegation.result_type)
+        self._ledger.move(self._entry, "completed")
 
     def _launch(self) -> int:
         run, entry = self._run, self._entry
@@ -82,6 +93,11 @@ class ChildWork(Work[T]):
             agents_called=sessions.agents_called(self._ledger),
         )
         options = Options(principal=run.options.principal)
+        memo = {names.LINK: link.plain(), names.OPTIONS: options.plain()}
+        if entry.inherits is not None:
+            first = workflow.info().first_execution_run_id
+            resumes = Resumes(run=entry.owner, execution=first, key=entry.inherits)
+            memo[names.RESUMES] = resumes.plain()
         policies = workflow.ParentClosePolicy
         start = workflow.start_child_workflow(
             self._delegation.name,
@@ -90,7 +106,7 @@ class ChildWork(Work[T]):
             result_type=RawValue,
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,
             parent_close_policy=policies.REQUEST_CANCEL if stoppable else policies.ABANDON,
-            memo={names.LINK: link.plain(), names.OPTIONS: options.plain()},
+            memo=memo,
             search_attributes=visibility.of_child(run.options)
             if run.visibility.searchable
             else None,
@@ -117,7 +133,7 @@ class ChildWork(Work[T]):
         def cancel() -> int:
             assert entry.reason is not None
             request = CancelRequest(**dict(entry.reason), stop_by=entry.stop_by, door="parent")
-            request.in_feed = run.is_announced
+            request.in_feed, request.keep = run.is_announced, entry.to_keep
             handle.cancel(reason := json.dumps(request.plain()))
             return 500 + len(reason)
 
@@ -149,7 +165,7 @@ class ChildWork(Work[T]):
         if entry.verdict != "completed":
             return
         try:
-            self._result: T = payloads.unpack(handle.result(), self._delegation.result_type)
+            self._result = payloads.unpack(handle.result(), self._delegation.result_type)
         except Exception as error:
             why = f"its result does not match its return type: {describe(error)}"
             self._ledger.change(entry, error=why)

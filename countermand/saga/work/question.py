@@ -3,12 +3,14 @@
 from typing import Any
 
 from temporalio import workflow
+from temporalio.common import RawValue
 
 from countermand.model.entry import Askable, TaskEntry, only
 from countermand.model.errors import StepFailed, UsageError, clip
 from countermand.model.messages import Answer
 from countermand.model.questions import APPROVAL, choose
 from countermand.model.values import as_parts
+from countermand.saga import payloads
 from countermand.saga.run import RunState
 from countermand.saga.work.base import Work
 
@@ -36,6 +38,9 @@ class QuestionWork(Work[Answer]):
             choices=[clip(choice) for choice in choices],
             timeout=timeout,
         )
+
+    def _reuse(self, result: RawValue) -> None:
+        self._ledger.move(self._entry, "completed", result=payloads.as_json(result))
 
     def _launch(self) -> int:
         entry, ledger = self._entry, self._ledger

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from temporalio import workflow
+from temporalio.api.common.v1 import Payload
 from temporalio.api.common.v1 import RetryPolicy as RetryPolicyMessage
 from temporalio.common import RawValue, RetryPolicy
 
@@ -181,6 +182,15 @@ class StepWork(Work[T]):
         if self._fields.get("irreversible"):
             refuse_in_contest(self._run, parent, self._default_name)
         super()._open(parent)
+
+    def _payloads(self) -> list[Payload]:
+        return [each.payload for each in self._arguments]
+
+    def _result_type(self) -> Any:
+        return self._takes.result
+
+    def _reuse(self, result: RawValue) -> None:
+        self._completed(result)
 
     def _launch(self) -> int:
         run, entry = self._run, self._entry

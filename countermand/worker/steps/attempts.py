@@ -31,6 +31,7 @@ from countermand.model.messages import StepHeader
 from countermand.model.tracebacks import cut_cycle
 from countermand.settings import store
 from countermand.step import effects, threads
+from countermand.step.context import undone_entry
 from countermand.worker._sdk import canceller
 from countermand.worker.registry import KnownCancel, LiveWork, step_name
 from countermand.worker.state import WorkerState
@@ -213,6 +214,7 @@ class _Attempt(ActivityInboundInterceptor):
     async def _run(self, step: StepHeader, overrun: Overrun, input: ExecuteActivityInput) -> Any:
         run = partial(self.next.execute_activity, input)
         if step.is_undo:
+            undone_entry.set(step.key)
             return await run()
         info, served = activity.info(), self._state.activities
         calls = self._calls = EffectCalls(self._client, step, overrun, served, self._is_cancelled)

@@ -60,6 +60,7 @@ class _Call:
     key: str
     is_given_up: Callable[[], bool] = lambda: False
     """Whether its caller has stopped waiting for it."""
+    reused: End | None = None
 
     @property
     def is_unwanted(self) -> bool:
@@ -165,6 +166,8 @@ class EffectCalls:
         declared, timeout = call.declared, call.declared.effect.timeout
         call.is_given_up = threads.given_up()
         blocking.wait(self._begin(call))
+        if call.reused is not None:
+            return declared.from_record(call.reused.result)
         try:
             if hook.get():
                 blocking.wait(_pass("before", call))
@@ -231,6 +234,8 @@ class EffectCalls:
 
     async def _record(self, call: _Call, given: Arguments, acting: list[asyncio.Task[Any]]) -> Any:
         await self._begin(call)
+        if call.reused is not None:
+            return call.declared.from_record(call.reused.result)
         own_threads: threads.Threads = set()
         with context.keyed(call.key), threads.tracked(own_threads):
             acting.append(task := asyncio.create_task(_act(call, given)))
@@ -271,12 +276,28 @@ class EffectCalls:
                 raise self._refusal()
         try:
             await self._announce(call.key, declared.entry(call.arguments) | parent)
+            if self._step.asks_first:
+                call.reused = await self._ask_first(call)
             # Only now: if the attempt still counts, any later one will find this call.
             if not await self._is_wanted(await self._run.describe()) or call.is_unwanted:
                 raise self._refusal(call)
         except BaseException:
             await self._end(call, End(phase="unsent"))
             raise
+
+    async def _ask_first(self, call: _Call) -> End | None:
+        """Wait until the run has a result for it, or has undone what it must not come before."""
+        asked = self._message(call.key, asks_first=True)
+        while not (self._is_over() or call.is_unwanted):
+            with contextlib.suppress(*_NO_ANSWER):
+                if (standing := await self._query(asked)).is_cancelled:
+                    break
+                if standing.end is not None and standing.end.phase == "unsent":
+                    raise UsageError(standing.end.error)
+                if not standing.is_queued:
+                    return standing.end
+            await asyncio.sleep(5 * _GLANCE)
+        raise self._refusal(call)
 
     async def _announce(self, key: str, entry: dict[str, Any]) -> None:
         if self._is_over():
@@ -307,6 +328,7 @@ class EffectCalls:
     async def _completed(self, call: _Call, returned: object) -> bool:
         """Whether it stands."""
         end = End(phase="completed", result=call.declared.result(returned))
+        end.is_exact = call.declared.is_exact(end.result, returned)
         if not call.is_unwanted:
             await self._end(call, end)
         if call.is_unwanted:  # Its caller takes it for a failure.
@@ -346,8 +368,12 @@ class EffectCalls:
             raise
 
     async def _ask(self, key: str | None) -> Standing:
-        asked = self._message(key).plain()
-        answer = await self._run.query(names.EFFECT_STANDING, asked, rpc_timeout=_QUERY_WAIT)
+        return await self._query(self._message(key))
+
+    async def _query(self, asked: EffectCall) -> Standing:
+        answer = await self._run.query(
+            names.EFFECT_STANDING, asked.plain(), rpc_timeout=_QUERY_WAIT
+        )
         return Standing.model_validate(answer)
 
     async def _until_settled(self, key: str | None, call: _Call | None = None) -> Standing:
