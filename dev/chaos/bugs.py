@@ -125,7 +125,7 @@ BUGS = {
         {f"{_SAGA}.run.RunState.is_contender": _never}, _races_children, "a loser of race"
     ),
     "raw-calls-are-unseen": Bug(
-        {f"{_SAGA}.raw.interceptor._open": _nothing},
+        {f"{_SAGA}.interceptor._open": _nothing},
         lambda s: (s.ending, s.after) == ("client", 1) and s.plan.members[0].kind == "activity",
         _WORKS,
     ),

@@ -7,10 +7,12 @@ import pytest
 
 from countermand import TooLate
 from countermand.agents.acp import turn
+from countermand.model import names
 from countermand.testing import SimulatedACPAgent
 from countermand.worker.serve import running
+from countermand.worker.tasks import watches
 from tests.agents.acp.plays import Job, coding, contest
-from tests.support.fleet import effects, shown, stops
+from tests.support.fleet import effects, eventually, shown, stops
 
 PLAYS = "tests.agents.acp.plays"
 
@@ -139,6 +141,34 @@ async def test_a_draining_worker_sees_its_agent_through_a_question(fleet, hire, 
     await run.answer("allow")
     assert (await run.outcome()).result == "[yes]done"
     assert await owner.wait() == 0 and coder.received("session/cancel") == []
+
+
+async def test_a_process_outlasts_the_renewal_of_its_watch_and_a_drain(
+    fleet, hire, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(watches, "PACES", ((0, 3600),))
+    coder, stop = hire("wait:go", "ask:Go on", "say:done"), asyncio.Event()
+
+    async def own():
+        async with running(await fleet.client(), [coding], drain=150):
+            await stop.wait()
+
+    async def is_renewed():
+        pending = (await (await fleet.handle(run)).describe()).raw_description.pending_activities
+        return [each.activity_type.name for each in pending] == [names.RENEW]
+
+    run = await fleet.start("coding", Job(folder=tmp_path))
+    owner = asyncio.create_task(own())
+    await coder.reached("wait")
+    await eventually(is_renewed)
+    stop.set()
+    await fleet.serve(coding)
+    (tmp_path / "go").touch()
+    await shown(run, lambda outcome: outcome.questions)
+    await run.answer("allow")
+    assert (await run.outcome()).result == "[yes]done"
+    await owner
+    assert coder.received("session/cancel") == []
 
 
 async def test_a_drain_that_runs_out_stops_the_agent_and_the_undo_runs(fleet, hire, tmp_path):
