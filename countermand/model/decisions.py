@@ -120,11 +120,12 @@ def undo(ledger: Ledger, order: Order, now: float) -> None:
     decision = order.decision
     reason = Reason(code=CLIENT_REQUESTED, by=decision.by, note="it was undone later")
     chosen, left = standing(ledger, decision.names), foresee_undo(ledger, decision.names).leave
+    is_guarded = ledger.root.superseded_by is not None
     for entry in ledger.owned(Entry):
         if entry.reason is None:
             ledger.change(entry, reason=reason, stop_by=now, keep=True)
     for entry in filter(ledger.owns, chosen):
-        ledger.change(entry, reason=reason, keep=False, released=order.force)
+        ledger.change(entry, reason=reason, keep=False, released=order.force and is_guarded)
         ledger.change(entry, wound_down=entry.declared == "undeclared")
     if left:
         named = _some([f"{each.name} ({each.why})" for each in left])

@@ -180,8 +180,8 @@ class RunState:
         self.ledger.fill(carried)
         self.scopes.go_on_from(self.before.count)
         if self.root.reason is not None:  # A cancel's signal is handled ahead of the arguments.
-            root = self.root
-            self.scheduler.abandon(root, self.root.reason, root.stop_by, keep=root.to_keep)
+            stop_by, keep = self.root.stop_by, self.root.to_keep
+            self.scheduler.abandon(self.root, self.root.reason, stop_by, keep=keep)
         left = [entry for entry in self.ledger.subtree(self.root)[1:] if entry.live]
         if left:
             recovery.take_over(self.ledger, workflow.time() + self.grace)

@@ -10,10 +10,11 @@ from temporalio.service import RPCError
 
 from countermand.addons.resets import rules
 from countermand.addons.resets.workflow import Resets
+from countermand.client.history import follow_ups
 from countermand.client.history.reader import History
 from countermand.client.history.tree import WAS_RESET, RunTree, read_child, read_tree
 from countermand.client.queries import executions
-from countermand.client.rpc import describe, follow_up_id, until_closed
+from countermand.client.rpc import until_closed
 from countermand.model import names, winddown
 from countermand.model.entry import RunEntry
 from countermand.model.ledger import Ledger
@@ -52,7 +53,7 @@ async def read_cut_off(client: Client, history: History) -> Handover:
     """
     run, execution = history.run, await _predecessor(client, history)
     await until_closed(client.get_workflow_handle(run, run_id=execution))
-    follow_up = await describe(client, await follow_up_id(client, run, execution))
+    follow_up = next(reversed(await follow_ups.after(client, run, execution)), None)
     if follow_up is not None and follow_up.close_time is None:
         with contextlib.suppress(RPCError):
             await client.get_workflow_handle(follow_up.id).terminate(WAS_RESET)

@@ -194,6 +194,8 @@ async def _stop_stranded(
         await client.get_workflow_handle(run.id, run_id=run.run_id).signal(
             names.CANCEL, cancel.plain()
         )
+    for each in connection.hooks:
+        await each.after_cancel(client, run, cancel)
     await orders.wind_down(connection, run.id, decision.by)
     while _is_getting_clean(await _at_rest(client, run)):
         await asyncio.sleep(_GLANCE)

@@ -10,7 +10,7 @@ from temporalio.service import RPCError
 from countermand.client.connection import Connection
 from countermand.client.history import earlier_runs, follow_ups
 from countermand.client.history.reader import History
-from countermand.client.history.tree import RunTree, read_follow_up, read_tree
+from countermand.client.history.tree import WAS_RESET, RunTree, read_follow_up, read_tree
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names, recovery
 from countermand.model.errors import UsageError, clip
@@ -37,7 +37,8 @@ async def follow_up(
     if handover is None and earlier is not None and earlier.status in CUT_SHORT:
         # No other history says what it was told to undo, or which run it had started.
         ledger = await read_follow_up(history := History(client, id))
-        if ledger and (ledger.root.decisions or ledger.root.resumed_by):
+        is_told = ledger and (ledger.root.decisions or ledger.root.resumed_by)
+        if is_told and history.termination != WAS_RESET:
             handover = history.handover()
     try:
         await client.start_workflow(
