@@ -287,6 +287,7 @@ async def waiting(arena: Arena) -> Figures:
     await asyncio.sleep(15)
     sweep = await _actions_so_far(arena) - before
     [interval] = (await schedule.describe()).schedule.spec.intervals
+    await asyncio.sleep(10)  # To describe a schedule that has just run costs Actions too.
 
     async def without_sweeps() -> float:
         return await _actions_so_far(arena) - sweep * (await schedule.describe()).info.num_actions
