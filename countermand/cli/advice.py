@@ -3,7 +3,7 @@
 from shlex import quote
 
 from countermand.model.messages import ORPHANED
-from countermand.model.outcome import Outcome, faults, waiting_on
+from countermand.model.outcome import Child, Outcome, faults, waiting_on
 
 _MOST = 8
 
@@ -14,7 +14,8 @@ def next_steps(outcome: Outcome) -> list[str]:
         return _while_open(outcome, run)
     if outcome.clean:
         references = any(part.ref for each in outcome.artifacts for part in each.parts)
-        return [f"Large parts are in the store: countermand artifacts {run} --out DIR"] * references
+        stored = f"Large parts are in the store: countermand artifacts {run} --out DIR"
+        return [stored] * references + _after_a_stop(outcome, run)
     lines = []
     if outcome.reason and outcome.reason.code == ORPHANED:
         lines.append("The sweep winds an orphan down. To have it do so now: countermand sweep")
@@ -33,6 +34,25 @@ def next_steps(outcome: Outcome) -> list[str]:
             }.get(fault, f"{path}: what it left is not known. Once you have checked: {resolve}")
         )
     return lines + [f"And {len(found) - _MOST} more."] * (len(found) > _MOST)
+
+
+def _after_a_stop(outcome: Outcome, run: str) -> list[str]:
+    if outcome.resumed_by:
+        return [f"Its work has passed to a new run: countermand show {quote(outcome.resumed_by)}"]
+    is_keeping = any(each.verb == "keep" for each in outcome.decisions or ())
+    if outcome.state == "completed" or outcome.committed or not (is_keeping and _stands(outcome)):
+        return []
+    return [
+        f"To go on from here: countermand resume {run}"
+        + " --budget N" * bool(outcome.spend.overshoot and outcome.spend.overshoot.usd)
+        + " --budget-tokens N" * bool(outcome.spend.overshoot and outcome.spend.overshoot.tokens),
+        f"To undo what was kept: countermand undo {run}",
+    ]
+
+
+def _stands(scope: Outcome | Child) -> bool:
+    effects = [step.effect for step in scope.steps] + [child.effect for child in scope.children]
+    return "kept" in effects or any(map(_stands, scope.children))
 
 
 def _while_open(outcome: Outcome, run: str) -> list[str]:

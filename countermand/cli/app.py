@@ -7,6 +7,7 @@ import typer
 from countermand.cli import (
     acp,
     bulk,
+    decisions,
     dev,
     gateway,
     init,
@@ -61,6 +62,8 @@ for command in (
     mcp.mcp,
     runs.start,
     runs.cancel,
+    decisions.undo,
+    decisions.resume,
     bulk.unblock,
     runs.show,
     runs.watch,

@@ -9,7 +9,6 @@ from countermand.model.text import plain
 if TYPE_CHECKING:
     from countermand.addons.bulk.client import BulkReceipt
     from countermand.client.client import Client
-    from countermand.model.views.forecast import Forecast
 
 
 async def cancel_all(client: "Client", json: bool, **arguments: Any) -> int:
@@ -54,15 +53,7 @@ def _print(receipt: "BulkReceipt") -> None:
         else:
             output.say(plain(f"{run.id}  {run.answer}"))
         if isinstance(run, Foreseen):
-            print_forecast(run, "  ")
-
-
-def print_forecast(forecast: "Forecast", indent: str = "") -> None:
-    left = [f"{each.name} ({each.why})" for each in forecast.leave]
-    lists = {"stop": forecast.stop, "wait for": forecast.wait_for, "undo": forecast.undo}
-    for verb, names in {**lists, "leave": left}.items():
-        for name in names:
-            output.say(plain(f"{indent}{verb:<10}{name}"))
+            output.print_forecast(run, "  ")
 
 
 def _exit_code(receipt: "BulkReceipt") -> int:

@@ -171,6 +171,18 @@ def read_input(text: str | None, shape: Any = None) -> Any:
     return value
 
 
+async def input_for(client: "Client", task_queue: str, delegation: str, text: str | None) -> Any:
+    """The value of `--input`, unless a worker says that the delegation has no use for a key."""
+    from countermand.builtin.fanout.job import Job
+    from countermand.client.namespace import unknown_key
+    from countermand.model.errors import UsageError
+
+    value = read_input(text, Job if delegation == "fanout" else None)
+    if value and (fault := await unknown_key(client.temporal, task_queue, delegation, value)):
+        raise UsageError(f"--input: {fault}")
+    return value
+
+
 def input_document(text: str) -> "Document":
     from countermand.model.errors import UsageError
     from countermand.settings.documents import Document

@@ -1,8 +1,9 @@
 """What commands print, where they print it, and their exit codes."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
@@ -10,8 +11,10 @@ import typer
 from countermand.model.text import plain
 
 if TYPE_CHECKING:
+    from countermand.client.client import Client
     from countermand.model.errors import CountermandError
     from countermand.model.outcome import Outcome
+    from countermand.model.views.forecast import Forecast
 
 OK, FAILED, USAGE, UNCLEAN, TOO_LATE = range(5)
 
@@ -19,11 +22,22 @@ OK, FAILED, USAGE, UNCLEAN, TOO_LATE = range(5)
 def execute(command: Coroutine[Any, Any, int]) -> NoReturn:
     """Run a command. While it runs, a stray `print` in the user's code goes to stderr."""
     import asyncio
-    import contextlib
 
     with contextlib.redirect_stdout(sys.stderr):
         code = asyncio.run(command)
     raise typer.Exit(code)
+
+
+@contextlib.contextmanager
+def if_interrupted(text: str) -> Iterator[None]:
+    """Say what becomes of the work, if Ctrl-C ends the wait for it."""
+    import asyncio
+
+    try:
+        yield
+    except asyncio.CancelledError:
+        note(f"Stopped waiting. {text}")
+        raise
 
 
 def say(text: str) -> None:
@@ -67,6 +81,36 @@ def report(outcome: "Outcome", as_json: bool, cancelled: bool = False, advise: b
     return exit_code(outcome, cancelled)
 
 
+def report_repair(outcome: "Outcome", as_json: bool) -> int:
+    """A repair or an undo has succeeded once the run is clean, even if the run itself failed."""
+    code = report(outcome, as_json)
+    return OK if code == FAILED else code
+
+
+def foresee(forecast: "Forecast", as_json: bool, order: str) -> int:
+    """Print a dry run's result, and give the exit code that the order would have."""
+    if as_json:
+        document(forecast)
+    else:
+        say(f"Nothing was sent. {order} now would be: {forecast.answer}")
+        print_forecast(forecast)
+    return TOO_LATE if forecast.answer == "too-late" else OK
+
+
+def print_forecast(forecast: "Forecast", indent: str = "") -> None:
+    lists = {
+        "stop": forecast.stop,
+        "wait for": forecast.wait_for,
+        "undo": forecast.undo,
+        "keep": forecast.keep,
+        "reuse": forecast.reuse,
+        "leave": [f"{each.name} ({each.why})" for each in forecast.leave],
+    }
+    for verb, names in lists.items():
+        for name in names:
+            say(plain(f"{indent}{verb:<10}{name}"))
+
+
 def exit_code(outcome: "Outcome", cancelled: bool = False) -> int:
     if outcome.clean is False:
         return UNCLEAN
@@ -80,3 +124,14 @@ def warn_no_worker(task_queue: str, what: str) -> None:
         f"warning: no worker is polling the task queue {task_queue!r}; {what} "
         "once `countermand worker` is up"
     )
+
+
+async def warn_if_unserved(client: "Client", id: str, what: str, closed_too: bool = False) -> None:
+    from countermand.client.namespace import ask_workers
+    from countermand.client.rpc import translated
+
+    with translated(client.temporal, id):
+        run = await client.temporal.get_workflow_handle(id).describe()
+        needs_one = closed_too or run.close_time is None
+        if needs_one and await ask_workers(client.temporal, run.task_queue, "") is None:
+            warn_no_worker(run.task_queue, what)

@@ -15,6 +15,7 @@ from countermand.model.views.events import Event
 
 _STYLES = {
     **dict.fromkeys(("completed", "clean", "kept", "undone", "confirmed", "resolved"), "green"),
+    "reused": "cyan",
     **dict.fromkeys(("canceled", "canceling", "input-required", "undoing", "partial"), "yellow"),
     **dict.fromkeys(
         ("failed", "NOT CLEAN", "unconfirmed", "undo-failed", "undo-held", "unknown"), "bold red"
@@ -56,11 +57,13 @@ def print_outcome(outcome: Outcome) -> None:
 
 def _grow(tree: Tree, scope: Outcome | Child) -> None:
     for step in scope.steps:
-        tree.add(line(step.name, "step", step.effect, detail=_located(step.detail, step.error_at)))
+        words = ("step", step.effect, "reused" * step.reused)
+        tree.add(line(step.name, *words, detail=_located(step.detail, step.error_at)))
     for child in scope.children:
-        words = (child.kind, child.state, child.stop, child.effect)
+        status = (child.kind, child.state, child.stop, child.effect, "reused" * child.reused)
         _grow(
-            tree.add(line(child.name, *words, detail=_located(child.detail, child.error_at))), child
+            tree.add(line(child.name, *status, detail=_located(child.detail, child.error_at))),
+            child,
         )
 
 
@@ -83,6 +86,9 @@ def _facts(outcome: Outcome) -> list[tuple[str, str | None]]:
     result = None if outcome.result is None else json.dumps(outcome.result, ensure_ascii=False)
     return [
         ("reason", why(reason) if reason else None),
+        *(("decision", str(each)) for each in outcome.decisions or ()),
+        ("resumes", outcome.resumed_from),
+        ("resumed", outcome.resumed_by and f"as {outcome.resumed_by}"),
         ("labels", ", ".join(f"{key}={value}" for key, value in (outcome.labels or {}).items())),
         ("error", _located(outcome.error, outcome.error_at)),
         *(("warning", warning) for warning in outcome.warnings or ()),
@@ -132,14 +138,14 @@ def preview(parts: list[Part]) -> str:
 
 
 def event_line(event: Event) -> Text:
-    name = event.source or "run"
+    name, reused = event.source or "run", "reused" * event.reused
     if event.type == "state":
         return line(name, event.state, detail=why(event.reason) if event.reason else None)
     if event.type == "status" and event.kind == "step":
-        return line(name, "step", event.effect, detail=event.text)
+        return line(name, "step", event.effect, reused, detail=event.text)
     if event.type == "status":
         effect = None if event.effect == "running" else event.effect
-        return line(name, event.kind, event.state, event.stop, effect, detail=event.text)
+        return line(name, event.kind, event.state, event.stop, effect, reused, detail=event.text)
     if event.chunk is not None:
         return line(name, f"+ {event.chunk.name}", detail=clip(preview(event.chunk.parts), 100))
     choices = f" [{'/'.join(event.choices)}]" if event.choices else ""

@@ -26,7 +26,7 @@ def retry(
     async def main() -> int:
         run = (await options.connect(config)).run(id)
         outcome = await run.retry(step, by=options.user(by), force=force)
-        return _exit_code(output.report(outcome, json))
+        return output.report_repair(outcome, json)
 
     output.execute(main())
 
@@ -43,7 +43,7 @@ def resolve(
 
     async def main() -> int:
         run = (await options.connect(config)).run(id)
-        return _exit_code(output.report(await run.resolve(name, note, by=options.user(by)), json))
+        return output.report_repair(await run.resolve(name, note, by=options.user(by)), json)
 
     output.execute(main())
 
@@ -58,14 +58,9 @@ def wind_down(
 
     async def main() -> int:
         run = (await options.connect(config)).run(id)
-        return _exit_code(output.report(await run.wind_down(by=options.user(by)), json))
+        return output.report_repair(await run.wind_down(by=options.user(by)), json)
 
     output.execute(main())
-
-
-def _exit_code(code: int) -> int:
-    """A repair has succeeded once the run is clean, even if the run itself failed."""
-    return output.OK if code == output.FAILED else code
 
 
 def sweep(

@@ -9,7 +9,6 @@ from countermand.cli import bulk, options, output
 from countermand.model.text import plain
 
 if TYPE_CHECKING:
-    from countermand.client.client import Client
     from countermand.client.run import Run
     from countermand.model.views.forecast import Forecast
 
@@ -33,18 +32,10 @@ def start(
     """Start a delegation and print its id. No worker need be up yet."""
 
     async def main() -> int:
-        from countermand.builtin.fanout.job import Job
-        from countermand.client import namespace
-        from countermand.model.errors import UsageError
-
-        value = options.read_input(input, Job if name == "fanout" else None)
         deadline_seconds = None if deadline is None else options.duration("--deadline", deadline)
         grace_seconds = None if grace is None else options.duration("--grace", grace)
         client = await options.connect(config, task_queue)
-        if value and (
-            fault := await namespace.unknown_key(client.temporal, client.task_queue, name, value)
-        ):
-            raise UsageError(f"--input: {fault}")
+        value = await options.input_for(client, client.task_queue, name, input)
         with options.checking_input(input):
             served = await client.check(name, value)
         run = await client.start(
@@ -84,9 +75,17 @@ def cancel(
     child: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only this child, such as east/acme.")
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Do not undo this work. May be repeated."),
+    ] = None,
+    keep_all: Annotated[
+        bool, typer.Option("--keep-all", help="Undo nothing that has completed.")
+    ] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Wait, and print the Outcome.")] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only say what would be stopped, undone and left.")
+        bool,
+        typer.Option("--dry-run", help="Only say what would be stopped, undone, kept and left."),
     ] = False,
     before_start: Annotated[
         bool, typer.Option("--before-start", help="If the id is unused, cancel its later start.")
@@ -113,27 +112,36 @@ def cancel(
             )
         if (child or before_start) if id is None else block:
             raise UsageError("--child and --before-start go with an ID, and --block with selectors")
+        if keep and id is None:
+            raise UsageError("--keep names the work of one run; with selectors, give --keep-all")
+        if keep and keep_all:
+            raise UsageError("give either --keep or --keep-all")
         client = await options.connect(config, task_queue)
         if id is None:
             why = {"reason": reason, "by": options.user(by), "note": note}
-            how = {"block": block, "wait": wait, "dry_run": dry_run}
+            how = {"keep": keep_all, "block": block, "wait": wait, "dry_run": dry_run}
             return await bulk.cancel_all(client, json, **selectors, **why, **how)
-        run = client.run(id)
+        run, kept = client.run(id), keep or keep_all
         if dry_run:
-            return _print_forecast(await _forecast(run, child, before_start), json)
+            return output.foresee(await _forecast(run, child, kept, before_start), json, "A cancel")
         receipt = await run.cancel(
             reason,
             by=options.user(by),
             note=note,
             child=child,
+            keep=kept,
             before_start=before_start,
             door="cli",
         )
         late = receipt.answer == "too-late"
         if not wait:
             output.document(receipt) if json else output.say(receipt.answer)
+        if kept and receipt.answer == "already-canceling":
+            output.note("warning: it was already being stopped, so this cancel keeps nothing more")
         if not late:
-            await _warn_if_unserved(client, id, "the cancel is recorded, and will take effect")
+            await output.warn_if_unserved(
+                client, id, "the cancel is recorded, and will take effect"
+            )
         if wait:
             return output.report(await run.outcome(), json, cancelled=late or child is None)
         return output.TOO_LATE if late else output.OK
@@ -141,25 +149,18 @@ def cancel(
     output.execute(main())
 
 
-async def _forecast(run: "Run", child: str | None, before_start: bool) -> "Forecast":
+async def _forecast(
+    run: "Run", child: str | None, keep: bool | list[str], before_start: bool
+) -> "Forecast":
     from countermand.model.errors import UnknownRun
     from countermand.model.views.forecast import Forecast
 
     try:
-        return await run.forecast(child)
+        return await run.forecast(child, keep=keep)
     except UnknownRun:
         if before_start and child is None:
             return Forecast(answer="accepted")
         raise
-
-
-def _print_forecast(forecast: "Forecast", json: bool) -> int:
-    if json:
-        output.document(forecast)
-    else:
-        output.say(f"Nothing was sent. A cancel now would be: {forecast.answer}")
-        bulk.print_forecast(forecast)
-    return output.TOO_LATE if forecast.answer == "too-late" else output.OK
 
 
 def show(
@@ -174,7 +175,7 @@ def show(
         client = await options.connect(config)
         outcome = await client.run(id).show()
         if not outcome.settled:
-            await _warn_if_unserved(client, id, "the run will go on")
+            await output.warn_if_unserved(client, id, "the run will go on")
             outcome = await client.run(id).outcome() if wait else outcome
         return output.report(outcome, json)
 
@@ -225,7 +226,7 @@ def answer(
     async def main() -> int:
         given = options.read_input(value) if data else value
         client = await options.connect(config)
-        await _warn_if_unserved(client, id, "the answer will be taken")
+        await output.warn_if_unserved(client, id, "the answer will be taken")
         name = await client.run(id).answer(given, to=to, by=options.user(by))
         output.document({"answered": name}) if json else output.say(f"answered {plain(name)}")
         return output.OK
@@ -261,16 +262,3 @@ def artifacts(
         return output.OK
 
     output.execute(main())
-
-
-async def _warn_if_unserved(client: "Client", id: str, what: str) -> None:
-    from countermand.client.namespace import ask_workers
-    from countermand.client.rpc import translated
-
-    with translated(client.temporal, id):
-        run = await client.temporal.get_workflow_handle(id).describe()
-        if (
-            run.close_time is None
-            and await ask_workers(client.temporal, run.task_queue, "") is None
-        ):
-            output.warn_no_worker(run.task_queue, what)

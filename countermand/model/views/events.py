@@ -1,5 +1,6 @@
 """Tells a run's story as events, from the same records that rebuild its ledger."""
 
+from operator import not_
 from typing import Literal
 
 from pydantic import Field
@@ -41,6 +42,7 @@ class Event(Record):
     choices: list[str] = Field(default_factory=list)
     chunk: Chunk | None = None
     outcome: Outcome | None = None
+    reused: bool = Field(default=False, exclude_if=not_)
 
 
 class EventBuilder:
@@ -113,7 +115,7 @@ class EventBuilder:
         for entry in entries:
             if entry is self.ledger.root or entry.kind == "group" or entry.phase == "queued":
                 continue
-            if entry.claimed or (entry.is_inherited and entry.reason is None):
+            if entry.claimed or (entry.is_inherited and (entry.reason is None or entry.is_scope)):
                 continue
             if not self.ledger.owns(entry):
                 continue  # Its own run's history tells of it.
@@ -148,6 +150,7 @@ def _status(entry: Entry, source: str) -> Event:
         type="status",
         source=source,
         kind=kind_of(entry),
+        reused=entry.reused,
         state=entry_status.state(entry),
         stop=entry_status.stop(entry) if is_child else None,
         effect=entry_status.effect(action) if action else None,
