@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test heavy interop soak chaos fuzz bench lint setup
 
 demo:
-	@test -f dev/demos/$(DEMO).py || { echo "error: DEMO must be supervisor, research, trip or code_race" >&2; exit 2; }
+	@test -f dev/demos/$(DEMO).py || { echo "error: DEMO must be supervisor, research, trip, resume or code_race" >&2; exit 2; }
 	@dev/scripts/setup demo
 	@$(BIN)/python -m dev.demos.$(DEMO)
 

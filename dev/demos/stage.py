@@ -26,7 +26,9 @@ class Stage:
 
 
 @contextlib.asynccontextmanager
-async def stage(agents: dict[str, Any], **environment: str) -> AsyncIterator[Stage]:
+async def stage(agents: dict[str, Any], *modules: str, **environment: str) -> AsyncIterator[Stage]:
+    """With `modules`, the worker serves those instead."""
+    program = ("-m", "countermand", "worker", *modules) if modules else ("worker.py",)
     logs.configure(level="error")
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch, "countermand.yaml")
@@ -43,7 +45,7 @@ async def stage(agents: dict[str, Any], **environment: str) -> AsyncIterator[Sta
                 "COUNTERMAND_LOG_LEVEL": "error",
             }
             worker = await asyncio.create_subprocess_exec(
-                sys.executable, "worker.py", cwd=ROOT, env=inherited | own | environment
+                sys.executable, *program, cwd=ROOT, env=inherited | own | environment
             )
             try:
                 client = await countermand.connect(
@@ -56,9 +58,10 @@ async def stage(agents: dict[str, Any], **environment: str) -> AsyncIterator[Sta
                 await worker.wait()
 
 
-async def watch(run: countermand.Run, meanwhile: Awaitable[object]) -> countermand.Outcome:
+async def watch(run: countermand.Run, *meanwhile: Awaitable[object]) -> countermand.Outcome:
     """Show the run as it goes, then its Outcome."""
-    outcome, _ = await asyncio.gather(live.follow(run.id, run.events()), meanwhile)
+    following = live.follow(run.id, run.events())
+    outcome, _ = await asyncio.gather(following, asyncio.gather(*meanwhile))
     print(flush=True)
     render.print_outcome(outcome)
     print()

@@ -113,7 +113,12 @@ def test_help_imports_neither_temporal_nor_pydantic():
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     ("demo", "ending"),
-    [("research", "in the folder: 0."), ("trip", "0 after."), ("supervisor", "0 after.")],
+    [
+        ("research", "in the folder: 0."),
+        ("trip", "0 after."),
+        ("supervisor", "0 after."),
+        ("resume", "hold, void. Balance: 640 before the undo, 0 after."),
+    ],
 )
 def test_the_demos_end_clean(demo, ending, monkeypatch):
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
