@@ -9,12 +9,12 @@ from pathlib import Path
 
 from countermand.ops.local_server import free_port
 from countermand.testing import SimulatedAgent, local_temporal
-from dev.benchmarks import frameworks, mcp_first_call, report, trials
+from dev.benchmarks import after_stop, frameworks, mcp_first_call, report, trials
 from dev.benchmarks.contenders import BUTTON, KINDS, OURS, TUNED, Arena
 
 PARTS = (
     *("latency", "frameworks", "idle", "slots", "kill", "throughput"),
-    *("effects", "scale", "bulk", "actions", "waiting", "mcp", "start-up"),
+    *("effects", "resume", "scale", "bulk", "actions", "waiting", "mcp", "start-up"),
 )
 
 
@@ -44,6 +44,7 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
             "kill": lambda: trials.after_a_kill(arena, 5),
             "throughput": lambda: trials.throughput(arena, 3),
             "effects": lambda: trials.effect_calls(arena, given.rounds, given.calls),
+            "resume": lambda: after_stop.resume_and_undo(arena, given.steps),
             "scale": lambda: trials.scale(arena),
             "bulk": lambda: trials.bulk(arena),
             "mcp": lambda: mcp_first_call.first_call(arena, given.rounds),
@@ -58,6 +59,7 @@ def main() -> None:
     parser.add_argument("--shape", default="", help="only the shapes with this in their name")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--calls", type=int, default=50, help="in each run of `effects`")
+    parser.add_argument("--steps", type=int, default=1000, help="in each run of `resume`")
     parser.add_argument("--quick", action="store_true", help="only Countermand and tuned Temporal")
     parser.add_argument("--chart", type=Path, default=Path(".countermand/latency.svg"))
     given = parser.parse_args()

@@ -1,6 +1,7 @@
 """The same calls, each with an undo: as `@effect` functions inside one step, and as steps."""
 
 import asyncio
+from collections import Counter
 from typing import Any
 
 from temporalio import activity
@@ -9,14 +10,18 @@ from countermand import Saga, Undo, delegation, effect
 
 _PAUSE = 0.2
 """Long enough that no two signals share a workflow task, as with real tools and a real model."""
+made = Counter[str]()
+"""The calls of the step and of its undo, in this process."""
 
 
 @activity.defn
-async def unbook(undo: Undo[Any, int]) -> None: ...
+async def unbook(undo: Undo[Any, int]) -> None:
+    made["undo"] += 1
 
 
 @activity.defn
 async def book_as_a_step(room: int) -> int:
+    made["step"] += 1
     return room
 
 
@@ -57,3 +62,11 @@ async def effects(saga: Saga, count: int) -> None:
 async def steps(saga: Saga, count: int) -> None:
     for room in range(count):
         await saga.step(book_as_a_step, room, undo=unbook)
+
+
+@delegation(keep_on=["dependency-failed"])
+async def stopping(saga: Saga, order: dict[str, int]) -> None:
+    for room in range(order["count"]):
+        await saga.step(book_as_a_step, room, undo=unbook)
+    if order["fails"]:
+        raise ValueError("it stops here")

@@ -69,6 +69,11 @@ def others(figures: Figures) -> str:
             compare(label, calls["effects"][key], calls["steps"][key], 1)
         label = "An effect call between pauses, history events; a plain step"
         compare(label, calls["spaced"], calls["steps"]["events"], 1)
+    for budget, trial in figures.get("resume", {}).items():
+        for verb, done in (("resume", "resumed"), ("undo", "undone")):
+            what = f"{trial['steps']:,} steps {done}, with {budget}"
+            compare(f"{what}, s; running them", trial[verb]["s"], trial["run"]["s"], 1)
+            compare(f"{what}, calls; running them", trial[verb]["calls"], trial["run"]["calls"])
     measures = {"told": "told, ms", "settled": "settled, ms", "mb": "worker's MB"}
     for count in (1000, 10_000) if "scale" in figures else ():
         large, small = figures["scale"][count], figures["scale"][count // 10]
