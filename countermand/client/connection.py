@@ -54,17 +54,13 @@ class Connection:
 
     async def check(self, name: str, *input: Any) -> bool:
         """Raise unless the workers can start `name`, with `input` if given. False if none is up."""
-        is_checked = await self.check_on(self.task_queue, name, *input)
-        self._checked.add(name)
-        return is_checked
-
-    async def check_on(self, task_queue: str, name: str, *input: Any) -> bool:
         if not name or name.startswith(names.PREFIX):
             raise UsageError(f"{name!r} is not the name of a delegation")
         with translated(self.temporal):
-            fault = await namespace.ask_workers(self.temporal, task_queue, name, *input)
+            fault = await namespace.ask_workers(self.temporal, self.task_queue, name, *input)
         if fault:
             raise UsageError(fault)
+        self._checked.add(name)
         return fault is not None
 
     async def searchable(self) -> bool:

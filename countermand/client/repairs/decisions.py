@@ -11,6 +11,7 @@ from temporalio.service import RPCError
 from countermand.client.connection import Connection
 from countermand.client.history import executions
 from countermand.client.history.tree import RunTree, read_tree
+from countermand.client.namespace import ask_workers
 from countermand.client.repairs import orders
 from countermand.client.rpc import describe, follow_up_id, is_gone, until_closed
 from countermand.model import decisions, entry_status, names, recovery
@@ -175,7 +176,8 @@ async def _new_run(
     found = None if root.resumed_by else await describe(client, id)
     if found and (await found.memo_value(names.RESUMES, {})).get("run") != run.id:
         raise UsageError(f"the id {id!r} is in use; give the new run another")
-    await connection.check_on(run.task_queue, run.workflow_type, input)
+    if fault := await ask_workers(client, run.task_queue, run.workflow_type, input):
+        raise UsageError(fault)
     return NewRun(id=id, input=input, options=options, memo=memo)
 
 
