@@ -47,7 +47,8 @@ def effect(entry: ActionEntry) -> EffectState:
         return "attempted" if entry.unclean is None else "unknown"
     if entry.is_kept and entry.declared != "read_only":
         return "irreversible" if entry.is_irreversible else "kept"
-    if entry.undo is not None and entry.reason is not None:
+    # What a run inherits comes with no reason, though an earlier run may have undone it.
+    if entry.undo is not None and (entry.reason is not None or entry.undo_state == "done"):
         if entry.undo_retry:
             return "undo-failed"
         is_due_again = entry.undo_state == "done" and entry.is_overtaken

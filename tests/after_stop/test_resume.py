@@ -151,6 +151,21 @@ async def test_a_task_that_was_cut_short_is_sent_again_in_its_old_context(fleet,
     assert [child.name for child in outcome.children] == ["long"]
 
 
+@pytest.mark.parametrize("words", [["child:a=x task:long"], ["z"]])
+async def test_a_task_that_a_child_has_undone_is_still_undone_once_inherited(
+    fleet, book, agent, words
+):
+    agent.behaviour = Behaviour(then="wait")
+    old = await started(fleet, "child:a task:long")
+    await shown(old, lambda outcome: outcome.artifacts)
+    await old.cancel(keep=True)
+    assert (await old.outcome()).clean
+    agent.behaviour = Behaviour()
+    outcome = await (await old.resume(words)).outcome()
+    assert (outcome.state, outcome.clean) == ("completed", True), outcome.error
+    assert book.log[:3] == ["+a", "-long", "-a"] and len(book.log) == 4
+
+
 async def test_spend_carries_over_so_the_budget_must_be_larger(fleet, book):
     words = ("a", "spend", "b", "spend", "c")
     old = await started(fleet, *words, delegation=thrifty, budget="1.5", labels={"k": "v"})
