@@ -9,7 +9,7 @@ from countermand.client.history.tree import read_run
 from countermand.client.rpc import describe, until_closed
 from countermand.model import limits, names
 from countermand.model.outcome import faults
-from tests.support.fleet import effects, eventually, shown
+from tests.support.fleet import effects, eventually, shown, swept
 from tests.support.retention import expire, expire_all
 from tests.support.steps import do
 
@@ -155,7 +155,7 @@ async def test_a_follow_up_that_has_continued_as_new_is_found(fleet, book, monke
     await shown(run, lambda outcome: outcome.questions)
     monkeypatch.setattr(limits, "LAST_EVENTS", 1)
     await (await fleet.handle(run)).terminate()
-    await eventually(client.sweep)
+    await swept(client)
     await shown(run, lambda outcome: effects(outcome)["old"] == "undo-failed")
     monkeypatch.undo()
     follow_up = await (await follow_up_of(client.temporal, run.id)).describe()

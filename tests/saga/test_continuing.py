@@ -11,7 +11,7 @@ import countermand
 from countermand import Saga, UsageError, delegation
 from countermand.model import limits
 from countermand.worker.serve import running
-from tests.support.fleet import effects, eventually, reset, shown
+from tests.support.fleet import effects, eventually, reset, shown, swept
 from tests.support.steps import act, ask, do, recall, revert
 
 ALL = ["+0", "+1", "+2", "-2", "-1", "-0"]
@@ -162,7 +162,7 @@ async def test_undos_that_outgrow_a_history_go_on_in_the_next(
     monkeypatch.setattr(limits, "LAST_EVENTS", 1)
     if is_terminated:
         await (await fleet.handle(run)).terminate()
-        await eventually((await fleet.client()).sweep)
+        await swept(await fleet.client())
     else:
         await run.cancel()
     outcome = await shown(run, lambda outcome: outcome.clean)
@@ -191,7 +191,7 @@ async def test_with_its_carried_ledger_lost_a_run_is_not_clean(fleet, book, agen
     await shown(run, lambda outcome: [q for q in outcome.questions if q.text == "And now?"])
     await (await fleet.handle(run)).terminate()
     shutil.rmtree(fleet.folder / "store")
-    await eventually((await fleet.client()).sweep)
+    await swept(await fleet.client())
     outcome = await shown(run, lambda outcome: outcome.children[0].effect == "undone")
     assert outcome.clean is False and "lost-ledger" in effects(outcome)
 
@@ -214,6 +214,6 @@ async def test_a_history_that_no_worker_has_seen_yet_already_owes_the_undos(
     assert list(effects(await run.show())) == ["act"]
     later = await countermand.connect(client.temporal, task_queue=unserved, config=client.config)
     async with running(later, [rounds]):
-        await (eventually(later.sweep) if end == "terminate" else run.outcome())
+        await (swept(later) if end == "terminate" else run.outcome())
         await shown(run, lambda outcome: outcome.clean)
     assert book.log == ["+0", "-0"]

@@ -13,6 +13,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 import countermand
+from countermand.model import names
 from countermand.worker.serve import connect_for, running
 from tests.support import commands
 
@@ -41,6 +42,16 @@ async def shown(run, condition):
         return await eventually(check)
     except TimeoutError:
         raise AssertionError(f"the last Outcome was {seen}") from None
+
+
+async def swept(client):
+    """Sweep until an orphan has its follow-up, which a late report from its worker may start."""
+    query = f"WorkflowType = '{names.FOLLOW_UP}' AND TaskQueue = '{client.task_queue}'"
+
+    async def is_swept():
+        return await client.sweep() or (await client.temporal.count_workflows(query)).count
+
+    await eventually(is_swept)
 
 
 async def reset(temporal, id, after=None, execution=None):

@@ -9,7 +9,7 @@ import pytest
 from countermand.model import names
 from countermand.testing import Behaviour
 from dev.demos.bank import Fault
-from tests.support.fleet import ROOT, effects, eventually, shown
+from tests.support.fleet import ROOT, effects, eventually, shown, swept
 from tests.upgrades import left_open, releases
 from tests.upgrades.left_open import ENDS, LARGE
 
@@ -60,7 +60,7 @@ async def test_what_a_release_left_open_settles(fleet, agent, bank, tmp_path, mo
     await runs["asking"].answer("yes")
     await agent.wait_for("replied", containing="encore")
     await runs["canceled"].cancel()
-    await eventually((await fleet.client()).sweep)
+    await swept(await fleet.client())
     await runs["unclean"].retry()
 
     outcomes = {end: await shown(run, lambda outcome: outcome.clean) for end, run in runs.items()}

@@ -12,7 +12,7 @@ from temporalio.exceptions import ApplicationError
 from countermand import ChildFailed, Saga, Undo, delegation, send_undo
 from countermand.model.outcome import walk
 from tests.agents.mcp.servers import call, is_alive, tool
-from tests.support.fleet import eventually, shown
+from tests.support.fleet import eventually, shown, swept
 
 pytestmark = pytest.mark.heavy
 
@@ -217,7 +217,7 @@ async def test_a_terminated_runs_undos_have_its_session_which_then_ends(fleet, s
     process = await served.reached("start", "a")
     await shown(run, lambda outcome: outcome.children[-1].task_id)
     await (await fleet.handle(run)).terminate()
-    await eventually((await fleet.client()).sweep)
+    await swept(await fleet.client())
     await shown(run, lambda outcome: outcome.clean)
     assert carts(served) == {"a": []}
     await ended(process)

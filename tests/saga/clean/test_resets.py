@@ -8,7 +8,7 @@ from countermand.client.history.tree import read_child, read_tree
 from countermand.model import names
 from countermand.model.calls import Report
 from countermand.testing import Behaviour
-from tests.support.fleet import effects, eventually, reset, shown
+from tests.support.fleet import effects, eventually, reset, shown, swept
 from tests.support.steps import ask, do, recall
 
 pytestmark = pytest.mark.heavy
@@ -127,7 +127,7 @@ async def test_a_run_that_is_terminated_just_after_a_reset_is_swept_whole(fleet,
     await reset(temporal, run.id)
     await temporal.get_workflow_handle(run.id).terminate()
     await fleet.serve(tour)
-    await eventually((await fleet.client()).sweep)
+    await swept(await fleet.client())
     await shown(run, lambda outcome: outcome.clean)
     assert not agent.working and balance(book) == {}
 

@@ -9,7 +9,7 @@ from countermand import Saga, Unavailable, delegation
 from countermand.model import limits, names
 from countermand.testing import Behaviour
 from tests.support import steps
-from tests.support.fleet import effects, eventually, reset, shown
+from tests.support.fleet import effects, eventually, reset, shown, swept
 from tests.support.steps import act, ask, do, revert
 
 
@@ -45,7 +45,7 @@ async def test_with_the_stores_files_lost_agents_stop_and_undos_run_or_are_repor
     assert "stranded" in shows["warnings"][-1]
 
     await (await fleet.handle(run)).terminate()
-    await eventually((await fleet.client()).sweep)
+    await swept(await fleet.client())
     outcome = await shown(run, lambda outcome: effects(outcome)["card"] == "undone")
     assert book.standing == {"upload"} and book.undos["report"].result is None
     assert (outcome.clean, effects(outcome)["upload"]) == (False, "undo-failed")
@@ -78,7 +78,7 @@ async def test_a_store_that_is_away_while_a_run_is_taken_over_leaves_nothing_to_
     handle = await fleet.handle(run)
     await handle.terminate()
     client = await fleet.client()
-    await eventually(client.sweep)
+    await swept(client)
     await agent.wait_for("canceled")
     id = names.follow_up_id(run.id, (await handle.describe()).run_id)
 
@@ -119,7 +119,7 @@ async def test_what_a_reset_cut_off_is_stopped_while_the_store_is_away(
         await (await fleet.handle(run)).terminate()
     await fleet.serve(uploading)
     if then == "is terminated":
-        await eventually(client.sweep)
+        await swept(client)
 
     await agent.wait_for("canceled")
     assert not book.undos
