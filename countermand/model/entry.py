@@ -12,7 +12,7 @@ Change one only through its Ledger, which journals the change. Times are Unix ti
 """
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeGuard, TypeVar, get_args
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
@@ -369,8 +369,13 @@ def entry_of(fields: Any) -> Entry:
     return class_of(fields.get("kind", "step")).model_validate(fields)
 
 
+def is_a(entry: Entry, cls: type[E]) -> TypeGuard[E]:
+    """For long loops: a workflow's sandbox wraps `isinstance`, which makes that far slower."""
+    return cls in type(entry).__mro__
+
+
 def only(cls: type[E], entries: Iterable[Entry]) -> list[E]:
-    return [entry for entry in entries if isinstance(entry, cls)]
+    return [entry for entry in entries if cls in type(entry).__mro__]
 
 
 AnyEntry = Annotated[SerializeAsAny[Entry], BeforeValidator(entry_of)]

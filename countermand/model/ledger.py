@@ -5,7 +5,7 @@ the actions that they describe. Anyone who can read that history can rebuild the
 of the user's code and no worker.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -21,6 +21,8 @@ from countermand.model.entry import (
     StepEntry,
     TaskEntry,
     entry_of,
+    is_a,
+    only,
 )
 from countermand.model.states import MOVES, Phase
 from countermand.model.transcript import Chunk, Transcript
@@ -36,6 +38,7 @@ _ORDER_MATTERS = frozenset(
         *("owner", "reason", "stop_by", "unplaced", "lease", "moves_on", "refused", "keep"),
     }
 )
+_SPEND = frozenset({"spend", "attempts", "undo_spend", "spend_below"})
 
 
 class Page(Record):
@@ -74,6 +77,9 @@ class Ledger:
         self.heaviest = 0
         """Bytes of output: in all, and of the source that has most."""
         self._children: dict[str, list[Entry]] = {}
+        self._by_class: dict[type[Entry], list[Any]] = {}
+        self._spenders: dict[str, Entry] = {}
+        """These two spare what is asked on every turn of the loop a walk through all entries."""
         self._output: dict[str, Transcript] = {}
         self._read_back: dict[str, list[Chunk]] = {}
         self._changed: dict[str, set[str]] = {}
@@ -148,9 +154,15 @@ class Ledger:
     def owns(self, entry: Entry) -> bool:
         return entry.owner == self.root.owner
 
+    def every(self, cls: type[E]) -> Sequence[E]:
+        if cls not in self._by_class:
+            self._by_class[cls] = only(cls, self.entries.values())
+        return self._by_class[cls]
+
     def owned(self, cls: type[E]) -> list[E]:
         """The entries of this class that the run answers for."""
-        return [e for e in self.entries.values() if isinstance(e, cls) and self.owns(e)]
+        owner = self.root.owner
+        return [entry for entry in self.every(cls) if entry.owner == owner]
 
     def get(self, cls: type[E], key: str | None) -> E | None:
         entry = self.entries.get(key or "")
@@ -172,25 +184,17 @@ class Ledger:
 
     def spent(self, scope: Entry, *, least: bool = False) -> Spend:
         """With `least`, each estimate counts at its low end."""
-        total = Spend()
-        for entry in self.subtree(scope):
-            own: list[Spend | None] = [entry.spend]
-            if least and isinstance(entry, StepEntry) and entry.attempts:
-                own = [each.least or each for each in entry.attempts.values()]
-            if isinstance(entry, ActionEntry):
-                own += entry.undo_spend.values()
-            elif isinstance(entry, RunEntry):
-                own.append(entry.spend_below)
-            for amount in own:
-                if amount is not None:
-                    total += amount
-        return total
+        below = self._spenders.values() if scope is self.root else self.subtree(scope)
+        return Spend.total([amount for entry in below for amount in _amounts(entry, least)])
 
     # Changes.
 
     def add(self, entry: Entry) -> None:
         self.entries[entry.key] = entry
         self._children[entry.key] = []
+        for cls, found in self._by_class.items():
+            if is_a(entry, cls):
+                found.append(entry)
         if entry.parent is not None:
             self._children[entry.parent].append(entry)
         self._touch(entry, entry.model_fields_set)
@@ -215,6 +219,8 @@ class Ledger:
     def _touch(self, entry: Entry, fields: set[str]) -> None:
         self.revision += 1
         self._touched_at[entry.key] = self.moment()
+        if not _SPEND.isdisjoint(fields) and (_amounts(entry, False) or _amounts(entry, True)):
+            self._spenders[entry.key] = entry
         if entry.reason is not None:
             top = self.top(entry)
             self.unwinding[top.key] = top
@@ -313,3 +319,15 @@ class Ledger:
                 return patch
             self.change(entry, **{name: getattr(patch, name) for name in patch.model_fields_set})
         return entry
+
+
+def _amounts(entry: Entry, least: bool) -> list[Spend]:
+    """What is known of this entry's own spend."""
+    own: list[Spend | None] = [entry.spend]
+    if least and is_a(entry, StepEntry) and entry.attempts:
+        own = [each.least or each for each in entry.attempts.values()]
+    if is_a(entry, ActionEntry):
+        own += entry.undo_spend.values()
+    elif is_a(entry, RunEntry):
+        own.append(entry.spend_below)
+    return [each for each in own if each and not (each.usd is None and each.tokens is None)]

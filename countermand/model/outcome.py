@@ -132,24 +132,28 @@ def state_of(ledger: Ledger) -> State:
 
 
 def is_asking(ledger: Ledger) -> bool:
-    return any(
-        entry_status.is_asking(entry)
-        or (isinstance(entry, RunEntry) and entry.asking and entry.live and entry.reason is None)
-        for entry in ledger.entries.values()
-        if entry.kind != "step"
+    return any(map(entry_status.is_asking, ledger.every(Askable))) or any(
+        entry.asking and entry.live and entry.reason is None for entry in ledger.every(RunEntry)
     )
 
 
 def unclean(ledger: Ledger, top: Entry) -> list[Entry]:
     """What keeps `top` from being clean. Nothing below detached or resolved work does."""
-    found, pending = [], [top]
+    return list(_unclean(ledger, top))
+
+
+def is_clean(ledger: Ledger, top: Entry) -> bool:
+    return next(_unclean(ledger, top), None) is None
+
+
+def _unclean(ledger: Ledger, top: Entry) -> Iterator[Entry]:
+    pending = [top]
     while pending:
         entry = pending.pop()
         if entry_status.is_unclean(entry):
-            found.append(entry)
+            yield entry
         if not entry.detached and entry.resolved is None:
             pending += reversed(ledger.children(entry))
-    return found
 
 
 def outcome_of(ledger: Ledger) -> Outcome:

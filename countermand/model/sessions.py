@@ -43,7 +43,7 @@ def for_undo(ledger: Ledger, entry: ActionEntry) -> dict[str, Session]:
 def agents_called(ledger: Ledger) -> list[str]:
     """Those that may hold work of the run's tree in a session, as far as the run knows."""
     around = {agent for agent, each in ledger.root.sessions.items() if each.is_unclear}
-    return sorted(around | {e.target for e in ledger.entries.values() if _may_hold_work(e)})
+    return sorted(around | {e.target for e in ledger.every(TaskEntry) if _may_hold_work(e)})
 
 
 def unclear(agent: str) -> Session:

@@ -87,19 +87,24 @@ class Spend(Record):
     tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
 
     def __add__(self, other: "Spend") -> "Spend":
-        return self._join(other, sum)
+        return _joined([self, other], sum)
+
+    @staticmethod
+    def total(amounts: list["Spend"]) -> "Spend":
+        return _joined(amounts, sum)
 
     def at_least(self, other: "Spend") -> "Spend":
         """The later of two running totals, so that a repeated report counts once."""
-        return self._join(other, max)
+        return _joined([self, other], max)
 
-    def _join(self, other: "Spend", join: Any) -> "Spend":
-        usd = [amount for amount in (self.usd, other.usd) if amount is not None]
-        tokens = [count for count in (self.tokens, other.tokens) if count is not None]
-        return Spend(
-            usd=min(join(usd), Decimal(10**15 - 1)) if usd else None,
-            tokens=min(join(tokens), 2**63 - 1) if tokens else None,
-        )
+
+def _joined(amounts: list[Spend], join: Any) -> Spend:
+    usd = [each.usd for each in amounts if each.usd is not None]
+    tokens = [each.tokens for each in amounts if each.tokens is not None]
+    return Spend(
+        usd=min(join(usd), Decimal(10**15 - 1)) if usd else None,
+        tokens=min(join(tokens), 2**63 - 1) if tokens else None,
+    )
 
 
 class AttemptSpend(Spend):

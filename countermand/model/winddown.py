@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import TypeGuard
 
 from countermand.model import names
-from countermand.model.entry import ActionEntry, Entry, RunEntry, StepEntry, TaskEntry, only
+from countermand.model.entry import ActionEntry, Entry, RunEntry, TaskEntry, only
 from countermand.model.entry_status import effect, is_unclean
 from countermand.model.ledger import Ledger
 from countermand.model.states import HAPPENED, LIVE
@@ -106,15 +106,13 @@ def _owned(ledger: Ledger, top: Entry) -> list[Entry]:
 
 def _stop_all(ledger: Ledger, top: Entry, entries: list[Entry], now: float, result: Plan) -> bool:
     """See to the stopping of one subtree. True while its undos must wait for that."""
-    busy = (e for e in entries if e.phase in LIVE or _may_linger(e))
+    lingering = {each.key for each in ledger.every(ActionEntry) if each.overruns}
+    lingering |= {each.key for each in ledger.every(TaskEntry) if each.watched}
+    busy = [e for e in entries if e.phase in LIVE or e.key in lingering]
     awaited = [entry for entry in busy if _stopping(ledger, entry, now, result)]
     if top is ledger.root and ledger.root.stopped_at is None and not any(e.live for e in awaited):
         ledger.change(top, stopped_at=now)
     return bool(awaited)
-
-
-def _may_linger(entry: Entry) -> bool:
-    return isinstance(entry, TaskEntry) or (isinstance(entry, StepEntry) and bool(entry.overruns))
 
 
 def _undo_next(

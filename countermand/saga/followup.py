@@ -20,7 +20,7 @@ from countermand.model.entry import ActionEntry, only
 from countermand.model.errors import UsageError
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Handover, Order, Repair
-from countermand.model.outcome import Outcome, outcome_of, unclean
+from countermand.model.outcome import Outcome, is_clean, outcome_of, unclean
 from countermand.saga import continuation, legacy, metrics, payloads
 from countermand.saga.loop import Loop
 from countermand.saga.recovery import HORIZON, READING, Recovery, pause_at
@@ -204,8 +204,9 @@ class FollowUp:
 
     async def _drive(self, state: FollowUpState) -> None:
         def is_done() -> bool:
-            is_clean = not unclean(state.ledger, state.ledger.root)
-            return (state.loop.needs_new_history() or is_clean) and workflow.all_handlers_finished()
+            return workflow.all_handlers_finished() and (
+                state.loop.needs_new_history() or is_clean(state.ledger, state.ledger.root)
+            )
 
         await state.loop.drive(is_done)
         state.loop.flush()

@@ -130,7 +130,6 @@ class Recovery:
             self._ledger.change(child, unclean=end.unclean)
 
     def is_idle(self) -> bool:
-        return not self._reading and not any(
-            self._agents.is_stopping(entry) or entry.undo_state == "running"
-            for entry in self._ledger.owned(ActionEntry)
-        )
+        owned = self._ledger.owned(ActionEntry)
+        is_undoing = any(entry.undo_state == "running" for entry in reversed(owned))
+        return not (self._reading or is_undoing or any(map(self._agents.is_stopping, owned)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from temporalio import activity
 
-from countermand import Saga, Undo, delegation, effect
+from countermand import Saga, Undo, UsageError, delegation, effect
 
 _PAUSE = 0.2
 """Long enough that no two signals share a workflow task, as with real tools and a real model."""
@@ -69,4 +69,4 @@ async def stopping(saga: Saga, order: dict[str, int]) -> None:
     for room in range(order["count"]):
         await saga.step(book_as_a_step, room, undo=unbook)
     if order["fails"]:
-        raise ValueError("it stops here")
+        raise UsageError("it stops here")
