@@ -27,8 +27,8 @@ from countermand.saga.recovery import READING
 from countermand.saga.run import RunHooks, RunState, Turn
 
 _UNCLAIMED = Reason(code=SUPERSEDED, note="the run that resumes it did not reuse it")
-_CLAIMS_A_TASK = 400
-"""More could take so long that the worker would take the workflow for deadlocked."""
+_CLAIMS_A_TASK = 100
+"""More could take so long on a busy machine that the workflow would be taken for deadlocked."""
 
 
 def values_of(arguments: Iterable[Payload]) -> list[Any]:
