@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from countermand.client.listing import Listed
     from countermand.client.run import Run
     from countermand.client.sync import SyncClient, SyncRun, connect_sync
+    from countermand.model.comparisons import compare_arguments
     from countermand.model.entry_status import EffectState, State, Stop
     from countermand.model.errors import (
         ChildFailed,
@@ -67,6 +68,7 @@ _HOMES = {
     "countermand.client.listing": "Listed",
     "countermand.client.run": "Run",
     "countermand.client.sync": "SyncClient SyncRun connect_sync",
+    "countermand.model.comparisons": "compare_arguments",
     "countermand.model.entry_status": "EffectState State Stop",
     "countermand.model.errors": "ChildFailed ConfigError CountermandError StepFailed "
     "TooLate Unavailable UnknownRun UsageError WorkFailed",
@@ -147,6 +149,7 @@ __all__ = [
     "Work",
     "WorkFailed",
     "as_effect",
+    "compare_arguments",
     "connect",
     "connect_sync",
     "current_saga",

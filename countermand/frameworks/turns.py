@@ -1,6 +1,8 @@
 """What the frameworks share about a model's turns: their text, their cost, and the conversation."""
 
 import contextlib
+import hashlib
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -133,6 +135,12 @@ def refuse_background(*settings: Any) -> None:
                 "a response in background mode would go on, and be billed, after a cancel; "
                 "take `background` out of the model's settings"
             )
+
+
+def digest_of(settings: object) -> str:
+    """For history, where a model's settings may not go: they can hold a key."""
+    data = to_jsonable_python(settings, fallback=lambda v: type(v).__name__, bytes_mode="base64")
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @lru_cache(1024)

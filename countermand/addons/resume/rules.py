@@ -5,6 +5,7 @@ a copy, and the original then reads as never sent. The branch is an ordinary one
 left in it is undone when it, or the whole run, is abandoned.
 """
 
+import contextlib
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from pydantic import Field
 
 from countermand.model import journal
+from countermand.model.comparisons import comparison_for
 from countermand.model.decisions import is_reusable
 from countermand.model.effect_calls import digest
 from countermand.model.entry import (
@@ -73,7 +75,17 @@ def fingerprint(entry: Entry, arguments: list[Any] | None) -> str | None:
         return entry.digest
     if entry.fingerprint is not None or arguments is None:
         return entry.fingerprint
+    if isinstance(entry, ActionEntry) and (comparison := comparison_for(entry.target)):
+        with contextlib.suppress(Exception):  # Arguments of another shape are compared whole.
+            occasion = None if entry.is_irreversible else comparison.occasion
+            arguments = [comparison.by(arguments), occasion and occasion(arguments)]
     return _FROM_HISTORY + digest("", arguments)
+
+
+def has_occasion(entry: Entry) -> bool:
+    """Whether its fingerprint says which call it is, so that the number in its name need not."""
+    comparison = comparison_for(entry.target) if entry.kind == "step" else None
+    return comparison is not None and comparison.occasion is not None
 
 
 # What is inherited.
@@ -164,7 +176,8 @@ def holder() -> dict[str, Any]:
 def path(ledger: Ledger, entry: Entry) -> str:
     """Where it was, or would have been, in a run that resumed nothing."""
     scopes = [each for each in ledger.ancestors(entry) if each.is_scope][:-1]
-    return "/".join(each.name for each in (*reversed(scopes), entry) if each.origin != BRANCH)
+    found = "/".join(each.name for each in (*reversed(scopes), entry) if each.origin != BRANCH)
+    return re.sub(r"-\d+$", "", found) if has_occasion(entry) else found
 
 
 def is_same_work(old: Entry, new: Entry) -> bool:

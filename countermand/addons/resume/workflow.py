@@ -226,6 +226,8 @@ class Resume(RunHooks):
         elif isinstance(new, RunEntry) and guarded:
             ledger.change(new, inherits="")
         elif isinstance(new, StepEntry) and new.attempt is None:
+            if rules.has_occasion(new):  # The others of its name are other calls.
+                alike = same[-1:] or [old for old in alike if old.name == new.name]
             calls = [e for old in alike[:1] for e in ledger.subtree(old)[1:] if not e.claimed]
             if calls:
                 scope = next(above for above in ledger.ancestors(new) if above.is_scope)

@@ -23,7 +23,7 @@ from langgraph.types import Command
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from countermand import Effect, NoEffect, UsageError, step_key
-from countermand.frameworks.langgraph import code, meter, pauses, wire
+from countermand.frameworks.langgraph import code, comparison, meter, pauses, wire
 from countermand.frameworks.langgraph.nodes import Graph, Node, Sources, tool_effect
 from countermand.frameworks.langgraph.pauses import Pause
 from countermand.frameworks.langgraph.wire import Call
@@ -139,7 +139,7 @@ class Attempt(meter.Meter):
             why = f"a tool failed after its pause, and what it had done before stands: {failure}"
             raise ApplicationError(why, non_retryable=True)
         failure = failure if self._tool else None
-        output = {"result": result, "failure": failure, "barred": self.barred}
+        output = {"result": result, "failure": failure, **self._about(result["update"])}
         if failure and self._had_no_effect:
             raise _no_effect(failure, output)
         return output
@@ -149,10 +149,20 @@ class Attempt(meter.Meter):
         name, before = self._call.tool or self._node.name, self._pause.made if self._pause else []
         entered = self.judge(name, self.effect, self._paused, len(before))
         output: dict[str, Any] = {"pause": wire.pack(vars(pause)), "failure": entered and _PAUSED}
-        output["barred"] = self.barred
+        output |= self._about(output["pause"])
         if isinstance(entered, NoEffect):
             raise _no_effect(_PAUSED, output)
         return output
+
+    def _about(self, packed: Any) -> dict[str, Any]:
+        """All but `barred` is for a resumed run, which gets this output for a call of its own."""
+        state = wire.unpack(self._call.state)  # Anew, for the node may have changed its own.
+        about = {
+            "asked": self._call.asked,
+            "ids": comparison.places_of_ids(packed, state),
+            "call": self._tool and state["tool_call"]["id"],
+        }
+        return {"barred": self.barred} | {key: value for key, value in about.items() if value}
 
     def judge(
         self, name: str, effect: Effect, errors: list[BaseException], made: int

@@ -16,7 +16,7 @@ from langgraph.types import RetryPolicy
 from temporalio import workflow
 
 from countermand import Effect, UsageError
-from countermand.frameworks.langgraph import code, inert, wire
+from countermand.frameworks.langgraph import code, comparison, inert, wire
 from countermand.frameworks.langgraph.children import is_child
 from countermand.frameworks.tools import Effects
 
@@ -49,6 +49,10 @@ class Node:
     @functools.cached_property
     def parts(self) -> list[Any]:
         return code.reachable(self.runnable)
+
+    @functools.cached_property
+    def setup(self) -> str | None:
+        return comparison.setup_of(self.parts) if self.tools is None else None
 
     @property
     def options(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from langgraph.pregel import Pregel, _messages
 from temporalio import workflow
 
 from countermand import UsageError, current_saga
-from countermand.frameworks.langgraph import nodes, pauses, questions, wire
+from countermand.frameworks.langgraph import comparison, nodes, pauses, questions, wire
 from countermand.frameworks.langgraph.attempts import note_graph
 from countermand.frameworks.langgraph.nodes import Graph, Node, Path, Sources
 from countermand.frameworks.langgraph.steps import Steps
@@ -286,4 +286,4 @@ def _is_temporals(graph: Any) -> bool:
 def _message_id() -> uuid.UUID:
     """A step's result may name a message by its id, so a replay must give it the same."""
     run = current.get()
-    return uuid.UUID(int=run.ids.getrandbits(128), version=4) if run and run.ids else uuid.uuid4()
+    return comparison.message_id(run.ids) if run and run.ids else uuid.uuid4()

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -21,7 +22,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from countermand import Effect, UsageError, current_saga
-from countermand.frameworks.langgraph import code, pauses, questions, wire
+from countermand.frameworks.langgraph import code, comparison, pauses, questions, wire
 from countermand.frameworks.langgraph.nodes import Graph, Node, Source, tool_effect
 from countermand.frameworks.langgraph.pauses import Pause
 from countermand.frameworks.langgraph.wire import Call
@@ -63,6 +64,9 @@ class Steps:
         arguments = _arguments_of(node.function, state) if Effect.of(node.function) else state
         is_needed = node.effect.approve or not node.effect.read_only
         arguments = wire.as_json(arguments) if is_needed else None
+        if is_needed and node.effect.undo is None:  # A resumed run must know it for the same.
+            ids = comparison.generated_ids(state)
+            arguments = json.loads(comparison.numbered(json.dumps(arguments).encode(), ids))
         step = partial(self._step, node, call, node.name, node.effect, arguments, node.function)
         if not self.is_old or "config" in node.runnable.func_accepts:
             return await step()
@@ -130,9 +134,9 @@ class Steps:
             cause = getattr(failed.error, "cause", None) or failed.error
             message, kind = getattr(cause, "message", str(cause)), getattr(cause, "type", None)
             surroundings["error"] = {"node": failed.node, "message": message, "type": str(kind)}
-        return Call(
-            self.source.name, list(node.path), wire.pack(state), wire.pack(surroundings), self.build
-        )
+        packed = wire.pack(state), wire.pack(surroundings)
+        with workflow.unsafe.sandbox_unrestricted(), workflow.unsafe.imports_passed_through():
+            return Call(self.source.name, list(node.path), *packed, self.build, setup=node.setup)
 
     def _sent(self, node: Node, config: Any) -> dict[str, Any]:
         """What the graph was given by `with_config` may be secret, and each worker has it."""
@@ -175,15 +179,26 @@ class Steps:
                 if (output := _output_in(error)) is None:
                     raise
             self._barred += [each for each in output.get("barred", ()) if each not in self._barred]
+            await self._ask_as_before(name, call, output.get("asked", []))
             if result := output.get("result"):
-                return wire.unpack(result["update"])
+                return _unpacked(result["update"], output, call)
             if not output.get("pause"):  # That of 0.2.0, which ended the graph.
                 raise GraphInterrupt(
                     [Interrupt(e["value"], e["id"]) for e in output["langgraph_interrupts"]]
                 )
-            pause = Pause(**wire.unpack(output["pause"]))
+            pause = Pause(**_unpacked(output["pause"], output, call))
             await self._ask(name, pause)
-            call.resume = wire.pack(vars(pause))
+            call.resume, call.asked = wire.pack(vars(pause)), [*call.asked, _questions_of(pause)]
+
+    async def _ask_as_before(self, name: str, call: Call, asked: list[str]) -> None:
+        """A reused output may be from after pauses, and holds only with the answers to those."""
+        for packed in asked[len(call.asked) :]:
+            await self._ask(name, pause := Pause(**wire.unpack(packed)))
+            call.asked = [*call.asked, _questions_of(pause)]
+        if asked and [*map(_answers_in, asked)] != [*map(_answers_in, call.asked)]:
+            raise ApplicationError(
+                f"{name} ran with another answer before the resume", non_retryable=True
+            )
 
     async def _ask(self, name: str, pause: Pause) -> None:
         async with self._asking:  # With one question open, an answer need not say which it is for.
@@ -251,6 +266,23 @@ async def _without_thread(
 
 def _arguments_of(function: Any, state: Any) -> dict[str, Any]:
     return {next(iter(inspect.signature(function).parameters)): state}
+
+
+def _unpacked(packed: str, output: dict[str, Any], call: Call) -> Any:
+    """With the ids of this call, for the output may be that of the run which this one resumes."""
+    value = wire.unpack(comparison.with_own_ids(packed, output.get("ids", {}), call.state))
+    for message in wire.tool_messages(value) if "call" in output and "result" in output else ():
+        if message.tool_call_id == output["call"]:
+            message.tool_call_id = wire.unpack(call.state)["tool_call"]["id"]
+    return value
+
+
+def _questions_of(pause: Pause) -> str:
+    return wire.pack(vars(replace(pause, checkpoints=[], made=[])))
+
+
+def _answers_in(packed: str) -> list[Any]:
+    return list(wire.unpack(packed)["answers"].values())
 
 
 def _output_in(error: ActivityError) -> Any:

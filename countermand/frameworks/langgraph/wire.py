@@ -39,6 +39,10 @@ class Call:
     """Packed: where it paused, and the answers."""
     barred: list[str] = field(default_factory=list)
     """The calls of tools that have failed, and could not be undone."""
+    asked: list[str] = field(default_factory=list)
+    """Packed: the questions of each pause so far, with their answers. The output repeats them."""
+    setup: str | None = None
+    """A digest of the node's models, prompts and tools, for a resumed run to compare."""
 
 
 def pack(value: Any) -> str:
@@ -93,7 +97,7 @@ def outputs(update: Any) -> list[Any]:
     return [update]
 
 
-def _tool_messages(update: Any) -> list[ToolMessage]:
+def tool_messages(update: Any) -> list[ToolMessage]:
     found = [
         outputs(each.update) if isinstance(each, Command) else [each] for each in outputs(update)
     ]
@@ -101,13 +105,13 @@ def _tool_messages(update: Any) -> list[ToolMessage]:
 
 
 def tool_failure(update: Any) -> str | None:
-    failed = [each for each in _tool_messages(update) if each.status == "error"]
+    failed = [each for each in tool_messages(update) if each.status == "error"]
     return (failed[0].text or "the tool failed") if failed else None
 
 
 def tool_result(update: Any) -> Any:
     """A `ToolNode` has written any result but text as JSON."""
-    for message in _tool_messages(update):
+    for message in tool_messages(update):
         content = message.content
         is_json = isinstance(content, str) and content.startswith(("{", "["))
         try:

@@ -26,6 +26,7 @@ from pydantic_ai.toolsets._dynamic import DynamicToolset
 from temporalio import workflow
 
 from countermand import Delegation, UsageError
+from countermand.frameworks.pydantic_ai.comparison import comparable
 from countermand.frameworks.tools import ATTEMPTS, found_at, reference_to
 from countermand.frameworks.turns import TURN_RETRIES, TURN_TIMEOUT
 
@@ -57,6 +58,7 @@ def durability_for(agent: AbstractAgent[Any, Any]) -> TemporalDurability[Any] | 
         durability = added = TemporalDurability()
     if durability is not None:
         _set_defaults(durability)
+        durability.run_context_type = comparable(durability.run_context_type)
     if not workflow.in_workflow():
         import_models([agent.model])
     return added

@@ -15,6 +15,7 @@ from temporalio.common import RetryPolicy
 
 from countermand.model import limits, names
 from countermand.model.calls import OnStepCancel
+from countermand.model.comparisons import comparison_for
 from countermand.model.effect_calls import digest, keep_result
 from countermand.model.entry import StepEntry
 from countermand.model.errors import UsageError, clip
@@ -112,7 +113,7 @@ class Declaration:
         if self._arguments is not None:
             arguments = to_jsonable_python(self._arguments, fallback=str)
             fields["digest"] = run.repeats.admit(self._name, arguments)
-        if self._input is not None:
+        if self._input is not None and comparison_for(start.activity) is None:
             given = to_jsonable_python(self._input, fallback=str, bytes_mode="base64")
             fields["fingerprint"] = fields.get("digest") or digest(self._name, given)
         limit = start.start_to_close_timeout or start.schedule_to_close_timeout

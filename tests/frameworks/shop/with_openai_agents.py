@@ -74,6 +74,11 @@ async def post(text: str) -> str:
     return await mail(text)
 
 
+@activity.defn
+async def post_for(context: RunContextWrapper[Customer], amount: int) -> str:
+    return await hold(amount)
+
+
 async def by_hand(context, arguments):
     return await mail("by hand")
 
@@ -111,6 +116,7 @@ AGENTS = {
             function_tool(pay, name_override="pay_large", needs_approval=is_large),
             function_tool(tools.pay_slowly, timeout=0.3),
             activity_as_tool(post, start_to_close_timeout=timedelta(minutes=1)),
+            activity_as_tool(post_for, start_to_close_timeout=timedelta(minutes=1)),
             FunctionTool("by_hand", "", {"type": "object", "properties": {}}, by_hand),
             clerk.as_tool("clerk", "Ask the clerk."),
         ],
@@ -135,7 +141,7 @@ AGENTS = {
 PLUGIN = SagaPlugin(
     *AGENTS.values(),
     effects={
-        "hold": Effect(undo=void),
+        **dict.fromkeys(["hold", "post_for"], Effect(undo=void)),
         "shell": Effect(in_workflow=True),
         **dict.fromkeys(["search", "ask_clerk", "ask_bare_clerk", "leave_clerk"], "read_only"),
     },
@@ -152,7 +158,9 @@ async def chat(saga: Saga, case: str) -> str:
     async def closure() -> str:
         return "it ran"
 
-    if case == "built":
+    if case == "built for Bob":
+        context = Customer(name="Bob")
+    if case.startswith("built"):
         agent = built("built", [*tools.PLAIN, pay_customer])
     if case == "closure":
         agent = built("built", [closure])

@@ -12,6 +12,7 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import BatchModelRequests, HandleDeferredToolCalls, Hooks, NativeTool
 from pydantic_ai.durable_exec.temporal import TemporalDurability
+from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.native_tools import MCPServerTool, WebSearchTool
 from pydantic_ai.toolsets import AbstractToolset, DynamicToolset
 
@@ -94,6 +95,15 @@ async def allow_all(ctx, requests):
     return requests.build_results(approve_all=True)
 
 
+async def listen(ctx, events):
+    async for _ in events:
+        pass
+
+
+def is_valid(ctx, amount):
+    pass
+
+
 GATED = Tool(pay, name="gated", requires_approval=True)
 AGENTS = {
     "plain": built(
@@ -123,6 +133,14 @@ AGENTS = {
             Homemade(),
         ],
     ),
+    "helped": Agent(
+        OpenAIResponsesModel("gpt-4o"),
+        name="helped",
+        instructions=lambda: "Be brief.",
+        tools=[Tool(pay, args_validator=is_valid)],
+        toolsets=[DynamicToolset(lambda ctx: FunctionToolset([hold]), id="dynamic")],
+        capabilities=[SagaCapability(HOLD), TemporalDurability(event_stream_handler=listen)],
+    ),
     "hooked": built("hooked", None, Hooks(before_tool_execute=doubled), tools=[pay]),
     "handled": built("handled", None, HandleDeferredToolCalls(allow_all), tools=[GATED]),
     "output": built("output", output_type=pay),
@@ -142,9 +160,10 @@ async def chat(saga: Saga, case: str) -> str:
     async def closure() -> str:
         return "it ran"
 
-    if case == "built":
+    if case in ("built", "built for Bob"):
         agent = built("built", HOLD, tools=[*tools.PLAIN, pay_customer, closure])
-        return (await agent.run(prompt, deps=Customer(name="Ann"))).output
+        customer = Customer(name="Bob" if "Bob" in case else "Ann")
+        return (await agent.run(prompt, deps=customer)).output
     if case == "built with toolsets":
         agent = built("built", toolsets=[FunctionToolset([pay], id="till")])
     if case == "run-time tools":
