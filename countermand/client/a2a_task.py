@@ -104,7 +104,7 @@ class TaskView:
 
     def metadata(self) -> Json:
         outcome = self.outcome
-        ours = _camel(outcome.model_dump(mode="json", exclude={"artifacts", "result"}))
+        ours = camel(outcome.model_dump(mode="json", exclude={"artifacts", "result"}))
         if outcome.labels:
             ours["labels"] = outcome.labels  # Their keys are the caller's, and not ours to spell.
         ours["canceling"] = self.canceling
@@ -176,6 +176,8 @@ async def read(client: Client, id: str, with_artifacts: bool = True) -> TaskView
         parts = as_parts(outcome.result)
         found[RESULT] = Artifact(source="", name=RESULT, complete=True, parts=parts)
     origin = Origin.model_validate(await run.memo_value(names.A2A_ORIGIN, {}))
+    if resumes := await run.memo_value(names.RESUMES, None):
+        outcome.resumed_from = resumes["run"]  # Its ledger says so only once a worker has begun it.
     return TaskView(outcome, origin, time, canceling, found)
 
 
@@ -195,11 +197,11 @@ async def owner(run: WorkflowExecution) -> str | None:
     return options.get("principal") if isinstance(options, dict) else None
 
 
-def _camel(value: Any) -> Any:
+def camel(value: Any) -> Any:
     """A2A spells every field in camelCase."""
     if isinstance(value, dict):
-        return {to_camel(key): _camel(inner) for key, inner in value.items()}
-    return [*map(_camel, value)] if isinstance(value, list) else value
+        return {to_camel(key): camel(inner) for key, inner in value.items()}
+    return [*map(camel, value)] if isinstance(value, list) else value
 
 
 def _faults(scope: Outcome | Child, path: str) -> list[str]:

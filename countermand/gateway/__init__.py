@@ -7,6 +7,7 @@ Each protocol has a folder, which translates it. What they share lies here:
     callers      who is asking, and what they may be told of an error
     delegations  which are offered, and what input each takes
     runs         starting, finding, reading and cancelling a caller's run
+    orders       undoing a caller's run later, and resuming it within what a start may have
     questions    a run's questions as forms, and which only a person may answer
     verdicts     an Outcome in words
 """

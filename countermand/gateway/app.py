@@ -7,6 +7,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Iterable
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
@@ -19,7 +20,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from countermand.client.client import Client
 from countermand.client.rpc import is_outage
 from countermand.gateway import mcp
-from countermand.gateway.a2a import bulk, wire
+from countermand.gateway.a2a import routes, wire
 from countermand.gateway.a2a.cards import Card
 from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.auth import Authenticator
@@ -53,6 +54,7 @@ class Gateway:
         self._authenticator = Authenticator(client.config)
         self._cards = {name: Card(each, settings) for name, each in self.delegations.items()}
         self._wire = wire.Wire(client)
+        self._routes = routes.Routes(client, self.delegations)
         self._waiting: set[asyncio.Task[None]] = set()
         self._closing = False
         self._mcp = self._mcp_endpoint() if mcp.is_installed() else None
@@ -114,10 +116,8 @@ class Gateway:
             response = wire.json_response(self._resource(request).metadata())
         elif whole == "/readyz":
             response = await self._readiness()
-        elif whole in (bulk.CANCEL, bulk.UNBLOCK) and request.method == "POST":
-            caller, body = await self._admit(request)
-            done = await bulk.serve(self._client, self.delegations, caller, whole, body)
-            response = wire.json_response(done)
+        elif whole in routes.PATHS and request.method == "POST":
+            response = await self._route(request, whole)
         elif not whole.startswith(BASE) or name not in self.delegations:
             known = clip(", ".join(sorted(self.delegations)) or "none")
             raise HttpError(404, f"there is no agent here; those below {BASE} are: {known}")
@@ -156,27 +156,29 @@ class Gateway:
 
     async def _operation(self, request: Request, name: str, path: str) -> Response:
         caller, body = await self._admit(request)
-        task = asyncio.current_task()
-        assert task is not None
-
-        def hold() -> None:
-            if self._closing:
-                raise HttpError(503, "the gateway is stopping; ask again")
-            if len(self._waiting) >= (most := self.settings.max_streams):
-                raise HttpError(
-                    429,
-                    f"{most} streams and blocking sends are open (gateway.max_streams); "
-                    "try again, or send without blocking",
-                )
-            self._waiting.add(task)
-
-        def end_on_disconnect() -> None:
-            gone = asyncio.ensure_future(request.receive())
-            gone.add_done_callback(lambda _: task.cancel())
-            task.add_done_callback(lambda _: gone.cancel())
-
-        exchange = RequestContext(self.delegations[name], caller, hold, end_on_disconnect)
+        task = _serving_task()
+        hold, end = partial(self._hold, task), partial(_end_on_disconnect, request, task)
+        exchange = RequestContext(self.delegations[name], caller, hold, end)
         return await self._wire.reply(request, path, body, exchange)
+
+    async def _route(self, request: Request, path: str) -> Response:
+        def wait() -> None:
+            self._hold(_serving_task())
+            _end_on_disconnect(request, _serving_task())
+
+        caller, body = await self._admit(request)
+        return wire.json_response(await self._routes.serve(caller, path, body, wait))
+
+    def _hold(self, task: asyncio.Task[None]) -> None:
+        if self._closing:
+            raise HttpError(503, "the gateway is stopping; ask again")
+        if len(self._waiting) >= (most := self.settings.max_streams):
+            raise HttpError(
+                429,
+                f"{most} streams and blocking sends are open (gateway.max_streams); "
+                "try again, or send without blocking",
+            )
+        self._waiting.add(task)
 
     async def _readiness(self) -> Response:
         temporal = self._client.temporal
@@ -214,6 +216,18 @@ class Gateway:
         except ValueError:
             return False
         return _is_loopback(host) or host == urlsplit(self.settings.url or "").hostname
+
+
+def _serving_task() -> asyncio.Task[None]:
+    task = asyncio.current_task()
+    assert task is not None
+    return task
+
+
+def _end_on_disconnect(request: Request, task: asyncio.Task[None]) -> None:
+    gone = asyncio.ensure_future(request.receive())
+    gone.add_done_callback(lambda _: task.cancel())
+    task.add_done_callback(lambda _: gone.cancel())
 
 
 async def _read_body(request: Request, limit: int) -> bytes:

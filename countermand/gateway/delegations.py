@@ -2,14 +2,15 @@
 
 import inspect
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
 
 from countermand.builtin.fanout.delegation import fanout
-from countermand.model.errors import UsageError, describe
+from countermand.builtin.fanout.job import Job
+from countermand.model.errors import UsageError, clip, describe
 from countermand.model.values import portable
 from countermand.saga.delegation import Delegation
 from countermand.settings.gateway import GatewaySettings
@@ -41,6 +42,19 @@ def input_schema(delegation: Delegation[Any, Any]) -> dict[str, Any]:
         raise UsageError(
             f"the input of {delegation.name} has no JSON schema: {describe(error)}"
         ) from None
+
+
+def unknown_agent(
+    delegation: Delegation[Any, Any], input: Any, agents: Collection[str]
+) -> tuple[str, str] | None:
+    """The field and the fault, if this is a `fanout` job for an agent that is not configured."""
+    if delegation is not fanout:
+        return None
+    job = Job.model_validate(input)
+    if (index := job.first_unknown_agent(agents)) is None:
+        return None
+    name, known = job.calls[index].agent, clip(", ".join(agents), 500)
+    return f"calls.{index}.agent", f"there is no agent called {name!r}; use one of: {known}"
 
 
 def input_of_prompt(delegation: Delegation[Any, Any], text: str) -> Any:

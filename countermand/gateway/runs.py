@@ -34,7 +34,7 @@ class Runs:
     def __init__(self, client: Client, door: str, limits: Options | None = None) -> None:
         self.client = client
         self.door = door
-        self._limits = (limits or Options()).model_dump(include={"deadline", "grace", "budget"})
+        self.limits = limits or Options()
 
     def new(self, delegation: Delegation[Any, Any], id_bytes: int = 16) -> Run:
         """A handle on a run that is yet to start, so that a cancel can overtake the start."""
@@ -43,9 +43,8 @@ class Runs:
     async def start(
         self, run: Run, delegation: Delegation[Any, Any], input: Any, caller: Caller
     ) -> None:
-        await self.client.start(
-            delegation, input, id=run.id, principal=caller.principal, **self._limits
-        )
+        limits = self.limits.model_dump(include={"deadline", "grace", "budget"})
+        await self.client.start(delegation, input, id=run.id, principal=caller.principal, **limits)
 
     async def describe(self, id: str) -> WorkflowExecutionDescription | None:
         """Whatever has this id, whoever's it is. Raises UsageError if nothing could have it."""

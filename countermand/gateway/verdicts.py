@@ -30,6 +30,9 @@ def for_a_model(outcome: Outcome) -> str:
         lines.append(f"Error: {outcome.error}")
     elif reason := outcome.reason:
         lines.append(f"Reason: {reason.code}" + (f" ({reason.note})" if reason.note else ""))
+    lines += [f"It resumes {outcome.resumed_from}."] if outcome.resumed_from else []
+    lines += at_most([f"Decision: {each}" for each in outcome.decisions or ()])
+    lines += [f"It goes on as {outcome.resumed_by}."] if outcome.resumed_by else []
     if outcome.clean is False:
         details = {path: f" ({item.detail})" for path, item in walk(outcome) if item.detail}
         left = [f"Left: {path} is {word}{details.get(path, '')}" for path, word in faults(outcome)]

@@ -87,4 +87,13 @@ async def tree(saga: Saga, depth: int) -> str:
     return await saga.ask("First?") + await saga.ask("Second?")
 
 
+@delegation(budget=2, deadline="1h")
+async def chores(saga: Saga, names: list[str]) -> str:
+    for name in names:
+        await do(saga, name)
+    saga.spend(usd=(usd := await saga.ask("How much?")))
+    return usd
+
+
 ALL = [echo, order, relay, booking, interview, panel, approval, committed, broken, spread, tree]
+ALL += [chores]

@@ -30,7 +30,7 @@ from countermand.gateway.a2a.tasks import Tasks, check_chosen
 from countermand.gateway.callers import masked
 from countermand.gateway.runs import Runs
 from countermand.model import names
-from countermand.model.errors import UnknownRun
+from countermand.model.errors import UnknownRun, UsageError
 from countermand.model.messages import CancelRequest
 from countermand.model.values import Part, Reason
 from countermand.settings.gateway import Scope
@@ -145,12 +145,19 @@ class Handler(RequestHandler):
             # Metadata that makes no sense must not cost the cancel.
             given = exchange.ours("reason")
             asked = CancelRequest.read({"code": given} if isinstance(given, str) else given)
-            receipt = await self._runs.cancel(
-                self._client.run(params.id),
-                Reason(code=asked.code, by=exchange.caller.by(asked.by), note=asked.note),
-                before_start=before_start,
-                stop_by=inputs.moment(exchange.ours("stop_by")),
-            )
+            keep = inputs.keep(exchange)
+            try:
+                receipt = await self._runs.cancel(
+                    self._client.run(params.id),
+                    Reason(code=asked.code, by=exchange.caller.by(asked.by), note=asked.note),
+                    keep=keep,
+                    before_start=before_start,
+                    stop_by=inputs.moment(exchange.ours("stop_by")),
+                )
+            except UsageError as error:
+                if keep and type(error) is UsageError:
+                    raise inputs.invalid(inputs.KEEP, str(error)) from None
+                raise
             view = await a2a_task.read(self._client, params.id)
             if receipt.answer == "too-late":
                 where = view.state if view.outcome.settled else "passed its point of no return"
@@ -205,8 +212,9 @@ class Handler(RequestHandler):
 
     async def _task(self, view: TaskView, exchange: RequestContext, history: bool) -> types.Task:
         task = view.task()
-        if history and view.origin.message_id and (parts := await self._first_message(view)):
-            task["history"] = [view.message(view.origin.message_id, "user", parts)]
+        first = None if view.outcome.resumed_from else view.origin.message_id
+        if history and first and (parts := await self._first_message(view)):
+            task["history"] = [view.message(first, "user", parts)]
         return _proto(task, types.Task(), exchange)
 
     async def _first_message(self, view: TaskView) -> list[Part] | None:

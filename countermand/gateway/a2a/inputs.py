@@ -17,6 +17,7 @@ from countermand.model.values import Part, as_parts, portable
 from countermand.saga.delegation import Delegation
 
 JSON_MODES = ["application/json", "text/plain"]
+KEEP = "metadata.countermand.keep"
 _LONGEST_DEADLINE = 3650 * 86400
 
 
@@ -115,6 +116,16 @@ def labels(exchange: RequestContext) -> dict[str, str]:
         return Options.model_validate({"labels": exchange.ours("labels") or {}}).labels
     except ValueError as error:
         raise invalid("metadata.countermand.labels", describe(error)) from None
+
+
+def keep(exchange: RequestContext) -> bool | list[str]:
+    """Unlike a reason, this is refused if it makes no sense, since an undo cannot be taken back."""
+    given = exchange.ours("keep")
+    if given is None or isinstance(given, bool):
+        return bool(given)
+    if not (isinstance(given, list) and all(isinstance(each, str) for each in given)):
+        raise invalid(KEEP, "give true, or a list of the names of work")
+    return given
 
 
 def moment(value: Any) -> float | None:

@@ -14,8 +14,6 @@ from temporalio.client import WorkflowExecutionDescription, WorkflowUpdateFailed
 from temporalio.service import RPCError
 
 from countermand.addons.webhooks.worker import Target
-from countermand.builtin.fanout.delegation import fanout
-from countermand.builtin.fanout.job import Job
 from countermand.client import a2a_task
 from countermand.client.a2a_task import Origin, TaskView
 from countermand.client.client import Client, OtherOptions
@@ -27,9 +25,10 @@ from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.inputs import invalid
 from countermand.gateway.a2a.tasks import Tasks, check_chosen, context_term, digest
 from countermand.gateway.a2a.webhooks import Webhooks
+from countermand.gateway.delegations import unknown_agent
 from countermand.model import names
 from countermand.model.entry import Askable, TaskEntry, only
-from countermand.model.errors import TooLate, UsageError, clip
+from countermand.model.errors import TooLate, UsageError
 from countermand.model.outcome import Outcome
 
 _LONGEST_ID = 1000
@@ -67,7 +66,9 @@ class Sends:
             return await self._take_chosen(exchange.chosen_id, message, exchange, target)
         key = _repeat_key(message, exchange)
         context = message.context_id or str(uuid.UUID(key[:32], version=4) if key else uuid.uuid4())
-        id = self._tasks.new_id(exchange, context, message.message_id)
+        id = self._tasks.new_id(
+            exchange.delegation.name, exchange.caller, context, message.message_id
+        )
         value = self._input(message, exchange)
         taken = await self._start(id, context, value, message, exchange)
         await self._subscribe(taken.run, target)
@@ -90,14 +91,8 @@ class Sends:
 
     def _input(self, message: Message, exchange: RequestContext) -> Any:
         value = inputs.run_input(message, exchange)
-        if exchange.delegation is fanout:
-            job, agents = Job.model_validate(value), self._client.config.agents
-            if (index := job.first_unknown_agent(agents)) is not None:
-                raise invalid(
-                    f"calls.{index}.agent",
-                    f"there is no agent called {job.calls[index].agent!r}; "
-                    f"use one of: {clip(', '.join(agents), 500)}",
-                )
+        if fault := unknown_agent(exchange.delegation, value, self._client.config.agents):
+            raise invalid(*fault)
         return value
 
     async def _start(

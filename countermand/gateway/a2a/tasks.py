@@ -16,6 +16,7 @@ from countermand.client.history.executions import NOT_CONTINUED
 from countermand.client.rpc import check_id
 from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.inputs import invalid
+from countermand.gateway.callers import Caller
 from countermand.gateway.runs import Runs
 from countermand.model import names
 from countermand.model.errors import UsageError, clip
@@ -65,10 +66,10 @@ class Tasks:
         self._runs = runs
         self._client = runs.client
 
-    def new_id(self, exchange: RequestContext, context: str, message: str | None) -> str:
+    def new_id(self, name: str, caller: Caller, context: str, message: str | None = None) -> str:
         """The same for the same caller, context and message. It begins with the context's mark."""
-        unique = digest(exchange.caller.principal, context, message or uuid.uuid4().hex)
-        return self._prefix(exchange, context) + unique[:24]
+        unique = digest(caller.principal, context, message or uuid.uuid4().hex)
+        return self._prefix(name, context) + unique[:24]
 
     async def describe(self, id: str) -> WorkflowExecutionDescription | None:
         try:
@@ -136,7 +137,7 @@ class Tasks:
         ]
         if request.context_id:
             derived = _matching(
-                "WorkflowId STARTS_WITH", self._prefix(exchange, request.context_id)
+                "WorkflowId STARTS_WITH", self._prefix(exchange.delegation.name, request.context_id)
             )
             chosen = f"{names.LABELS} = '{context_term(request.context_id)}'"
             can_ask = derived and searchable and await namespace.has_labels(self._client.temporal)
@@ -159,8 +160,7 @@ class Tasks:
             return f"{query} AND (({narrowing}) OR {without})", False
         return f"{query} AND {narrowing}", exact and None not in wanted
 
-    def _prefix(self, exchange: RequestContext, context: str) -> str:
-        name = exchange.delegation.name
+    def _prefix(self, name: str, context: str) -> str:
         return f"{name}-{digest(self._client.task_queue, name, context)[:16]}-"
 
 

@@ -7,29 +7,46 @@ cancelled before then, so is the run. Afterwards the run goes on, whatever becom
 import asyncio
 import hmac
 import time
-from typing import Any
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 import anyio
 from mcp import MCPError, types
 
+from countermand.client.repairs.decisions import SAME_INPUT
 from countermand.client.run import Run
 from countermand.gateway.mcp import questions, results
 from countermand.gateway.mcp.following import Follower
 from countermand.gateway.mcp.host import Context, Host, explain, explained
 from countermand.gateway.mcp.rates import Rate
 from countermand.gateway.mcp.tasks import Tasks
-from countermand.gateway.mcp.tools import CONTROLS, Answer, Cancel, DelegationTool, Json, Status
+from countermand.gateway.mcp.tools import (
+    CONTROLS,
+    Answer,
+    Cancel,
+    DelegationTool,
+    Json,
+    Resume,
+    Status,
+    Undo,
+)
+from countermand.gateway.orders import Orders
 from countermand.gateway.questions import REFUSALS, is_for_a_person, refusal_of
 from countermand.gateway.runs import RECORD_SECONDS, Runs, check_recorded
 from countermand.model.errors import UsageError, clip
 from countermand.model.outcome import Outcome
 from countermand.model.values import Reason
+from countermand.model.views.forecast import Forecast
 from countermand.settings.gateway import GatewaySettings
 
 Params = types.CallToolRequestParams
 Result = types.CallToolResult | types.InputRequiredResult | Json
 
+T = TypeVar("T")
+
 _NO_QUESTION = "\0"
+_LEAST_WAIT = 10.0
+"""An order that is not waited for at all would never be given."""
 
 
 class Calls:
@@ -49,11 +66,11 @@ class Calls:
         self._wait = wait
         self._most = settings.max_streams
         self._rate = Rate(settings.mcp_calls_per_minute, 60)
-        self._delegations = [tool.delegation.name for tool in tools.values()]
+        self._delegations = {tool.delegation.name: tool.delegation for tool in tools.values()}
         self._unrecorded: dict[asyncio.Task[Any], str] = {}
         """The cancels that Temporal has not taken yet, each with its run's id."""
         self._open: set[asyncio.Future[None]] = set()
-        self._between_rounds: dict[str, tuple[Run, Reason]] = {}
+        self._between_rounds: dict[str, tuple[Run, Reason, bool]] = {}
         """On stdio, the runs whose call is to be repeated with answers, each with its cancel."""
 
     async def call(self, context: Context, params: Params) -> Result:
@@ -87,15 +104,16 @@ class Calls:
     async def finish(self) -> None:
         """End the calls, and record the cancels. Raises Unavailable if Temporal takes too long."""
         self.closing.set()
-        for run, reason in self._between_rounds.values():
-            self._abandon(run, reason)
+        for cancel in self._between_rounds.values():
+            self._abandon(*cancel)
         with anyio.move_on_after(RECORD_SECONDS):
             while pending := [*self._open, *self._unrecorded]:
                 await asyncio.wait(pending)
         check_recorded(self._unrecorded.values())
 
-    def _abandon(self, run: Run, reason: Reason) -> asyncio.Task[Any]:
-        task = asyncio.create_task(self._runs.cancel_until_recorded(run, reason, before_start=True))
+    def _abandon(self, run: Run, reason: Reason, keep: bool) -> asyncio.Task[Any]:
+        cancel = self._runs.cancel_until_recorded(run, reason, before_start=True, keep=keep)
+        task = asyncio.create_task(cancel)
         self._unrecorded[task] = run.id
         task.add_done_callback(self._unrecorded.pop)
         return task
@@ -109,16 +127,14 @@ class Calls:
             self._between_rounds.pop(run.id, None)
         try:
             if params.request_state is not None:
-                result = await self._resume(host, run, params, tool)
+                result = await self._take_forms(host, run, params, tool)
             else:
                 await self._runs.start(run, tool.delegation, input, host.caller)
                 if host.has_tasks:
                     return await self._tasks.created(host, run)
                 result = await self._reply(host, params, await self._follow(host, run, 0), tool)
         except asyncio.CancelledError:
-            recording = self._abandon(run, host.reason("the host cancelled the call, or left"))
-            with anyio.move_on_after(RECORD_SECONDS, shield=True):
-                await asyncio.wait([recording])
+            await self._withdraw(host, run, keep=False)
             raise
         except Exception as error:
             return results.error(
@@ -126,28 +142,99 @@ class Calls:
                 "`cancel` with this id before you start another."
             )
         if host.is_on_stdio and isinstance(result, types.InputRequiredResult):
-            self._between_rounds[run.id] = run, host.reason("the host left")
+            self._between_rounds[run.id] = run, host.reason("the host left"), False
         return result
+
+    async def _withdraw(self, host: Host, run: Run, keep: bool) -> None:
+        recording = self._abandon(run, host.reason("the host cancelled the call, or left"), keep)
+        with anyio.move_on_after(RECORD_SECONDS, shield=True):
+            await asyncio.wait([recording])
 
     async def _control(self, host: Host, params: Params) -> Result:
         order, since = CONTROLS[params.name].read(params.arguments or {}), time.time()
+        if isinstance(order, Undo | Resume):
+            orders = await Orders.about(
+                order.id, self._runs, host.caller, host.by, self._delegations
+            )
+            if isinstance(order, Resume):
+                return await self._resume(host, orders, order, params)
+            done = await self._in_time(orders.undo(order.names, dry_run=order.dry_run))
+            if isinstance(done, Forecast):
+                return results.of_dry_run(await orders.run.show(), done)
+            return results.of_order(done)
         host.caller.need("agents:read" if isinstance(order, Status) else "agents:run")
         await self._runs.find(host.caller, order.id, self._delegations)
         run = self._runs.client.run(order.id)
         if isinstance(order, Cancel):
-            receipt = await self._runs.cancel(run, host.reason(order.note))
-            if receipt.answer == "too-late":
-                return results.of_cancel(await self._runs.read(run), too_late=True)
-            return results.of_cancel(await self._follow(host, run, since), too_late=False)
+            return await self._cancel(host, run, order)
         if params.request_state is not None:
             host.caller.need("agents:run")
             run = await self._asked_in(host, params, params.request_state)
-            return await self._resume(host, run, params, None)
+            return await self._take_forms(host, run, params, None)
         if isinstance(order, Answer):
             await self._answer(host, run, order)
         if isinstance(order, Status) and not order.wait:
             return results.of(await self._runs.read(run))
         return await self._reply(host, params, await self._follow(host, run, since), None)
+
+    async def _cancel(self, host: Host, run: Run, order: Cancel) -> Result:
+        if order.dry_run:
+            foreseen = await run.forecast(keep=order.keep)
+            return results.of_dry_run(await self._runs.read(run), foreseen)
+        since = time.time()
+        receipt = await self._runs.cancel(run, host.reason(order.note), keep=order.keep)
+        if receipt.answer == "too-late":
+            return results.of_cancel(await self._runs.read(run), too_late=True)
+        result = results.of_cancel(await self._follow(host, run, since), too_late=False)
+        if order.keep and receipt.answer != "accepted":
+            return results.prefaced("An earlier cancel has decided what is kept.", result)
+        return result
+
+    async def _resume(self, host: Host, orders: Orders, order: Resume, params: Params) -> Result:
+        """If the call is cancelled the new run keeps its work, as the old one did."""
+        ours, is_ours = self._runs.new(orders.delegation), not order.dry_run
+        if params.request_state is not None:
+            ours = await self._asked_in(host, params, params.request_state)
+            self._between_rounds.pop(ours.id, None)
+        try:
+            if params.request_state is not None:
+                result = await self._take_forms(host, ours, params, None)
+            else:
+                resuming = orders.resume(ours.id, self._input(orders, order), dry_run=order.dry_run)
+                if isinstance(run := await self._in_time(resuming), Forecast):
+                    return results.of_dry_run(await orders.run.show(), run)
+                if not (is_ours := run.id == ours.id):
+                    before = "It had been resumed already, and this call changed nothing."
+                    return results.prefaced(before, results.of(await self._runs.read(run)))
+                result = await self._reply(host, params, await self._follow(host, run, 0), None)
+        except asyncio.CancelledError:
+            if is_ours:
+                await self._withdraw(host, ours, keep=True)
+            raise
+        if host.is_on_stdio and isinstance(result, types.InputRequiredResult):
+            self._between_rounds[ours.id] = ours, host.reason("the host left"), True
+        return result
+
+    def _input(self, orders: Orders, order: Resume) -> Any:
+        tool = next(each for each in self._tools.values() if each.delegation is orders.delegation)
+        return SAME_INPUT if order.arguments is None else tool.input_of(order.arguments)
+
+    async def _in_time(self, order: Coroutine[Any, Any, T]) -> T:
+        """Until it has been carried out, an Outcome would read as if nothing were owed."""
+        tasks: list[asyncio.Task[Any]] = [*map(asyncio.create_task, (order, self.closing.wait()))]
+        try:
+            seconds = max(self._wait, _LEAST_WAIT)
+            await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            if not tasks[0].done():
+                raise UsageError(
+                    "This has not finished, and may be going on or waiting for a worker. Call it "
+                    "again with the same arguments: nothing is done twice."
+                )
+            result: T = tasks[0].result()
+            return result
+        finally:
+            for task in tasks:
+                task.cancel()
 
     async def _answer(self, host: Host, run: Run, order: Answer) -> None:
         """A model makes this call, so an approval is left open, for the host's form to put."""
@@ -175,7 +262,7 @@ class Calls:
                 raise UsageError("this requestState was not given for this call; send it unchanged")
         return self._runs.client.run(found.id)
 
-    async def _resume(
+    async def _take_forms(
         self, host: Host, run: Run, params: Params, tool: DelegationTool | None
     ) -> Result:
         """A stateless host answers a form by repeating its call."""

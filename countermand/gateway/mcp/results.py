@@ -9,6 +9,7 @@ from countermand.gateway import verdicts
 from countermand.gateway.mcp.tools import DelegationTool, Json
 from countermand.gateway.questions import answer_command, is_for_a_person
 from countermand.model.outcome import Outcome, Question
+from countermand.model.views.forecast import Forecast
 
 RESOURCE = "countermand://runs/"
 """Followed by an id, the resource that holds a whole Outcome."""
@@ -48,8 +49,30 @@ def of_cancel(outcome: Outcome, too_late: bool) -> types.CallToolResult:
     result = of(outcome)
     too_late = too_late or outcome.state == "completed"
     result.is_error = too_late or outcome.clean is False
-    if too_late:
-        result.content.insert(0, _text("The cancel came too late, and changed nothing."))
+    words = "The cancel came too late, and changed nothing."
+    return prefaced(words, result) if too_late else result
+
+
+def of_order(outcome: Outcome) -> types.CallToolResult:
+    """However the run itself ended, the order has failed only if it left something."""
+    result = of(outcome)
+    result.is_error = outcome.clean is False
+    return result
+
+
+def of_dry_run(outcome: Outcome, forecast: Forecast) -> types.CallToolResult:
+    foreseen = forecast.model_dump(mode="json")
+    return types.CallToolResult(
+        content=[
+            _text("This was a dry run, and changed nothing."),
+            _text(to_json(foreseen).decode()),
+        ],
+        structured_content=_fitted(outcome) | {"forecast": foreseen},
+    )
+
+
+def prefaced(words: str, result: types.CallToolResult) -> types.CallToolResult:
+    result.content.insert(0, _text(words))
     return result
 
 

@@ -21,10 +21,10 @@ from countermand.model.messages import Options
 from countermand.saga.delegation import Delegation
 
 _INSTRUCTIONS = (
-    "Each tool but status, answer and cancel starts a durable run, and gives its Outcome. If its "
-    "`state` is not completed, canceled or failed, the run goes on: give its `id` to those three, "
-    "and do not start it again. If `clean` is false, something may still be at work or was not "
-    "undone: tell the user what."
+    "Each tool but status, answer, cancel, undo and resume starts a durable run, and gives its "
+    "Outcome. If its `state` is not completed, canceled or failed, the run goes on: give its `id` "
+    "to status, answer or cancel, and do not start it again. If `clean` is false, something may "
+    "still be at work or was not undone: tell the user what."
 )
 _JSON = "application/json"
 _OLD_NOT_FOUND = -32002

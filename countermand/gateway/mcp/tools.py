@@ -1,4 +1,4 @@
-"""What `tools/list` says: a tool for each delegation, and three for runs that are under way."""
+"""What `tools/list` says: a tool for each delegation, and those that act on a run."""
 
 import inspect
 import re
@@ -12,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PydanticUserError,
+    StrictBool,
     create_model,
 )
 
@@ -19,6 +20,7 @@ from countermand.gateway import delegations
 from countermand.model.errors import UsageError, clip, describe
 from countermand.model.outcome import Outcome
 from countermand.model.values import portable
+from countermand.model.views.forecast import Forecast
 from countermand.saga.delegation import Delegation
 
 Json = dict[str, Any]
@@ -56,13 +58,52 @@ class Answer(Control):
     to: str | None = Field(default=None, description="The question's name.")
 
 
-class Cancel(Control):
+class Order(Control):
+    """It takes no `force` and no budget. Those overrule a safeguard, which is for a person."""
+
+    dry_run: StrictBool = Field(
+        default=False, description="Change nothing, and give a `forecast` of what this would do."
+    )
+
+
+class Cancel(Order):
     """Stop a run's agents and undo its steps. The Outcome says whether anything was left."""
 
     note: str | None = Field(default=None, description="Why, for the audit trail.")
+    keep: StrictBool | list[str] = Field(
+        default=False,
+        description="The names of steps and children whose completed work is not to be undone, or "
+        "true for all. Keep it if the user may want to `resume`.",
+    )
 
 
-CONTROLS: dict[str, type[Control]] = {"status": Status, "answer": Answer, "cancel": Cancel}
+class Undo(Order):
+    """Undo what still stands of a run that has ended. `warnings` name what cannot be undone."""
+
+    names: list[str] | None = Field(
+        default=None, description="The steps and children to undo. Leave it out to undo all."
+    )
+
+
+class Resume(Order):
+    """Go on from a run that was canceled or failed, as a new run, and wait a while for that.
+
+    Work that the old run kept is reused if it is needed again, and is otherwise undone.
+    """
+
+    arguments: Json | None = Field(
+        default=None,
+        description="All the arguments of the tool that started the run, if any are to change.",
+    )
+
+
+CONTROLS: dict[str, type[Control]] = {
+    "status": Status,
+    "answer": Answer,
+    "cancel": Cancel,
+    "undo": Undo,
+    "resume": Resume,
+}
 
 
 def control_tools() -> list[types.Tool]:
@@ -71,8 +112,12 @@ def control_tools() -> list[types.Tool]:
             name=name,
             description=inspect.getdoc(shape),
             input_schema=shape.model_json_schema(),
-            output_schema=_outcome_schema(Any),
-            annotations=types.ToolAnnotations(read_only_hint=shape is Status),
+            output_schema=_outcome_schema(Any, issubclass(shape, Order)),
+            annotations=types.ToolAnnotations(
+                read_only_hint=shape is Status,
+                destructive_hint=shape is not Status,
+                idempotent_hint=shape is not Answer,
+            ),
         )
         for name, shape in CONTROLS.items()
     ]
@@ -133,7 +178,7 @@ class DelegationTool:
 
 
 def by_name(served: Iterable[Delegation[Any, Any]]) -> dict[str, DelegationTool]:
-    """Hosts take fewer characters in a name than we do, and three names are in use."""
+    """Hosts take fewer characters in a name than we do, and some names are in use."""
     tools: dict[str, DelegationTool] = {}
     spelled = {each: re.sub(r"[^A-Za-z0-9_-]", "_", each.name) for each in served}
     for delegation in sorted(spelled, key=lambda each: (spelled[each] != each.name, each.name)):
@@ -151,6 +196,7 @@ def _input_schema(delegation: Delegation[Any, Any]) -> Json:
     return schema
 
 
-def _outcome_schema(result: Any) -> Json:
-    model = create_model("Outcome", __base__=Outcome, result=(result | None, None))
+def _outcome_schema(result: Any, has_dry_run: bool = False) -> Json:
+    more: Json = {"forecast": (Forecast | None, None)} if has_dry_run else {}
+    model = create_model("Outcome", __base__=Outcome, result=(result | None, None), **more)
     return model.model_json_schema(mode="serialization")

@@ -7,6 +7,7 @@ from tests.gateway.delegations import (
     approval,
     booking,
     broken,
+    chores,
     committed,
     echo,
     interview,
@@ -63,4 +64,4 @@ async def status(saga: Saga) -> str:
 
 
 ALL = [approval, booking, broken, committed, echo, interview, order, panel, relay]
-ALL += [chatty, choose, count, first, flood, mistyped, seats, status]
+ALL += [chatty, choose, chores, count, first, flood, mistyped, seats, status]

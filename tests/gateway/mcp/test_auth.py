@@ -9,6 +9,7 @@ from mcp import MCPError
 from tests.gateway import harness
 from tests.gateway.mcp.hosts import NEW, User, on_task, open_session, said
 
+ORDERS = ("cancel", "undo", "resume")
 PING = {"jsonrpc": "2.0", "id": 2, "method": "ping"}
 
 
@@ -32,6 +33,8 @@ async def test_a_run_is_its_principals_and_an_admins(hosts, keys, era):
     async with hosts.over_http(era, token="bob") as bob:
         for name, more in [("status", {}), ("answer", {"value": "red"}), ("cancel", {})]:
             assert unknown in said(await bob.call_tool(name, {"id": id, **more}))
+        for name in ("undo", "resume"):
+            assert unknown in said(await bob.call_tool(name, {"id": id}))
         with pytest.raises(MCPError, match=unknown):
             await bob.read_resource(f"countermand://runs/{id}")
     async with hosts.over_http(NEW, User(), token="bob") as bob:
@@ -42,7 +45,7 @@ async def test_a_run_is_its_principals_and_an_admins(hosts, keys, era):
             with pytest.raises(MCPError, match=unknown):
                 await on_task(bob, verb, id)
     async with hosts.over_http(era, token="reader") as reader:
-        for name, arguments in [("interview", {}), ("cancel", {"id": id})]:
+        for name, arguments in [("interview", {}), *((n, {"id": id}) for n in ORDERS)]:
             assert "needs the scope agents:run" in said(await reader.call_tool(name, arguments))
     async with hosts.over_http(era, token="root") as root:
         result = await root.call_tool("cancel", {"id": id})
