@@ -51,6 +51,7 @@ class Output:
         self.spend = Spend()
         self.said = 0
         """How often its messages have changed."""
+        self._cost_before = Decimal(0)
         self._report = report
         self._scrub = scrub
         self._names: dict[tuple[str, str], str] = {}
@@ -85,9 +86,18 @@ class Output:
                 self._report(Report(progress=clip(": ".join(filter(None, words)), 500)))
             case "usage_update":
                 # Its `used` is the size of the context, which is no measure of what was spent.
-                cost = fields(update.get("cost"))
-                if cost.get("currency") == "USD" and type(cost.get("amount")) in (int, float):
-                    self._spent("usd", Decimal(str(round(cost["amount"], _USD_DIGITS))))
+                if (cost := _cost(update)) is not None:
+                    if cost < self._cost_before:
+                        self.forget_history()  # It counts afresh in each process.
+                    self._spent("usd", cost - self._cost_before)
+
+    def take_history(self, update: Json) -> None:
+        """Take in an update about earlier turns. A cost is the session's, so theirs is deducted."""
+        if update.get("sessionUpdate") == "usage_update":
+            self._cost_before = _cost(update) or self._cost_before
+
+    def forget_history(self) -> None:
+        self._cost_before = Decimal(0)
 
     def finish(self) -> None:
         """Give out what was held back in case a secret began with it."""
@@ -169,3 +179,11 @@ class Output:
     def _spent(self, unit: str, amount: object) -> None:
         with suppress(ValueError):
             self.spend = self.spend.at_least(Spend.model_validate({unit: amount}))
+
+
+def _cost(update: Json) -> Decimal | None:
+    cost = fields(update.get("cost"))
+    if cost.get("currency") != "USD" or type(cost.get("amount")) not in (int, float):
+        return None
+    amount = Decimal(str(round(cost["amount"], _USD_DIGITS)))
+    return amount if amount.is_finite() and amount >= 0 else None

@@ -41,6 +41,8 @@ class Session:
         self.questions = Questions(policy, self.wire, report)
         self.version = 0
         self.id = ""
+        self.updates = 0
+        """How many have come, of any kind."""
         self.ending: Report | None = None
         """The first end that the agent reported. Later ones change nothing."""
         self.early_idle: Json | None = None
@@ -54,6 +56,8 @@ class Session:
         self._policy = policy
         self._accepted: list[str] = []
         self._closable = False
+        self._reopen_by: str | None = None
+        self._is_reopened = False
         self._prompt: PendingRequest | None = None
         self._running = False
         self._cancel: Json | None = None
@@ -87,12 +91,16 @@ class Session:
         if self.version == 2:
             offered = fields(fields(result.get("capabilities")).get("session"))
             blocks, mcp = offered.get("prompt"), offered.get("mcp")
-            self._closable = True
+            self._closable, self._reopen_by = True, "session/resume"
         else:
             offered = fields(result.get("agentCapabilities"))
             blocks = offered.get("promptCapabilities")
             mcp = fields(offered.get("mcpCapabilities")) | {"stdio": True}
             self._closable = fields(offered.get("sessionCapabilities")).get("close") is not None
+            if fields(offered.get("sessionCapabilities")).get("resume") is not None:
+                self._reopen_by = "session/resume"
+            elif offered.get("loadSession") is True:
+                self._reopen_by = "session/load"
         self._accepted = _supported(blocks, OPTIONAL_BLOCKS)
         self.mcp_transports = _supported(mcp, ("stdio", "http"))
 
@@ -105,6 +113,20 @@ class Session:
             self.id = string(fields(exchange.result).get("sessionId"))
 
         return self.wire.request("session/new", {"cwd": cwd, "mcpServers": mcp_servers}, opened)
+
+    def reopen(self, id: str, cwd: str, mcp_servers: list[Json]) -> PendingRequest | None:
+        """None if the agent offers no way to go on with an earlier session."""
+
+        def replied(exchange: PendingRequest) -> None:
+            if exchange.error is not None:
+                self.id, self._is_reopened = "", False
+                self.output.forget_history()
+
+        if self._reopen_by is None:
+            return None
+        self.id, self._is_reopened = id, True
+        params = {"sessionId": id, "cwd": cwd, "mcpServers": mcp_servers}
+        return self.wire.request(self._reopen_by, params, replied)
 
     def prompt(self, parts: list[Part], trace: Mapping[str, str]) -> None:
         """Raises UsageError, and sends nothing, if the agent cannot take these parts."""
@@ -160,6 +182,10 @@ class Session:
 
     def _on_update(self, update: Json) -> None:
         kind = update.get("sessionUpdate")
+        self.updates += 1
+        if self._is_reopened and not self.prompted:
+            self.output.take_history(update)
+            return
         self.output.take(update)
         if self.version == 1 or not self.prompted:
             return

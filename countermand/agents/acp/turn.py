@@ -29,7 +29,7 @@ from countermand.agents.processes.exit_records import ExitRecord
 from countermand.agents.processes.pipes import LastWords
 from countermand.agents.processes.tree import ProcessTree
 from countermand.agents.runtime.concurrency import Deadline
-from countermand.agents.runtime.json_values import fields
+from countermand.agents.runtime.json_values import Json, fields
 from countermand.model.calls import Call, Report
 from countermand.model.errors import UsageError, clip
 from countermand.model.limits import MIB, SOURCE_BYTES
@@ -48,6 +48,9 @@ _EARLY_IDLE = 2.0
 # Agents give their cost just before their turn's end. Reported at once, it could have a budget
 # cancel a turn that has finished, so it waits this long to go together with the end.
 _SPEND_DELAY = 2.0
+
+_SESSION = "acp-session:"
+"""Begins a context that is a session's id. Any other text could name a stranger's session."""
 
 _NEVER_PROMPTED = "the agent was stopped before the prompt was sent"
 _START_ADVICE = "check that the command starts it in ACP mode, or raise start_timeout"
@@ -81,6 +84,7 @@ class Turn:
         self.end: Report | None = None
         self.ended = asyncio.Event()
         self.record = record
+        self.context_id: str | None = None
         self._call = call
         self._settings = settings
         self._command = command
@@ -127,7 +131,7 @@ class Turn:
             self._tree.close()
             self.session.output.finish()
             end.usage = None if self._spend == Spend() else self._spend
-            self.end = end
+            end.context_id, self.end = self.context_id, end
             self.reports.put_nowait(end)
             self.ended.set()
 
@@ -178,7 +182,7 @@ class Turn:
         servers = mcp_servers(self._settings, session.version, session.mcp_transports)
         if chosen and (refusal := await self._authenticate(chosen)):
             raise UsageError(f"{refusal}; {session.auth.advice}")
-        opened = await self._reply(session.open(self._cwd, servers), "session/new")
+        opened = await self._open(servers)
         refusals = []
         for method in () if chosen else session.auth.unattended:
             if not wants_auth(opened.error):
@@ -186,13 +190,43 @@ class Turn:
             if refusal := await self._authenticate(method):
                 refusals.append(refusal)
             else:
-                opened = await self._reply(session.open(self._cwd, servers), "session/new")
+                opened = await self._open(servers)
         if opened.error is not None:
             advice = [session.auth.advice] if wants_auth(opened.error) else []
             refused = f"it refused to open a session: {opened.complaint}"
             raise UsageError("; ".join([refused, *advice, *refusals]))
         if not session.id:
             raise UsageError("its reply to session/new has no sessionId")
+        self.context_id = _SESSION + session.id
+        is_another = self._earlier not in (None, session.id)
+        note = "its earlier session cannot be loaded, so it has a new one" if is_another else None
+        self.reports.put_nowait(Report(context_id=self.context_id, progress=note))
+
+    @property
+    def _earlier(self) -> str | None:
+        """The session that the call's context names."""
+        context = self._call.context_id
+        return context.removeprefix(_SESSION) if context.startswith(_SESSION) else None
+
+    async def _open(self, servers: list[Json]) -> PendingRequest:
+        session = self.session
+        reopening = self._earlier and session.reopen(self._earlier, self._cwd, servers)
+        if (
+            reopening
+            and (await self._reply(reopening, "the reopening of its session")).error is None
+        ):
+            await self._outlast_history()
+            return reopening
+        return await self._reply(session.open(self._cwd, servers), "session/new")
+
+    async def _outlast_history(self) -> None:
+        """Some agents replay a session after their reply, where it would pass for new output."""
+        seen, give_up_at = -1, time.monotonic() + self._settings.start_timeout
+        while seen != self.session.updates and not self._stop:
+            if time.monotonic() > give_up_at:
+                raise UsageError("it was still replaying its session after start_timeout")
+            seen = self.session.updates
+            await self._until(lambda: bool(self._stop), self._settings.late_output)
 
     async def _authenticate(self, method: str) -> str | None:
         """Gives the agent's refusal, if it refuses."""

@@ -46,6 +46,12 @@ def main() -> None:
         metavar="VARIABLE",
         help="refuse session/new until it is told to authenticate with the API key in VARIABLE",
     )
+    parser.add_argument(
+        "--reopen",
+        choices=["load", "load-late", "resume"],
+        help="go on with a session that is in its log, and replay it before or after the reply, "
+        "or not at all",
+    )
     parser.add_argument("--banner", metavar="LINE", help="print this on stdout as it starts")
     parser.add_argument(
         "--set-up", type=float, default=0, metavar="SECONDS", help="then be silent for so long"

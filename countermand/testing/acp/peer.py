@@ -138,10 +138,12 @@ class Peer:
                 self._initialize(id, message["params"]["protocolVersion"])
             case method if method == ("auth/login" if self.version == 2 else "authenticate"):
                 self._authenticate(id, message["params"]["methodId"])
-            case "session/new" if not self._authenticated:
+            case "session/new" | "session/load" | "session/resume" if not self._authenticated:
                 self.send(id=id, error={"code": -32000, "message": "Authentication required"})
             case "session/new":
                 self.send(id=id, result={"sessionId": self.session})
+            case "session/load" | "session/resume" if options.reopen:
+                self._reopen(id, message["params"]["sessionId"])
             case "session/prompt":
                 self._prompt, self._replied, self._inserted = message, False, False
                 self.prompt = "".join(b.get("text", "") for b in message["params"]["prompt"])
@@ -164,6 +166,22 @@ class Peer:
             case _ if "id" in message:
                 self.send(id=id, error={"code": -32601, "message": "Method not found"})
 
+    def _reopen(self, id: object, session: str) -> None:
+        with open(self._options.log or os.devnull, "rb") as log:
+            entries = [json.loads(line) for line in log if line.endswith(b"\n")]
+        sent = [each["message"] for each in entries if each["event"] == "sent"]
+        if not any(each.get("result") == {"sessionId": session} for each in sent):
+            self.send(id=id, error={"code": -32002, "message": "Session not found"})
+            return
+        self.session, manner = session, self._options.reopen
+        if manner != "load":
+            self.send(id=id, result={})
+        for each in sent if manner != "resume" else ():
+            if each.get("method") == "session/update" and each["params"]["sessionId"] == session:
+                self.print(json.dumps(each))
+        if manner == "load":
+            self.send(id=id, result={})
+
     def _initialize(self, id: object, offer: int) -> None:
         options = self._options
         older = options.refuse_newer or options.repeat_version
@@ -182,6 +200,10 @@ class Peer:
         else:
             offered: Json = {"sessionCapabilities": {} if options.no_close else {"close": {}}}
             offered["mcpCapabilities"] = {"http": not options.no_http_mcp}
+            if options.reopen == "resume":
+                offered["sessionCapabilities"]["resume"] = {}
+            elif options.reopen:
+                offered["loadSession"] = True
             claimed = offer if options.repeat_version else 1
             result = {"protocolVersion": claimed, "agentCapabilities": offered}
             self.send(id=id, result=result | meta)
