@@ -248,6 +248,8 @@ class TaskEntry(ActionEntry, Askable):
     context_id: Annotated[str, Field(min_length=1)] | None = None
     conversation: str | None = None
     """The `context_id` that the code gave."""
+    resumed_conversation: str | None = None
+    """That of the task that it goes on from. A replay holds the code to `conversation` alone."""
     cwd: str | None = None
     session: Session | None = None
     killed: bool = False
@@ -280,7 +282,7 @@ class TaskEntry(ActionEntry, Askable):
             agent=self.target,
             run=self.owner,
             context_id=self.context_id or self.key,
-            conversation=self.conversation or self.key,
+            conversation=self.conversation or self.resumed_conversation or self.key,
             task_id=self.task_id,
             on_cancel=self.on_cancel,
             question=self.question_id if self.answered else None,

@@ -27,6 +27,14 @@ def note(ledger: Ledger, entry: TaskEntry, session: Session) -> None:
         ledger.change(entry, session=session)
 
 
+def inherit(ledger: Ledger, call: TaskEntry) -> None:
+    """For a call that is reused. The next may count on what it left in a session that has ended."""
+    if call.session is None or call.session.is_only_read or call.declared == "read_only":
+        return
+    if slot(call.target, call.host) not in ledger.root.sessions:
+        note(ledger, call, call.session)
+
+
 def for_undo(ledger: Ledger, entry: ActionEntry) -> dict[str, Session]:
     """By slot, the session that the undo of `entry` may use with each agent that needs one.
 

@@ -259,6 +259,8 @@ class Session(Record):
     """Its run's parent may take over the undos of its calls."""
     is_unclear: bool = False
     """It stands for whichever session holds the work that an undo reverses, which is not known."""
+    is_only_read: bool = False
+    """On a call's entry: that call changes nothing in it."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import Field
 
-from countermand.model import journal
+from countermand.model import journal, sessions
 from countermand.model.comparisons import comparison_for
 from countermand.model.decisions import is_reusable
 from countermand.model.effect_calls import digest
@@ -49,7 +49,7 @@ _OF_A_RESULT = {
 _CARRIED = {
     *("kind", "name", "target", "phase", "error", "resolved", "attempt", "raw", "function"),
     *("declared", "digest", "result_key", "input_lost", "result_lost", "undo_state", "refused"),
-    *("question", "choices", "conversation", "adopt"),
+    *("question", "choices", "conversation", "resumed_conversation", "adopt"),
     *_UNDO,
     *_OF_A_RESULT,
 }
@@ -217,12 +217,14 @@ def reuse(ledger: Ledger, new: Entry, old: Entry) -> None:
         names = names | (_UNDO | {"declared"} if new.undo is None else {"result"})
     fields = {name: getattr(old, name) for name in sorted(names & type(old).model_fields.keys())}
     ledger.change(new, **fields, reused=True)
+    if isinstance(new, TaskEntry):
+        sessions.inherit(ledger, new)
 
 
 def give_context(ledger: Ledger, new: TaskEntry, old: TaskEntry) -> None:
-    if new.conversation is None:
-        conversation = old.conversation or old.step_key
-        ledger.change(new, context_id=old.context_id or conversation, conversation=conversation)
+    if new.conversation in (None, old.conversation):
+        conversation = old.conversation or old.resumed_conversation or old.step_key
+        ledger.change(new, context_id=old.context_id, resumed_conversation=conversation)
     claim(ledger, [old])
 
 

@@ -143,5 +143,6 @@ class MCPAgent(RemoteAgent):
                     if made.is_refused and made.session.is_lost:
                         report.session = made.session.record.model_copy(update={"lost": True})
                     elif not is_named:
-                        report.session, is_named = made.session.record.model_copy(), True
+                        use = {"is_only_read": made.is_read_only}
+                        report.session, is_named = made.session.record.model_copy(update=use), True
                 yield report

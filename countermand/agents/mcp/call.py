@@ -61,14 +61,14 @@ class ToolCall:
         self._exchange = Exchange(self.status)
         self._keeps_session: bool | None = None
         self._is_told = self._asks_for_task = self._fails_whole = False
-        self._is_read_only = self._is_durable = self._may_be_a_task = False
+        self.is_read_only = self._is_durable = self._may_be_a_task = False
         self._is_at_work = False
         """False before the call is sent, and while a stateless one waits for its answers."""
         self._sent, self._replied = asyncio.Event(), asyncio.Event()
         self._cancelled, self._killed = asyncio.Event(), asyncio.Event()
 
     def start(self, tool: str, arguments: Json) -> None:
-        self._is_read_only = tool in self._settings.read_only
+        self.is_read_only = tool in self._settings.read_only
         self.undo_is_safe = tool in self._settings.undo_after_error
         self._fails_whole = tool in self._settings.unchanged_after_error
         if self.session:
@@ -174,7 +174,7 @@ class ToolCall:
             await connection.list_tools()
         except NoAnswer:
             is_broken = connection.is_stateless and not (connection.process or self._exchange.fault)
-            if not (is_broken and self._is_read_only):
+            if not (is_broken and self.is_read_only):
                 raise
         if self.is_cancelled:
             raise NoAnswer("it was cancelled")
@@ -275,7 +275,7 @@ class ToolCall:
             await self._stop_process(process, limit)
         elif self.task:
             await _first(self._work)
-        elif connection.is_stateless or self._is_read_only:
+        elif connection.is_stateless or self.is_read_only:
             await _first(self._work, seconds=_ROUND_SECONDS)
         else:
             await _first(self._work, self._killed.wait(), seconds=limit)
@@ -312,8 +312,8 @@ class ToolCall:
         assert self._connection is not None
         owes_undo = self.has_undo and self.undo_is_safe
         if end is not None and end.state == "canceled" and self.task and not owes_undo:
-            return not (self._is_read_only or self._spares_session())  # It is the surer evidence.
-        return not self._connection.is_alive or (end is None and not self._is_read_only)
+            return not (self.is_read_only or self._spares_session())  # It is the surer evidence.
+        return not self._connection.is_alive or (end is None and not self.is_read_only)
 
     def _answer(self, is_stopped: bool) -> tuple[Task | None, str]:
         """The end that the server has shown, or else why there is none."""
@@ -358,14 +358,14 @@ class ToolCall:
         return end
 
     def _conclude(self, end: Task | None, why: str, is_stopped: bool) -> None:
-        if end is None and self._is_read_only:
+        if end is None and self.is_read_only:
             end = _ended(why, is_stopped)
         if end is None:
             self.status.doubt(why if is_stopped else f"{why}; the tool may be running still")
             return
         self.is_refused = not self.was_sent or self._is_turned_down()
         failed_whole = self.is_refused and not (self.was_sent and self._may_have_begun())
-        self.is_unchanged = failed_whole or self._is_read_only
+        self.is_unchanged = failed_whole or self.is_read_only
         if self.session and self._sent.is_set() and not self.session.is_lost:
             self.session.has_state = True
         self.status.end(end)

@@ -42,6 +42,7 @@ async def test_what_a_session_replays_is_neither_output_nor_spend(
     assert len(set(prompted_in(agent))) == 1
 
 
+@pytest.mark.heavy
 async def test_a_replay_that_follows_the_reply_is_waited_out(tmp_path):
     agent = SimulatedACPAgent(tmp_path / "log", "--version=1", "--reopen=load-late", "obey")
     _, first = await turn(agent, tmp_path, "say:old")
@@ -60,6 +61,7 @@ async def test_any_other_context_gets_a_new_session(tmp_path, offers, context, l
     assert len(set(prompted_in(agent))) == 2 and len(agent.received("session/load")) == loads
 
 
+@pytest.mark.heavy
 async def test_a_resumed_run_prompts_the_session_that_was_cut_short(fleet, book, tmp_path):
     done = tmp_path / "done"
     agent = SimulatedACPAgent(tmp_path / "log", "--reopen=load", "say:hm", f"wait:{done}")

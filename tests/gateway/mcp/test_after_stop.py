@@ -60,14 +60,16 @@ async def test_an_undo_that_outlasts_the_wait_does_not_read_as_done(hosts, book,
     async with hosts.over_http() as host:
         id = await stopped(host)
     book.hold("-a")
+    undoing = asyncio.create_task((await hosts.run(id)).undo())
+    await book.reached("-a")
     monkeypatch.setattr(calls, "_LEAST_WAIT", 0.3)
     hosts.config["mcp_wait"] = 0.3
     await hosts.open(worker=False)
     async with hosts.over_http() as host:
-        while "-a" not in book.begun:
-            waited = await host.call_tool("undo", {"id": id})
-            assert waited.is_error and "has not finished" in said(waited)
+        waited = await host.call_tool("undo", {"id": id})
+        assert waited.is_error and "has not finished" in said(waited)
         book.release()
+        await undoing
         monkeypatch.setattr(calls, "_LEAST_WAIT", 80)
         assert not (await host.call_tool("undo", {"id": id})).is_error
     assert book.log == ["+a", "+b", "-b", "-a"]
