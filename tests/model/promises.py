@@ -1,6 +1,9 @@
 """The promises, as checks that a simulated run makes on itself as it goes."""
 
-from countermand.model import winddown
+from collections import Counter
+
+from countermand.model import entry_status, winddown
+from countermand.model.entry import ActionEntry, only
 from countermand.model.outcome import outcome_of, walk
 from countermand.model.values import Reason
 
@@ -10,6 +13,10 @@ _SLACK = 10
 
 def _line(run, entry):
     return [entry, *run.ledger.ancestors(entry)]
+
+
+def is_to_be_kept(run, entry):
+    return entry.key in run.kept and entry.phase == "completed" and entry.error is None
 
 
 def a_repeat_changes_nothing(run):
@@ -46,6 +53,8 @@ def an_undo_has_its_turn(run, entry):
     ledger, fact = run.ledger, run.facts[entry.key]
     assert any(each.reason for each in _line(run, entry)), f"{entry.key} is still wanted"
     assert ledger.owns(entry), f"{entry.key} is another run's to undo"
+    assert not is_to_be_kept(run, entry), f"{entry.key} is undone, though it was to be kept"
+    assert entry.step_key == fact.key, f"{fact.key} is undone under the key {entry.step_key}"
     assert not fact.working, f"the undo of {entry.key} overtakes its action"
     assert not fact.undos or run.following, f"{entry.key} is undone twice"
     for other in filter(ledger.owns, ledger.subtree(ledger.top(entry))):
@@ -58,6 +67,7 @@ def an_undo_has_its_turn(run, entry):
         if other.order < entry.order or theirs is None or other.resolved or entry.released:
             continue
         owed = getattr(other, "undo", None) and theirs.happened and not theirs.undos
+        owed = owed and not is_to_be_kept(run, other)
         if owed and not other.live:
             assert other.undo_state, f"{entry.key} is undone before the later {other.key}"
         if entry.wait_for_clean and ledger.entries[entry.parent] in _line(run, other):
@@ -116,6 +126,7 @@ def no_more_is_claimed_than_is_known(run, ledger, outcome):
             continue
         assert not fact.working, f"clean, but {path} is working"
         unwanted = any(each.reason for each in [entry, *ledger.ancestors(entry)])
+        unwanted = unwanted and not is_to_be_kept(run, entry)
         if getattr(entry, "undo", None) and unwanted and not _left_to_its_child(ledger, entry):
             assert fact.undos or not fact.happened, f"clean, but {path} is not undone"
         left = any(report.key == entry.key and report.unclean for report in run.heard)
@@ -127,6 +138,28 @@ def _left_to_its_child(ledger, entry):
     child = ledger.entries[entry.parent]
     completed = child.kind == "delegation" and child.phase == "completed"
     return completed and child is not ledger.root and not (child.adopt or child.provisional)
+
+
+def each_effect_has_one_owner(chain, ledger):
+    """All that stands of the whole chain is kept by one entry of its latest run."""
+    keeping = Counter(
+        entry.step_key
+        for entry in only(ActionEntry, ledger.entries.values())
+        if entry_status.effect(entry) == "kept" and entry.undo
+    )
+    for fact in chain.undoable():
+        stands = fact.happened and not fact.undos
+        assert keeping[fact.key] >= stands, f"{fact.key} stands, and has no owner"
+        assert keeping[fact.key] <= stands, f"{fact.key} has an owner too many"
+
+
+def what_is_reused_stands(fact):
+    assert fact.happened and not fact.undos, f"{fact.key} is reused, though it was undone"
+
+
+def nothing_irreversible_is_repeated(chain, entry):
+    for fact in chain.irreversible[entry.target, entry.fingerprint]:
+        assert not fact.happened, f"{entry.key} repeats the irreversible {fact.key}"
 
 
 def history_says_the_same(run):

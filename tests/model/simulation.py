@@ -38,6 +38,8 @@ class Simulation:
         self.facts: dict[str, Fact] = {}
         self.undoing: list[Entry] = []
         self.reasons: dict[str, Reason] = {}
+        self.kept = set()
+        """The keys of the work that a cancel has asked to keep, and no later undo has named."""
         self.heard = []
         """Every report that reached history."""
         self.orders = []
@@ -96,7 +98,7 @@ class Simulation:
         self._record(self.ledger)
         promises.history_says_the_same(self)
 
-    def _follow_up(self):
+    def _follow_up(self, obey=lambda: None):
         estate = self.reader.ledger.snapshot()
         self.reader.ledger = Ledger.restore(estate.model_copy(deep=True))
         self.ledger, self.following, self.undoing = Ledger.restore(estate), True, []
@@ -105,6 +107,7 @@ class Simulation:
         for entry in self.ledger.owned(ActionEntry):
             if entry.undo_state == "running":
                 self.ledger.change(entry, undo_state=None)
+        obey()
         self._task()
         for turn in range(200):
             if not unclean(self.ledger, self.root):
@@ -146,7 +149,8 @@ class Simulation:
 
     def _record(self, ledger):
         self.outcomes.append(outcome := outcome_of(ledger))
-        promises.nothing_produced_is_thrown_away(self, ledger, outcome)
+        if ledger.root.resumed_from is None:
+            promises.nothing_produced_is_thrown_away(self, ledger, outcome)
         promises.no_more_is_claimed_than_is_known(self, ledger, outcome)
 
     # What happens.
@@ -182,10 +186,13 @@ class Simulation:
                 fields |= {"undo": "undo", "wait_for_clean": tape.once_in(4)}
             elif kind == "step":
                 fields["irreversible"] = tape.once_in(2)
+        self._add(scope, kind, fields)
+
+    def _add(self, scope, kind, fields):
         number = len(self.ledger.entries)
         key = f"{kind}{number}"
         where = {"key": key, "name": key, "parent": scope.key, "order": (number,), "owner": "run"}
-        self.ledger.add(class_of(kind)(kind=kind, **where, **fields))
+        self.ledger.add(class_of(kind)(kind=kind, **where | fields))
 
     def _progress(self):
         tape, batch = self.tape, self._batch
@@ -300,7 +307,8 @@ class Simulation:
         while revision != ledger.revision:
             revision = ledger.revision
             for entry in self._own():
-                if entry.decided and not entry.succeeded and entry.reason is None:
+                has_failed = entry.decided and not (entry.succeeded or entry.is_inherited)
+                if has_failed and entry.reason is None:
                     ledger.change(entry, on_cancel="cancel")
                     self._abandon(entry, "dependency-failed")
             self._carry_out(winddown.plan(ledger, self.now))
@@ -321,6 +329,7 @@ class Simulation:
             self.orders.append(("stop", entry.key))
             if entry.key in self.facts:
                 self.facts[entry.key].told = True
+                self.facts[entry.key].keeps = entry.kind == "delegation" and entry.to_keep
             elif not self.tape.once_in(8):  # Or else its code swallows the cancel, and hangs.
                 self.ledger.move(entry, "canceled")
         for entry in plan.undo:

@@ -20,6 +20,8 @@ class Fact:
     happened: bool = False
     undos: int = 0
     """How many succeeded."""
+    keeps: bool | list[str] = False
+    """What a child delegation's cancel tells it to keep."""
 
 
 @dataclass
@@ -127,8 +129,8 @@ class Child(Fact):
     def settle(self, verdict, undo_works=True):
         self.working, root = False, self.ledger.root
         if verdict != "completed":
-            winddown.abandon(self.ledger, root, Reason(code="its-own"), 0)
-            self.ledger.change(self._entry, undo_state="failed")
+            winddown.abandon(self.ledger, root, Reason(code="its-own"), 0, self.keeps)
+            self.ledger.change(self._entry, undo_state=None if self.keeps else "failed")
             if undo_works:
                 self.mend()
         self.ledger.move(root, verdict, verdict=verdict, settled_at=1)
