@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from countermand.addons.resume import rules
 from countermand.client.client import Client
 from countermand.client.history.tree import read_tree
 from countermand.model.entry import ActionEntry, Entry, only
@@ -15,7 +16,7 @@ from countermand.model.ledger import Ledger
 from countermand.model.outcome import Outcome
 from countermand.model.questions import APPROVAL
 from countermand.model.views.events import Event
-from countermand.testing.explorer.points import Point, Site
+from countermand.testing.explorer.points import RESUME, Point, Site
 
 _GLANCE = 0.02
 BY = "explorer"
@@ -78,8 +79,8 @@ class ExploredRun:
             return None
         del self.pending[0]
         self.trace.append(f">>> {point.fault} {moment} {point.kind} {point.path}")
-        if point.fault == "cancel":
-            await self.run.cancel(by=BY)
+        if point.fault != "fail":
+            await self.run.cancel(by=BY, keep=point.fault == RESUME)
             return "cancel" if point.kind != "undo" and await self._is_stopped(point.path) else None
         if point.kind == "child":
             await self.run.cancel(by=BY, child=point.path)
@@ -113,6 +114,22 @@ class ExploredRun:
             if not any(e.undo_retry or effect(e) in ("undo-due", "undoing") for e in entries):
                 return await self.run.show()
             await asyncio.sleep(5 * _GLANCE)
+
+    async def resume(self, answers: Mapping[str, Any]) -> Outcome:
+        """From here on, this follows the new run."""
+        self.trace.append(">>> the run is resumed")
+        # The new run may come to its first work before `resume` has returned.
+        stopped, self.run = self.run, self._client.run(f"{self.run.id}-resumed")
+        await stopped.resume(id=self.run.id, by=BY)
+        await self.follow(answers)
+        return await self.run.outcome()
+
+    async def repeated(self) -> list[str]:
+        """The irreversible work that a resumed run did though it had been done."""
+        ledger = await self._ledger()
+        done = rules.irreversible(ledger.entries.values())
+        before = {rules.path(ledger, entry) for entry in done if entry.is_inherited}
+        return [path for e in done if e.origin is None and (path := ledger.path(e)) in before]
 
     async def is_unavoidable(self, path: str, word: str) -> bool:
         """Whether this is what any delegation is left with, when it is cut off at this point."""

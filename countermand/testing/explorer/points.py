@@ -7,6 +7,8 @@ from countermand.model.errors import UsageError
 from countermand.model.outcome import Outcome
 
 FAULTS = ("cancel", "fail")
+RESUME = "resume"
+"""In place of a fault: a cancel that keeps all, after which the run is resumed."""
 MOMENTS = ("before", "during", "after")
 KINDS = ("step", "effect", "send", "child", "question", "undo")
 UNDISTURBED = "undisturbed"
@@ -34,7 +36,7 @@ class Point:
         earlier, _, own = text.rpartition(_JOINT)
         match own.split(" ", 3):
             case [fault, moment, kind, path] if (
-                fault in FAULTS and moment in MOMENTS and kind in KINDS
+                fault in (*FAULTS, RESUME) and moment in MOMENTS and kind in KINDS
             ):
                 return cls(fault, moment, kind, path, cls.parse(earlier) if earlier else None)
         raise UsageError(
@@ -42,11 +44,13 @@ class Point:
         )
 
 
-def points_at(site: Site, cause: Point | None = None) -> list[Point]:
+def points_at(
+    site: Site, cause: Point | None = None, faults: tuple[str, ...] = FAULTS
+) -> list[Point]:
     kind, path = site
     if kind == "question":
-        return [Point("cancel", "during", kind, path)]
-    return [Point(fault, moment, kind, path, cause) for moment in MOMENTS for fault in FAULTS]
+        return [Point(faults[0], "during", kind, path)]
+    return [Point(fault, moment, kind, path, cause) for moment in MOMENTS for fault in faults]
 
 
 @dataclass

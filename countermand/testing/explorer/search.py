@@ -20,6 +20,7 @@ from countermand.settings.config import ConfigSource, load
 from countermand.testing.explorer.explored_run import ExploredRun
 from countermand.testing.explorer.hooks import HookedPlugin, Hooks
 from countermand.testing.explorer.points import (
+    RESUME,
     UNDISTURBED,
     BrokenPoint,
     Exploration,
@@ -39,6 +40,7 @@ async def explore(
     reset: Callable[[], object] = lambda: None,
     answers: Mapping[str, Any] | None = None,
     only: str | None = None,
+    resume: bool = False,
     config: ConfigSource = None,
     temporal: LocalTemporal | None = None,
     timeout: Duration = 60,
@@ -49,6 +51,9 @@ async def explore(
     `reset` is called before each run and `check` after it; either may be async. Raises BrokenPoint
     at the first run that does not settle in `timeout`, is not clean, or makes `check` raise or
     return False. `only` is the name of the one point to run.
+
+    With `resume`, each point has a cancel that keeps all instead. The run is then resumed and must
+    complete, so `check` holds the world to what it asks of an undisturbed run.
     """
     if not isinstance(delegation, Delegation):
         raise UsageError(f"explore() takes a @delegation itself, not {delegation!r}")
@@ -75,7 +80,7 @@ async def explore(
         await stack.enter_async_context(worker)
         search = _Search(client, hooks, delegation, input, check, reset, answers or {}, patience)
         if only is None:
-            await search.everywhere()
+            await (search.resuming() if resume else search.everywhere())
         elif (trial := await search.at(point)).pending:
             known = ", ".join(" ".join(site) for site in trial.sites)
             raise UsageError(f"the run never came to {str(trial.pending[0])!r}; it had: {known}")
@@ -112,6 +117,11 @@ class _Search:
             for point in points_at(site, first) + repeats:
                 await self.at(point)
 
+    async def resuming(self) -> None:
+        for site in _in_order((await self.at(None)).sites):
+            for point in points_at(site, faults=(RESUME,)) if site[0] != "undo" else ():
+                await self.at(point)
+
     async def at(self, point: Point | None) -> ExploredRun:
         name = str(point or UNDISTURBED)
         await _call(self.reset)
@@ -124,9 +134,11 @@ class _Search:
                 outcome = await run.outcome()
                 if point and (point.path, "undo-failed") in faults(outcome) and _broke_undo(point):
                     outcome = await trial.mend_undo(point)
+                if _resumes(point) and outcome.clean and outcome.state != "completed":
+                    outcome = await trial.resume(self.answers)
         except TimeoutError:
             problem = f"It had not settled after {self.patience:g}s."
-            raise BrokenPoint(name, problem, trial.trace, await run.show()) from None
+            raise BrokenPoint(name, problem, trial.trace, await trial.run.show()) from None
         self.found.outcomes[name] = outcome
         if trial.pending:
             self.found.missed.append(name)
@@ -137,8 +149,15 @@ class _Search:
         def broken(problem: str) -> BrokenPoint:
             return BrokenPoint(name, problem, trial.trace, outcome)
 
+        why = outcome.error or (outcome.reason and outcome.reason.code)
+        if outcome.resumed_from and outcome.state != "completed":
+            raise broken(f"It must complete when it is resumed, but it {outcome.state}: {why}")
+        if outcome.resumed_from and (again := await trial.repeated()):
+            raise broken(
+                f"{again[0]} is irreversible, and the resumed run did it again, for it had another "
+                "argument. Draw a random or changing value in a step of its own, which is reused."
+            )
         if trial.point is None and outcome.state != "completed":
-            why = outcome.error or (outcome.reason and outcome.reason.code)
             raise broken(f"It must complete when it is left alone, but it {outcome.state}: {why}")
         if not outcome.clean:
             left = faults(outcome)
@@ -170,6 +189,10 @@ def _as_a_cause(trial: ExploredRun) -> tuple[bool, bool, bool]:
     if point is None:
         return False, False, False
     return True, point.fault != "fail", point.moment != "after"
+
+
+def _resumes(point: Point | None) -> bool:
+    return point is not None and point.fault == RESUME
 
 
 def _broke_undo(point: Point) -> bool:
