@@ -15,7 +15,7 @@ from countermand.worker import logs
 from dev.chaos.bugs import BUGS
 from dev.chaos.conductor import Findings, Piece, conduct
 from dev.chaos.faults import faketime
-from dev.chaos.plans import RESETS
+from dev.chaos.plans import RESETS, SEQUELS
 from dev.chaos.program.node import FRAMEWORKS
 
 _SHOWN = 30
@@ -37,6 +37,12 @@ def _arguments() -> argparse.Namespace:
         "--pieces", type=int, default=1, help="each has a new fleet, and the next seed"
     )
     parser.add_argument("--resets", type=float, default=RESETS, help="the share of runs to reset")
+    parser.add_argument(
+        "--sequels",
+        type=float,
+        default=SEQUELS,
+        help="the share, of the runs that can be, to keep, undo or resume",
+    )
     parser.add_argument(
         "--folder", action="store_true", help="share a folder as the store, and break that too"
     )
@@ -90,6 +96,7 @@ def main() -> int:
             given.folder,
             tuple(given.frameworks),
             given.agents,
+            given.sequels,
         )
         folder = Path(tempfile.mkdtemp(prefix="countermand-chaos-"))
         say(f"seed {seed}: {piece.runs} runs, {piece.faults} faults, in {folder}")

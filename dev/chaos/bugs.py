@@ -1,6 +1,6 @@
 """Bugs to put in the workers, to show that the checker finds them.
 
-All but the first three are faults that Countermand once had.
+All but the first three, and those that need a sequel, are faults that Countermand once had.
 """
 
 import asyncio
@@ -13,12 +13,14 @@ from unittest.mock import patch
 
 from temporalio.worker import Worker
 
+from countermand.addons.resume import rules
 from countermand.agents.a2a import errors
 from countermand.agents.adapter import AdapterCalls
 from countermand.agents.runtime.errors import AgentError
 from countermand.agents.secrets.credentials import NoCredentials
 from countermand.model import names
 from countermand.model.calls import Report
+from countermand.model.entry import Entry
 from countermand.saga import patches
 from countermand.saga.effect_calls import EffectCalls
 from dev.chaos.plans import Script
@@ -33,6 +35,7 @@ class Bug:
     """Picks the scripts that can bring it out, so that a few runs are enough."""
     complaint: str
     is_false_clean: bool = True
+    needs_a_sequel: bool = False
 
     def put_in(self) -> None:
         for target, value in self.replaces.items():
@@ -98,6 +101,27 @@ def _fails_after_a_child(script: Script) -> bool:
     return _begins_with(kind="child", adopt=None)(script) and books and last.kind == "raise"
 
 
+def _resumes(kind: str, keep: str, **wanted: object) -> Callable[[Script], bool]:
+    """A run that is cancelled once it is past its first node, and is then resumed once."""
+
+    def fits(script: Script) -> bool:
+        first, sequel = script.plan.members[0], script.sequel
+        asked = {"keep": keep, "undo": "nothing", "resumes": 1, **wanted}
+        is_past = script.ending == "client" and script.after == 2 and not first.varies
+        return is_past and first.kind == kind and asked.items() <= vars(sequel or script).items()
+
+    return fits
+
+
+def _has_completed(entry: Entry) -> bool:
+    return entry.phase == "completed"
+
+
+def _counts_unless_irreversible(entry: Entry, real: Any = rules._counts) -> bool:
+    return real(entry) and not rules.irreversible([entry])
+
+
+_RESUME = "countermand.addons.resume.rules"
 _STANDS, _WORKS = "which the program did not mean to keep", "was still working"
 _SAGA, _AGENTS, _STEPS = "countermand.saga", "countermand.agents", "countermand.worker.steps"
 _NO_OVERRUNS = {f"{_STEPS}.overruns.Overrun._report": _nothing_later}
@@ -198,5 +222,37 @@ BUGS = {
         lambda s: (s.ending, s.plan.members[0].kind) == ("supersede", "balky-hold"),
         "after a newer run had begun",
         is_false_clean=False,
+    ),
+    "reused-work-has-two-owners": Bug(
+        {f"{_RESUME}.claim": _nothing},
+        _resumes("hold", keep="all"),
+        "reads reused, and does not stand",
+        needs_a_sequel=True,
+    ),
+    "kept-work-has-no-owner": Bug(
+        {f"{_RESUME}._counts": _never},
+        _resumes("hold", keep="all"),
+        "stands, and no run answers for it",
+        needs_a_sequel=True,
+    ),
+    "reused-work-is-undone-under-a-new-key": Bug(
+        {f"{_RESUME}._OF_A_RESULT": rules._OF_A_RESULT - {"origin"}},
+        _resumes("hold", keep="all", undoes_last=True),
+        "keys at the bank",
+        needs_a_sequel=True,
+    ),
+    "undone-work-is-reused": Bug(
+        {f"{_RESUME}.is_reusable": _has_completed},
+        _resumes("hold", keep="nothing"),
+        "was reused, though it did not stand",
+        is_false_clean=False,
+        needs_a_sequel=True,
+    ),
+    "letter-is-sent-again": Bug(
+        {f"{_RESUME}._counts": _counts_unless_irreversible},
+        _resumes("letter", keep="all"),
+        "reached the bank under 2 keys",
+        is_false_clean=False,
+        needs_a_sequel=True,
     ),
 }

@@ -1,12 +1,17 @@
-"""A caller: it starts one run, answers it, ends it, and writes down what it was told."""
+"""A caller: it starts one run, answers it, ends it, and writes down what it was told.
+
+Each later undo or resume opens a stage of the record, which has readings of its own.
+"""
 
 import asyncio
 import contextlib
+import itertools
 import time
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
+from random import Random
 from typing import Any, TypeVar
 
 import httpx
@@ -17,9 +22,10 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from countermand import Outcome, Run, TooLate, Unavailable, UsageError
 from countermand.model.names import fitted
-from dev.chaos.checker.evidence import NEWER
+from countermand.model.outcome import walk
+from dev.chaos.checker.evidence import ALL, INHERITED, NEWER
 from dev.chaos.fleet import Fleet
-from dev.chaos.plans import Script, child_paths
+from dev.chaos.plans import Script, Sequel, child_paths
 from dev.chaos.program.delegations import planned
 from dev.chaos.program.node import Node
 from dev.chaos.world.world import World
@@ -28,6 +34,8 @@ T = TypeVar("T")
 
 _STALL = 6
 """A run that reaches no other side for this long gets its ending early."""
+_TO_GET_CLEAN = 8
+"""Seconds that a follow-up gets before a caller gives up its sequel."""
 _A2A_NOT_CANCELABLE = -32002
 
 
@@ -42,6 +50,10 @@ async def insist(call: Callable[[], Awaitable[T]]) -> T:
             if error.status == RPCStatusCode.NOT_FOUND:
                 raise
         await asyncio.sleep(0.5)
+
+
+def _nodes_at(paths: list[str]) -> list[str]:
+    return [path.rpartition("/")[2] for path in paths]
 
 
 class Caller:
@@ -59,7 +71,12 @@ class Caller:
             "returned": {},
             "started_by_release": [],
             "forced_at": None,
+            "stages": [],
         }
+        self._stage = self.record
+        self._stages_by_id: list[tuple[str, dict[str, Any]]] = []
+        self._keep: bool | list[str] = False
+        self._dice = Random(script.name)
         self.is_open = self.is_superseded = self._was_retried = False
         self._script = script
         self._fleet = fleet
@@ -70,13 +87,19 @@ class Caller:
     def run(self) -> Run:
         return self._fleet.client.run(self.id)
 
+    @property
+    def readings(self) -> list[dict[str, Any]]:
+        """Those of the latest stage."""
+        return self._stage["readings"]  # type: ignore[no-any-return]
+
     async def attend(self, tally: Counter[str]) -> None:
         async with asyncio.TaskGroup() as tasks:
             await insist(self._start)
             self.is_open = True
             answering = tasks.create_task(self._answer_all(tally))
             settling = tasks.create_task(self._read(self.run.outcome))
-            await self._await_moment(settling)
+            self._stages_by_id.append((self.id, self.record))
+            await self._await_moment(settling, self._script.after)
             if self._script.reset is not None:
                 settling.cancel()
                 self.record["readings"].clear()  # A reset opens even a closed run again.
@@ -84,11 +107,113 @@ class Caller:
                 tally["runs reset"] += self.record["resets"] > 0
                 settling = tasks.create_task(self._read(self.run.outcome))
                 await asyncio.wait([settling], timeout=0.5 * self._script.after)
+            if (sequel := self._script.sequel) and self._script.ending == "client":
+                await self._choose_what_to_keep(sequel, tally)
             if (done := await insist(self._end)) is not None:
                 tally[done] += 1
             await settling
+            if sequel:
+                await self._go_on(sequel, tally)
             answering.cancel()
         self.is_open = False
+
+    async def _choose_what_to_keep(self, sequel: Sequel, tally: Counter[str]) -> None:
+        self._keep = sequel.keep == "all"
+        if sequel.keep != "nothing":
+            outcome = await insist(self.run.show)
+            self._keep = self._keep or self._some_of(outcome) or True
+            self._stage["kept"] = [ALL] if self._keep is True else _nodes_at(self._keep)
+            self._stage["stood"] = [step.name for step in outcome.steps if step.effect == "kept"]
+            tally["cancels that keep"] += 1
+
+    def _some_of(self, outcome: Outcome) -> list[str]:
+        """The paths of one or two nodes that have started. A turn's members are not below it."""
+        nodes = {n.name for n in self._script.plan.walk() if n.kind != "turn"}
+        paths = [
+            path
+            for path, item in walk(outcome)
+            if item.name in nodes and item.effect != "none" and INHERITED not in path
+        ]
+        return self._dice.sample(paths, min(len(paths), self._dice.randint(1, 2)))
+
+    async def _go_on(self, sequel: Sequel, tally: Counter[str]) -> None:
+        if not (outcome := await self._once_clean()):
+            return
+        rivals, paths = [], self._some_of(outcome) if sequel.undo == "part" else []
+        can_resume = sequel.resumes and outcome.state != "completed"
+        if sequel.undo != "nothing" and sequel.undoing == "against a resume" and can_resume:
+            rivals.append(paths)
+        elif sequel.undo != "nothing":
+            await self._undo(paths, sequel.undoing, tally)
+        for left in reversed(range(sequel.resumes if can_resume else 0)):
+            plan = None if left else sequel.changed
+            if not (await self._once_clean() and await self._resume(plan, rivals, tally)):
+                return
+            rivals.clear()
+            settling = asyncio.ensure_future(self._read(self.run.outcome))
+            if left:
+                more = self._dice.randint(0, 2)
+                await self._await_moment(settling, self._world.reached(self._script.name) + more)
+                await self._choose_what_to_keep(sequel, tally)
+                await insist(self._cancel)
+            await settling
+            tally["resumed runs completed"] += self.readings[-1]["outcome"]["state"] == "completed"
+        if can_resume and sequel.undoes_last and await self._once_clean():
+            await self._undo([], "once", tally)
+
+    async def _once_clean(self) -> Outcome | None:
+        for _ in range(_TO_GET_CLEAN):
+            if (outcome := await self._read(self.run.show)).clean:
+                return outcome
+            await asyncio.sleep(1)
+        return None
+
+    def _open_stage(self, began: float, **fields: Any) -> None:
+        carried = {name: self._stage.get(name, ()) for name in ("kept", "stood")}
+        self._stage = {"began": began, "readings": [], "accepted": False, **carried, **fields}
+        self.record["stages"].append(self._stage)
+
+    async def _try_undo(self, run: Run, paths: list[str], delay: float = 0) -> bool:
+        await asyncio.sleep(delay)
+        with contextlib.suppress(UsageError):
+            return bool(await insist(partial(run.undo, *paths)))
+        return False
+
+    async def _undo(self, paths: list[str], how: str, tally: Counter[str]) -> None:
+        self._open_stage(time.time())
+        undo = partial(self._try_undo, self.run, paths)
+        answers = await asyncio.gather(*(undo() for _ in range(1 + (how == "two at once"))))
+        answers += [await undo()] if how == "twice" else []
+        outcome = await self._read(self.run.show)
+        # A repeat after an outage is refused if the first try got through and an undo failed.
+        if any(answers) or any(each.verb == "undo" for each in outcome.decisions or ()):
+            self._stage["undone"] = _nodes_at(paths) or [ALL]
+            tally["later undos"] += 1
+
+    async def _resume(
+        self, plan: Node | None, rivals: list[list[str]], tally: Counter[str]
+    ) -> bool:
+        """Each rival is the paths of an undo that races it."""
+        old, began = self.run, time.time()
+        self._open_stage(began, undone=self._stage.get("undone", ()))
+        async with asyncio.TaskGroup() as tasks:
+            for paths in rivals:
+                tasks.create_task(self._try_undo(old, paths, self._dice.choice([0, 0, 0.1, 0.5])))
+                tally["undos raced against a resume"] += 1
+            try:
+                self.id = (await insist(partial(old.resume, *filter(None, [plan])))).id
+            except UsageError:
+                tally["resumes refused"] += 1
+        if self.id == old.id:
+            if any(each.verb == "undo" for each in (await insist(old.show)).decisions or ()):
+                for paths in rivals:
+                    self._stage["undone"] = _nodes_at(paths) or [ALL]
+            await self._read(old.show)
+            return False
+        self._stage.update(is_resumed=True, kept=(), stood=(), undone=(), returned={})
+        self._stages_by_id.append((self.id, self._stage))
+        tally["runs resumed"] += 1
+        return True
 
     async def look_again(self) -> None:
         """Read the Outcome with its follow-up laid over it."""
@@ -105,11 +230,12 @@ class Caller:
 
     async def read_children(self) -> None:
         """Note what each child delegation returned, if Temporal has it as completed."""
-        for name, path in child_paths(self._script.plan).items():
+        children = child_paths(self._script.plan).items()
+        for (id, stage), (name, path) in itertools.product(self._stages_by_id, children):
             with contextlib.suppress(RPCError):
-                child = self._child(path)
+                child = self._child(id, path)
                 if (await insist(child.describe)).status == WorkflowExecutionStatus.COMPLETED:
-                    self.record["returned"][name] = await child.result()
+                    stage["returned"][name] = await child.result()
                     if self._script.is_old and await self._began(child) < self._fleet.upgraded_at:
                         self.record["started_by_release"].append(name)
 
@@ -123,17 +249,17 @@ class Caller:
         asking = (await handle.fetch_history()).events[start.parent_initiated_event_id - 1]
         return asking.event_time.ToMilliseconds() / 1000
 
-    def _child(self, path: str) -> WorkflowHandle[Any, Any]:
+    def _child(self, id: str, path: str) -> WorkflowHandle[Any, Any]:
         """A child's id is made from its parent's, which may have been shortened."""
-        id, below = self.id, ""
+        below = ""
         for name in path.split("/"):
             below += f"/{name}"
             if name.startswith("child"):
                 id, below = fitted(id + below), ""
         return self._fleet.client.temporal.get_workflow_handle(id)
 
-    async def _read(self, read: Callable[[], Awaitable[Outcome]]) -> None:
-        outcome, now, readings = await insist(read), time.time(), self.record["readings"]
+    async def _read(self, read: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        outcome, now, readings = await insist(read), time.time(), self.readings
         said = outcome.model_dump(mode="json")
         for part in (part for artifact in said["artifacts"] for part in artifact["parts"]):
             part["text"] = part.get("text") and part["text"][:10_000]
@@ -141,11 +267,12 @@ class Caller:
             said["result"] = [name.rstrip() for name in said["result"]]
         if not readings or readings[-1]["outcome"] != said:
             readings.append({"outcome": said, "time": now})
+        return outcome
 
-    async def _await_moment(self, settling: asyncio.Task[None]) -> None:
+    async def _await_moment(self, settling: asyncio.Task[Outcome], after: int) -> None:
         script, loop = self._script, asyncio.get_running_loop()
         reached, since = 0, loop.time()
-        while reached < script.after and not settling.done() and loop.time() - since < _STALL:
+        while reached < after and not settling.done() and loop.time() - since < _STALL:
             await asyncio.sleep(0.03)
             if (now := self._world.reached(script.name)) > reached:
                 reached, since = now, loop.time()
@@ -209,7 +336,7 @@ class Caller:
         try:
             match script.ending:
                 case "client":
-                    return self._accepted((await self.run.cancel("chaos")).answer != "too-late")
+                    return await self._cancel()
                 case "gateway":
                     return self._accepted("result" in await self._a2a("CancelTask", id=self.id))
                 case "signal":
@@ -237,15 +364,26 @@ class Caller:
                     await handle.terminate("chaos")
                     return "runs terminated"
                 case "terminate-child" if script.child:
-                    await self._child(script.child).terminate("chaos")
+                    await self._child(self.id, script.child).terminate("chaos")
                     return "children terminated"
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
         return None
 
+    async def _cancel(self) -> str | None:
+        try:
+            receipt = await self.run.cancel("chaos", keep=self._keep)
+        except UsageError:
+            if not isinstance(self._keep, list):
+                raise
+            # What it names was still queued.
+            self._keep, self._stage["kept"], self._stage["stood"] = True, [ALL], ()
+            return await self._cancel()
+        return self._accepted(receipt.answer != "too-late")
+
     def _accepted(self, accepted: bool) -> str | None:
-        self.record["accepted"] = accepted
+        self._stage["accepted"] = accepted
         return "cancels accepted" if accepted else None
 
     async def _a2a(self, method: str, **params: object) -> dict[str, Any]:

@@ -50,14 +50,22 @@ class Piece:
     frameworks: tuple[Kind, ...] = ()
     agents: float = 1
     """How many times their usual weight the agents have."""
+    sequels: float = plans.SEQUELS
 
     @property
     def old_runs(self) -> int:
         return self.runs // 10 if self.upgrade else 0
 
+    def _sequels_at(self, number: int) -> float:
+        if self.bug:
+            return BUGS[self.bug].needs_a_sequel
+        # Those of the last runs would meet no fault, and keep the piece waiting.
+        return self.sequels * (number < self.runs - min(self.runs // 4, _AT_ONCE))
+
     def scripts(self) -> list[plans.Script]:
+        how = self.resets, self.frameworks, self.agents
         drawn = (
-            plans.draw(self.seed, n, n < self.old_runs, self.resets, self.frameworks, self.agents)
+            plans.draw(self.seed, n, n < self.old_runs, *how, self._sequels_at(n))
             for n in itertools.count()
         )
         fit = filter(BUGS[self.bug].shows_in, drawn) if self.bug else drawn
@@ -155,7 +163,7 @@ async def _mend(callers: Sequence[Caller], fleet: Fleet, seconds: float) -> None
     lost = {run.name: run.lost for run in runs_in(_evidence(callers, fleet))}
 
     async def see_through(caller: Caller) -> None:
-        readings, look = caller.record["readings"], caller.look_again
+        readings, look = caller.readings, caller.look_again
         while not readings[-1]["outcome"]["clean"]:
             async with room:
                 await look()
@@ -175,7 +183,7 @@ async def _mend(callers: Sequence[Caller], fleet: Fleet, seconds: float) -> None
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
             for caller in callers:
-                if caller.record["readings"]:
+                if caller.readings:
                     tasks.create_task(see_through(caller))
     await asyncio.sleep(_LATE)
     for caller in callers:

@@ -1,6 +1,6 @@
 """Draws what each run does, and what is done to it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from random import Random
@@ -28,6 +28,8 @@ Ending = Literal[
 ]
 RESETS = 0.07
 """The share of runs that are reset."""
+SEQUELS = 0.4
+"""Of the runs that the client cancels or that are left alone, the share that have a sequel."""
 _NOT_SURE_TO_END = ("none", "terminate-child", "cancel-child", "budget")
 
 _BALLAST = 200_000
@@ -94,6 +96,21 @@ _RACERS: dict[Kind, float] = {"hold": 2, "task": 4, "branch": 1, "child": 2}
 
 
 @dataclass
+class Sequel:
+    """What its caller keeps at a cancel, and does once the run is clean."""
+
+    keep: Literal["nothing", "all", "part"]
+    undo: Literal["nothing", "all", "part"]
+    undoing: Literal["once", "twice", "two at once", "against a resume"]
+    resumes: int
+    """Each resumed run but the last is cancelled in its turn."""
+    changed: Node | None = None
+    """The input of the last resumed run, in which one node has another argument."""
+    undoes_last: bool = False
+    """All of the last resumed run is undone."""
+
+
+@dataclass
 class Script:
     name: str
     plan: Node
@@ -110,6 +127,7 @@ class Script:
     """It begins under the workers of the release before this one."""
     options: dict[str, Any] = field(default_factory=dict)
     """For `client.start`."""
+    sequel: Sequel | None = None
 
     def has(self, **fields: object) -> bool:
         return any(fields.items() <= vars(node).items() for node in self.plan.walk())
@@ -122,6 +140,7 @@ def draw(
     resets: float = RESETS,
     frameworks: Sequence[Kind] = (),
     agents: float = 1,
+    sequels: float = SEQUELS,
 ) -> Script:
     """An `old` script is one that 0.2.0 can run, and is right about.
 
@@ -129,21 +148,56 @@ def draw(
     """
     dice, name = Random(f"{seed}/{number}"), f"run-{number}"
     ending = _pick(dice, _ENDINGS)
+    later = Random(f"{seed}/{number}/sequel")
+    has_sequel = ending in ("client", "none") and not old and later.random() < sequels
+    sequel = _sequel(later) if has_sequel else None
     weights: dict[Kind, float] = {"agent": _AGENT_IN_A_STEP * agents}
     weights |= dict.fromkeys(frameworks, _FRAMEWORK * agents)
     # Work that never ends by itself shows a lost cancel, so it needs a run that is sure to get one.
-    drawer = _Drawer(dice, name, endless=ending not in _NOT_SURE_TO_END, old=old, agents=weights)
+    endless = ending not in _NOT_SURE_TO_END and not (sequel and sequel.resumes)
+    drawer = _Drawer(dice, name, endless=endless, old=old, agents=weights)
     plan = drawer.root(with_child=ending.endswith("-child"))
+    if sequel and sequel.resumes:
+        drawer.make_resumable(plan)
+        sequel.changed = _with_one_change(later, plan) if later.random() < 0.4 else None
     leaves = sum(not node.members and node.label != "" for node in plan.walk())
     after = 0 if dice.random() < 0.05 else dice.randint(1, leaves)
     script = Script(name, plan, ending, after, dice.choice([0, 0.02, 0.1, 0.5]) * dice.random())
     script.approves, script.is_old = dice.random() < 0.7, old
     script.child = dice.choice([*child_paths(plan).values()] or [None])
-    if dice.random() < resets:
+    script.sequel = sequel
+    if dice.random() < resets and not sequel:
         script.reset = dice.choice([0, dice.random()])
     if ending != "gateway":
         script.options = _options(dice, script, number)
     return script
+
+
+def _sequel(dice: Random) -> Sequel:
+    return Sequel(
+        keep=dice.choice(["all", "all", "all", "part", "part", "nothing"]),
+        undo=dice.choice(["nothing", "nothing", "all", "part", "part"]),
+        undoing=dice.choice(["once", "twice", "two at once", "against a resume"]),
+        resumes=dice.choice([0, 1, 1, 1, 2]),
+        undoes_last=dice.random() < 0.4,
+    )
+
+
+def _with_one_change(dice: Random, plan: Node) -> Node | None:
+    """What a child has made its own would stand beside its replacement, so that is left alone."""
+
+    def open_to_change(scope: Node) -> Iterator[Node]:
+        if scope.kind.endswith("hold") or scope.kind in ("tool", "task"):
+            yield from [scope] * (scope.kind != "called-hold")
+        commits = scope.kind == "child" and any(each.kind == "commit" for each in scope.members)
+        for member in () if scope.adopt is False or commits else scope.members:
+            yield from open_to_change(member)
+
+    changed = plan.model_copy(deep=True)
+    if not (nodes := list(open_to_change(changed))):
+        return None
+    dice.choice(nodes).ref = "changed"
+    return changed
 
 
 def _options(dice: Random, script: Script, number: int) -> dict[str, Any]:
@@ -200,6 +254,16 @@ class _Drawer:
         # This makes both its input and its result large.
         root.kept = ["ballast".ljust(_BALLAST)] if self._lately(0.04) else []
         return root
+
+    def make_resumable(self, root: Node) -> None:
+        """Most arguments stay the same, so that there is something to reuse, or not to repeat."""
+        for node in root.walk():
+            node.varies &= self._chance(0.2)
+            node.steady = node.kind == "agent"
+            if node.agent in ("forks", "resends"):  # Their logs do not tell one send from two.
+                node.agent, node.manner = "streams", "brisk"
+        if self._chance(0.4):
+            root.members.insert(self._dice.randint(0, 1), self._new("letter"))
 
     def _tail(self, kind: Kind | None) -> list[Node]:
         if kind in (None, "raise"):

@@ -1,5 +1,6 @@
 """The checker fails when a promise is really broken."""
 
+import pkgutil
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,11 @@ async def test_a_fleet_with_this_bug_is_caught(tmp_path, bug):
     kind = "clean, but" if BUGS[bug].is_false_clean else ""
     found = [each for each in findings.violations if kind in each]
     assert any(BUGS[bug].complaint in each for each in found), findings.violations
+
+
+def test_all_that_a_bug_replaces_exists():
+    for target in {target for bug in BUGS.values() for target in bug.replaces}:
+        pkgutil.resolve_name(target)
 
 
 @pytest.mark.parametrize(

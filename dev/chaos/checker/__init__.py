@@ -7,13 +7,13 @@ it was made, and must still be true at the end.
 from collections import Counter
 from collections.abc import Iterator
 
-from dev.chaos.checker import claims, clean, leftovers
+from dev.chaos.checker import after_stop, claims, clean, leftovers
 from dev.chaos.checker.evidence import Json, Run, runs_in
 
 
 def violations(evidence: Json) -> list[str]:
     return [
-        f"{run.name}: {violation}"
+        f"{run.name}{f', stage {len(run.earlier) + 1}' * bool(run.earlier)}: {violation}"
         for run in runs_in(evidence)
         for violation in dict.fromkeys(_check(run))
     ]
@@ -22,7 +22,7 @@ def violations(evidence: Json) -> list[str]:
 def endings(evidence: Json) -> Counter[str]:
     """How the runs ended, and why those that were left for a person were."""
     counts = Counter[str]()
-    for run in (run for run in runs_in(evidence) if run.readings):
+    for run in (run for run in runs_in(evidence) if run.readings and not run.earlier):
         first, last = run.readings[0], run.readings[-1]
         counts[first.outcome["state"]] += 1
         if last.outcome["clean"]:
@@ -40,13 +40,19 @@ def _check(run: Run) -> Iterator[str]:
     yield from claims.each_undo_got_what_was_done(run)
     yield from claims.no_call_is_repeated_before_its_undo(run)
     yield from claims.no_undo_follows_a_newer_run(run)
+    yield from after_stop.nothing_is_done_while_it_stands(run)
     if not run.readings or run.readings[0].outcome["clean"] is None:
         yield "it never settled"
         return
     yield from claims.its_end_is_true(run)
     for reading in run.readings:
         yield from claims.each_item_is_true(run, reading)
+        yield from after_stop.what_is_reused_stood(run, reading)
         if reading.outcome["clean"]:
-            faults = (*clean.loose_in_fact(run, *reading), *clean.undeclared(run, reading.outcome))
+            faults = (
+                *clean.loose_in_fact(run, *reading),
+                *clean.undeclared(run, reading.outcome),
+                *after_stop.each_effect_has_one_owner(run, reading),
+            )
             yield from (f"clean, but {fault}" for fault in faults)
     yield from leftovers.unfinished(run.readings[-1].outcome, run.lost, run.is_old)

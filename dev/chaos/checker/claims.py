@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dev.chaos.checker.evidence import (
     AGENTS,
+    INHERITED,
     Deeds,
     Json,
     Reading,
@@ -21,16 +22,17 @@ _MAY_BEGIN_AGAIN = ("resends", "forks")
 def each_began_once(run: Run) -> Iterator[str]:
     for name, done in run.deeds.items():
         once_only = done.is_task and done.node["agent"] not in _MAY_BEGIN_AGAIN
-        if once_only and len(done.work) > 1 + run.resets:
+        if once_only and len(done.work) > 1 + run.resets + run.resumes:
             yield f"{name} was started {len(done.work)} times"
         keys = len({key.partition("@")[2] for key in done.holds | done.voids | done.letters})
         may_be_repeated = done.node["kind"] == "called-hold"
-        if keys > 1 + run.resets * (done.node["kind"] != "letter") and not may_be_repeated:
+        again = run.resets * (done.node["kind"] != "letter") + run.resumes * (not done.is_letter)
+        if keys > 1 + again and not may_be_repeated:
             yield f"{name} reached the bank under {keys} keys"
 
 
 def each_undo_got_what_was_done(run: Run) -> Iterator[str]:
-    """After a reset, an undo may be for a start that reached nobody, beside one that did."""
+    """After a reset or a resume, an undo may be for a start that reached nobody."""
     for name, done in run.deeds.items():
         if done.is_call:  # Its attempts have a ref each, and a key each.
             given = {key.partition("@")[2]: key for key in done.voids}
@@ -39,7 +41,7 @@ def each_undo_got_what_was_done(run: Run) -> Iterator[str]:
             continue
         real = {work.ref for work in done.work} if done.is_task else set(map(ref_in, done.holds))
         refs = set(map(ref_in, done.letters if done.is_task else done.voids))
-        if real and not run.resets and (wrong := refs - real):
+        if real and not (run.resets or run.resumes) and (wrong := refs - real):
             yield f"the undo of {name} was given the ref {min(wrong)}, where it had {min(real)}"
 
 
@@ -94,10 +96,11 @@ def each_item_is_true(run: Run, reading: Reading) -> Iterator[str]:
         is_excused = done.node["read_only"] or (run.is_old and done.work and not done.is_task)
         has_effect = done.happened and not is_excused and done.node["kind"] not in AGENTS
         is_final = not any(is_open(reading.outcome, path) for path, _ in declared[name])
-        if has_effect and set(effects) == {"none"} and is_final and not run.resets:
+        if has_effect and set(effects) == {"none"} and is_final and not (run.resets or run.resumes):
             yield f"{name} is said to have had no effect, but had one"
         for path, child in declared[name] if done.is_task else ():
-            yield from _task_is_true(run, done, child, output.get(path, ""), reading.time)
+            if INHERITED not in path:  # It was judged in the run that sent it.
+                yield from _task_is_true(run, done, child, output.get(path, ""), reading.time)
 
 
 def _has_undo(node: Json) -> bool:
@@ -106,10 +109,12 @@ def _has_undo(node: Json) -> bool:
 
 def _task_is_true(run: Run, done: Deeds, child: Json, text: str, time: float) -> Iterator[str]:
     name = child["name"]
-    if child["stop"] == "not-started" and done.work and not run.resets:
+    if child["stop"] == "not-started" and len(done.work) > done.resumes and not run.resets:
         yield f"{name} is called not-started, but was started"
     has_ids = all(work.id for work in done.work) and done.node["agent"] not in ("coder", "tools")
     task = next((w for w in done.work if w.id == child["task_id"] or not has_ids), None)
+    if child["task_id"] is None and done.resumes:
+        return  # Whatever the agent had may be an earlier run's.
     if task is None:
         if (has_ids and child["task_id"]) or child["state"] == "completed":
             yield f"{name} names a task that its agent never had"

@@ -1,7 +1,7 @@
 """What `clean` means: nothing still runs, and every effect that stands was meant to be kept.
 
-The program says what it means to keep, in its result. The Outcome's own account of its steps and
-children plays no part in that.
+The program says what it means to keep, in its result, and its caller what is to be kept at a cancel
+or undone later. The Outcome's own account of its steps and children plays no part in that.
 """
 
 from collections.abc import Iterator
@@ -15,11 +15,15 @@ _RAW = ("activity", "local-activity", "workflow")
 def loose_in_fact(run: Run, outcome: Json, time: float) -> Iterator[str]:
     """Work that went on after `time`, and effects that stood then or came later, unwanted."""
     wanted = set(outcome["result"] or ()) if outcome["state"] == "completed" else set()
-    allowed = wanted | _meant_to_stand(run, run.plan)
+    kept = run.below(run.kept) if outcome["state"] != "completed" else set()
+    if (outcome["reason"] or {}).get("code") == "chaos":
+        wanted |= {name for name in kept.intersection(run.stood) if name.startswith("hold")}
+    wanted -= (undone := run.below(run.undone))
+    allowed = wanted | (kept - undone) | _meant_to_stand(run, run.plan)
     wanted |= set() if run.resets else _meant_to_stand(run, run.plan, in_contests=False)
     for name, done in run.deeds.items():
         if done.was_unheard and name not in wanted:
-            can_be_mended = not (done.is_lost or run.newer.holds)
+            can_be_mended = run.is_last and not (done.is_lost or run.newer.holds)
             if can_be_mended and done.standing(run.logs_end) > (name in allowed):
                 yield f"{name} stands, though its worker has come back"
             continue
@@ -33,7 +37,8 @@ def loose_in_fact(run: Run, outcome: Json, time: float) -> Iterator[str]:
             yield f"{name} was sent later"
     for contest in (node for node in nodes(run.plan) if node["kind"] in _CONTESTS):
         keeping = sum(_keeps_any(run, member, time) for member in contest["members"])
-        if keeping > _CONTESTS[contest["kind"]]:
+        # A contest that was cut short has no losers.
+        if keeping > _CONTESTS[contest["kind"]] and kept.isdisjoint(map(name_of, nodes(contest))):
             yield f"the effects of a loser of {name_of(contest)} stand"
     gate = next((node for node in run.plan["members"] if "approve" in node["kind"]), None)
     if gate and not run.approved and run.deeds[name_of(run.plan["members"][-1])].happened:
@@ -73,6 +78,11 @@ def undeclared(run: Run, outcome: Json) -> Iterator[str]:
     declared = by_name(outcome)
     for name, done in run.deeds.items():
         listed = [item for _, item in declared[name]]
+        is_sent = done.is_letter and done.letters
+        if is_sent and not any(item["effect"] == "irreversible" for item in listed):
+            yield f"{name} was sent, and is not declared so"
+        if run.resumes:
+            continue  # It need not list what an earlier run did and undid. See after_stop.py.
         if done.happened and not listed and done.node["kind"] not in _RAW:
             yield f"{name} is not declared"
         elif done.is_call and len(done.holds | done.letters) > len(listed):
@@ -81,6 +91,3 @@ def undeclared(run: Run, outcome: Json) -> Iterator[str]:
             ids = {work.id for work in done.work} - {item.get("task_id") for item in listed}
             if ids - {None} and done.node["on_cancel"] != "detach":
                 yield f"a task of {name} is not declared"
-        is_sent = done.is_letter and done.letters
-        if is_sent and not any(item["effect"] == "irreversible" for item in listed):
-            yield f"{name} was sent, and is not declared so"

@@ -1,9 +1,13 @@
-"""The evidence, sorted by run and by the name of each node of its plan."""
+"""The evidence, sorted by run and by the name of each node of its plan.
+
+A later undo or a resume begins a stage, which is a Run of its own here. It has all that the other
+sides had done for the whole chain, until the next stage began.
+"""
 
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +17,10 @@ NEWER = "newer"
 """The name of the one step of a run that supersedes another."""
 AGENTS = ("agent", "pydantic_ai", "openai_agents", "langgraph")
 """The kinds whose members are calls of `@effect` functions."""
+ALL = ""
+"""The name of a plan's root."""
+INHERITED = "before-resume"
+"""The branch in which an Outcome lists what its run has inherited and not reused."""
 _TO_BE_HEARD = 3
 """Seconds that a worker may need to connect again, or to tell a run of a thread's end."""
 
@@ -50,6 +58,7 @@ class Deeds:
     letters: dict[str, float] = field(default_factory=dict)
     """An irreversible step sends one, and so does the undo of a task."""
     undos_arrived: list[float] = field(default_factory=list)
+    resumes: int = 0
 
     @property
     def is_task(self) -> bool:
@@ -83,10 +92,20 @@ class Deeds:
         """How many effects that have an undo it has ever had, less those undone by `time`."""
         if not self.is_task:
             return sum(self.voids.get(key, math.inf) >= time for key in self.holds)
+        if self.resumes:
+            return self._tasks_standing(time) if self.node["undo"] else 0
         # The agent that takes an answer as a new task has one effect for all of them.
         tasks = self.work[:1] if self.node["agent"] == "forks" else self.work
         undone = Counter(ref_in(key) for key, at in self.letters.items() if at < time)
         return (Counter(task.ref for task in tasks) - undone).total() if self.node["undo"] else 0
+
+    def _tasks_standing(self, time: float) -> int:
+        """An undo of a send that reached nobody does not undo the task of a later run."""
+        tasks = list(self.work)
+        for key, at in self.letters.items():
+            undone = next((t for t in tasks if t.ref == ref_in(key) and t.began < at < time), None)
+            tasks = [task for task in tasks if task is not undone]
+        return len(tasks)
 
 
 @dataclass
@@ -112,6 +131,25 @@ class Run:
     deeds: dict[str, Deeds] = field(default_factory=dict)
     newer: Deeds = field(default_factory=lambda: Deeds({"kind": "hold"}))
     """What the run that superseded it did."""
+    kept: Collection[str] = ()
+    undone: Collection[str] = ()
+    """The nodes that its caller asked to keep, and later to undo."""
+    stood: Collection[str] = ()
+    """The steps at the top of the plan that had completed before that cancel was sent."""
+    began: float = 0
+    is_resumed: bool = False
+    """This stage began with a resume."""
+    earlier: list["Run"] = field(default_factory=list)
+    is_last: bool = True
+
+    @property
+    def resumes(self) -> int:
+        return sum(stage.is_resumed for stage in (*self.earlier, self))
+
+    def below(self, names: Collection[str]) -> set[str]:
+        """The names of these nodes, and of all that are in them."""
+        tops = [self.plan] if ALL in names else [self.deeds[name].node for name in names]
+        return {name_of(node) for top in tops for node in nodes(top)}
 
     @property
     def lost(self) -> set[str]:
@@ -119,15 +157,33 @@ class Run:
         return self.forgotten | {name for name, done in self.deeds.items() if done.is_lost}
 
 
+def _stages_of(record: Json, shared: Json) -> list[Run]:
+    first = {name: value for name, value in record.items() if name != "stages"}
+    stages: list[Run] = []
+    for stage in (first, *record["stages"]):
+        readings = [Reading(**reading) for reading in stage["readings"]]
+        run = Run(**first | stage | shared | {"readings": readings, "earlier": list(stages)})
+        for before in stages[-1:]:
+            before.logs_end, before.is_last = run.began, False
+            run.returned = before.returned | stage.get("returned", {})
+        stages.append(run)
+    return stages
+
+
 def runs_in(evidence: Json) -> list[Run]:
-    runs, deeds = [], {}
     shared = {"forgotten": set(evidence["forgotten"]), "logs_end": evidence["time"]}
-    for record in evidence["runs"]:
-        readings = [Reading(**reading) for reading in record["readings"]]
-        runs.append(run := Run(**record | shared | {"readings": readings}))
+    runs = [run for record in evidence["runs"] for run in _stages_of(record, shared)]
+    by_label: dict[str, list[tuple[Deeds, float]]] = {}
+    for run in runs:
+        until = math.inf if run.is_last else run.logs_end
         for node in filter(name_of, nodes(run.plan)):
-            deeds[node["label"]] = run.deeds[name_of(node)] = Deeds(node)
-        deeds[f"{run.name}:{NEWER}"] = run.newer
+            run.deeds[name_of(node)] = done = Deeds(node, resumes=run.resumes)
+            by_label.setdefault(node["label"], []).append((done, until))
+        by_label[f"{run.name}:{NEWER}"] = [(run.newer, until)]
+
+    def deeds(key: str, time: float) -> list[Deeds]:
+        return [done for done, until in by_label[_label_in(key)] if time < until]
+
     for work in evidence["work"]:
         fields = {name: work[name] for name in Work._fields if name in work}
         away = [(since, until) for pid, since, until in evidence["absences"] if pid == work["pid"]]
@@ -136,17 +192,22 @@ def runs_in(evidence: Json) -> list[Run]:
             for since, until in away
         )
         fields["is_lost"] = fields["was_unheard"] and any(until == math.inf for _, until in away)
-        deeds[_label_in(work["label"])].work.append(Work(**fields, ref=ref_in(work["label"])))
+        for done in deeds(work["label"], work["began"]):
+            done.work.append(Work(**fields, ref=ref_in(work["label"])))
     for arrived, time, kind, key in evidence["bank"]:
-        done = deeds[_label_in(key)]
-        if kind == "post":
-            done.voids.pop(key, None)  # Only a later retraction undoes it.
-        books = {"hold": done.holds, "post": done.holds, "letter": done.letters}
-        books |= {"void": done.voids, "retract": done.voids}
-        books.get(kind, {}).setdefault(key, time)
-        if kind in ("void", "retract") or (kind == "letter" and done.is_task):
-            done.undos_arrived.append(arrived)
+        for done in deeds(key, time):
+            _book(done, arrived, time, kind, key)
     return runs
+
+
+def _book(done: Deeds, arrived: float, time: float, kind: str, key: str) -> None:
+    if kind == "post":
+        done.voids.pop(key, None)  # Only a later retraction undoes it.
+    books = {"hold": done.holds, "post": done.holds, "letter": done.letters}
+    books |= {"void": done.voids, "retract": done.voids}
+    books.get(kind, {}).setdefault(key, time)
+    if kind in ("void", "retract") or (kind == "letter" and done.is_task):
+        done.undos_arrived.append(arrived)
 
 
 def _label_in(key: str) -> str:
@@ -186,13 +247,15 @@ def is_open(outcome: Json, path: str) -> bool:
 
 def node_at(path: str) -> str:
     """A call is listed in its agent's branch, under its function's name and a number."""
-    *_, above, name = (part.rstrip("+") for part in f"/{path}".split("/"))
+    parts = (part.rstrip("+") for part in f"//{path}".split("/"))
+    *_, above, name = (part for part in parts if not part.startswith(INHERITED))
     return f"{above}.{re.split('[-+]', name)[0]}" if above.partition("-")[0] in AGENTS else name
 
 
 def by_name(outcome: Json) -> dict[str, list[tuple[str, Json]]]:
-    """A node has several items only after a reset, or if it is a call that was made again."""
+    """A node has several items only after a reset or a resume, or if it is a repeated call."""
     found = defaultdict(list)
     for path, item in items(outcome):
-        found[node_at(path)].append((path, item))
+        if not item["name"].startswith(INHERITED):
+            found[node_at(path)].append((path, item))
     return found

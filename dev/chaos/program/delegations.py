@@ -120,7 +120,7 @@ def _gave(member: Node, result: Any) -> bool:
 
 
 def _argument(node: Node) -> Node:
-    ref = uuid.uuid4().hex[:8] if node.varies else ""
+    ref = uuid.uuid4().hex[:8] if node.varies else node.ref
     return node.model_copy(update={"ref": ref, "padding": " " * node.ballast})
 
 

@@ -111,7 +111,7 @@ async def _call(call: Node, ref: str) -> object:
 async def act(agent: Node) -> Kept:
     """The ref of each call tells when its attempt began, by Temporal's clock."""
     info = activity.info()
-    ref = str(round(info.started_time.timestamp() * 1000))
+    ref = "" if agent.steady else str(round(info.started_time.timestamp() * 1000))
     if agent.manner == "at-once":
         results = await asyncio.gather(*(_call(call, ref) for call in agent.members))
     else:

@@ -69,6 +69,8 @@ class Node(BaseModel):
     varies: bool = False
     """The program gives it a random `ref`, so its argument is another on each replay."""
     ref: str = ""
+    steady: bool = False
+    """An agent in a step gives its calls the same arguments on every attempt."""
     ballast: int = 0
     """How many characters are added to a step's argument, to bring it to the store."""
     padding: str = ""
