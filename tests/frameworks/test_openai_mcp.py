@@ -51,3 +51,20 @@ async def test_each_call_is_made_once_and_is_undone_or_unknown(fleet, model, boo
     assert not outcome.clean and book.log == ["-a"]
     made = [json.loads(line)[:2] for line in log.read_text().splitlines()]
     assert made == [["book", "a"], ["release", "b"], ["start", "die"]]
+
+
+@pytest.mark.rare
+async def test_a_resumed_loop_reuses_its_calls(fleet, model, book, tmp_path):
+    command = {"command": COMMAND[0], "args": [*COMMAND[1:], str(tmp_path / "log")]}
+    servers = {"hotel": lambda: MCPServerStdio(command, client_session_timeout_seconds=60)}
+    declared = {"reserve": Effect(undo=release)}
+    await fleet.serve(stay, release, SagaPlugin(effects=declared, mcp_servers=servers))
+    model.turns = [Turn(calls=[("reserve", {"name": "a"})]), Turn("Done.", hold=True)]
+    run = await fleet.start(stay)
+    await shown(run, lambda now: now.error or model.entries("chunk", "turn 2"))
+    await run.cancel(keep=True)
+    await run.outcome()
+    model.release()
+    assert (await (await run.resume()).outcome()).result == "Done." and not book.log
+    assert len((tmp_path / "log").read_text().splitlines()) == 1
+    assert len(model.entries("send", "turn 1")) == 1

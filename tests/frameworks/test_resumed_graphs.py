@@ -116,6 +116,17 @@ async def test_a_node_that_paused_is_reused_with_its_answers(fleet, book, declar
     assert await replay_problem(fleet, new) is None
 
 
+@pytest.mark.parametrize("keep", [False, pytest.param(True, marks=pytest.mark.rare)])
+async def test_a_result_from_after_a_pause_needs_the_work_from_before_it(fleet, book, keep):
+    async def trip(state):
+        return {"answer": [await hotel("Oslo"), interrupt("Where next?")]}
+
+    run = await start(fleet, chain(trip), {"trip": "read_only"}, wait=True)
+    await answer(run, "Where next?", "Bern")
+    assert await result(await resumed(run, keep=keep)) == ["room in Oslo", "Bern"]
+    assert book.log == (["+Oslo"] if keep else ["+Oslo", "-Oslo", "+Oslo"])
+
+
 @pytest.mark.rare
 async def test_a_call_that_was_made_again_is_reused(fleet, book, model):
     model.turns = [Turn(calls=[("hotel", {"city": "flaky"})]), Turn("Done.")]

@@ -79,6 +79,7 @@ async def test_kept_turns_tools_and_children_are_reused_and_undone_once(
     assert bank.balance == 0 and set(bank.states) == keys and len(undone(bank)) == 3
 
 
+@pytest.mark.rare
 async def test_undone_tools_run_again_and_turns_that_see_the_same_are_reused(
     fleet, planner, model, bank, agent
 ):
@@ -171,7 +172,7 @@ async def test_a_tool_of_an_mcp_server_is_reused(fleet, planner, model, tmp_path
                 ("openai_agents", "built", "pay_customer"),
                 ("openai_agents", "plain", "ask_clerk"),
                 ("openai_agents", "plain", "clerk"),
-                ("openai_agents", "plain", "post_for"),
+                ("openai_agents", "plain", "put_aside"),
             ]
         ),
     ],

@@ -149,7 +149,7 @@ class Attempt(meter.Meter):
         name, before = self._call.tool or self._node.name, self._pause.made if self._pause else []
         entered = self.judge(name, self.effect, self._paused, len(before))
         output: dict[str, Any] = {"pause": wire.pack(vars(pause)), "failure": entered and _PAUSED}
-        output |= self._about(output["pause"])
+        output |= self._about(output["pause"]) | ({} if entered else {"key": self.step.key})
         if isinstance(entered, NoEffect):
             raise _no_effect(_PAUSED, output)
         return output

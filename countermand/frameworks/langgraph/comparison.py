@@ -24,6 +24,7 @@ from countermand import compare_arguments
 from countermand.frameworks.langgraph import code, wire
 from countermand.frameworks.turns import digest_of
 
+_AS_THEY_ARE = ("graph", "path", "build", "tool", "approved", "after", "setup")
 _MARK = "c0c7e2a4"
 _UUID = re.compile(rb"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}")
 _GENERATED = re.compile(rf"(?:lc_|(?={_MARK}))({_UUID.pattern.decode()})")
@@ -114,7 +115,7 @@ def _work(arguments: list[Any]) -> Any:
         numbered(_data(wire.pack(state)), generated_ids(state)).hex(),
         wire.pack([chosen, around]),
     ]
-    return [*given, *map(call.get, ("graph", "path", "build", "tool", "approved", "setup"))]
+    return [*given, *map(call.get, _AS_THEY_ARE)]
 
 
 def _occasion(arguments: list[Any]) -> Any:

@@ -189,6 +189,7 @@ class Steps:
             pause = Pause(**_unpacked(output["pause"], output, call))
             await self._ask(name, pause)
             call.resume, call.asked = wire.pack(vars(pause)), [*call.asked, _questions_of(pause)]
+            call.after = output.get("key", call.after)
 
     async def _ask_as_before(self, name: str, call: Call, asked: list[str]) -> None:
         """A reused output may be from after pauses, and holds only with the answers to those."""

@@ -41,6 +41,8 @@ class Call:
     """The calls of tools that have failed, and could not be undone."""
     asked: list[str] = field(default_factory=list)
     """Packed: the questions of each pause so far, with their answers. The output repeats them."""
+    after: str | None = None
+    """The key of the last step that paused and completed. This one builds on what that did."""
     setup: str | None = None
     """A digest of the node's models, prompts and tools, for a resumed run to compare."""
 

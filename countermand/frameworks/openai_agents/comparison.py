@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import inspect
 import json
 from typing import Any
 
@@ -11,7 +10,7 @@ from countermand import compare_arguments
 _NOT_SENT = ("tracing", "streaming_topic", "streaming_batch_interval")
 
 
-def compare_our_tool(activity: str) -> None:
+def compare_tool(activity: str) -> None:
     """Its arguments are the call's id, the model's JSON, and the run's context."""
 
     def work(arguments: list[Any]) -> Any:
@@ -21,16 +20,6 @@ def compare_our_tool(activity: str) -> None:
         return [given, *rest]
 
     compare_arguments(glob.escape(activity), work, occasion=lambda arguments: arguments[0])
-
-
-def compare_their_tool(body: Any) -> None:
-    """`activity_as_tool` may put the user's context first, among the run's usage and messages."""
-    known = inspect.getclosurevars(body).nonlocals if inspect.isfunction(body) else {}
-    if getattr(known.get("schema"), "takes_context", False) and "ret" in known:
-        compare_arguments(
-            glob.escape(known["ret"].name),
-            lambda arguments: [arguments[0]["context"], *arguments[1:]],
-        )
 
 
 def _turn(arguments: list[Any]) -> Any:

@@ -22,7 +22,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, TimeoutError
 
 from countermand import NoEffect, UsageError
-from countermand.frameworks.openai_agents.comparison import compare_our_tool, compare_their_tool
+from countermand.frameworks.openai_agents.comparison import compare_tool
 from countermand.frameworks.tools import (
     ATTEMPTS,
     Effects,
@@ -54,13 +54,11 @@ class Tools:
             for each in agent.tools:
                 if isinstance(each, FunctionTool) and _runs_in(each) in ("function", "callback"):
                     first.setdefault(id(_body(each)), (f"{agent.name}.{each.name}", each))
-                elif isinstance(each, FunctionTool):
-                    compare_their_tool(_body(each))
         self._known = dict(first.values())
         """By the names of their activities."""
         self._activity_of = {id(_body(each)): name for name, each in self._known.items()}
         for name in (_ANY_TOOL, *self._known):
-            compare_our_tool(name)
+            compare_tool(name)
 
     def name_undeclared(self) -> None:
         for agent in self.agents:
@@ -125,7 +123,6 @@ class Tools:
         if kind == "workflow" or self._effects.of(name, _function(theirs)).in_workflow:
             return "theirs" if kind == "activity" else "workflow"
         if kind == "activity":
-            compare_their_tool(_body(theirs))
             return "theirs" if not _is_mcp(theirs) or is_in_force("mcp") else "workflow"
         is_known = id(_body(theirs)) in self._activity_of
         if is_known and kind == "function":

@@ -75,7 +75,7 @@ async def post(text: str) -> str:
 
 
 @activity.defn
-async def post_for(context: RunContextWrapper[Customer], amount: int) -> str:
+async def put_aside(amount: int) -> str:
     return await hold(amount)
 
 
@@ -116,7 +116,7 @@ AGENTS = {
             function_tool(pay, name_override="pay_large", needs_approval=is_large),
             function_tool(tools.pay_slowly, timeout=0.3),
             activity_as_tool(post, start_to_close_timeout=timedelta(minutes=1)),
-            activity_as_tool(post_for, start_to_close_timeout=timedelta(minutes=1)),
+            activity_as_tool(put_aside, start_to_close_timeout=timedelta(minutes=1)),
             FunctionTool("by_hand", "", {"type": "object", "properties": {}}, by_hand),
             clerk.as_tool("clerk", "Ask the clerk."),
         ],
@@ -141,7 +141,7 @@ AGENTS = {
 PLUGIN = SagaPlugin(
     *AGENTS.values(),
     effects={
-        **dict.fromkeys(["hold", "post_for"], Effect(undo=void)),
+        **dict.fromkeys(["hold", "put_aside"], Effect(undo=void)),
         "shell": Effect(in_workflow=True),
         **dict.fromkeys(["search", "ask_clerk", "ask_bare_clerk", "leave_clerk"], "read_only"),
     },
