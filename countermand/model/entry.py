@@ -377,7 +377,7 @@ def is_a(entry: Entry, cls: type[E]) -> TypeGuard[E]:
 
 
 def only(cls: type[E], entries: Iterable[Entry]) -> list[E]:
-    return [entry for entry in entries if cls in type(entry).__mro__]
+    return [entry for entry in entries if is_a(entry, cls)]
 
 
 AnyEntry = Annotated[SerializeAsAny[Entry], BeforeValidator(entry_of)]
