@@ -130,7 +130,7 @@ class Run:
         """With each path from the child, if the cancel is of one."""
         if isinstance(keep, bool) or not keep:
             return bool(keep)
-        paths = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
+        paths = _names([keep] if isinstance(keep, str) else keep)
         find_all((await read_tree(self._temporal, self.id)).ledger, paths)
         if child is None:
             return paths
@@ -360,10 +360,14 @@ class Run:
         return await outcomes.find(self._temporal, self.id)
 
 
+def _names(names: Collection[str]) -> list[str]:
+    if not (isinstance(names, Collection) and all(isinstance(name, str) for name in names)):
+        raise UsageError(f"each name must be text, but there is {clip(repr(names), 200)}")
+    return list(dict.fromkeys(names))
+
+
 def _order(
     verb: Literal["undo", "resume"], by: str | None, force: bool, names: Collection[str] = ()
 ) -> Order:
-    if not all(isinstance(name, str) for name in names):
-        raise UsageError("give each name as text, and unpack a list with *")
-    decision = Decision(verb=verb, names=list(dict.fromkeys(names)), by=by and clip(by, 200))
+    decision = Decision(verb=verb, names=_names(names), by=by and clip(by, 200))
     return Order(decision=decision, force=force)

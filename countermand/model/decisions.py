@@ -68,6 +68,8 @@ def check(ledger: Ledger, order: Order) -> None:
         raise UsageError(f"{run} {cannot}: it has completed")
     if root.is_committed:
         raise UsageError(f"{run} {cannot}: it has committed")
+    if root.unclean is not None:
+        raise UsageError(f"{run} {cannot} until the sweep, or `wind-down`, has seen to it")
     if faults := [ledger.path(entry) or run for entry in unclean(ledger, root)]:
         raise UsageError(
             f"{run} {cannot} until it is clean; see to {_some(faults)} with `retry` or `resolve`"

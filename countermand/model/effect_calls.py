@@ -15,7 +15,7 @@ from countermand.model.entry import ActionEntry, Entry, StepEntry, entry_of, onl
 from countermand.model.ledger import Ledger
 from countermand.model.reports import note_overruns
 from countermand.model.transcript import Chunk
-from countermand.model.values import Part, Record
+from countermand.model.values import Part, Record, with_sorted_sets
 
 _LEAVES_NOTHING = ("none", "undone", "resolved")
 
@@ -145,6 +145,12 @@ def may_have_acted(entry: ActionEntry) -> bool:
 
 def digest(name: str, arguments: Any) -> str:
     return hashlib.sha256(json.dumps([name, arguments], sort_keys=True).encode()).hexdigest()[:16]
+
+
+def fingerprint_if_unordered(argument: Any) -> dict[str, str]:
+    """For an entry whose argument history would show in an order that a resume may not repeat."""
+    ordered = with_sorted_sets(argument)
+    return {} if ordered is None else {"fingerprint": digest("", ordered)}
 
 
 def refusal(name: str, left: str) -> str:

@@ -13,6 +13,7 @@ from pydantic import (
     GetPydanticSchema,
     PlainSerializer,
     SerializerFunctionWrapHandler,
+    TypeAdapter,
     ValidationError,
     model_serializer,
 )
@@ -23,6 +24,8 @@ from countermand.model.errors import UsageError, describe
 
 Input = TypeVar("Input")
 Result = TypeVar("Result")
+
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 Money = Annotated[
     Decimal,
@@ -53,6 +56,25 @@ def portable(value: Any) -> Any:
 _Words = TypeVar("_Words")
 Open = Annotated[_Words, GetPydanticSchema(lambda _, schema_of: schema_of(str))]
 """One of these words, to a type checker. Any text is read, as another release may have more."""
+
+
+def with_sorted_sets(value: Any) -> Any:
+    """Its JSON, if it has a set in it, whose order differs between processes. Otherwise None."""
+    found = []
+
+    def sort(each: Any) -> Any:
+        if isinstance(each, dict):
+            return {key: sort(inner) for key, inner in each.items()}
+        if isinstance(each, set | frozenset):
+            found.append(each)
+            return sorted(map(sort, each), key=lambda inner: to_json(inner, fallback=str))
+        return [*map(sort, each)] if isinstance(each, list | tuple) else each
+
+    try:
+        ordered = sort(_ANY.dump_python(value, by_alias=True))
+        return to_jsonable_python(ordered) if found else None
+    except Exception:
+        return None  # Whoever converts it in earnest says what is wrong.
 
 
 class Record(BaseModel):

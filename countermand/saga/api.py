@@ -266,6 +266,8 @@ class Saga:
     def spend(self, usd: Decimal | float | str | None = None, tokens: int | None = None) -> Done:
         """Count a cost against the budget of this run and of its ancestors."""
         amount, scope = spend_of(usd, tokens), self._run.scope()
+        for each in self._run.hooks:
+            amount = each.to_count(amount)
         self._run.ledger.change(scope, spend=(scope.spend or Spend()) + amount)
         self._run.check_budget()
         return Done()

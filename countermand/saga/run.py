@@ -29,7 +29,7 @@ from countermand.model.messages import (
     Options,
 )
 from countermand.model.reports import take_notice
-from countermand.model.values import Identity, Keep, Reason
+from countermand.model.values import Identity, Keep, Reason, Spend
 from countermand.saga import continuation, legacy, patches, replays
 from countermand.saga._sdk import Activations
 from countermand.saga.children import ChildLedgers, ParentLink
@@ -83,6 +83,10 @@ class RunHooks:
     def before_start(self, turn: Turn) -> bool:
         """True to take this work over. The add-on then calls `turn.go`, in its own time."""
         return False
+
+    def to_count(self, amount: Spend) -> Spend:
+        """How much of what the code gives to `saga.spend` is new."""
+        return amount
 
     async def before_end(self) -> None:
         """The delegation's function has returned, or is about to commit."""

@@ -14,7 +14,7 @@ from pydantic_core import to_json, to_jsonable_python
 from countermand.model import effect_calls, limits, names
 from countermand.model.errors import UsageError, describe
 from countermand.model.inputs.durations import Duration
-from countermand.model.values import Undo, portable
+from countermand.model.values import Undo, portable, with_sorted_sets
 from countermand.saga.work import step
 from countermand.saga.work.base import time_limit
 
@@ -114,6 +114,7 @@ class Declared:
                 continue
             try:
                 value = _as_json(value)
+                value = with_sorted_sets(given.arguments.get(name)) or value
             except Exception:
                 if name not in given.arguments:
                     continue

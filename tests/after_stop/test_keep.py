@@ -52,6 +52,8 @@ async def test_a_name_that_has_not_started_cancels_nothing(fleet, book):
     run = await asking(await started(fleet, "a", "wait", "b"))
     with pytest.raises(UsageError, match="started nothing called 'b'; it has started: a"):
         await run.cancel(keep=["a", "b"])
+    with pytest.raises(UsageError, match="each name must be text"):
+        await run.cancel(keep=[1])
     await run.answer("yes")
     assert (await run.outcome()).state == "completed"
 

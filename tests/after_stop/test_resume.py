@@ -1,15 +1,18 @@
 """A resumed run reuses what stands, undoes what it does not ask for again, and repeats nothing."""
 
 import asyncio
+from dataclasses import dataclass
 
 import pytest
+from temporalio import activity
 
-from countermand import UsageError
+from countermand import Saga, UsageError, delegation, effect
 from countermand.addons.resume import worker
 from countermand.model.outcome import walk
 from countermand.testing import Behaviour
 from tests.after_stop import script
 from tests.after_stop.script import asking, effects, started, stopped, thrifty
+from tests.support import steps
 from tests.support.fleet import eventually, reset, shown
 
 ALL = ("a", "read:b", "plain:c", "mail:d", "raw:e", "tool:f", "task:g", "calls:h,!i", "child:j k")
@@ -116,6 +119,69 @@ async def test_something_irreversible_is_not_repeated_wherever_it_has_moved(flee
     assert book.log[4:] == ["+b", "+c", "+new"]
 
 
+@pytest.mark.parametrize("moved", ["mail:m", "own:mail:m"])
+async def test_nor_is_one_that_a_child_was_handed_and_did_not_make(fleet, book, moved):
+    old = await stopped(fleet, "child:mail:m wait")
+    await finished(await old.resume(["child:a", moved, "wait"]))
+    assert book.log == ["+m", "+a"]
+
+
+async def test_but_one_that_the_code_makes_twice_is_made_the_second_time(fleet, book):
+    old = await stopped(fleet, "child:mail:m", "wait")
+    await finished(await old.resume(["child:mail:m", "wait", "own:mail:m"]))
+    assert book.log == ["+m", "+m"]
+
+
+@dataclass
+class Payment:
+    to: set[int]
+
+
+@activity.defn
+async def pay(payment: Payment) -> None:
+    await steps.current.write("+step")
+
+
+@effect(irreversible=True)
+async def pay_now(payment: Payment) -> None:
+    await steps.current.write("+call")
+
+
+@delegation
+async def paying(saga: Saga, to: list[int]) -> None:
+    await saga.step(pay, Payment(set(to)), irreversible=True)
+    await pay_now(Payment(set(to)))
+    await saga.ask("Go on?")
+
+
+async def test_a_set_is_the_same_argument_in_any_order(fleet, book):
+    assert list({0, 8}) != list({8, 0})
+    await fleet.serve(paying, pay)
+    old = await asking(await fleet.start(paying, [0, 8]))
+    await old.cancel()
+    await old.outcome()
+    await finished(await old.resume([8, 0]))
+    assert book.log == ["+step", "+call"]
+
+
+async def test_reused_work_is_undone_in_the_order_in_which_it_happened(fleet, book):
+    old = await stopped(fleet, "a", "b", "wait")
+    await finished(new := await old.resume(["b", "a", "c", "wait"]))
+    await new.undo()
+    assert book.log[3:] == ["-c", "-b", "-a"]
+
+
+async def test_a_yes_that_one_resume_passed_over_is_not_kept_for_the_next(fleet, book):
+    old = await started(fleet, "yes?", "wait")
+    await (await asking(old)).answer("yes")
+    await shown(old, lambda outcome: [each.name for each in outcome.questions] == ["question"])
+    for words in (["wait"], ["yes?", "mail:m"]):
+        await old.cancel()
+        await old.outcome()
+        old = await asking(await old.resume(words))
+    assert book.log == []
+
+
 async def test_nor_is_one_whose_end_a_person_had_to_find_out(fleet, book):
     book.failing.add("+m")
     old = await started(fleet, "mail:m")
@@ -172,7 +238,7 @@ async def test_spend_carries_over_so_the_budget_must_be_larger(fleet, book):
     assert (await old.outcome()).reason.code == "budget-exceeded"
     with pytest.raises(UsageError, match="has spent 2 usd, which carries over"):
         await old.resume()
-    outcome = await (await old.resume(["a", "b", "spend", "c"], budget=5)).outcome()
+    outcome = await (await old.resume([*words, "spend"], budget=5)).outcome()
     assert book.log == ["+a", "+b", "+c"] and (outcome.spend.usd, outcome.labels) == (3, {"k": "v"})
 
 
@@ -220,6 +286,14 @@ async def test_what_it_inherits_has_an_owner_before_it_has_run_any_code(
         await new.wind_down()
     await shown(new, lambda outcome: outcome.clean)
     assert book.log == ["+a", "+b", "-b", "-a"]
+
+
+@pytest.mark.heavy
+async def test_a_block_stops_the_new_run_and_leaves_what_was_kept(fleet, book):
+    old = await stopped(fleet, "a", "wait", labels={"shop": fleet.queue})
+    await (await fleet.client()).cancel_all("abuse", labels={"shop": fleet.queue}, block=True)
+    outcome = await (await old.resume()).outcome()
+    assert (outcome.reason.code, outcome.clean, book.log) == ("abuse", True, ["+a"])
 
 
 async def test_it_does_not_go_on_past_an_undo_that_failed(fleet, book):

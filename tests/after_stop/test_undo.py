@@ -44,8 +44,6 @@ async def test_it_names_what_cannot_be_undone(fleet, book):
     [warning] = (await run.undo()).warnings
     assert warning.endswith("own/d (not adopted), c (no undo), b (irreversible)")
     assert book.standing == set("bcde")
-    await (await fleet.client()).run(f"{run.id}/own").undo()
-    assert book.standing == set("bce")
 
 
 async def test_several_at_once_undo_each_thing_once(fleet, book):
@@ -99,19 +97,23 @@ async def test_a_follow_up_that_is_terminated_does_not_forget_what_it_undid(flee
 
 async def test_what_it_refuses_it_leaves_as_it_is(fleet, book):
     client, open = await fleet.client(), await asking(await started(fleet, "a", "wait"))
-    committed, done = await completed(fleet, "b", "commit"), await completed(fleet, "child:c")
+    committed, done = (
+        await completed(fleet, "b", "commit"),
+        await completed(fleet, "child:c", "own:f"),
+    )
     keyed, gone = await completed(fleet, "d", supersede="key"), await completed(fleet, "e")
     await expire(client.temporal, gone.id)
     for run, names, why in [
         (open, (), "while it is open"),
         (committed, (), "it has committed"),
-        (done, ("child", "x"), "nothing called 'x'; it has started: child, child/c"),
+        (done, ("child", "x"), "nothing called 'x'; it has started: child, own, child/c"),
         (client.run(f"{done.id}/child"), (), f"give this order to {done.id}"),
-        (keyed, (), "give --force"),
+        (client.run(f"{done.id}/own"), (), f"give this order to {done.id}"),
+        (keyed, (), "force it"),
     ]:
         with pytest.raises(UsageError, match=why):
             await run.undo(*names)
     with pytest.raises(UnknownRun, match="Temporal has no history"):
         await gone.undo()
-    assert book.standing == set("abcde")
+    assert book.standing == set("abcdef")
     assert (await keyed.undo(force=True)).clean and "d" not in book.standing

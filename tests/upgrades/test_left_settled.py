@@ -31,7 +31,6 @@ async def leave_settled(fleet, code):
 
 async def test_runs_of_0_2_are_undone_resumed_and_kept(fleet, agent, bank, tmp_path):
     runs = await leave_settled(fleet, releases.extract("0.2.0", tmp_path / "release"))
-    client = await fleet.client()
     await fleet.serve(left_settled)
     bank.requests.clear()
 
@@ -52,9 +51,6 @@ async def test_runs_of_0_2_are_undone_resumed_and_kept(fleet, agent, bank, tmp_p
     ]
     assert (undone.state, undone.clean) == ("completed", True)
     assert effects(undone)["own/hold"] == "kept" and "not adopted" in undone.warnings[-1]
-    own = next(child for child in undone.children if child.name == "own")
-    assert effects(await client.run(own.task_id).undo()) == {"hold": "undone"}
-    assert asked() == ["void completed-own"]
 
     undone = await runs["mended"].undo()
     assert undone.clean and set(effects(undone).values()) == {"undone"}

@@ -60,7 +60,10 @@ class BlockCheck(RunHooks):
             checking = scheduler.follow(check, lambda _: None)
             await scheduler.until(checking.done)
             if checking.result() is not None:
-                self.run.request(CancelRequest.model_validate(checking.result()))
+                request = CancelRequest.model_validate(checking.result())
+                # A block forbids new work, and says nothing of what an earlier run has kept.
+                request.keep = self.run.root.resumed_from is not None
+                self.run.request(request)
 
 
 @workflow.defn(name=names.BLOCKS, sandboxed=False)

@@ -8,6 +8,7 @@ left in it is undone when it, or the whole run, is abandoned.
 import contextlib
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 
 from pydantic import Field
@@ -64,6 +65,8 @@ class Inheritance(Record):
     elsewhere: list[AnyEntry] = Field(default_factory=list)
     """For a child delegation: the irreversible work of the rest of the tree."""
     spend: Spend | None = None
+    said_spent: Spend = Field(default_factory=Spend)
+    """The part of it that code gave to `saga.spend`, and will give again as it passes by."""
     lost: str | None = None
 
 
@@ -115,6 +118,8 @@ def bequeath(old: Ledger, top: Entry) -> Inheritance:
 def _counts(entry: Entry) -> bool:
     if entry.phase == "unsent" or entry.kind in ("branch", "group"):
         return False
+    if entry.kind == "question" and entry.is_inherited:
+        return False  # The person may have said otherwise since.
     is_final = isinstance(entry, ActionEntry) and entry.is_irreversible
     return is_final or is_reusable(entry) or is_cut_short(entry)
 
@@ -189,12 +194,39 @@ def may_be_reused(ledger: Ledger, old: Entry) -> bool:
         return is_reusable(old) and old.result["value"] == "yes"
     if isinstance(old, ActionEntry) and old.undo is not None and not ledger.owns(old):
         return False  # The new call's undo would be a second owner.
-    return is_reusable(old) and (old.key not in ledger.entries or is_whole(ledger, old))
+    return is_reusable(old) and (
+        old.key not in ledger.entries or is_whole(ledger, ledger.entries[old.key])
+    )
 
 
 def irreversible(entries: Iterable[Entry]) -> list[ActionEntry]:
-    found = only(ActionEntry, entries)
-    return [each for each in found if each.is_irreversible and each.phase != "unsent"]
+    """A copy of each, which stays as it is, whoever is handed the entry itself."""
+    copies = {
+        each.origin: entry_of(
+            fields_of(each) | {"key": each.key, "phase": each.claimed or each.phase}
+        )
+        for each in only(ActionEntry, entries)
+        if each.is_irreversible and (each.claimed or each.phase) != "unsent"
+    }
+    return only(ActionEntry, copies.values())
+
+
+def is_spoken_for(ledger: Ledger, old: Entry) -> bool:
+    """Whether a call has reused it, so that another with the same argument is a second one."""
+    return any(each.reused and each.origin == old.origin for each in ledger.entries.values())
+
+
+def said_spent(ledger: Ledger) -> Spend:
+    scopes = (each for each in ledger.entries.values() if each.is_scope and not each.is_inherited)
+    return Spend.total([each.spend for each in scopes if each.spend is not None])
+
+
+def less(amount: Spend, part: Spend) -> Spend:
+    usd, tokens = amount.usd, amount.tokens
+    return Spend(
+        usd=usd and max(usd - (part.usd or 0), Decimal(0)),
+        tokens=tokens and max(tokens - (part.tokens or 0), 0),
+    )
 
 
 def may_repeat(old: ActionEntry, new: ActionEntry, mark: str | None) -> bool:
@@ -216,7 +248,8 @@ def reuse(ledger: Ledger, new: Entry, old: Entry) -> None:
     if isinstance(old, ActionEntry) and isinstance(new, ActionEntry) and old.undo is not None:
         names = names | (_UNDO | {"declared"} if new.undo is None else {"result"})
     fields = {name: getattr(old, name) for name in sorted(names & type(old).model_fields.keys())}
-    ledger.change(new, **fields, reused=True)
+    # Undos go by the order in which things really happened.
+    ledger.change(new, **fields, reused=True, order=old.order or new.order)
     if isinstance(new, TaskEntry):
         sessions.inherit(ledger, new)
 
@@ -230,10 +263,7 @@ def give_context(ledger: Ledger, new: TaskEntry, old: TaskEntry) -> None:
 
 def claim(ledger: Ledger, entries: Iterable[Entry]) -> None:
     for entry in entries:
-        if entry.key in ledger.entries:
-            ledger.change(entry, claimed=entry.claimed or entry.phase, phase="unsent")
-        else:
-            entry.claimed, entry.phase = entry.phase, "unsent"
+        ledger.change(entry, claimed=entry.claimed or entry.phase, phase="unsent")
 
 
 def hand_down(ledger: Ledger, child: RunEntry, old: RunEntry) -> None:

@@ -30,10 +30,11 @@ from countermand.client.history.tree import RunTree, read_child, read_run
 from countermand.client.rpc import describe, in_parallel
 from countermand.model import names, winddown
 from countermand.model.effect_calls import EffectCall
-from countermand.model.entry import Entry, RunEntry, entry_of, only
+from countermand.model.entry import Entry, RunEntry, only
 from countermand.model.errors import Lost, UsageError
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Batch, Order, Resumes
+from countermand.model.values import Spend
 from countermand.settings.converter import store_failure
 from countermand.step.context import heartbeats
 from countermand.worker.state import WorkerHooks
@@ -100,16 +101,17 @@ async def _inherit(client: TemporalClient, resumes: Resumes, heir: str) -> rules
         await records.read_tree(tree)
         inheritance = rules.bequeath(old, top)
         inheritance.spend = old.spent(top)
+        inheritance.said_spent = rules.said_spent(old) + records.said_spent
     else:
         if await describe(client, resumes.run) is None:
             return rules.Inheritance(lost="Temporal no longer has its parent")
         old = await records.read(History(client, resumes.run))
         inherited = [each for each in old.entries.values() if each.is_inherited]
-        final = rules.irreversible([*inherited, *records.elsewhere])
-        elsewhere = [entry_of(rules.fields_of(each) | {"key": each.key}) for each in final]
+        final = rules.irreversible([*records.elsewhere, *inherited])
         below = old.entries.get(resumes.key)
         inheritance = rules.bequeath(old, below) if below else rules.Inheritance()
-        inheritance.elsewhere = elsewhere
+        inheritance.elsewhere = [each for each in final if not rules.is_spoken_for(old, each)]
+        inheritance.said_spent = records.said_spent if below else Spend()
 
     async def complete(entry: Entry) -> None:
         entry.fingerprint = entry.fingerprint or await records.fingerprint(entry)
@@ -132,6 +134,7 @@ class _Records:
         self._encoded: dict[str, str] = {}
         """The results that are ready to pass on."""
         self.elsewhere: list[Entry] = []
+        self.said_spent = Spend()
 
     async def read_tree(self, tree: RunTree) -> None:
         await self._read_run(tree)
@@ -139,8 +142,6 @@ class _Records:
         for child in only(RunEntry, ledger.subtree(ledger.root)[1:]):
             if child.run_id and (below := await read_child(self._client, child)):
                 await self._read_run(below)
-                if any(each.verb == "undo" for each in below.ledger.root.decisions):
-                    self._results.pop(child.key, None)  # It was not adopted, and undid its own.
 
     async def _read_run(self, tree: RunTree) -> None:
         if tree.outage is not None:
@@ -198,6 +199,7 @@ class _Records:
                 read = await history.decode(completed.result.payloads[0], context)
                 earlier = rules.Inheritance.model_validate(read)
                 self._encoded, self.elsewhere = self._encoded | earlier.results, earlier.elsewhere
+                self.said_spent = self.said_spent.at_least(earlier.said_spent)
         elif signal.signal_name == names.EFFECT:
             call = EffectCall.model_validate(await history.decode(signal.input.payloads[0]))
             if call.key and call.end and call.end.is_exact:

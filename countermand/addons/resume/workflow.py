@@ -21,12 +21,13 @@ from countermand.model import entry_status, names
 from countermand.model.entry import ActionEntry, Entry, RunEntry, StepEntry, TaskEntry, only
 from countermand.model.messages import SUPERSEDED, Resumes
 from countermand.model.states import ENDED
-from countermand.model.values import Reason
+from countermand.model.values import Reason, Spend
 from countermand.saga import payloads
 from countermand.saga.recovery import READING
 from countermand.saga.run import RunHooks, RunState, Turn
 
 _UNCLAIMED = Reason(code=SUPERSEDED, note="the run that resumes it did not reuse it")
+_HELD = f"{rules.BRANCH}-calls"
 _CLAIMS_A_TASK = 100
 """More could take so long on a busy machine that the workflow would be taken for deadlocked."""
 
@@ -49,6 +50,7 @@ class Resume(RunHooks):
         self._results: dict[str, str] = {}
         self._by_path: defaultdict[str, list[Entry]] = defaultdict(list)
         self._irreversible: list[ActionEntry] = []
+        self._said_spent = Spend()
         self._held: dict[str, Entry] = {}
         """By the key of a step that runs again: the branch with the calls that it may claim."""
         self._new: deque[Turn] = deque()
@@ -80,12 +82,12 @@ class Resume(RunHooks):
                 self.run.fail(f"it cannot resume {root.resumed_from}: {inheritance.lost}")
         self._results = inheritance.results
         self._index(ledger.subtree(branch)[1:])
-        self._irreversible += rules.irreversible(inheritance.elsewhere)
+        self._irreversible = rules.irreversible([*inheritance.elsewhere, *ledger.subtree(branch)])
+        self._said_spent = inheritance.said_spent
         self._scheduler.frozen.remove(self)
         self._scheduler.deciders.append(self._decide)
 
     def _index(self, inherited: list[Entry]) -> None:
-        self._irreversible += rules.irreversible(inherited)
         for entry in inherited:
             self._by_path[rules.path(self._ledger, entry)].append(entry)
 
@@ -96,6 +98,14 @@ class Resume(RunHooks):
             self._new.append(turn)
             self._scheduler.post(lambda: None)
         return self._resumes is not None
+
+    def to_count(self, amount: Spend) -> Spend:
+        """Until some work has really run, the code only says again what it has said before."""
+        branch = rules.branch_of(self._ledger) if self._resumes else None
+        if branch is None or branch.reason is not None:
+            return amount
+        said, self._said_spent = self._said_spent, rules.less(self._said_spent, amount)
+        return rules.less(amount, said)
 
     async def before_end(self) -> None:
         if self._resumes is not None:
@@ -171,9 +181,11 @@ class Resume(RunHooks):
         repeated = [
             old
             for old in self._irreversible
-            if isinstance(new, ActionEntry) and not old.claimed and rules.may_repeat(old, new, mark)
+            if isinstance(new, ActionEntry)
+            and rules.may_repeat(old, new, mark)
+            and not rules.is_spoken_for(self._ledger, old)
         ]
-        exact = same + [old for old in repeated if old.fingerprint == mark]
+        exact = same + [old for old in repeated if old.fingerprint == mark or _same_call(old, new)]
         if workflow.unsafe.is_replaying():  # The journal says which it was.
             exact = [old for old in (*same, *alike, *repeated) if old.origin == new.origin]
         for old in exact:
@@ -208,16 +220,18 @@ class Resume(RunHooks):
         return result
 
     def _reuse(self, new: Entry, old: Entry) -> None:
-        rules.reuse(self._ledger, new, old)
-        if old.key in self._ledger.entries:
-            self._copy_output(old, new)
-            self._copy(self._ledger.subtree(old)[1:], new, reused=True)
-        rules.claim(self._ledger, [old])
+        if (own := self._ledger.entries.get(old.key)) is None or own.claimed:
+            rules.reuse(self._ledger, new, old)  # It is irreversible, and in other hands.
+            return
+        rules.reuse(self._ledger, new, own)
+        self._copy_output(own, new)
+        self._copy(self._ledger.subtree(own)[1:], new, reused=True)
+        rules.claim(self._ledger, [own])
 
     def _prepare(self, new: Entry, alike: list[Entry], same: list[Entry]) -> None:
         """Give work that must run what its forerunner had done."""
         ledger = self._ledger
-        guarded = [old for old in self._irreversible if not old.claimed]
+        guarded = bool(self._irreversible)
         if isinstance(new, TaskEntry):
             for old in filter(rules.is_cut_short, only(TaskEntry, same)[:1]):
                 rules.give_context(ledger, new, old)
@@ -231,7 +245,7 @@ class Resume(RunHooks):
             calls = [e for old in alike[:1] for e in ledger.subtree(old)[1:] if not e.claimed]
             if calls:
                 scope = next(above for above in ledger.ancestors(new) if above.is_scope)
-                held = self.run.scopes.register(Entry, scope, None, rules.BRANCH, **rules.holder())
+                held = self.run.scopes.register(Entry, scope, None, _HELD, **rules.holder())
                 self._held[new.key] = held
                 self._index(self._copy(calls, held, reused=False))
                 rules.claim(ledger, [old for old in alike[:1] if old.phase != "completed"])
@@ -240,12 +254,12 @@ class Resume(RunHooks):
     def _copy(self, entries: list[Entry], top: Entry, reused: bool) -> list[Entry]:
         """Claim these, and enter copies below `top`. A call takes the next name in its scope."""
         copies: dict[str | None, Entry] = {}
-        for old in sorted((each for each in entries if not each.claimed), key=lambda e: e.order):
+        for old in [each for each in entries if not each.claimed]:
             parent, fields = copies.get(old.parent, top), rules.fields_of(old)
             name, fields["reused"] = fields.pop("name"), reused and old.origin != rules.BRANCH
             name = name if top.is_scope else old.target or "approval"
             new = self.run.scopes.register(type(old), parent, None, name, **fields)
-            self._ledger.change(new, owner=old.owner)
+            self._ledger.change(new, owner=old.owner, order=old.order)
             self._copy_output(old, copies.setdefault(old.key, new))
         rules.claim(self._ledger, entries)
         return list(copies.values())
@@ -253,6 +267,11 @@ class Resume(RunHooks):
     def _copy_output(self, old: Entry, new: Entry) -> None:
         for chunk in self._ledger.transcript(old).chunks():
             self._ledger.publish(new, chunk)
+
+
+def _same_call(old: ActionEntry, new: Entry) -> bool:
+    """Of an `@effect` function, which may have moved into a step or out of one."""
+    return isinstance(new, ActionEntry) and old.digest is not None and old.digest == new.digest
 
 
 def _is_over(turn: Turn) -> bool:

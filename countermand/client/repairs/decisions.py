@@ -81,11 +81,8 @@ async def _describe(client: Client, id: str, order: Order) -> WorkflowExecutionD
         )
     if names.JOURNAL not in run.raw_info.memo.fields and run.close_time is not None:
         raise UsageError(f"{id} closed before it had done anything; start a new run")
-    if link := await run.memo_value(names.LINK, None):
-        # What a child leaves standing is its parent's, unless it completed and was not adopted.
-        state = (await run.memo_value(names.STATUS, {})).get("state")
-        if link.get("adopt") or state != "completed" or order.decision.verb == "resume":
-            raise UsageError(f"{id} is a child delegation; give this order to {run.root_id}")
+    if names.LINK in run.raw_info.memo.fields:
+        raise UsageError(f"{id} is a child delegation; give this order to {run.root_id}")
     return run
 
 
@@ -102,7 +99,7 @@ async def _check_key(run: WorkflowExecutionDescription, order: Order) -> None:
     if (await run.memo_value(names.OPTIONS, {})).get("supersede") and not order.force:
         raise UsageError(
             f"{run.id} has a supersede key, so a newer run may have built on its work, which an "
-            "undo would overwrite; if none has, give --force"
+            "undo would overwrite; if none has, force it"
         )
 
 

@@ -21,7 +21,7 @@ from countermand.model.entry import StepEntry
 from countermand.model.errors import UsageError, clip
 from countermand.model.inputs.durations import Duration
 from countermand.model.names import check_name
-from countermand.model.values import portable
+from countermand.model.values import portable, with_sorted_sets
 from countermand.saga import patches, payloads
 from countermand.saga.raw.calls import RawCall, scope_for
 from countermand.saga.run import RunState
@@ -65,7 +65,7 @@ class Declaration:
         # The policy that the activity comes with is that of code which knows nothing of its effect.
         is_once = self._irreversible or fields.get("undeclared")
         self._retries = retry_policy or (step.ONE_ATTEMPT if is_once else None)
-        self._input = input
+        self._input = input = with_sorted_sets(input) or input
         self._arguments = None if fields.get("read_only") else input
         self.failure_in = failure_in
         if (declared := getattr(function, names.EFFECT_MARK, None)) is not None:

@@ -7,6 +7,7 @@ from pydantic_core import to_jsonable_python
 from temporalio.api.common.v1 import Payload
 
 from countermand.model import names, undo_messages
+from countermand.model.effect_calls import fingerprint_if_unordered
 from countermand.model.entry import Entry, TaskEntry
 from countermand.model.errors import UsageError
 from countermand.model.inputs.durations import Duration
@@ -47,6 +48,7 @@ class TaskWork(Work[Reply]):
         if fields.get("context_id") is not None:
             fields["conversation"] = fields["context_id"]
         self._parts = checked_parts("a message", message)
+        fields |= fingerprint_if_unordered(message)
         self._cwd = None if cwd is None else portable(str(cwd))
 
         def as_json() -> Any:

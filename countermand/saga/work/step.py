@@ -14,8 +14,9 @@ from temporalio.api.common.v1 import Payload
 from temporalio.api.common.v1 import RetryPolicy as RetryPolicyMessage
 from temporalio.common import RawValue, RetryPolicy
 
+from countermand.model import limits
 from countermand.model.calls import OnStepCancel
-from countermand.model.effect_calls import keep_result
+from countermand.model.effect_calls import fingerprint_if_unordered, keep_result
 from countermand.model.entry import UNDO_ATTEMPTS, UNDO_TIMEOUT, Entry, StepEntry
 from countermand.model.errors import StepFailed, UsageError, clip, describe
 from countermand.model.inputs.durations import Duration
@@ -167,6 +168,13 @@ class StepWork(Work[T]):
         )
         self._retries.apply_to_proto(RetryPolicyMessage())  # Raises if the policy is invalid.
         raw = self._arguments[0] if given else None
+        is_cheap = raw is not None and len(raw.payload.data) < limits.INLINE_BYTES
+        if (
+            raw is not None
+            and (is_cheap or fields.get("irreversible"))
+            and b"[" in raw.payload.data
+        ):
+            fields |= fingerprint_if_unordered(argument)
         super().__init__(
             run,
             name,
