@@ -162,7 +162,8 @@ def _stages_of(record: Json, shared: Json) -> list[Run]:
     stages: list[Run] = []
     for stage in (first, *record["stages"]):
         readings = [Reading(**reading) for reading in stage["readings"]]
-        run = Run(**first | stage | shared | {"readings": readings, "earlier": list(stages)})
+        fields: Json = first | stage | shared | {"readings": readings, "earlier": list(stages)}
+        run = Run(**fields)
         for before in stages[-1:]:
             before.logs_end, before.is_last = run.began, False
             run.returned = before.returned | stage.get("returned", {})
