@@ -85,7 +85,7 @@ def resume(
         changes: dict[str, Any] = {
             "id": new_id,
             "deadline": seconds,
-            "budget": _budget(old, budget_usd, budget_tokens),
+            "budget": options.budget(budget_usd, budget_tokens),
         }
         if input is not None and old is not None:
             with translated(client.temporal, id):
@@ -144,10 +144,3 @@ async def _shown(client: "Client", id: str) -> "Outcome | None":
         return await but_for_its_result(client.run(id).show())
     except UnknownRun:
         return None
-
-
-def _budget(old: "Outcome | None", usd: str | None, tokens: int | None) -> Any:
-    """To raise one limit does not lift the other."""
-    if (given := options.budget(usd, tokens)) and old and (was := old.spend.budget):
-        return {unit: getattr(was, unit) if new is None else new for unit, new in given.items()}
-    return given

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 from temporalio import activity
 
-from countermand import Saga, UsageError, delegation, effect
+from countermand import Budget, Saga, UsageError, delegation, effect
 from countermand.addons.resume import worker
 from countermand.model.outcome import walk
 from countermand.testing import Behaviour
@@ -234,12 +234,15 @@ async def test_a_task_that_a_child_has_undone_is_still_undone_once_inherited(
 
 async def test_spend_carries_over_so_the_budget_must_be_larger(fleet, book):
     words = ("a", "spend", "b", "spend", "c")
-    old = await started(fleet, *words, delegation=thrifty, budget="1.5", labels={"k": "v"})
+    old = await started(
+        fleet, *words, delegation=thrifty, budget=Budget(usd="1.5", tokens=9), labels={"k": "v"}
+    )
     assert (await old.outcome()).reason.code == "budget-exceeded"
     with pytest.raises(UsageError, match="has spent 2 usd, which carries over"):
         await old.resume()
     outcome = await (await old.resume([*words, "spend"], budget=5)).outcome()
     assert book.log == ["+a", "+b", "+c"] and (outcome.spend.usd, outcome.labels) == (3, {"k": "v"})
+    assert outcome.spend.budget == Budget(usd=5, tokens=9)
 
 
 async def test_it_can_be_stopped_and_resumed_again_through_new_histories(fleet, book):

@@ -5,6 +5,7 @@ folder, variables and exit, and it imports all of Countermand itself.
 """
 
 import asyncio
+import contextlib
 import functools
 import gc
 import importlib
@@ -79,7 +80,8 @@ def _fork_for_each_caller(callers):
 def _report_end(pid, caller):
     def kill_once_unwanted():
         caller.recv(1)
-        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
     threading.Thread(target=kill_once_unwanted, daemon=True).start()
     try:

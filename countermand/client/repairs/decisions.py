@@ -20,7 +20,7 @@ from countermand.model.errors import UnknownRun, UsageError
 from countermand.model.errors import describe as describe_error
 from countermand.model.messages import CancelRequest, NewRun, Options, Order
 from countermand.model.outcome import unclean
-from countermand.model.values import Decision
+from countermand.model.values import Budget, Decision
 from countermand.model.views.forecast import Forecast
 
 SAME_INPUT: Any = object()
@@ -166,6 +166,10 @@ async def _new_run(
         input = to_jsonable_python(input)
     except ValueError as error:
         raise UsageError(f"cannot resume {run.id}: {describe_error(error)}") from None
+    if (
+        options.budget is not None and root.budget is not None
+    ):  # To raise one limit keeps the other.
+        options.budget = Budget.model_validate(root.budget.plain() | options.budget.plain())
     budget, spent = options.budget or root.budget, tree.ledger.spent(root, least=True)
     if budget is not None and budget.overshoot(spent) and root.verdict != "completed":
         amounts = " and ".join(f"{amount} {unit}" for unit, amount in spent.plain().items())
