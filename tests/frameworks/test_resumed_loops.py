@@ -148,7 +148,7 @@ async def test_a_larger_budget_goes_on_past_a_new_worker_and_pays_nothing_twice(
 @pytest.mark.rare
 async def test_a_tool_of_an_mcp_server_is_reused(fleet, planner, model, tmp_path):
     hotel = Served(tmp_path / "log", {"mcp": [*COMMAND, str(tmp_path / "log")]})
-    fleet.config["agents"]["hotel"] = hotel.settings
+    fleet.config["agents"]["hotel"] = hotel.settings | {"stateless": True}
     model.turns = [call("reserve", name="a"), call("reserve", name="b"), HELD]
     run = await fleet.start(planner.plan, "go")
     await stopped(run, model, keep=True)
