@@ -162,7 +162,7 @@ class Link(Simulation):
             if rules.path(ledger, old) == rules.path(ledger, new) and rules.is_same_work(old, new)
         ]
         final = rules.irreversible(inherited) if isinstance(new, ActionEntry) else ()
-        repeated = [old for old in final if rules.may_repeat(old, new, mark)]
+        repeated = [ledger.entries[old.key] for old in final if rules.may_repeat(old, new, mark)]
         for old in same + repeated:
             has_result = old.fingerprint == mark and old.origin not in self.spoilt
             if has_result and rules.may_be_reused(ledger, old):

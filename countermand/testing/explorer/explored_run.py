@@ -127,7 +127,8 @@ class ExploredRun:
     async def repeated(self) -> list[str]:
         """The irreversible work that a resumed run did though it had been done."""
         ledger = await self._ledger()
-        done = rules.irreversible(ledger.entries.values())
+        actions = only(ActionEntry, ledger.entries.values())
+        done = [entry for entry in actions if effect(entry) == "irreversible"]
         before = {rules.path(ledger, entry) for entry in done if entry.is_inherited}
         return [path for e in done if e.origin is None and (path := ledger.path(e)) in before]
 
