@@ -24,7 +24,7 @@ class ClientHooks:
     async def announce(
         self, client: temporal.Client, run: WorkflowExecutionDescription, cancel: CancelRequest
     ) -> None:
-        """The first cancel of the whole run has just become durable."""
+        """The first cancel of the whole run has just become durable, and it keeps nothing."""
 
     async def after_cancel(
         self,

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from countermand.model.entry import Entry, TaskEntry, entry_of
+from countermand.model.entry import ActionEntry, Entry, TaskEntry, entry_of
 from countermand.model.journal import Write
 from countermand.model.ledger import Ledger, Page
 from countermand.model.transcript import Chunk
@@ -32,6 +32,7 @@ class Recorded:
         self._writes = 0
         self._entries: dict[str, dict[str, Any]] = {}
         """What is written of the entries that the code has yet to make."""
+        self._given_otherwise: list[ActionEntry] = []
         self._names: set[tuple[str | None, str | None]] = set()
         self._chunks: dict[tuple[str, str], Chunk] = {}
         self._spends: defaultdict[str, list[Any]] = defaultdict(list)
@@ -62,7 +63,7 @@ class Recorded:
     def restore(self, entry: Entry) -> str | None:
         """Give a new entry what it had. If the code now does other work here, say so."""
         if (written := self._entries.pop(entry.key, None)) is None:
-            return None
+            return self._repeat_in(entry)
         was = entry_of(written)
         is_renamed = entry.name != was.name and not entry.is_raw
         if entry.kind != was.kind or (is_renamed and (entry.parent, entry.name) in self._names):
@@ -70,6 +71,21 @@ class Recorded:
         facts = _FACTS + _OF_A_QUESTION * (entry.kind == "question") + ("name",) * is_renamed
         facts += ("cwd",) * ("cwd" in written)  # Version 0.2.0 did not write it.
         self._hold_to(entry, written, facts)
+        return None
+
+    def _repeat_in(self, new: Entry) -> str | None:
+        """The code believes that some work had another argument, and now comes to the real one."""
+        for done in self._given_otherwise if isinstance(new, ActionEntry) else ():
+            is_same = (done.target, done.input) == (new.target, getattr(new, "input", None))
+            if (
+                is_same
+                and "input" in self.computed.get(done.key, ())
+                and done.phase not in ("queued", "unsent")
+            ):
+                return (
+                    f"{new.name} would repeat {done.name}, for which this code has computed "
+                    "another argument; does it loop over a set?"
+                )
         return None
 
     def _hold_to(self, entry: Entry, written: dict[str, Any], facts: Iterable[str]) -> None:
@@ -81,6 +97,8 @@ class Recorded:
         for name in differing:
             self.computed.setdefault(entry.key, {}).setdefault(name, getattr(entry, name))
             setattr(entry, name, getattr(was, name))
+            if name == "input" and isinstance(entry, ActionEntry) and entry.input is not None:
+                self._given_otherwise.append(entry)
             if name not in was.model_fields_set:
                 entry.model_fields_set.discard(name)
 

@@ -41,7 +41,7 @@ class Plan:
 
 
 def abandon(ledger: Ledger, top: Entry, reason: Reason, stop_by: float, keep: Keep = False) -> None:
-    """Set the token of `top` and of all below it. The first reason wins, and so does its `keep`."""
+    """Give `top` and all below it this `reason`. The first one wins, and so does its `keep`."""
     kept = named(ledger, top, keep)
     for entry in filter(ledger.owns, ledger.subtree(top)):
         if entry.reason is None:
@@ -53,6 +53,7 @@ def abandon(ledger: Ledger, top: Entry, reason: Reason, stop_by: float, keep: Ke
                 ledger.move(entry, "starting" if in_doubt else "unsent")
         if is_undeclared(entry) and entry is not top:
             ledger.change(entry, wound_down=True)
+        # A child that completed and then lost its race passes its undos up, to be run here.
         if isinstance(entry, RunEntry) and entry.provisional and can_be_adopted(entry):
             for below in ledger.subtree(entry)[1:]:
                 if below.owner == entry.run_id and is_left_standing(below):

@@ -59,7 +59,11 @@ class Turn:
 
 
 class RunHooks:
-    """Where an add-on takes part in a run. Each run has an instance of its own."""
+    """Where an add-on takes part in a run. Each run has an instance of its own.
+
+    Hooks are workflow code: they run again in a replay, an exception fails the workflow task, and a
+    new command needs a patch (`saga/patches.py`). A follow-up has none.
+    """
 
     def __init__(self, run: "RunState") -> None:
         self.run = run
@@ -74,7 +78,10 @@ class RunHooks:
         """On every turn of the loop, and whenever the code is about to start work."""
 
     def on_wind_down(self) -> int:
-        """The whole run is no longer wanted. Gives the size of any commands, in bytes."""
+        """The whole run, and not only a part of it, is no longer wanted.
+
+        Gives about how many bytes it has sent, as one workflow task may send only so many.
+        """
         return 0
 
     def on_interrupt(self, step: Entry) -> None:
@@ -92,6 +99,7 @@ class RunHooks:
         """The delegation's function has returned, or is about to commit."""
 
     def around_follow_up(self, start: StartFollowUp) -> StartFollowUp:
+        """Gives what to call in place of `start`, when the run closes unclean."""
         return start
 
 

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter
 from pydantic_core import to_json, to_jsonable_python
@@ -17,6 +17,8 @@ from countermand.model.inputs.durations import Duration
 from countermand.model.values import Undo, portable, with_sorted_sets
 from countermand.saga.work import step
 from countermand.saga.work.base import time_limit
+
+T = TypeVar("T")
 
 _FRAMEWORKS = (
     *(
@@ -86,7 +88,8 @@ class Declared:
         self.signature = inspect.signature(function)
         is_method = function.__qualname__.rpartition(".")[0].rpartition(".")[2].isidentifier()
         self._omitted = {*omit, *({"self", "cls"} & {*[*self.signature.parameters][:is_method]})}
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        inner = inspect.unwrap(function)
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise UsageError(f"the effect of {self.name}: a generator has no one result to undo")
         if unknown := set(omit) - self.signature.parameters.keys():
             raise UsageError(f"the effect of {self.name}: it has no argument {min(unknown)!r}")
@@ -132,6 +135,21 @@ class Declared:
         types = (type(value), typing.get_origin(hint) or hint)
         modules = (getattr(each, "__module__", "") for each in types)
         return name in self._omitted or any(each.startswith(_FRAMEWORKS) for each in modules)
+
+    def finished(self, returned: T) -> T:
+        """Raises if the function has only prepared its work, which no key or undo would cover."""
+        body = returned
+        if type(returned).__module__ == "contextlib":
+            body = getattr(returned, "gen", None)
+        is_lazy = inspect.isgenerator(body) or inspect.isasyncgen(body)
+        if inspect.iscoroutine(returned):
+            returned.close()
+        elif not is_lazy or self.effect.read_only:
+            return returned
+        raise UsageError(
+            f"{self.name} gave a {type(returned).__name__}, whose work would come after the call "
+            "has ended; do all of it before returning, and put @effect right above the `def`"
+        )
 
     def result(self, returned: object) -> Any:
         """As JSON, where any object stands as its text. An undo that cannot take that fails."""

@@ -126,6 +126,46 @@ async def cancelled(run):
     return await run.outcome()
 
 
+async def rooms(city):
+    await steps.current.write(f"+{city}")
+    yield city
+
+
+@effect(undo=unbook_hotel)
+async def gives_generator(city: str, nights: int = 1):
+    return rooms(city)
+
+
+@effect(undo=unbook_hotel)
+def gives_manager(city: str, nights: int = 1):
+    return contextlib.asynccontextmanager(rooms)(city)
+
+
+@effect(undo=unbook_hotel)
+async def gives_coroutine(city: str, nights: int = 1):
+    return steps.current.write(f"+{city}")
+
+
+@pytest.mark.parametrize("how", ["generator", "manager", "coroutine"])
+async def test_a_call_whose_work_would_come_after_its_end_is_refused(fleet, book, how):
+    async def code():
+        if how == "generator":
+            await anext(await gives_generator("rome"))
+        elif how == "coroutine":
+            await (await gives_coroutine("rome"))
+        else:
+            async with gives_manager("rome"):
+                pass
+
+    outcome = await shown(await start(fleet, code), lambda now: now.settled or now.questions)
+    assert "+rome" not in book.log and "whose work would come after" in outcome.error
+
+
+def test_a_generator_behind_a_decorator_is_refused_as_it_is_defined():
+    with pytest.raises(UsageError, match="a generator has no one result"):
+        effect(irreversible=True)(contextlib.asynccontextmanager(rooms))
+
+
 async def in_a_task(city):
     return await asyncio.create_task(hotel(city))
 

@@ -8,7 +8,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from agents import Agent, AgentBase, FunctionTool, Model, ModelProvider, RunConfig, run
+from agents import (
+    Agent,
+    AgentBase,
+    FunctionTool,
+    Model,
+    ModelProvider,
+    MultiProvider,
+    RunConfig,
+    run,
+)
 from agents.tool_context import ToolContext
 from temporalio.converter import DataConverter
 from temporalio.openai_agents import (
@@ -62,7 +71,9 @@ class SagaPlugin(OpenAIAgentsPlugin):
         @contextlib.asynccontextmanager
         async def run_context() -> AsyncIterator[None]:
             async with their_context():  # It puts the earlier runner back.
-                run.set_default_agent_runner(_Runner(run.get_default_agent_runner(), tools))
+                run.set_default_agent_runner(
+                    _Runner(run.get_default_agent_runner(), tools, model_provider)
+                )
                 yield
 
         self.activities = lambda given: [*add_theirs(given), *ours]
@@ -110,12 +121,14 @@ class _Payloads(OpenAIPayloadConverter):
 
 
 class _Runner(run.AgentRunner):
-    def __init__(self, inner: run.AgentRunner, tools: Tools) -> None:
-        self._inner, self.tools = inner, tools
+    def __init__(
+        self, inner: run.AgentRunner, tools: Tools, provider: ModelProvider | None
+    ) -> None:
+        self._inner, self.tools, self._provider = inner, tools, provider
 
     async def run(self, starting_agent: Any, input: Any, **options: Any) -> Any:
         if (saga := saga_if_any()) is None:
-            agent = _metered_in_a_tool(starting_agent, options)
+            agent = _metered_in_a_tool(starting_agent, options, self._provider)
             start = partial(self._inner.run, agent, input, **options)
             return await (
                 as_effect("agent", INTERRUPTED, {}, start) if in_a_tool.get() else start()
@@ -135,13 +148,13 @@ class _Runner(run.AgentRunner):
             return await self._inner.run(starting_agent, input, **options)
 
     def run_streamed(self, starting_agent: Any, input: Any, **options: Any) -> Any:
-        saga, agent = saga_if_any(), _metered_in_a_tool(starting_agent, options)
+        saga, agent = saga_if_any(), _metered_in_a_tool(starting_agent, options, self._provider)
         # The task that this starts keeps the declaration.
         with _turns_as_steps(saga) if saga else contextlib.nullcontext():
             return self._inner.run_streamed(agent, input, **options)
 
     def run_sync(self, starting_agent: Any, input: Any, **options: Any) -> Any:
-        agent = _metered_in_a_tool(starting_agent, options)
+        agent = _metered_in_a_tool(starting_agent, options, self._provider)
         return self._inner.run_sync(agent, input, **options)
 
 
@@ -154,7 +167,9 @@ def _config(options: dict[str, Any]) -> RunConfig:
     return RunConfig(**config) if isinstance(config, dict) else config
 
 
-def _metered_in_a_tool(agent: Agent[Any], options: dict[str, Any]) -> Agent[Any]:
+def _metered_in_a_tool(
+    agent: Agent[Any], options: dict[str, Any], default: ModelProvider | None
+) -> Agent[Any]:
     """A sub-agent's turns count for the tool's step. This changes the run's config in `options`."""
     if not in_a_tool.get():
         return agent
@@ -165,11 +180,23 @@ def _metered_in_a_tool(agent: Agent[Any], options: dict[str, Any]) -> Agent[Any]
 
     config = _config(options)
     if not isinstance(config.model_provider, MeteredProvider):  # An agent as a tool inherits it.
-        provider = MeteredProvider(config.model_provider, is_retried=False)
+        given = config.model_provider
+        provider = MeteredProvider(
+            default if default and _is_default(given) else given, is_retried=False
+        )
         options["run_config"] = replace(
             config, model_provider=provider, model=metered(config.model)
         )
     return replace(agent, model=metered(agent.model)) if isinstance(agent.model, Model) else agent
+
+
+def _is_default(provider: ModelProvider) -> bool:
+    """A RunConfig does not say whether it was given one."""
+    return (
+        type(provider) is MultiProvider
+        and provider.provider_map is None
+        and vars(provider.openai_provider) == vars(MultiProvider().openai_provider)
+    )
 
 
 _their_tools = AgentBase.get_all_tools

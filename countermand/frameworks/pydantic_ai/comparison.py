@@ -74,12 +74,15 @@ def comparable(theirs: type[TemporalRunContext[Any]]) -> type[TemporalRunContext
         model = vars(ctx).get("model")
         about = [getattr(model, name, None) for name in ("system", "model_name", "settings")]
         runs = {ctx.run_id, *(each.run_id for each in vars(ctx).get("messages", ()))}
-        is_generated = ctx.conversation_id in map(conversation_id_from_run_id, filter(None, runs))
+        is_generated = ctx.conversation_id in [conversation_id_from_run_id(r) for r in runs if r]
         own = {} if is_generated else {_CONVERSATION: ctx.conversation_id}
         return {**theirs.serialize_run_context(ctx), _MODEL: digest_of(about), **own}
 
     base = getattr(theirs, "__origin__", theirs)
-    members = {"serialize_run_context": classmethod(serialize_run_context), _MODEL: None}
+    members: dict[str, Any] = {
+        "serialize_run_context": classmethod(serialize_run_context),
+        _MODEL: None,
+    }
     return theirs if hasattr(base, _MODEL) else type(base.__name__, (base,), members)
 
 

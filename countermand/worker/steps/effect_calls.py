@@ -8,7 +8,6 @@ it need the run's workflow to answer.
 import asyncio
 import concurrent.futures
 import contextlib
-import inspect
 import itertools
 import time
 import traceback
@@ -127,7 +126,7 @@ class EffectCalls:
 
     async def call(self, declared: Declared, given: Arguments) -> Any:
         if self._is_the_step(declared):
-            return await declared.function(*given.args, **given.kwargs)
+            return declared.finished(await declared.function(*given.args, **given.kwargs))
         call = self._new_call(declared, given)
         with self._counted(call):
             # In a task of its own, so that no cancel can come between the call and its record.
@@ -149,7 +148,7 @@ class EffectCalls:
 
     def call_sync(self, declared: Declared, given: Arguments) -> Any:
         if self._is_the_step(declared):
-            return declared.function(*given.args, **given.kwargs)
+            return declared.finished(declared.function(*given.args, **given.kwargs))
         call = self._new_call(declared, given)
         try:
             # Temporal ends a synchronous activity by raising in its thread, at any instruction.
@@ -173,10 +172,7 @@ class EffectCalls:
                 blocking.wait(_pass("before", call))
             began = time.monotonic()
             with context.keyed(call.key):
-                result = declared.function(*given.args, **given.kwargs)
-            if inspect.iscoroutine(result):
-                result.close()
-                raise UsageError(f"{declared.name} gave a coroutine, so it must be async")
+                result = declared.finished(declared.function(*given.args, **given.kwargs))
             if timeout is not None and time.monotonic() - began > seconds(timeout):
                 raise _timed_out(declared)
             if hook.get():
@@ -427,6 +423,7 @@ async def _act(call: _Call, given: Arguments) -> Any:
             result = await call.declared.function(*given.args, **given.kwargs)
     except TimeoutError as error:
         raise (_timed_out(call.declared) if limit.expired() else error) from error.__cause__
+    call.declared.finished(result)
     await _pass("after", call)
     return result
 

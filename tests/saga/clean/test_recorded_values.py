@@ -1,5 +1,6 @@
 """A replay may compute other values than the run had. What counts is what was recorded."""
 
+import asyncio
 import contextlib
 import itertools
 import uuid
@@ -189,6 +190,24 @@ async def test_the_outcome_has_the_output_and_spend_that_watchers_saw(fleet):
     await run.cancel()
     outcome = await run.outcome()
     assert (outcome.artifacts, outcome.spend) == (before.artifacts, before.spend)
+
+
+@delegation
+async def looping(saga: Saga) -> None:
+    for city in deployed["order"]:  # As over a set, whose order differs in another process.
+        await saga.step(act, city, undo=revert)
+        await saga.ask("Go on?")
+
+
+async def test_a_replay_that_would_do_its_work_again_strands_the_run(fleet, book):
+    async with restarting(fleet, looping) as run:
+        await asking(run)
+        deployed["order"] = ["room", "flight"]
+    answering = asyncio.create_task(run.answer("yes"))
+    outcome = await shown(run, lambda outcome: outcome.stranded or len(book.log) > 1)
+    answering.cancel()
+    assert book.log == ["+flight"] and "would repeat act" in outcome.warnings[0]
+    await (await fleet.handle(run)).terminate()
 
 
 @delegation
