@@ -138,7 +138,7 @@ class Declared:
 
     def finished(self, returned: T) -> T:
         """Raises if the function has only prepared its work, which no key or undo would cover."""
-        body = returned
+        body: object = returned
         if type(returned).__module__ == "contextlib":
             body = getattr(returned, "gen", None)
         is_lazy = inspect.isgenerator(body) or inspect.isasyncgen(body)

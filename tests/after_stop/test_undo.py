@@ -39,6 +39,15 @@ async def test_it_undoes_part_and_then_more(fleet, book):
     assert book.log[4:] == ["-c", "-d", "-a", "-b"]
 
 
+async def test_temporals_ui_says_who_kept_and_who_undid(fleet, book):
+    run, temporal = await stopped(fleet, "a", "wait"), (await fleet.client()).temporal
+    await run.undo("a", by="bob")
+    [follow_up] = await follow_ups.indexed(temporal, run.id)
+    for id, said in [(run.id, "all kept by ann"), (follow_up, "a undone by bob")]:
+        shown = await temporal.get_workflow_handle(id).query("__temporal_workflow_metadata")
+        assert said in shown.current_details
+
+
 async def test_it_names_what_cannot_be_undone(fleet, book):
     run = await completed(fleet, "a", "mail:b", "plain:c", "own:d", "read:e")
     [warning] = (await run.undo()).warnings

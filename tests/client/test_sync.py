@@ -43,7 +43,7 @@ async def client(fleet):
 @pytest.mark.parametrize("name", ["Client", "Run"])
 def test_it_has_every_method_of_the_async_one(name):
     theirs, ours = getattr(countermand, name), getattr(countermand, f"Sync{name}")
-    for method in (each for each in dir(theirs) if not each.startswith("_")):
+    for method in (name for name, _ in inspect.getmembers(theirs, callable) if name[0] != "_"):
         wanted, had = (inspect.signature(getattr(c, method)).parameters for c in (theirs, ours))
         assert wanted.items() <= had.items()
 
