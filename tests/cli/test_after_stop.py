@@ -87,6 +87,8 @@ async def test_to_raise_one_limit_does_not_lift_the_other(fleet, book):
 async def test_an_undo_goes_on_after_ctrl_c(fleet, book):
     await (run := await started(fleet, "a")).outcome()
     book.hold("-a")
+    # Tests that a shell runs in the background ignore Ctrl-C, and would pass that on.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = await fleet.process("undo", run.id, stderr=asyncio.subprocess.PIPE)
     await book.reached("-a")
     process.send_signal(signal.SIGINT)

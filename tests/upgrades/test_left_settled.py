@@ -72,5 +72,5 @@ async def test_runs_of_0_2_are_undone_resumed_and_kept(fleet, agent, bank, tmp_p
     assert asked() == ["void open-last", "void open-adopted", "recall open-task", "void open-step"]
 
     standing = {key.split("@")[0] for key, state in bank.states.items() if state == "held"}
-    assert standing == {"canceled-plain", "canceled-mail", "canceled-step"}
+    assert standing == {"canceled-plain", "canceled-mail", "canceled-step", "completed-own"}
     assert bank.states.keys() == bank.amounts.keys(), "an undo named what was never booked"

@@ -261,7 +261,8 @@ async def test_a_result_past_max_bytes_is_refused_by_name(fleet, use, transport)
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("transport", [pytest.param("stdio", marks=pytest.mark.rare), "http"])
+@pytest.mark.rare
+@pytest.mark.parametrize("transport", ["stdio", "http"])
 async def test_a_result_of_50_mb_is_whole(fleet, use, transport):
     use(transport)
     run = await fleet.start(call, tool("big", size=50_000_000))

@@ -294,7 +294,8 @@ async def test_a_call_whose_stop_costs_the_session_is_not_undone(fleet, shop, ad
     process = await served.reached("start", "a")
     outcome = await cancelled(run)
     assert not outcome.clean and not is_alive(process) and not served.entries("cart")
-    assert "session with the server is gone" in outcome.children[1].detail
+    # Of two calls, one may be seen to have ended only by the follow-up.
+    await shown(run, lambda now: "session with the server is gone" in now.children[1].detail)
 
 
 async def test_a_run_goes_on_in_its_session_after_a_race_and_ends_clean(fleet, shop):

@@ -72,7 +72,9 @@ async def test_a_bad_call_is_told_its_fault_and_starts_nothing(hosts, era, fleet
     assert (await temporal.count_workflows(f"TaskQueue = '{fleet.queue}'")).count == 0
 
 
-@pytest.mark.parametrize("size", [200_000, pytest.param(50_000_000, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize(
+    "size", [200_000, pytest.param(50_000_000, marks=[pytest.mark.heavy, pytest.mark.rare])]
+)
 async def test_a_result_too_large_for_a_host_is_left_out_and_can_be_read_whole(hosts, size):
     async with hosts.over_http() as host:
         result = await host.call_tool("flood", {"size": size})
