@@ -152,6 +152,11 @@ class GroupEntry(Entry):
 class Askable(Entry):
     question: str | None = None
     choices: list[str] = Field(default_factory=list)
+    tool: str | None = None
+    arguments: Any = None
+    """For an approval of a call: its tool's name, and its arguments as JSON."""
+    answer_schema: dict[str, Any] | None = None
+    """The JSON schema that changed arguments, or a typed answer, must fit."""
     answer_keys: list[str] = Field(default_factory=list)
     """The ids of the updates that answered it. Temporal forgets them with each history."""
 

@@ -83,6 +83,11 @@ class Question(Record):
     name: str
     text: str
     choices: list[str] = Field(default_factory=list)
+    tool: str | None = _optional()
+    arguments: Any = _optional()
+    """For an approval of a call: its tool's name, and its arguments as JSON."""
+    answer_schema: dict[str, Any] | None = _optional()
+    """The JSON schema that changed arguments, or a typed answer, must fit."""
     earlier: int = Field(default=0, exclude=True, repr=False)
     """How many were answered under this name. An agent may ask again in the same words."""
 
@@ -202,8 +207,15 @@ def open_questions(ledger: Ledger) -> list[Askable]:
 
 
 def question_of(ledger: Ledger, entry: Askable) -> Question:
-    name, earlier = ledger.path(entry), len(entry.answer_keys)
-    return Question(name=name, text=entry.question or "", choices=entry.choices, earlier=earlier)
+    return Question(
+        name=ledger.path(entry),
+        text=entry.question or "",
+        choices=entry.choices,
+        tool=entry.tool,
+        arguments=entry.arguments,
+        answer_schema=entry.answer_schema,
+        earlier=len(entry.answer_keys),
+    )
 
 
 def reply_of(ledger: Ledger, entry: TaskEntry) -> Reply:

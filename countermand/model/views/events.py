@@ -1,7 +1,7 @@
 """Tells a run's story as events, from the same records that rebuild its ledger."""
 
 from operator import not_
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -40,6 +40,10 @@ class Event(Record):
     reason: Reason | None = None
     text: str | None = None
     choices: list[str] = Field(default_factory=list)
+    tool: str | None = Field(default=None, exclude_if=not_)
+    arguments: Any = Field(default=None, exclude_if=lambda value: value is None)
+    answer_schema: dict[str, Any] | None = Field(default=None, exclude_if=not_)
+    """These three are a Question's."""
     chunk: Chunk | None = None
     outcome: Outcome | None = None
     reused: bool = Field(default=False, exclude_if=not_)
@@ -128,9 +132,8 @@ class EventBuilder:
                 continue
             question = entry.question if entry_status.is_asking(entry) else None
             if question is not None and question != self._asked.get(entry.key):
-                events.append(
-                    Event(type="question", source=source, text=question, choices=entry.choices)
-                )
+                about = entry.model_dump(include={"choices", "tool", "arguments", "answer_schema"})
+                events.append(Event(type="question", source=source, text=question, **about))
             self._asked[entry.key] = question
         return events
 
