@@ -23,6 +23,9 @@ OUTPUT_BYTES = 256 * MIB
 """The output that one workflow holds. A child delegation's large parts do not count."""
 INLINE_BYTES = 128 * 1024
 """A larger value goes to the store."""
+REPEATING_BYTES = 8 * 1024
+SEGMENTED_BYTES = 32 * MIB
+"""Between these two, a conversation is stored in segments, which its later turns share."""
 PAYLOAD_BYTES = 2 * MIB - 1024
 """The most that Temporal takes in one payload."""
 FACTS_BYTES = 3 * MIB // 2

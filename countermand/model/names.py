@@ -83,6 +83,7 @@ FIND_ORPHANS = "countermand.find-orphans"
 READ_CUT_OFF = "countermand.read-cut-off"
 START_RESUMED = "countermand.start-resumed"
 READ_RESUMED = "countermand.read-resumed"
+READ_EARLIER = "countermand.read-earlier"
 CHECK_WORKFLOW = "countermand.check-workflow"
 CHECK_ATTEMPTS = "countermand.check-attempts"
 CHECK_BLOCKS = "countermand.check-blocks"
@@ -108,6 +109,8 @@ EFFECT_MARK = "__countermand_effect__"
 
 # Headers.
 STEP = "countermand.step"
+REPEATS = "countermand.repeats"
+"""On an activity whose arguments may mostly repeat those of earlier ones."""
 
 # The ids of artifacts, or how they start.
 EMITTED = "emitted/"

@@ -3,12 +3,14 @@
 A reference is either a whole payload, which Temporal's SDK put in the place of a large one, or the
 `ref` of a Part. The second kind is text inside another value, which may itself be in the store and
 may have gone through a codec. So every payload is opened, and every reference followed.
+A value that is in segments is put together first, for a `ref` may lie across two of them.
 """
 
 import base64
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +37,8 @@ from countermand.model import names
 from countermand.model.errors import Unavailable
 from countermand.settings.store.content import DIGEST, ContentStore, Namespace
 from countermand.settings.store.folder import SET_FOLDER, Folder
+from countermand.settings.store.recent import Recent
+from countermand.settings.store.segments import SUFFIX, Recipe
 from countermand.settings.store.temporal import InTemporal
 
 # Every `ref` is a reference payload in base64, and so begins with that payload's encoding.
@@ -65,6 +69,7 @@ class References:
         self._is_default = isinstance(stores[-1], InTemporal)
         self._codecs = codecs
         self._followed: set[tuple[str, str]] = set()
+        self._segments = Recent()
 
     async def read_namespace(self, client: Client) -> None:
         # Each namespace has a store of its own in Temporal, where one value may refer to another.
@@ -156,6 +161,8 @@ class References:
                     f"no codec that was given decodes {holder.name}, so what it refers to is not "
                     "known; give its workers' codec with --codec"
                 )
+        elif _is_reference(plain) and _is_segmented(reference := from_json(plain.data)):
+            await self._follow_segments(reference, holder)
         elif _is_reference(plain):
             await self._follow(plain.data, holder)
         else:
@@ -167,30 +174,53 @@ class References:
         driver, digest = _DRIVER.search(text), DIGEST.search(text)
         if driver is None or digest is None or (driver[1], digest[0]) in self._followed:
             return
-        self.digests.add(digest[0])
-        if (store := self._stores.get(driver[1])) is None:
+        if (content := await self._find(driver[1], digest[0], SET_FOLDER in text, holder)) is None:
+            return
+        await self._read_stored(Payload.FromString(content), holder)
+        self._followed.add((driver[1], digest[0]))
+
+    async def _follow_segments(self, reference: dict[str, Any], holder: _Holder) -> None:
+        driver, claim = reference["driverName"].removesuffix(SUFFIX), reference["claimData"]
+        recipe, segments = Recipe.of(claim), dict[str, bytes]()
+        for digest in recipe.digests:
+            # The turns of a conversation are read in a row, and have most segments in common.
+            if (segment := self._segments.get(name := f"{driver}/{digest}")) is None:
+                content = await self._find(driver, digest, SET_FOLDER in claim, holder)
+                if content is None:
+                    continue
+                self._segments.add(name, segment := zlib.decompress(content))
+            segments[digest] = segment
+        if len(segments) == len(recipe.digests):
+            await self._read_stored(recipe.payload(segments), holder)
+
+    async def _read_stored(self, payload: Payload, holder: _Holder) -> None:
+        """Whoever holds a value of ours, what is inside it must be known."""
+        await self._read_payload(payload, _Holder(holder.name, True, holder.contexts))
+
+    async def _find(
+        self, driver: str, digest: str, is_in_set_folder: bool, holder: _Holder
+    ) -> bytes | None:
+        """Notes that it is in use. None if it is lost, or is in the store of another fleet."""
+        self.digests.add(digest)
+        if (store := self._stores.get(driver)) is None:
             raise Unavailable(
                 f"{holder.name} has values in a bucket, which may refer to this store; "
                 "use the config that has `store.s3`"
             )
         try:
-            content = await store.find(digest[0])
+            content = await store.find(digest)
         except Exception as error:
             if not store.is_missing(error):
                 raise
-            if isinstance(store, Folder) and SET_FOLDER in text and self._is_default:
+            if isinstance(store, Folder) and is_in_set_folder and self._is_default:
                 raise Unavailable(
                     f"{holder.name} has values in a folder, which may refer to this store; "
                     "use the config that has `store.folder`"
                 ) from None
-            return  # It is lost, or it is in the store of another fleet.
-        if hashlib.sha256(content).hexdigest() != digest[0]:
-            raise Unavailable(f"{digest[0]} in {store} is damaged; restore it, or delete it")
-        # Whoever holds a value of ours, what is inside it must be known.
-        await self._read_payload(
-            Payload.FromString(content), _Holder(holder.name, True, holder.contexts)
-        )
-        self._followed.add((driver[1], digest[0]))
+            return None
+        if hashlib.sha256(content).hexdigest() != digest:
+            raise Unavailable(f"{digest} in {store} is damaged; restore it, or delete it")
+        return content
 
     async def _decode(self, payload: Payload, holder: _Holder) -> Payload | None:
         for codec in self._codecs:
@@ -265,6 +295,11 @@ def _payloads(message: Message) -> Iterator[Payload]:
 
 def _is_reference(payload: Payload) -> bool:
     return payload.metadata.get("messageType", b"").endswith(b".ExternalStorageReference")
+
+
+def _is_segmented(reference: dict[str, Any]) -> bool:
+    driver: str = reference.get("driverName", "")
+    return driver.startswith(names.PREFIX) and driver.endswith(SUFFIX)
 
 
 def _is_plain(payload: Payload) -> bool:

@@ -21,7 +21,14 @@ from countermand.model import limits
 from countermand.model.errors import Unavailable, UsageError, describe
 from countermand.model.values import Part
 from countermand.settings.config import Config
-from countermand.settings.store import Namespace, for_all_over, storage, stores_of, used_from
+from countermand.settings.store import (
+    Namespace,
+    for_all_over,
+    storage,
+    stores_of,
+    threshold,
+    used_from,
+)
 from countermand.settings.store.content import Source
 
 _ENCODINGS = tuple(PydanticPayloadConverter().converters.values())
@@ -83,7 +90,7 @@ def for_our_messages(client: Client) -> Client:
     """A signal does not say what kind of workflow it is for, so its sender must."""
     converter = client.data_converter
     assert converter.external_storage is not None
-    converter = storing_over(converter.external_storage.payload_size_threshold, converter)
+    converter = storing_over(threshold(converter.external_storage), converter)
     return with_converter(client, converter)
 
 

@@ -40,6 +40,7 @@ from countermand.settings import store
 
 _FAILURES = (RemoveFromCache.NONDETERMINISM, RemoveFromCache.LANG_FAIL, RemoveFromCache.FATAL)
 _COMPLETE = CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION
+_SCHEDULE = CommandType.COMMAND_TYPE_SCHEDULE_ACTIVITY_TASK
 _EVICTION_CPU_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
@@ -150,17 +151,17 @@ class _Sandboxed(SandboxedWorkflowRunner):
         # context. That runs none of the user's code, so it can be done from outside.
         instance.get_serialization_context = inside.get_serialization_context
         instance.get_external_store_context = inside.get_external_store_context
-        return _evictable(_marking_payloads(instance, det), inside.instance)
+        return _evictable(_marking_payloads(instance, inside.instance, det), inside.instance)
 
 
 class _Unsandboxed(UnsandboxedWorkflowRunner):
     def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
         instance = super().create_instance(det)
-        return _evictable(_marking_payloads(instance, det), instance)
+        return _evictable(_marking_payloads(instance, instance, det), instance)
 
 
 def _marking_payloads(
-    instance: WorkflowInstance, details: WorkflowInstanceDetails
+    instance: WorkflowInstance, inner: Any, details: WorkflowInstanceDetails
 ) -> WorkflowInstance:
     """Tells the store which payloads are ours, where the type of their workflow does not.
 
@@ -172,11 +173,19 @@ def _marking_payloads(
     is_root = is_run and names.LINK not in info.raw_memo
     # Weak, because a cycle would delay freeing the workflow.
     unmarked: Any = weakref.WeakMethod(instance.get_external_store_context)
+    inside = weakref.ref(inner)
+
+    def repeats(command: Any) -> bool:
+        if command is None or command.command_type != _SCHEDULE:
+            return False
+        handle = vars(inside())["_pending_activities"].get(command.command_seq)
+        return handle is not None and names.REPEATS in handle._input.headers
 
     def context_of(command: Any) -> StorageDriverStoreContext:
         context: StorageDriverStoreContext = unmarked()(command)
         is_public = is_root and command is not None and command.command_type == _COMPLETE
         target = {"namespace": info.namespace, **(vars(context.target) if context.target else {})}
+        target |= {"repeats": repeats(command), "is_replay": vars(inside())["_is_replaying"]}
         return replace(context, target=store.Marked(**target, is_public=is_public))
 
     vars(instance)["get_external_store_context"] = context_of

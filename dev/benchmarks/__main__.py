@@ -9,12 +9,13 @@ from pathlib import Path
 
 from countermand.ops.local_server import free_port
 from countermand.testing import SimulatedAgent, local_temporal
-from dev.benchmarks import after_stop, frameworks, mcp_first_call, report, trials
+from dev.benchmarks import after_stop, frameworks, long_runs, mcp_first_call, report, trials
 from dev.benchmarks.contenders import BUTTON, KINDS, OURS, TUNED, Arena
 
 PARTS = (
     *("latency", "frameworks", "idle", "slots", "kill", "throughput"),
     *("effects", "resume", "scale", "bulk", "actions", "waiting", "mcp", "start-up"),
+    *("loops",),
 )
 
 
@@ -45,6 +46,7 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
             "throughput": lambda: trials.throughput(arena, 3),
             "effects": lambda: trials.effect_calls(arena, given.rounds, given.calls),
             "resume": lambda: after_stop.resume_and_undo(arena, given.steps),
+            "loops": lambda: long_runs.loops(arena, given.turns or [50, 500], given.framework),
             "scale": lambda: trials.scale(arena),
             "bulk": lambda: trials.bulk(arena),
             "mcp": lambda: mcp_first_call.first_call(arena, given.rounds),
@@ -60,6 +62,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--calls", type=int, default=50, help="in each run of `effects`")
     parser.add_argument("--steps", type=int, default=1000, help="in each run of `resume`")
+    parser.add_argument("--turns", type=int, action="append", help="of `loops`; default: 50, 500")
+    parser.add_argument("--framework", default="", help="only the `loops` with this in their name")
     parser.add_argument("--quick", action="store_true", help="only Countermand and tuned Temporal")
     parser.add_argument("--chart", type=Path, default=Path(".countermand/latency.svg"))
     given = parser.parse_args()

@@ -82,10 +82,14 @@ class Contender:
 class Ours(Contender):
     """As it is shipped: logs, metrics, search attributes, labels and the sweep are all on."""
 
-    async def add_worker(self, module: str = "dev.benchmarks.delegations") -> Contender:
+    async def add_worker(
+        self, module: str = "dev.benchmarks.delegations", folder: str | None = "store"
+    ) -> Contender:
+        """With no `folder`, the store is the default one."""
         config = self.arena.folder / "countermand.yaml"
         agents = {"agent": {"a2a": self.arena.agent.url}}
-        config.write_text(json.dumps({"agents": agents, "store": {"folder": "store"}}))
+        store = {"store": {"folder": folder}} if folder else {}
+        config.write_text(json.dumps({"agents": agents, **store}))
         self.client = await countermand.connect(
             self.arena.temporal, task_queue=self.queue, config=config
         )

@@ -74,6 +74,10 @@ def others(figures: Figures) -> str:
             what = f"{trial['steps']:,} steps {done}, with {budget}"
             compare(f"{what}, s; running them", trial[verb]["s"], trial["run"]["s"], 1)
             compare(f"{what}, calls; running them", trial[verb]["calls"], trial["run"]["calls"])
+    for name, loop in figures.get("loops", {}).items():
+        label = f"{name}: kB in the store; in the final conversation"
+        compare(label, loop["store"] / 1000, loop["conversation"] / 1000)
+        rows.append([f"{name}: kB of history a turn", f"{loop['a turn'] / 1000:.1f}", "", ""])
     measures = {"told": "told, ms", "settled": "settled, ms", "mb": "worker's MB"}
     for count in (1000, 10_000) if "scale" in figures else ():
         large, small = figures["scale"][count], figures["scale"][count // 10]

@@ -16,11 +16,13 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.client import Client, Schedule, ScheduleActionStartWorkflow, ScheduleSpec
 
 from countermand import Part, Saga, Unavailable, UsageError, connect, delegation
+from countermand.cli.store import _LEAST_AGE
 from countermand.client.rpc import describe
 from countermand.ops.store_cleanup import clean
 from countermand.settings.converter import fetch, store_part
-from countermand.settings.store import Folder, stores_of
+from countermand.settings.store import Folder, segments, stores_of
 from countermand.testing import Behaviour, local_temporal
+from tests.support import talks
 from tests.support.fleet import Fleet, eventually
 from tests.support.steps import ask, do
 
@@ -64,8 +66,8 @@ def pass_a_week(fleet):
         os.utime(path, (time.time() - 7 * 86400,) * 2)
 
 
-async def serve(fleet, namespaces=1):
-    await fleet.serve(write)
+async def serve(fleet, namespaces=1, source=write):
+    await fleet.serve(source)
     await eventually(lambda: len([*fleet.folder.glob("store/namespaces/*-*")]) == namespaces)
     return (await fleet.client()).temporal
 
@@ -332,3 +334,48 @@ async def test_in_temporal_it_removes_what_is_unused_and_renews_what_was_termina
     await has(4, 0)
     assert [await read(each) for each in (held, late)] == parts[:2]
     assert old.exists()
+
+
+async def test_it_keeps_the_segments_of_a_conversation_and_what_they_refer_to(fleet):
+    temporal = await serve(fleet, source=talks.refer)
+    part = await unused(temporal)
+    run = await fleet.start(talks.refer, part.ref[::-1])
+    await run.outcome()
+    await listed(temporal, run.id)
+    needed = files(fleet).keys()
+    await unused(temporal)
+    await clean_twice(fleet)
+    assert files(fleet).keys() == needed and len(needed) > 3
+    await expire(temporal, run.id)
+    await clean_twice(fleet)
+    assert not files(fleet)
+
+
+async def test_a_segment_that_a_new_run_reuses_outlives_the_clean_up_of_the_old(fleet, monkeypatch):
+    del fleet.config["store"]
+    temporal, given = (await fleet.client()).temporal, {"turns": 5, "size": 10_000}
+    store = stores_of(temporal.data_converter)[-1]
+
+    async def forgotten_run():
+        await (run := await fleet.start(talks.talk, given)).outcome()
+        await expire(temporal, run.id)
+
+    async def is_empty(area):
+        return not await store.contents(area)
+
+    await forgotten_run()
+    await eventually(lambda: store.contents(""))
+    assert (await clean(temporal, older_than=0)).set_aside.values
+    await eventually(lambda: is_empty(""))
+    # The worker remembers these segments, and the command allows no second clean-up this soon.
+    assert 2 * segments.TRUSTED_SECONDS < _LEAST_AGE
+    monkeypatch.setattr(segments, "TRUSTED_SECONDS", 0)
+    assert (await clean(temporal, older_than=0)).removed.values
+    await eventually(lambda: is_empty("set-aside"))
+    await (new := await fleet.start(talks.talk, given)).outcome()
+    await listed(temporal, new.id)
+    for _ in range(2):
+        assert (await clean(temporal, older_than=0)).set_aside.values == 0
+    anew = (await connect(await fleet.temporal.connect(), config={})).temporal.data_converter
+    sent = await anew.decode(await talks.references(fleet, new))
+    assert [*map(talks.digest, sent)] == talks.expected(**given)

@@ -31,6 +31,7 @@ from countermand.saga.work.base import time_limit
 
 _REFUSALS = 10
 """Fewer than for other work: each of a framework's retries can take a tenth of a second."""
+_MARK = payloads.NOTHING.payload
 
 _in_force: ContextVar[tuple["Declaration", ...]] = ContextVar("countermand.declared", default=())
 
@@ -135,6 +136,9 @@ class Declaration:
         # An undo knows its step by the key, which must therefore be what `step_key()` gives.
         id = None if entry.undo else start.activity_id
         start = replace(start, activity_id=id, summary=clip(run.ledger.path(entry), 100))
+        # A worker on another queue may lack the plugin, and could not put segments together.
+        if getattr(start, "task_queue", None) in (None, run.scheduler.task_queue):
+            start = replace(start, headers={**start.headers, names.REPEATS: _MARK})
         return call.start_activity(start, send, self.on_cancel)
 
 

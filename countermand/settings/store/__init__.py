@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from temporalio import activity
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import (
     DataConverter,
@@ -17,6 +18,7 @@ from countermand.settings.config import StoreSettings
 from countermand.settings.store.bucket import Bucket
 from countermand.settings.store.content import ContentStore, Namespace, Source
 from countermand.settings.store.folder import Folder, data_folder
+from countermand.settings.store.segments import Segmented
 from countermand.settings.store.temporal import InTemporal
 
 __all__ = ["Folder", "Namespace", "data_folder"]
@@ -28,6 +30,9 @@ class Marked(StorageDriverWorkflowInfo):
 
     is_public: bool
     """Any program may ask Temporal for it."""
+    repeats: bool = False
+    """It is for an activity that a loop may give its whole conversation, turn after turn."""
+    is_replay: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,13 @@ class _Selector:
     """
 
     store: ContentStore
+    segments: Segmented
+    """In that store."""
+    small_segments: Segmented
+    """In Temporal, so that a value that history could hold never needs a folder or a bucket."""
     delegations: set[str]
+    over: int = limits.INLINE_BYTES
+    """The size from which a payload of ours is stored."""
     least: int = limits.PAYLOAD_BYTES
     """The size from which a payload is stored, whoever may read it."""
     writes: bool = True
@@ -45,12 +56,27 @@ class _Selector:
     def __call__(
         self, context: StorageDriverSelectContext, payload: Payload
     ) -> StorageDriver | None:
-        if isinstance(context.target, Marked):
-            is_ours = not context.target.is_public
+        target, size = context.target, payload.ByteSize()
+        if isinstance(target, Marked):
+            is_ours, repeats = not target.is_public, target.repeats
+            if repeats and target.is_replay and size < limits.PAYLOAD_BYTES:
+                return None  # History has it already, and a replay must not wait for the store.
         else:
-            kind = (context.target.type if context.target else None) or ""
+            kind = (target.type if target else None) or ""
             is_ours = kind in self.delegations or kind.startswith(names.PREFIX)
-        return self.store if self.writes and (is_ours or payload.ByteSize() >= self.least) else None
+            repeats = is_ours and _is_reading_earlier_turns()
+        if not self.writes:
+            return None
+        # What a codec has encrypted or compressed shares nothing with any other value.
+        is_plain = payload.metadata.get("encoding") == b"json/plain"
+        if repeats and is_plain and size <= limits.SEGMENTED_BYTES:
+            return self.segments if size >= limits.INLINE_BYTES else self.small_segments
+        return self.store if size >= self.over and (is_ours or size >= self.least) else None
+
+
+def _is_reading_earlier_turns() -> bool:
+    """The SDK does not say which activity a result is of, but stores it in that activity's task."""
+    return activity.in_activity() and activity.info().activity_type == names.READ_EARLIER
 
 
 def storage(settings: StoreSettings) -> ExternalStorage:
@@ -61,25 +87,45 @@ def storage(settings: StoreSettings) -> ExternalStorage:
         drivers[-1] = Folder(settings.folder, former)
     if settings.s3 is not None:
         drivers.append(Bucket(settings))
-    if settings.is_set:
-        selector = _Selector(drivers[-1], set(), least=0)
-    else:
+    if not settings.is_set:
         drivers.reverse()
-        selector = _Selector(drivers[-1], set())
-    return ExternalStorage(drivers, selector, limits.INLINE_BYTES)
+    segmented = _segmented(drivers)
+    least = 0 if settings.is_set else limits.PAYLOAD_BYTES
+    selector = _Selector(drivers[-1], segmented[-1], _in_temporal(segmented), set(), least=least)
+    return ExternalStorage([*segmented, *drivers], selector, limits.REPEATING_BYTES)
+
+
+def _segmented(stores: list[ContentStore]) -> list[Segmented]:
+    return [Segmented(each) for each in stores]
+
+
+def _in_temporal(drivers: list[Segmented]) -> Segmented:
+    return next(each for each in drivers if isinstance(each.holder, InTemporal))
 
 
 def used_from(namespace: Source, given: ExternalStorage) -> ExternalStorage:
     if not isinstance(selector := given.driver_selector, _Selector):
         return given
     drivers = [each.used_from(namespace) for each in _stores(given)]
-    return replace(given, drivers=drivers, driver_selector=replace(selector, store=drivers[-1]))
+    if drivers == _stores(given):
+        return given
+    segmented = _segmented(drivers)
+    selector = replace(
+        selector, store=drivers[-1], segments=segmented[-1], small_segments=_in_temporal(segmented)
+    )
+    return replace(given, drivers=[*segmented, *drivers], driver_selector=selector)
 
 
 def for_all_over(size: int, given: ExternalStorage) -> ExternalStorage:
     if isinstance(selector := given.driver_selector, _Selector):
-        selector = replace(selector, least=0)
+        selector, size = replace(selector, over=size, least=0), min(size, limits.REPEATING_BYTES)
     return replace(given, driver_selector=selector, payload_size_threshold=size)
+
+
+def threshold(given: ExternalStorage) -> int:
+    """The size from which a value goes to the store."""
+    selector = given.driver_selector
+    return selector.over if isinstance(selector, _Selector) else given.payload_size_threshold
 
 
 def read_only(given: ExternalStorage) -> ExternalStorage:

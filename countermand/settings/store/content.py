@@ -1,12 +1,13 @@
 """What every kind of store does: it keeps values under their hashes, for Temporal's SDK."""
 
+import asyncio
 import copy
 import hashlib
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, Self
+from typing import Literal, Protocol, Self, TypeVar
 
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
@@ -20,10 +21,15 @@ from temporalio.service import ServiceClient
 
 from countermand.model import limits
 from countermand.model.errors import Lost, Unavailable, describe
+from countermand.settings.store.recent import Recent
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 Area = Literal["", "set-aside", "namespaces"]
 """Values are in the first. A clean-up moves them to the second before it removes them."""
 DIGEST = re.compile("[0-9a-f]{64}")
+_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ class ContentStore(StorageDriver):
     _advice = ""
 
     def __init__(self) -> None:
+        self.recent = Recent()
         self._missing_since: dict[str, float] = {}
         self._namespace: Source | None = None
 
@@ -101,24 +108,26 @@ class ContentStore(StorageDriver):
     async def store(
         self, context: StorageDriverStoreContext, payloads: Sequence[Payload]
     ) -> list[StorageDriverClaim]:
-        claims = []
-        for payload in payloads:
-            content = payload.SerializeToString(deterministic=True)
-            digest = hashlib.sha256(content).hexdigest()
-            try:
-                await self.keep(digest, content)
-            except Exception as error:
-                raise Unavailable(f"cannot write to {self}: {describe(error)}") from None
-            claims.append(StorageDriverClaim(self.claim(digest)))
-        return claims
+        digests = [await self.write(p.SerializeToString(deterministic=True)) for p in payloads]
+        return [StorageDriverClaim(self.claim({"sha256": digest})) for digest in digests]
 
     async def retrieve(
         self, context: StorageDriverRetrieveContext, claims: Sequence[StorageDriverClaim]
     ) -> list[Payload]:
-        return [await self._fetch(claim.claim_data.get("sha256", "")) for claim in claims]
+        digests = [claim.claim_data.get("sha256", "") for claim in claims]
+        return [Payload.FromString(await self.read(digest)) for digest in digests]
 
-    def claim(self, digest: str) -> dict[str, str]:
-        return {"sha256": digest}
+    def claim(self, data: dict[str, str]) -> dict[str, str]:
+        return data
+
+    async def write(self, content: bytes) -> str:
+        """Gives the digest by which to `read` it."""
+        digest = hashlib.sha256(content).hexdigest()
+        try:
+            await self.keep(digest, content)
+        except Exception as error:
+            raise Unavailable(f"cannot write to {self}: {describe(error)}") from None
+        return digest
 
     async def keep(self, digest: str, content: bytes) -> None:
         await self.put(digest, content)
@@ -141,7 +150,7 @@ class ContentStore(StorageDriver):
                     raise
         return await self.get(name)
 
-    async def _fetch(self, digest: str) -> Payload:
+    async def read(self, digest: str) -> bytes:
         if not DIGEST.fullmatch(digest):
             raise Unavailable(f"a reference into {self} is malformed")
         try:
@@ -152,7 +161,7 @@ class ContentStore(StorageDriver):
             self._missing_since.clear()  # The store is back.
         if hashlib.sha256(content).hexdigest() != digest:
             raise Lost(f"{digest} in {self} is damaged; restore it from a backup")
-        return Payload.FromString(content)
+        return content
 
     def _unreadable(self, digest: str, error: Exception) -> Unavailable:
         message = f"cannot read from {self}: {describe(error)}{self._advice}"
@@ -161,3 +170,19 @@ class ContentStore(StorageDriver):
         lost, now = Lost(message), time.monotonic()
         lost.may_return = now - self._missing_since.setdefault(digest, now) < limits.STORE_WAIT
         return lost
+
+
+async def for_each(items: Sequence[T], call: Callable[[T], Awaitable[R]]) -> list[R]:
+    pending, results = enumerate(items), dict[int, R]()
+
+    async def work() -> None:
+        for number, item in pending:
+            results[number] = await call(item)
+
+    tasks = [asyncio.create_task(work()) for _ in items[:_AT_ONCE]]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return [results[number] for number in range(len(items))]

@@ -34,8 +34,8 @@ class Folder(SharedStore):
     def name(self) -> str:
         return "countermand.folder"
 
-    def claim(self, digest: str) -> dict[str, str]:
-        return {**super().claim(digest), SET_FOLDER: "1"}
+    def claim(self, data: dict[str, str]) -> dict[str, str]:
+        return {**data, SET_FOLDER: "1"}
 
     async def find(self, digest: str) -> bytes:
         try:

@@ -4,12 +4,10 @@ Such a workflow stays open, so retention does not reach it. Its id is the value'
 that is repeated, raced or cut short makes only the pieces that are not there yet.
 """
 
-import asyncio
 import contextlib
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
-from typing import TypeVar
 
 from temporalio.api.common.v1 import Payload, WorkflowExecution, WorkflowType
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy
@@ -22,17 +20,13 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.service import RPCError, RPCStatusCode
 
 from countermand.model import limits, names
-from countermand.settings.store.content import Area, ContentStore, Stored
-from countermand.settings.store.recent import Recent
+from countermand.settings.store.content import Area, ContentStore, Stored, for_each
 from countermand.settings.temporal_errors import is_gone
-
-T = TypeVar("T")
 
 PIECE_BYTES = 500_000
 """Temporal logs a warning for a payload over 512 KiB. Stored values depend on this number."""
 _LENGTH_BYTES = 8
 """The first piece begins with the length of the value."""
-_AT_ONCE = 4
 _NEVER = timedelta(days=36_500)
 """With a start this late, no task waits on a queue."""
 _DIVISION = "TemporalNamespaceDivision"
@@ -41,10 +35,6 @@ and a batch that terminates all open workflows spares them."""
 
 
 class InTemporal(ContentStore):
-    def __init__(self) -> None:
-        super().__init__()
-        self._recent = Recent()
-
     def __str__(self) -> str:
         return "the store in Temporal"
 
@@ -64,19 +54,19 @@ class InTemporal(ContentStore):
             if len(whole) <= PIECE_BYTES or not await self._is_open(name):
                 await self.put(name, piece)
             if len(content) >= limits.INLINE_BYTES:  # `doctor` must really read its value back.
-                self._recent.add(name, piece)
+                self.recent.add(name, piece)
 
-        await _for_each(range(_count(len(content))), write)
+        await for_each(range(_count(len(content))), write)
 
     async def find(self, digest: str) -> bytes:
         first = await self._read(digest)
         numbers = range(1, _count(int.from_bytes(first[:_LENGTH_BYTES])))
-        rest = await _for_each(numbers, lambda n: self._read(_piece(digest, n)))
+        rest = await for_each(numbers, lambda n: self._read(_piece(digest, n)))
         return b"".join([first[_LENGTH_BYTES:], *rest])
 
     async def _read(self, name: str) -> bytes:
-        if (piece := self._recent.get(name)) is None:
-            self._recent.add(name, piece := await self._from_any_area(name))
+        if (piece := self.recent.get(name)) is None:
+            self.recent.add(name, piece := await self._from_any_area(name))
         return piece
 
     async def put(self, name: str, content: bytes, area: Area = "") -> None:
@@ -132,7 +122,7 @@ class InTemporal(ContentStore):
         await self.delete(name, source)
 
     async def delete(self, name: str, area: Area) -> None:
-        self._recent.remove(name)
+        self.recent.remove(name)
         client = await self.namespace.client()
         request = DeleteWorkflowExecutionRequest(
             namespace=client.namespace,
@@ -184,19 +174,3 @@ def _id(name: str, area: Area) -> str:
 
 def _json(text: str) -> Payload:
     return Payload(metadata={"encoding": b"json/plain"}, data=text.encode())
-
-
-async def _for_each(numbers: range, call: Callable[[int], Awaitable[T]]) -> list[T]:
-    pending, results = iter(numbers), dict[int, T]()
-
-    async def work() -> None:
-        for number in pending:
-            results[number] = await call(number)
-
-    tasks = [asyncio.create_task(work()) for _ in numbers[:_AT_ONCE]]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-    return [results[number] for number in numbers]

@@ -1,0 +1,62 @@
+"""What a long loop leaves in history and in the default store."""
+
+import asyncio
+import json
+import os
+import uuid
+
+from countermand.settings.store import stores_of
+from countermand.testing import ScriptedModel, Turn
+from dev.benchmarks.contenders import Arena, Ours
+from dev.benchmarks.frameworks import FRAMEWORKS
+from dev.benchmarks.trials import Figures
+from dev.interop.environments import QUIET
+
+_RESULT_BYTES = {"pydantic_ai": 1000, "openai_agents": 50, "langgraph": 1000}
+
+
+async def loops(arena: Arena, counts: list[int], only: str) -> Figures:
+    figures: Figures = {}
+    async with ScriptedModel() as model:
+        os.environ.update(QUIET, OPENAI_BASE_URL=model.url, OPENAI_API_KEY="none")
+        for framework in (each for each in FRAMEWORKS if only in each):
+            ours = Ours("ours", arena)
+            await ours.add_worker(f"dev.benchmarks.loops.with_{framework}", folder=None)
+            for count in counts:
+                name = f"{FRAMEWORKS[framework]}, {count} turns"
+                figures[name] = await _loop(ours, model, framework, count)
+            await ours.close()
+    return figures
+
+
+async def _loop(ours: Ours, model: ScriptedModel, framework: str, count: int) -> Figures:
+    size, before = _RESULT_BYTES[framework], await _stored(ours)
+    calls = [("look_up", {"topic": uuid.uuid4().hex[:8], "size": size}) for _ in range(count - 1)]
+    model.turns = [*(Turn(calls=[call]) for call in calls), Turn("Done.")]
+    run = await ours.client.start("read", "go")
+    ended = asyncio.ensure_future(run.outcome())
+    while not ended.done():
+        await asyncio.wait([ended], timeout=1)
+        for entry in model.entries("send")[:-1]:
+            entry.detail.clear()  # Each has the whole conversation.
+    if (outcome := ended.result()).result != "Done.":
+        raise RuntimeError(f"the loop did not end well: {outcome.error or outcome.reason}")
+    last = model.entries("send")[-1].detail
+    described = await ours.client.temporal.get_workflow_handle(run.id).describe()
+    history = described.raw_description.workflow_execution_info.history_size_bytes
+    after = await _stored(ours)
+    return {
+        "conversation": len(
+            json.dumps(last.get("messages") or last["input"], separators=(",", ":"))
+        ),
+        "history": history,
+        "a turn": history / count,
+        "store": sum(after) - sum(before),
+        "segments": len(after) - len(before),
+    }
+
+
+async def _stored(ours: Ours) -> list[int]:
+    await asyncio.sleep(2)  # Temporal lists a new workflow late.
+    store = stores_of(ours.client.temporal.data_converter)[-1]
+    return [each.size for each in await store.contents("")]

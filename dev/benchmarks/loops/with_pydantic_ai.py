@@ -1,0 +1,11 @@
+from pydantic_ai import Agent, UsageLimits
+
+from countermand import Saga, delegation
+from dev.benchmarks.loops.tools import look_up
+
+agent = Agent("openai-chat:gpt-4o", name="reader", tools=[look_up])
+
+
+@delegation
+async def read(saga: Saga, prompt: str) -> str:
+    return (await agent.run(prompt, usage_limits=UsageLimits(request_limit=None))).output
