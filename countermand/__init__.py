@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from countermand.addons.bulk.client import Answered, BulkReceipt, Foreseen, Settled
+    from countermand.addons.conversations.recording import Messages, history
+    from countermand.addons.conversations.rules import Rewound
     from countermand.builtin.fanout.undo import send_undo
     from countermand.client.client import Client, connect
     from countermand.client.history.artifacts import Saved
@@ -17,8 +19,10 @@ if TYPE_CHECKING:
     from countermand.client.run import Run
     from countermand.client.sync import SyncClient, SyncRun, connect_sync
     from countermand.model.comparisons import compare_arguments
+    from countermand.model.conversation.record import ToolCall
     from countermand.model.entry_status import EffectState, State, Stop
     from countermand.model.errors import (
+        Busy,
         ChildFailed,
         ConfigError,
         CountermandError,
@@ -60,6 +64,9 @@ if TYPE_CHECKING:
     from countermand.worker.serve import serve
 
 _HOMES = {
+    "countermand.addons.conversations.recording": "Messages history",
+    "countermand.addons.conversations.rules": "Rewound",
+    "countermand.model.conversation.record": "ToolCall",
     "countermand.builtin.fanout.undo": "send_undo",
     "countermand.client.history.artifacts": "Saved",
     "countermand.client.history.audit": "Audit Line Span",
@@ -70,7 +77,7 @@ _HOMES = {
     "countermand.client.sync": "SyncClient SyncRun connect_sync",
     "countermand.model.comparisons": "compare_arguments",
     "countermand.model.entry_status": "EffectState State Stop",
-    "countermand.model.errors": "ChildFailed ConfigError CountermandError StepFailed "
+    "countermand.model.errors": "Busy ChildFailed ConfigError CountermandError StepFailed "
     "TooLate Unavailable UnknownRun UsageError WorkFailed",
     "countermand.model.views.events": "Event",
     "countermand.model.views.forecast": "Forecast Left",
@@ -99,6 +106,7 @@ __all__ = [
     "Audit",
     "Budget",
     "BulkReceipt",
+    "Busy",
     "Child",
     "ChildFailed",
     "Chunk",
@@ -119,6 +127,7 @@ __all__ = [
     "Left",
     "Line",
     "Listed",
+    "Messages",
     "NoEffect",
     "Outcome",
     "Part",
@@ -126,6 +135,7 @@ __all__ = [
     "Reason",
     "Receipt",
     "Reply",
+    "Rewound",
     "Run",
     "RunningStep",
     "Saga",
@@ -142,6 +152,7 @@ __all__ = [
     "SyncRun",
     "Timing",
     "TooLate",
+    "ToolCall",
     "Unavailable",
     "Undo",
     "UnknownRun",
@@ -156,6 +167,7 @@ __all__ = [
     "current_step",
     "delegation",
     "effect",
+    "history",
     "run_command",
     "send_undo",
     "serve",

@@ -64,6 +64,7 @@ for command in (
     runs.cancel,
     decisions.undo,
     decisions.resume,
+    decisions.rewind,
     bulk.unblock,
     runs.show,
     runs.watch,

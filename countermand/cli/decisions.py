@@ -1,4 +1,4 @@
-"""`countermand undo` and `countermand resume`."""
+"""`countermand undo`, `resume` and `rewind`."""
 
 from collections.abc import Awaitable
 from shlex import quote
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from countermand.model.outcome import Outcome
 
 T = TypeVar("T")
-Force = Annotated[bool, typer.Option("--force", help="Even if the run has a supersede key.")]
+Force = Annotated[bool, typer.Option("--force", help="Even if a newer run may have built on it.")]
 _PATIENCE = 1.0
 """Most refusals have come by then, and need no word about workers."""
 
@@ -108,6 +108,43 @@ def resume(
             output.note(f"Resumed as {new.id}")
             outcome = await new.outcome()
         return output.report(outcome, json)
+
+    output.execute(main())
+
+
+def rewind(
+    conversation: Annotated[str, typer.Argument(help="Its key.")],
+    to: Annotated[str, typer.Option(metavar="RUN", help="The earliest run to take back.")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would be undone and left.")
+    ] = False,
+    by: options.By = None,
+    config: options.ConfigFile = None,
+    json: options.Json = False,
+) -> None:
+    """Undo a run and all later ones in its conversation, and take them out of the history."""
+
+    async def main() -> int:
+        client = await options.connect(config)
+        order = client.rewind(conversation, to=to, by=options.user(by), dry_run=dry_run)
+        with output.if_interrupted(_goes_on(to)):
+            done = await _served(client, to, order)
+        if json:
+            output.document(done)
+        elif done.answer == "already-rewound":
+            output.say(plain(f"{to} has been rewound already; this changes nothing."))
+        else:
+            output.say("Nothing was sent. A rewind now would:" if dry_run else "Rewound:")
+            left = [f"{each.name} ({each.why})" for each in done.leave]
+            for verb, names in {"take out": done.runs, "undo": done.undo, "leave": left}.items():
+                for name in names:
+                    output.say(plain(f"{verb:<10}{name}"))
+        if done.stopped_at is not None:
+            output.note(
+                f"It stopped at a run that is not clean: countermand show {quote(done.stopped_at)}"
+                "\nOnce that is mended, rewind again."
+            )
+        return output.UNCLEAN if done.clean is False else output.OK
 
     output.execute(main())
 

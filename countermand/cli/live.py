@@ -34,6 +34,8 @@ class _LiveTree:
         self._root = _Node(render.line(run))
 
     def take(self, event: Event) -> None:
+        if event.call is not None:
+            return  # Its work has a status of its own.
         node, name = self._root, self._run
         for name in filter(None, event.source.split("/")):
             node = node.children.setdefault(name, _Node(render.line(name)))

@@ -146,6 +146,10 @@ def event_line(event: Event) -> Text:
     if event.type == "status":
         effect = None if event.effect == "running" else event.effect
         return line(name, event.kind, event.state, event.stop, effect, reused, detail=event.text)
+    if event.call is not None:
+        said = event.call.arguments if event.type == "call" else event.call.result
+        what = "calls" if event.type == "call" else "hears from"
+        return line(name, what, event.call.name, detail=clip(preview([Part(data=said)]), 100))
     if event.chunk is not None:
         return line(name, f"+ {event.chunk.name}", detail=clip(preview(event.chunk.parts), 100))
     choices = f" [{'/'.join(event.choices)}]" if event.choices else ""

@@ -1,7 +1,7 @@
 """The commands that start a run, and act on one by its id."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -23,6 +23,13 @@ def start(
     budget_tokens: options.BudgetTokens = None,
     supersede: Annotated[
         str | None, typer.Option(metavar="KEY", help="Cancel older runs that have this key.")
+    ] = None,
+    conversation: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Its runs go one at a time, in order.")
+    ] = None,
+    when_busy: Annotated[
+        Literal["queue", "reject", "keep", "undo"] | None,
+        typer.Option(help="If the conversation has an open run. Default: queue."),
     ] = None,
     label: options.Label = None,
     task_queue: options.TaskQueue = None,
@@ -46,6 +53,8 @@ def start(
             grace=grace_seconds,
             budget=options.budget(budget_usd, budget_tokens),
             supersede=supersede,
+            conversation=conversation,
+            when_busy=when_busy,
             labels=options.labels(label),
         )
         output.document({"id": run.id, "delegation": name}) if json else output.say(run.id)

@@ -15,6 +15,9 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from countermand.addons.bulk import client as bulk
 from countermand.addons.bulk.rules import BulkCancel
+from countermand.addons.conversations import client as conversations
+from countermand.addons.conversations import rewinding
+from countermand.addons.conversations.rules import Rewound
 from countermand.addons.feed.client import FeedWriter
 from countermand.addons.stranded.client import PassOnIfStranded
 from countermand.client import listing, namespace
@@ -26,7 +29,7 @@ from countermand.client.run import Run
 from countermand.model import names
 from countermand.model.errors import ConfigError, UsageError, describe
 from countermand.model.inputs.durations import Duration, seconds
-from countermand.model.messages import CLIENT_REQUESTED, CancelRequest, Claim, Options
+from countermand.model.messages import CLIENT_REQUESTED, CancelRequest, Claim, Options, WhenBusy
 from countermand.model.values import Budget
 from countermand.model.views.markdown import start_summary
 from countermand.saga import visibility
@@ -95,7 +98,7 @@ class OtherOptions(UsageError):
 class Client(Connection):
     """Made by `connect`. `temporal` is the Temporal client underneath."""
 
-    hooks = (FeedWriter(), PassOnIfStranded())
+    hooks = (FeedWriter(), PassOnIfStranded(), conversations.Conversations())
 
     def run(self, id: str) -> Run:
         """A handle on the run with this id. Making one asks Temporal nothing."""
@@ -111,6 +114,8 @@ class Client(Connection):
         grace: Duration | None = None,
         budget: Budget | Decimal | float | str | None = None,
         supersede: str | None = None,
+        conversation: str | None = None,
+        when_busy: WhenBusy | None = None,
         principal: str | None = None,
         labels: Mapping[str, str] | None = None,
         memo: Mapping[str, Any] | None = None,
@@ -118,10 +123,14 @@ class Client(Connection):
         """Start a run, whether or not a worker is up. The same call again gives the same run.
 
         An id that was used with another input, or with other options, raises UsageError.
+        The runs of one `conversation` go one at a time. If it has one open, `when_busy` says
+        whether this waits (`queue`, the default), raises Busy (`reject`), or cancels that run and
+        has its effects kept (`keep`) or undone (`undo`).
         """
         name = delegation if isinstance(delegation, str) else delegation.name
         run = self.run(names.fitted(f"{name}-{uuid.uuid4().hex[:12]}") if id is None else id)
         given = {"deadline": deadline, "grace": grace, "budget": budget, "supersede": supersede}
+        given |= {"conversation": conversation, "when_busy": when_busy}
         try:
             options = Options.model_validate(
                 {**given, "principal": principal, "labels": labels or {}}
@@ -135,14 +144,10 @@ class Client(Connection):
             await self.check(name)
         store.note_delegations(self.temporal.data_converter, [name])
         with translated(self.temporal):
+            memos = {**(memo or {}), names.INPUT_DIGEST: _digest(value)}
             try:
-                await self._start(
-                    run.id,
-                    name,
-                    input,
-                    options,
-                    {**(memo or {}), names.INPUT_DIGEST: _digest(value)},
-                )
+                async with await conversations.place_for(self, run.id, name, options):
+                    await self._start(run.id, name, input, options, memos)
             except WorkflowAlreadyStartedError:
                 await self._check_same(run.id, name, value, options, memo or {})
             if supersede is not None:
@@ -209,6 +214,16 @@ class Client(Connection):
             return await bulk.cancel_all(
                 self, order, block=block, wait=wait, dry_run=dry_run, progress=progress
             )
+
+    async def rewind(
+        self, conversation: str, *, to: str, by: str | None = None, dry_run: bool = False
+    ) -> Rewound:
+        """Undo the run `to` and all later ones, latest first, and take them out of the history.
+
+        Those that are open are cancelled. Once sent, a rewind goes on without its caller.
+        """
+        with translated(self.temporal):
+            return await rewinding.rewind(self.temporal, conversation, to, by, dry_run)
 
     async def unblock(
         self,
@@ -311,7 +326,7 @@ def _digest(input: Any) -> str:
 async def file_claim(client: temporal.Client, claim: Claim) -> None:
     await client.start_workflow(
         names.SUPERSEDE,
-        id=names.supersede_id(claim.delegation, claim.principal, claim.key),
+        id=names.keyed_id(names.SUPERSEDE, claim.delegation, claim.principal, claim.key),
         task_queue=claim.task_queue,
         start_signal=names.CLAIM,
         start_signal_args=[claim.plain()],

@@ -11,7 +11,8 @@ from countermand.client import namespace
 from countermand.client.rpc import translated
 from countermand.model import names
 from countermand.model.errors import UsageError
-from countermand.model.messages import CancelRequest
+from countermand.model.messages import CancelRequest, Order
+from countermand.model.outcome import Outcome
 from countermand.settings import config as settings
 from countermand.settings.converter import extended
 
@@ -19,7 +20,7 @@ TASK_QUEUE_VARIABLE = "COUNTERMAND_TASK_QUEUE"
 
 
 class ClientHooks:
-    """Where an add-on takes part in a cancel. Neither may raise because Temporal is unreachable."""
+    """Where an add-on takes part. The first two may not raise because Temporal is unreachable."""
 
     async def announce(
         self, client: temporal.Client, run: WorkflowExecutionDescription, cancel: CancelRequest
@@ -33,6 +34,26 @@ class ClientHooks:
         cancel: CancelRequest | None,
     ) -> None:
         """The run has been sent all that it needs. With no `cancel`, it is about to be ended."""
+
+    async def before_order(
+        self,
+        client: temporal.Client,
+        run: WorkflowExecutionDescription,
+        order: Order,
+        dry_run: bool,
+    ) -> None:
+        """An undo or a resume is about to be given. Raises UsageError to refuse it."""
+
+    async def complete(
+        self, client: temporal.Client, run: WorkflowExecutionDescription, outcome: Outcome
+    ) -> None:
+        """Add to an Outcome what the run's own histories do not have."""
+
+    async def messages(
+        self, client: temporal.Client, run: WorkflowExecutionDescription
+    ) -> list[Any] | None:
+        """The run's conversation, if that is more than its own loop."""
+        return None
 
 
 class Connection:

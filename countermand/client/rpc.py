@@ -112,6 +112,15 @@ async def describe(
         raise
 
 
+async def describe_root(
+    client: Client, id: str, execution: str | None
+) -> WorkflowExecutionDescription | None:
+    """The run at the top of this one's tree."""
+    run = await describe(client, id, execution)
+    is_child = run is not None and run.root_id not in (None, run.id)
+    return await describe(client, run.root_id or "") if run and is_child else run
+
+
 def _is_long(id: str) -> bool:
     return names.fitted(id) != id
 

@@ -25,8 +25,10 @@ from countermand.client.history.tree import RunTree, read_tree
 from countermand.client.repairs import decisions, orders
 from countermand.client.rpc import check_id, is_gone, translated, until_closed, within
 from countermand.model import names
+from countermand.model.conversation.messages import messages_of
+from countermand.model.conversation.record import loops_in
 from countermand.model.decisions import find_all
-from countermand.model.errors import TooLate, UsageError, clip
+from countermand.model.errors import Lost, TooLate, UsageError, clip
 from countermand.model.inputs.durations import Duration
 from countermand.model.messages import (
     CLIENT_REQUESTED,
@@ -173,12 +175,36 @@ class Run:
                 if not (isinstance(run, RunTree) or run.close_time or outcomes.is_stored(run)):
                     await until_closed(self._handle)
                     run = await self._find()
-                return await outcomes.read(self._temporal, run)
+                return await self._read(run)
 
     async def show(self) -> Outcome:
         """The Outcome so far. Once the run has settled, it includes all that was mended since."""
         with translated(self._temporal, self.id):
-            return await outcomes.read(self._temporal, await self._find())
+            return await self._read(await self._find())
+
+    async def _read(self, run: WorkflowExecutionDescription | RunTree) -> Outcome:
+        outcome = await outcomes.read(self._temporal, run)
+        if not isinstance(run, RunTree):
+            for each in self._client.hooks:
+                await each.complete(self._temporal, run, outcome)
+        return outcome
+
+    async def conversation(self) -> list[Any]:
+        """The messages up to this run's end, as its framework writes them in JSON.
+
+        A provider accepts them, and they say which calls were undone, never ran or are unknown.
+        """
+        with translated(self._temporal, self.id):
+            run = await self._handle.describe()
+            for each in self._client.hooks:
+                if (found := await each.messages(self._temporal, run)) is not None:
+                    return found
+            tree = await read_tree(self._temporal, self.id)
+            if tree.outage is not None or tree.history.has_lost:
+                raise tree.outage or Lost(f"the store has lost part of {self.id}")
+            if not (loops := loops_in(tree.ledger, tree.ledger.root)):
+                raise UsageError(f"{self.id} has run no model's loop, and is in no conversation")
+        return messages_of(tree.ledger, tree.ledger.root, loops[-1:], others=loops[:-1])
 
     async def events(self, offset: str | None = None) -> AsyncGenerator[Event, None]:
         """All that happens in the run's tree, from its start or from after `offset`."""

@@ -1,10 +1,8 @@
-"""What the frameworks share about a model's turns: their text, their cost, and the conversation."""
+"""What the frameworks share about a model's turns: their text and their cost."""
 
-import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
@@ -14,11 +12,10 @@ from typing import Any, Self
 
 from genai_prices import Usage, calc_price
 from pydantic_core import to_jsonable_python
-from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
-from countermand import Effect, Saga, UsageError, current_step
+from countermand import Effect, UsageError, current_step
 
 TURN_TIMEOUT = timedelta(minutes=10)
 TURN_RETRIES = RetryPolicy(maximum_attempts=4)
@@ -150,16 +147,3 @@ def _price(model: str, read: int, written: int, cached: int = 0) -> Decimal | No
         return calc_price(usage, model).total_price
     except (LookupError, ValueError):
         return None
-
-
-@contextlib.contextmanager
-def keeping_conversation(saga: Saga, messages: Callable[[], object]) -> Iterator[None]:
-    """If the block does not come to its end, the messages so far become a partial artifact."""
-    is_news = not saga.cancelling
-    try:
-        yield
-    except BaseException:
-        if is_news and workflow.in_workflow():  # The garbage collector may end the block.
-            data = to_jsonable_python(messages(), fallback=str, bytes_mode="base64")
-            saga.emit("conversation", data, complete=False)
-        raise

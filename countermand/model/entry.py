@@ -68,6 +68,8 @@ class Entry(Record):
     """For a call inside a step: when the attempt that made it began."""
     unused: bool = False
     """The code made it, and never awaited it."""
+    part_of: str | None = None
+    """The tag of the model's loop, or of the tool call in one, that started it."""
 
     # In a run that resumes another.
     origin: str | None = None

@@ -4,6 +4,7 @@
       UsageError          the caller's mistake: a bad argument, input or name
         ConfigError       a bad config or input file, or a variable that it names
         UnknownRun        no run has this id
+        Busy              a conversation takes no new run now
       TooLate             an answer came after its question had been cancelled or answered
       Unavailable         Temporal, a worker or the store cannot be reached
         Lost              the store can be reached, and no longer has a value
@@ -31,6 +32,10 @@ class ConfigError(UsageError):
 
 class UnknownRun(UsageError):
     """No run has this id."""
+
+
+class Busy(UsageError):
+    """The conversation has an open run, or a full queue. Nothing was started."""
 
 
 class TooLate(CountermandError):

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from countermand.model.calls import Call, OnStepCancel
 from countermand.model.entry import RunEntry, TaskEntry
@@ -25,6 +25,8 @@ DECLINED = "declined"
 ORPHANED = "orphaned"
 LIMIT_EXCEEDED = "limit-exceeded"
 
+WhenBusy = Literal["queue", "reject", "keep", "undo"]
+
 GRACE = 30.0
 TEXT_LIMITS = {"code": 100, "by": 200, "note": 2000, "door": 100, "child": 2000, "selector": 500}
 
@@ -44,6 +46,16 @@ class Options(Record):
     supersede: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
     principal: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     labels: Labels = Field(default_factory=dict)
+    conversation: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
+    when_busy: WhenBusy | None = None
+
+    @model_validator(mode="after")
+    def _one_key(self) -> Self:
+        if self.conversation is None and self.when_busy is not None:
+            raise ValueError("when_busy needs a conversation")
+        if self.conversation is not None and self.supersede is not None:
+            raise ValueError('give a conversation with when_busy="undo", or supersede, not both')
+        return self
 
     def over(self, defaults: "Options") -> "Options":
         return defaults.model_copy(update={k: v for k, v in self if v not in (None, {})})

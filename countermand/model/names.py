@@ -30,6 +30,8 @@ A2A_PARTS = "countermand.a2a-parts"
 LEDGER = "countermand.ledger"
 EFFECTS = "countermand.effects"
 """Set once a step of the run has called an `@effect` function."""
+HAS_EARLIER = "countermand.has-earlier"
+"""Set once a run in a conversation has read the earlier turns."""
 TOLD = "countermand.told"
 """Like TIPS and TELL, it is only in the histories of 0.1.0."""
 
@@ -53,6 +55,7 @@ NOTICE = "countermand.notice"
 TIPS = "countermand.tips"
 GO = "countermand.go"
 CLAIM = "countermand.claim"
+TURN = "countermand.turn"
 CHECK = "countermand.check"
 CHECK_KEYS = "countermand.check-keys"
 REPAIR = "countermand.repair"
@@ -83,7 +86,11 @@ FIND_ORPHANS = "countermand.find-orphans"
 READ_CUT_OFF = "countermand.read-cut-off"
 START_RESUMED = "countermand.start-resumed"
 READ_RESUMED = "countermand.read-resumed"
+JOIN_CONVERSATION = "countermand.join-conversation"
+MAKE_WAY = "countermand.make-way"
 READ_EARLIER = "countermand.read-earlier"
+PLAN_REWIND = "countermand.plan-rewind"
+UNDO_TURN = "countermand.undo-turn"
 CHECK_WORKFLOW = "countermand.check-workflow"
 CHECK_ATTEMPTS = "countermand.check-attempts"
 CHECK_BLOCKS = "countermand.check-blocks"
@@ -116,6 +123,8 @@ REPEATS = "countermand.repeats"
 EMITTED = "emitted/"
 """From a step's code."""
 REASONING = "countermand.reasoning/"
+LOOP = "countermand.loop/"
+"""The record of a model's loop, which no Outcome shows as it stands."""
 STREAMED = "countermand.streamed"
 """What an agent said as it worked. It stands in for an answer that never came."""
 
@@ -150,6 +159,7 @@ UNDO_RETRY_PATCH = "countermand.undo-retry"
 OVERRUN_PATCH = "countermand.overrun"
 SUPERSEDED_PATCH = "countermand.hold-superseded"
 ORPHANED_CHILD_PATCH = "countermand.orphaned-child"
+LOOP_RECORD_PATCH = "countermand.loop-record"
 FAILED_VALUE_PATCH = "countermand.failed-value"
 
 IsOn = Callable[[str], bool]
@@ -164,6 +174,8 @@ def all_on(patch: str) -> bool:
 PREFIX = "countermand."
 CATALOG = "countermand.catalog"
 SUPERSEDE = "countermand.supersede"
+CONVERSATION = "countermand.conversation"
+REWIND = "countermand.rewind"
 WITHDRAWN = "countermand.withdrawn"
 FOLLOW_UP = "countermand.follow-up"
 FOLLOW_UP_INDEX = "countermand.follow-ups"
@@ -279,9 +291,10 @@ def stop_stranded_id(execution: str) -> str:
     return f"{STOP_STRANDED}/{execution}"
 
 
-def supersede_id(delegation: str, principal: str | None, key: str) -> str:
+def keyed_id(workflow: str, delegation: str, principal: str | None, key: str) -> str:
+    """That of the workflow which hands a supersede key, or a conversation, from run to run."""
     digest = hashlib.sha256(repr((delegation, principal, key)).encode()).hexdigest()
-    return f"{SUPERSEDE}/{digest[:32]}"
+    return f"{workflow}/{digest[:32]}"
 
 
 def check_name(name: object, slashes: bool = False) -> str:

@@ -7,6 +7,8 @@ from typing import Any
 from pydantic import Field
 
 from countermand.model import entry_status, names, sessions
+from countermand.model.conversation import messages
+from countermand.model.conversation.record import is_record
 from countermand.model.entry import (
     ActionEntry,
     Askable,
@@ -274,14 +276,16 @@ def kind_of(entry: Entry) -> str:
 def _artifacts(ledger: Ledger, entry: Entry, with_reasoning: bool = True) -> list[Artifact]:
     # A step's output says for itself whether it is complete, for a retry may not have replaced it.
     finished = entry.phase == "completed" and entry.kind != "step"
-    chunks = [c for c in ledger.transcript(entry).chunks() if c.parts or entry.kind != "step"]
+    written = [c for c in ledger.transcript(entry).chunks() if c.parts or entry.kind != "step"]
+    chunks = [chunk for chunk in written if not (entry.is_scope and is_record(chunk))]
+    said = messages.artifact_of(ledger, entry) if len(chunks) < len(written) else None
     answers = [chunk for chunk in chunks if not chunk.id.startswith(names.REASONING)]
     is_answered = finished or any(chunk.id != names.STREAMED for chunk in answers)
     return [
         chunk.artifact(source_of(ledger, entry, chunk), finished)
         for chunk in (chunks if with_reasoning else answers)
         if not (is_answered and chunk.id == names.STREAMED)
-    ]
+    ] + ([said] if said else [])
 
 
 def _scope(ledger: Ledger, scope: Entry) -> tuple[list[Step], list[Child]]:

@@ -142,7 +142,7 @@ def _undo_next(
             or (entry.wait_for_clean and not _clean_after(ledger, entry))
         )
         if (newer := ledger.root.superseded_by) is not None and not entry.released:
-            why = f"its undo could overwrite the work of {newer}, which has its supersede key"
+            why = f"its undo could overwrite the work of {newer}, which has its key"
             ledger.change(entry, undo_state="held", undo_error=why)
         elif held and not entry.released:
             ledger.change(entry, undo_state="held", undo_retry=False)

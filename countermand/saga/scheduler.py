@@ -220,12 +220,12 @@ class Scheduler:
 
 async def has_closed(run: str, task_queue: str, wait: bool) -> bool:
     """Whether another workflow has closed. To `wait` is to return only once it has."""
-    return await patiently(names.HAS_CLOSED, task_queue, run, wait)
+    return bool(await patiently(names.HAS_CLOSED, task_queue, run, wait))
 
 
-async def patiently(name: str, task_queue: str, *arguments: object) -> bool:
+async def patiently(name: str, task_queue: str, *arguments: object) -> Any:
     """Run one of our own activities that may wait for any length of time."""
-    answer = await workflow.execute_activity(
+    return await workflow.execute_activity(
         name,
         args=arguments,
         task_queue=names.control_queue(task_queue),
@@ -233,7 +233,6 @@ async def patiently(name: str, task_queue: str, *arguments: object) -> bool:
         heartbeat_timeout=timedelta(seconds=10),
         retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=10)),
     )
-    return bool(answer)
 
 
 def is_being_evicted() -> bool:

@@ -23,6 +23,10 @@ in_library: ContextVar[bool] = ContextVar("countermand.in-library", default=Fals
 """The code that runs is ours. Any other's calls to Temporal are entered in the ledger."""
 
 
+part_of: ContextVar[str | None] = ContextVar("countermand.part-of", default=None)
+"""The tag of the model's loop, or of the tool call in one, whose code is running."""
+
+
 class Unused(NamedTuple):
     scope: Entry
     name: str
@@ -76,6 +80,8 @@ class Scopes:
     def register(
         self, cls: type[E], parent: Entry, name: str | None, default: str, **fields: Any
     ) -> E:
+        if (tag := part_of.get()) is not None:
+            fields["part_of"] = tag
         try:
             entry = cls(
                 key=fields.pop("key", f"{self.key_prefix}.{self.count + 1}"),

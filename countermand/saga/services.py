@@ -107,7 +107,7 @@ class Supersede:
                 note = f"{newest.run} took over the key {newest.key}"
                 cancel = CancelRequest(code=SUPERSEDED, by=newest.run, note=note, door="supersede")
                 for run in sorted(claims.keys() - {newest.run}):
-                    await _tell(run, names.CANCEL, cancel.plain())
+                    await tell(run, names.CANCEL, cancel.plain())
             elif closing is not None:
                 holder, closing = None, None
             elif holder is None or (await _is_done(holder) and not self._claims):
@@ -116,7 +116,7 @@ class Supersede:
                 continue
             if holder is None:
                 holder = newest
-                await _tell(holder.run, names.GO)
+                await tell(holder.run, names.GO)
             elif not holder.is_same(newest):
                 closing = closing or asyncio.ensure_future(_make_way(holder, newest))
             if not (closing or self._claims) and workflow.info().is_continue_as_new_suggested():
@@ -139,7 +139,7 @@ async def _make_way(holder: Claim, newer: Claim) -> None:
         await patiently(names.HOLD_UNDOS, holder.task_queue, holder.plain(), newer.run)
 
 
-async def _tell(run: str, signal: str, *arguments: object) -> None:
+async def tell(run: str, signal: str, *arguments: object) -> None:
     with contextlib.suppress(FailureError):  # It has closed.
         await workflow.get_external_workflow_handle(run).signal(signal, args=arguments)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Coroutine, Sequence
 from datetime import timedelta
+from itertools import filterfalse
 from typing import Any, ClassVar
 
 from temporalio import workflow
@@ -11,6 +12,7 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 
 from countermand.model import limits, names
+from countermand.model.conversation.record import is_record
 from countermand.model.effect_calls import EffectCall, standing
 from countermand.model.entry import ActionEntry, Askable
 from countermand.model.errors import UsageError, describe
@@ -319,7 +321,7 @@ def current_saga() -> Saga:
 async def store_part(run: RunState, snapshot: Snapshot) -> None:
     """Move large parts to the store, and leave references in their place."""
     for chunks in snapshot.output.values():
-        for chunk in chunks:
+        for chunk in filterfalse(is_record, chunks):
             for index, part in enumerate(chunk.parts):
                 if part.weight() > limits.INLINE_BYTES:
                     stowed = await run.scheduler.control(

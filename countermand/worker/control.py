@@ -92,8 +92,9 @@ class ControlActivities:
 
     @activity.defn(name=names.HOLD_UNDOS)
     async def hold_undos(self, holder: dict[str, Any], newer: str) -> None:
+        older = Claim.model_validate(holder)
         with heartbeats():
-            await superseding.hold_undos(activity.client(), Claim.model_validate(holder), newer)
+            await superseding.hold_undos(activity.client(), older.run, older.execution, newer)
 
     @activity.defn(name=names.IS_CLEAN)
     async def is_clean(self, holder: dict[str, Any]) -> bool:
@@ -110,10 +111,14 @@ class ControlActivities:
         client, run = activity.client(), Followed.model_validate(execution)
         with heartbeats():
             await follow_ups.add(client, activity.info().workflow_id or "", self._task_queue)
+            own = None if run.follow_up else run.execution
+            for each in self._state.hooks:
+                await each.before_follow_up(client, run.run, own)
             if run.follow_up is not None:
                 history = await History(client, run.follow_up, run.execution).read()
                 if history.outage is not None:
                     raise history.outage
+                await superseding.hold_if_keyed(client, run.run, own, history.ledger)
                 return history.handover().plain()
             await until_closed(client.get_workflow_handle(run.run, run_id=run.execution))
             if await was_reset(client, run.run, run.execution):
@@ -122,7 +127,7 @@ class ControlActivities:
             for each in self._state.hooks:
                 await each.complete_ledger(client, history, history.ledger)
             if not unclean(history.ledger, history.ledger.root):
-                await superseding.hold_if_keyed(client, run, history.ledger)
+                await superseding.hold_if_keyed(client, run.run, own, history.ledger)
             return await hand_over(self._state, history, history.handover())
 
     @activity.defn(name=names.LOOK_IN)

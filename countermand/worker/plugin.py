@@ -24,6 +24,7 @@ from temporalio.worker import (
 
 from countermand.adapters import Adapter
 from countermand.addons.bulk.worker import BulkCancels
+from countermand.addons.conversations.worker import ConversationKeeper
 from countermand.addons.feed.worker import FeedFollower
 from countermand.addons.resets.worker import CutOffReader
 from countermand.addons.resume.worker import Resuming
@@ -66,6 +67,7 @@ ADD_ONS: list[type[WorkerHooks]] = [
     StrandedRuns,
     Webhooks,
     Resuming,
+    ConversationKeeper,
 ]
 _WATCH_HEARTBEAT = 8
 """The longest that the SDK holds back the heartbeat of a watch, in seconds."""

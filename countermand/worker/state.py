@@ -59,6 +59,9 @@ class WorkerHooks:
         """Why a run in this tree may not send that agent a message."""
         return None
 
+    async def before_follow_up(self, client: Client, run: str, execution: str | None) -> None:
+        """A follow-up is about to take this run's ledger over, and may change it."""
+
     async def complete_ledger(self, client: Client, history: History, ledger: Ledger) -> None:
         """Add what a run had started, and its own history does not show."""
 

@@ -18,5 +18,6 @@ def model(shared_model, monkeypatch):
         monkeypatch.setenv(name, value)
     shared_model.journal.entries.clear()
     shared_model.turns_of.clear()
+    shared_model.choose = None
     shared_model._released.clear()
     return shared_model

@@ -89,7 +89,9 @@ async def test_a_cancel_closes_the_stream_keeps_the_text_and_undoes_the_tools(
     written = "".join(entry.detail for entry in model.entries("chunk", "turn 2"))
     assert draft.text and written.startswith(draft.text) and not draft.complete
     conversation = artifact(outcome, "", "conversation")
-    assert "held" in json.dumps(conversation.parts[0].data) and not conversation.complete
+    said = json.dumps(conversation.parts[0].data)
+    assert said.count("This call was undone.") == 2 and "held" not in said
+    assert draft.text.strip() in said and not conversation.complete
     assert outcome.spend.estimated == ["model-2"] and outcome.spend.tokens > 100 + BOOKINGS.tokens
 
 

@@ -82,6 +82,8 @@ class History:
         """The execution that the latest reset was made from."""
         self.outage: Unavailable | None = None
         """Set if something was left out that the store may yet give."""
+        self.has_lost = False
+        """Something was left out that it never will."""
         self._just_reset = False
         self._children: dict[str | None, Entry] = {}
         self._client = client
@@ -177,6 +179,8 @@ class History:
             raise error
         if not isinstance(failure, Lost) or failure.may_return:
             self.outage = failure
+        else:
+            self.has_lost = True
         return failure
 
     def _own_ledger(self) -> Ledger:

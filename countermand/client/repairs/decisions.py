@@ -32,11 +32,12 @@ async def undo(connection: Connection, id: str, order: Order, dry_run: bool) -> 
     run = await _describe(client, id, order)
     is_given = False
     while True:
-        tree = await _at_rest(client, run)
+        tree = await at_rest(client, run)
         foreseen = decisions.foresee_undo(tree.ledger, order.decision.names)
         if is_given and not foreseen.undo:
             return foreseen
-        await _check(run, tree, order)  # Another order may have come first.
+        _check(tree, order)  # Another order may have come first.
+        await _check_key(connection, run, order, dry_run)
         if dry_run:
             return foreseen
         is_given = await _give(client, run, tree, order)
@@ -49,24 +50,25 @@ async def resume(
     client = connection.temporal
     run = await _describe(client, id, order)
     while True:
-        tree = await _at_rest(client, run)
+        tree = await at_rest(client, run)
         if (newer := tree.ledger.root.resumed_by) and await describe(client, newer):
             return Forecast(answer="too-late") if dry_run else newer
         order.new_run = await _new_run(connection, run, tree, changes)
         if tree.history.failure is not None and not tree.closed:
-            await _check_key(run, order)
+            await _check_key(connection, run, order, dry_run)
             if tree.ledger.root.is_committed:
                 raise UsageError(f"{id} cannot be resumed: it has committed")
             if not dry_run:
                 await _stop_stranded(connection, run, order.decision)
                 continue
         else:
-            await _check(run, tree, order)
+            _check(tree, order)
+            await _check_key(connection, run, order, dry_run)
         if dry_run:
             return decisions.foresee_resume(tree.ledger)
         if await _give(client, run, tree, order):
             break
-    ledger = (await _at_rest(client, run)).ledger
+    ledger = (await at_rest(client, run)).ledger
     if ledger.root.resumed_by is None:
         decisions.check(ledger, order)
         raise UsageError(f"{id}: {(ledger.root.warnings or ['it was not resumed'])[-1]}")
@@ -86,16 +88,19 @@ async def _describe(client: Client, id: str, order: Order) -> WorkflowExecutionD
     return run
 
 
-async def _check(run: WorkflowExecutionDescription, tree: RunTree, order: Order) -> None:
+def _check(tree: RunTree, order: Order) -> None:
     if tree.outage is not None:
         raise tree.outage
     if not tree.closed:
         tree.ledger.root.settled_at = None
     decisions.check(tree.ledger, order)
-    await _check_key(run, order)
 
 
-async def _check_key(run: WorkflowExecutionDescription, order: Order) -> None:
+async def _check_key(
+    connection: Connection, run: WorkflowExecutionDescription, order: Order, dry_run: bool
+) -> None:
+    for each in connection.hooks:
+        await each.before_order(connection.temporal, run, order, dry_run)
     if (await run.memo_value(names.OPTIONS, {})).get("supersede") and not order.force:
         raise UsageError(
             f"{run.id} has a supersede key, so a newer run may have built on its work, which an "
@@ -103,7 +108,7 @@ async def _check_key(run: WorkflowExecutionDescription, order: Order) -> None:
         )
 
 
-async def _at_rest(client: Client, run: WorkflowExecutionDescription) -> RunTree:
+async def at_rest(client: Client, run: WorkflowExecutionDescription) -> RunTree:
     """Its tree, once no order of anyone's is being carried out."""
     while True:
         tree = await read_tree(client, run.id, run.run_id)
@@ -200,7 +205,7 @@ async def _stop_stranded(
     for each in connection.hooks:
         await each.after_cancel(client, run, cancel)
     await orders.wind_down(connection, run.id, decision.by)
-    while _is_getting_clean(await _at_rest(client, run)):
+    while _is_getting_clean(await at_rest(client, run)):
         await asyncio.sleep(_GLANCE)
 
 

@@ -130,8 +130,8 @@ async def _give(client: temporal.Client, tree: RunTree, path: str | None, repair
     newer = ledger.root.superseded_by
     if newer is not None and entries and repair.action == "retry" and not repair.force:
         raise UsageError(
-            f"{newer} has begun since with the same supersede key, and this undo could overwrite "
-            "its work; `resolve` it, or if it is still right, give --force"
+            f"{newer} may have begun with the same supersede key or conversation, and this undo "
+            "could overwrite its work; `resolve` it, or if it is still right, give --force"
         )
     # With nothing named, the root's follow-up still asks every unconfirmed child again.
     root = [tree.execution.run] * (path is None)

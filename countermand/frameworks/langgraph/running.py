@@ -23,12 +23,11 @@ from langgraph.pregel import Pregel, _messages
 from temporalio import workflow
 
 from countermand import UsageError, current_saga
-from countermand.frameworks.langgraph import comparison, nodes, pauses, questions, wire
+from countermand.frameworks.langgraph import comparison, messages, nodes, pauses, questions, wire
 from countermand.frameworks.langgraph.attempts import note_graph
 from countermand.frameworks.langgraph.nodes import Graph, Node, Path, Sources
 from countermand.frameworks.langgraph.steps import Steps
 from countermand.frameworks.tools import saga_if_any
-from countermand.frameworks.turns import keeping_conversation
 
 STEPS_PATCH = "countermand.graph-steps"
 
@@ -79,28 +78,24 @@ async def invoke(
 async def _stream(
     wanted: Any, input: Any, config: Any = None, build: Any = None, **options: Any
 ) -> AsyncIterator[Any]:
-    saga, state = current_saga(), input
+    saga = current_saga()
     modes = options.get("stream_mode") or ()
     if "custom" in ([modes] if isinstance(modes, str) else modes):
         raise UsageError("a step cannot write to a graph's stream; use current_step().emit")
     gates = options.pop("interrupt_before", None), options.pop("interrupt_after", None)
     app = _prepared(wanted, config, build, *gates)
-
-    def conversation() -> Any:
-        return state.get("messages", state) if isinstance(state, dict) else state
-
-    chunks: Any = pauses.astream(app, input, config, **options)
+    record = messages.Record(input)
+    chunks: Any = pauses.astream(app, input, record.config(config), **options)
     loop = asyncio.get_running_loop()
 
     async def close() -> None:
         await chunks.aclose()
 
-    with keeping_conversation(saga, conversation):
+    with record.messages:
         try:
             async for chunk in chunks:
-                if modes == "values" or (isinstance(chunk, tuple) and chunk[0] == "values"):
-                    state = chunk if modes == "values" else chunk[1]
-                yield chunk
+                with record.messages.paused():
+                    yield chunk
         except GeneratorExit:
             # After a `break`, Python closes this where nothing can be awaited.
             if workflow.in_workflow() and asyncio.get_running_loop() is loop:

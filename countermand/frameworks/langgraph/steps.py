@@ -21,7 +21,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from countermand import Effect, UsageError, current_saga
+from countermand import Effect, Messages, UsageError, current_saga
 from countermand.frameworks.langgraph import code, comparison, pauses, questions, wire
 from countermand.frameworks.langgraph.nodes import Graph, Node, Source, tool_effect
 from countermand.frameworks.langgraph.pauses import Pause
@@ -107,7 +107,14 @@ class Steps:
                     f"Error: {error}", name=name, tool_call_id=call["id"], status="error"
                 )
 
-        updates = await asyncio.gather(*map(one, calls))
+        async def recorded(call: Any) -> Any:
+            with Messages.call(call["id"], call["name"], call["args"]) as record:
+                update = await one(call)
+                record.result = wire.tool_result(update)
+                record.failed = wire.tool_failure(update) is not None
+                return update
+
+        updates = await asyncio.gather(*map(recorded, calls))
         return tools._combine_tool_outputs(
             [o for u in updates for o in wire.outputs(u)], input_type
         )

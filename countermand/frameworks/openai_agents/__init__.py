@@ -1,7 +1,6 @@
 """The OpenAI Agents SDK. `SagaPlugin` takes the place of Temporal's `OpenAIAgentsPlugin`."""
 
 import contextlib
-import inspect
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
@@ -29,17 +28,17 @@ from temporalio.worker import Worker
 
 from countermand import Part, Saga, as_effect
 from countermand.frameworks.children import ChildTool, ChildTools, data_uri
-from countermand.frameworks.openai_agents.tools import CHILD, Tools, conversation, in_a_tool
+from countermand.frameworks.openai_agents.messages import Record, history
+from countermand.frameworks.openai_agents.tools import CHILD, Tools, in_a_tool
 from countermand.frameworks.openai_agents.turns import Metered, MeteredProvider
 from countermand.frameworks.tools import ByTool, Effects, saga_if_any
 from countermand.frameworks.turns import (
     INTERRUPTED,
     TURN_RETRIES,
     TURN_TIMEOUT,
-    keeping_conversation,
 )
 
-__all__ = ["SagaPlugin", "delegate_tool", "mcp_tools"]
+__all__ = ["SagaPlugin", "delegate_tool", "history", "mcp_tools"]
 
 
 class SagaPlugin(OpenAIAgentsPlugin):
@@ -133,24 +132,21 @@ class _Runner(run.AgentRunner):
             return await (
                 as_effect("agent", INTERRUPTED, {}, start) if in_a_tool.get() else start()
             )
-        config = _config(options)
-        items: list[Any] = []
-
-        async def note_input(call: Any) -> Any:
-            data = (config.call_model_input_filter or (lambda call: call.model_data))(call)
-            data = await data if inspect.isawaitable(data) else data
-            items[:] = data.input
-            return data
-
-        options["run_config"] = replace(config, call_model_input_filter=note_input)
-        conversation.set(items)
-        with keeping_conversation(saga, lambda: items), _turns_as_steps(saga):
-            return await self._inner.run(starting_agent, input, **options)
+        record = Record(input)
+        options |= record.options(_config(options), options.get("hooks"))
+        with record.messages, _turns_as_steps(saga):
+            result = await self._inner.run(starting_agent, input, **options)
+            record.take_answers(result.to_input_list())
+            return result
 
     def run_streamed(self, starting_agent: Any, input: Any, **options: Any) -> Any:
         saga, agent = saga_if_any(), _metered_in_a_tool(starting_agent, options, self._provider)
-        # The task that this starts keeps the declaration.
-        with _turns_as_steps(saga) if saga else contextlib.nullcontext():
+        if saga is None:
+            return self._inner.run_streamed(agent, input, **options)
+        record = Record(input)
+        options |= record.options(_config(options), options.get("hooks"))
+        # The task that this starts keeps the record and the declaration.
+        with record.messages.left_running(), _turns_as_steps(saga):
             return self._inner.run_streamed(agent, input, **options)
 
     def run_sync(self, starting_agent: Any, input: Any, **options: Any) -> Any:

@@ -3,6 +3,7 @@
 That moment sees them all: those of a handoff, of an MCP server, and of an agent built a moment ago.
 """
 
+import contextlib
 import copy
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, TimeoutError
 
-from countermand import NoEffect, UsageError
+from countermand import Messages, NoEffect, UsageError
 from countermand.frameworks.openai_agents.comparison import compare_tool
 from countermand.frameworks.tools import (
     ATTEMPTS,
@@ -41,7 +42,6 @@ _ONLY_READ = (
     *(agents.CodeInterpreterTool, agents.ToolSearchTool),
 )
 
-conversation: ContextVar[list[Any]] = ContextVar("countermand.conversation")
 in_a_tool: ContextVar[bool] = ContextVar("countermand.in-a-tool", default=False)
 
 
@@ -114,7 +114,8 @@ class Tools:
         if place in ("activity", "theirs") and theirs.timeout_seconds and is_in_force("time-outs"):
             ours.timeout_seconds = None
         timeout = None if ours.timeout_seconds else theirs.timeout_seconds
-        ours.on_invoke_tool = partial(self._call, theirs, place, asks, timeout)
+        start = partial(self._call, theirs, place, asks, timeout)
+        ours.on_invoke_tool = partial(self._recorded_call, theirs.name, start)
         return ours
 
     def _place(self, theirs: FunctionTool) -> str:
@@ -154,6 +155,16 @@ class Tools:
             ours.on_approval_request = _ask_for_request if is_in_force("approvals") else None
         return ours
 
+    async def _recorded_call(
+        self, name: str, start: Any, context: ToolContext[Any], arguments: str
+    ) -> Any:
+        given = arguments
+        with contextlib.suppress(ValueError):
+            given = json.loads(arguments or "{}")
+        with Messages.call(context.tool_call_id, name, given) as call:
+            call.result = await start(context, arguments)
+            return call.result
+
     async def _call(
         self,
         theirs: FunctionTool,
@@ -163,8 +174,6 @@ class Tools:
         context: ToolContext[Any],
         arguments: str,
     ) -> Any:
-        items, id = conversation.get([]), {"call_id": context.tool_call_id}
-        items.append({"type": "function_call", "name": theirs.name, "arguments": arguments, **id})
         try:
             given = json.loads(arguments or "{}")
             asks = asks and await _needs_approval(theirs, context, arguments)
@@ -178,7 +187,6 @@ class Tools:
                 raise
             if (output := await _for_the_model(theirs, context, error, timeout)) is None:
                 raise
-        items.append({"type": "function_call_output", "output": output, **id})
         return output
 
     async def _run(

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +16,7 @@ from pydantic_ai import (
     RunContext,
     Tool,
     ToolFailed,
+    ToolReturn,
 )
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import (
@@ -25,10 +25,10 @@ from pydantic_ai.capabilities import (
     CapabilityOrdering,
     CombinedCapability,
     HandleDeferredToolCalls,
+    ReinjectSystemPrompt,
 )
 from pydantic_ai.capabilities.abstract import leaf_capabilities
 from pydantic_ai.durable_exec.temporal import AgentPlugin, PydanticAIPlugin, TemporalDurability
-from pydantic_ai.messages import ModelMessage
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from temporalio import activity, workflow
@@ -36,9 +36,11 @@ from temporalio.exceptions import ActivityError, TimeoutError
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker
 
-from countermand import Part, UsageError, as_effect
+from countermand import Messages, Part, UsageError, as_effect
 from countermand.frameworks.children import ChildTool, ChildTools, data_uri
 from countermand.frameworks.pydantic_ai import durability as durable
+from countermand.frameworks.pydantic_ai import messages
+from countermand.frameworks.pydantic_ai.messages import history
 from countermand.frameworks.pydantic_ai.turns import Metered
 from countermand.frameworks.tools import (
     ByTool,
@@ -47,9 +49,9 @@ from countermand.frameworks.tools import (
     is_in_force,
     saga_if_any,
 )
-from countermand.frameworks.turns import INTERRUPTED, keeping_conversation
+from countermand.frameworks.turns import INTERRUPTED
 
-__all__ = ["SagaCapability", "delegate_tool", "mcp_tools"]
+__all__ = ["SagaCapability", "delegate_tool", "history", "mcp_tools"]
 
 _NO_SUCCESS = ("model_retry", "tool_failed", "validation_error", "run_cancelled")
 """The kinds of value in which a tool's activity hands back an error."""
@@ -58,9 +60,6 @@ _ONLY_READ = (
     *("code_execution", "image_generation", "memory", "computer"),
 )
 """A provider's own tools that touch nothing of the user's. The last two act through a function."""
-
-_conversation: ContextVar[list[list[ModelMessage]]] = ContextVar("countermand.conversation")
-"""Holds the run's messages as they were last seen."""
 
 
 class SagaCapability(AbstractCapability[Any]):
@@ -92,8 +91,7 @@ class SagaCapability(AbstractCapability[Any]):
             )
         if ctx.agent and durable.is_borrowing(ctx):
             durable.check_borrower(ctx.agent)
-        _conversation.set(latest := [ctx.messages])
-        with keeping_conversation(saga, lambda: latest[0]):
+        with messages.recording(ctx):
             async with saga.as_step(
                 "model", "*__model_request*", on_cancel="interrupt", read_only=True
             ):
@@ -102,7 +100,7 @@ class SagaCapability(AbstractCapability[Any]):
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> Any:
-        _conversation.get([[]])[0] = request_context.messages
+        messages.catch_up()
         offered = request_context.model_request_parameters
         hosted = {each.unique_id: each.kind for each in offered.native_tools}
         names = {tool.name for tool in offered.function_tools}
@@ -113,6 +111,14 @@ class SagaCapability(AbstractCapability[Any]):
         if activity.in_activity():
             return await as_effect("model", INTERRUPTED, {}, partial(handler, request_context))
         return await handler(request_context)
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """Pydantic AI adds the system prompt only to a first request, which may never have run."""
+        if (record := messages.current.get()) and record.messages.is_in_conversation:
+            return await ReinjectSystemPrompt[Any]().before_model_request(ctx, request_context)
+        return request_context
 
     def get_wrapper_model(self, model: Model) -> Model:
         return Metered(model)
@@ -125,6 +131,7 @@ class SagaCapability(AbstractCapability[Any]):
     ) -> Any:
         if not output_context.has_function or not (saga_if_any() or activity.in_activity()):
             return await handler(output)
+        messages.catch_up()
         name = output_context.function_name or "final_result"
         function = _outputs(ctx.agent).get(name)
         if activity.in_activity():
@@ -142,6 +149,7 @@ class SagaCapability(AbstractCapability[Any]):
         """Approvals and questions go to a person. Other calls are left for the caller's code."""
         if not ((saga := saga_if_any()) or activity.in_activity()) or not is_in_force("approvals"):
             return None
+        messages.catch_up()
         results = DeferredToolResults()
         for call in requests.approvals:
             arguments = requests.validated_args.get(call.tool_call_id, call.args_as_dict())
@@ -162,6 +170,15 @@ class _Recorded(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
+        messages.catch_up()
+        with Messages.call(ctx.tool_call_id or "", name, tool_args) as call:
+            result = await self._call(name, tool_args, ctx, tool)
+            call.result = result.return_value if isinstance(result, ToolReturn) else result
+            return result
+
+    async def _call(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
         function, toolset = _source(tool)
         start = partial(self.wrapped.call_tool, name, tool_args, ctx)
         is_theirs = type(toolset).__module__.startswith("pydantic_ai.")
@@ -170,7 +187,6 @@ class _Recorded(WrapperToolset[Any]):
             if is_builtin or not activity.in_activity():
                 return await start(tool)
             return await self.effects.run_in_step(name, tool_args, partial(start, tool), function)
-        _conversation.get([[]])[0] = ctx.messages
         if not self._has_activity(name, tool.tool_def, toolset, is_builtin):
             async with self.effects.call(name, tool_args, None, function=function):
                 return await start(tool)
@@ -318,6 +334,7 @@ def _iter(self: Agent[Any, Any], *arguments: Any, **options: Any) -> Any:
             )
     elif not is_ours and activity.in_activity() and "__call_tool" in activity.info().activity_type:
         options["capabilities"] = [*given, SagaCapability()]
+    messages.has_history.set(options.get("message_history") is not None)
     return _their_iter(self, *arguments, **options)
 
 

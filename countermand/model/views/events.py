@@ -7,6 +7,8 @@ from pydantic import Field
 
 from countermand.model import entry_status
 from countermand.model.calls import Report
+from countermand.model.conversation import record
+from countermand.model.conversation.record import ToolCall
 from countermand.model.entry import ActionEntry, Askable, Entry, RunEntry, TaskEntry
 from countermand.model.entry_status import EffectState, State, Stop
 from countermand.model.ledger import Ledger, Page
@@ -25,10 +27,14 @@ class Event(Record):
     progress   `source` says `text`
     artifact   `source` produced `chunk`
     question   `source` asks `text`, perhaps with `choices`
+    call       a model's loop begins a `call` of a tool
+    result     that `call` has ended. None comes if it was stopped
     outcome    the last event: the run has settled
     """
 
-    type: Open[Literal["state", "status", "progress", "artifact", "question", "outcome"]]
+    type: Open[
+        Literal["state", "status", "progress", "artifact", "question", "call", "result", "outcome"]
+    ]
     offset: str = ""
     """Give this to `events()` to go on after this event."""
     time: float = 0
@@ -47,6 +53,9 @@ class Event(Record):
     chunk: Chunk | None = None
     outcome: Outcome | None = None
     reused: bool = Field(default=False, exclude_if=not_)
+    call: ToolCall | None = Field(default=None, exclude_if=not_)
+    call_id: str | None = Field(default=None, exclude_if=not_)
+    """For a status or a question: the call that its work is part of."""
 
 
 class EventBuilder:
@@ -101,6 +110,8 @@ class EventBuilder:
             whole = self.ledger.transcript(entry).chunks()
             edits = (shown.apply(each.model_copy(update={"replace": True})) for each in whole)
             chunks = [edit for edit in edits if edit]
+        if entry.is_scope and any(map(record.is_record, report.chunks)):
+            return [] if entry.reused else _calls_in(chunks, self.ledger.path(entry))
         events = [
             Event(type="artifact", source=source_of(self.ledger, entry, chunk), chunk=chunk)
             for chunk in chunks
@@ -125,6 +136,7 @@ class EventBuilder:
                 continue  # Its own run's history tells of it.
             source = self.ledger.path(entry)
             status = _status(entry, source)
+            status.call_id = record.call_of(self.ledger, entry)
             if self._told.get(entry.key) != status:
                 self._told[entry.key] = status
                 events.append(status.model_copy())
@@ -133,6 +145,7 @@ class EventBuilder:
             question = entry.question if entry_status.is_asking(entry) else None
             if question is not None and question != self._asked.get(entry.key):
                 about = entry.model_dump(include={"choices", "tool", "arguments", "answer_schema"})
+                about["call_id"] = status.call_id
                 events.append(Event(type="question", source=source, text=question, **about))
             self._asked[entry.key] = question
         return events
@@ -143,6 +156,15 @@ class EventBuilder:
         if before == self._state:
             return []
         return [Event(type="state", state=self._state, reason=self.ledger.root.reason)]
+
+
+def _calls_in(chunks: list[Chunk], source: str) -> list[Event]:
+    items = (item for chunk in chunks for item in record.items_in(chunk))
+    return [
+        Event(type="call" if item.kind == "called" else "result", source=source, call=item.call)
+        for item in items
+        if isinstance(item, record.Called | record.Returned)
+    ]
 
 
 def _status(entry: Entry, source: str) -> Event:

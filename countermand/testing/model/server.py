@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from countermand.testing.a2a.log import Entry, Kind, Log
 from countermand.testing.loopback import Loopback
 from countermand.testing.model.dialects import ChatCompletions, Dialect, Json, Responses
+from countermand.testing.model.refusals import fault_in
 from countermand.testing.model.turn import Turn
 
 _DIALECTS: dict[str, Callable[[Turn, int, str], Dialect]] = {
@@ -27,12 +28,17 @@ class ScriptedModel:
     It finds its place in the script from the conversation, so a repeated request gets the same
     turn, and the last turn repeats. Its log has `send` with the request, `chunk` with each word,
     and `completed` or `disconnected`. Each entry's message is `turn N`, counted from 1.
+
+    As providers do, it refuses a call with no result, a result with no call and an empty message.
+    Its log then has `failed`.
     """
 
     def __init__(self, turns: Sequence[Turn] = (), *, port: int = 0) -> None:
         self.turns = list(turns) or [Turn("Done.")]
         self.turns_of: dict[str, Sequence[Turn]] = {}
         """Other scripts, by the name of the model that a request asks for."""
+        self.choose: Callable[[list[Json]], Turn] | None = None
+        """In place of a script: gives the turn for the messages of a request."""
         self.journal = Log()
         self.working = 0
         """How many answers it is writing."""
@@ -67,10 +73,15 @@ class ScriptedModel:
             error = {"error": {"message": f"this model serves only {', '.join(_DIALECTS)}"}}
             return await JSONResponse(error, 404)(scope, receive, send)
         body = await Request(scope, receive).json()
-        number = _answers_in(body.get("messages") or body.get("input")) + 1
+        number = _answers_in(messages := body.get("messages") or body.get("input")) + 1
         turns = self.turns_of.get(body.get("model"), self.turns)
         turn, name = turns[min(number, len(turns)) - 1], f"turn {number}"
         self.journal.add("send", message=name, detail=body)
+        if fault := fault_in(body):
+            self.journal.add("failed", message=name, detail=fault)
+            turn = Turn(fault, status=400)
+        elif self.choose is not None:
+            turn = self.choose(messages)
         if turn.status != 200:
             error = {"error": {"message": turn.text, "type": turn.text, "code": turn.text}}
             soon = {"retry-after-ms": "10"}

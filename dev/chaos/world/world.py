@@ -73,6 +73,7 @@ class World:
             "tools": {
                 "mcp": [sys.executable, "-IS", tools.__file__],
                 "stateless": True,
+                "undo_after_error": ["work"],  # Its undo goes by the call's key.
                 "env": env,
                 "version": "2025-11-25",
             },

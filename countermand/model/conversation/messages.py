@@ -1,0 +1,262 @@
+"""A run's messages as a provider accepts them, and as its ledger says that things now stand.
+
+Every call gets one result, right after it. That is the framework's own while it is still true, and
+otherwise it says what became of the call. A last note tells of a stop, and of what no result does.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from itertools import groupby
+from math import inf
+from typing import Any
+
+from countermand.model import entry_status
+from countermand.model.conversation.formats import FORMATS, Call, Format, as_text
+from countermand.model.conversation.record import (
+    Called,
+    FormatName,
+    Json,
+    Loop,
+    Returned,
+    Said,
+    loops_in,
+)
+from countermand.model.entry import ActionEntry, Entry, StepEntry, only
+from countermand.model.ledger import Ledger
+from countermand.model.messages import SUPERSEDED
+from countermand.model.values import Artifact, Part
+
+ARTIFACT = "conversation"
+_MOST_NAMED = 20
+_STANDS = "completed, and stands"
+_UNDONE = "was undone"
+_UNFINISHED = "did not finish, and whether it took effect is unknown"
+_FATES = {
+    "undone": _UNDONE,
+    "running": "has not ended yet, so its effect is unknown",
+    "resolved": "was settled by a person, by hand",
+    **dict.fromkeys(("undo-due", "undoing"), "is being reversed, so its effect is unknown"),
+    **dict.fromkeys(("undo-failed", "undo-held"), "could not be reversed; its effect is unknown"),
+    "unknown": "may have taken effect, which is unknown",
+}
+
+
+def artifact_of(ledger: Ledger, scope: Entry) -> Artifact | None:
+    """For a scope whose last loop was cut short, or whose run did not complete."""
+    root = ledger.root
+    if root.settled_at is None or scope.origin is not None:
+        return None
+    loops = loops_in(ledger, scope)
+    if not loops or loops[-1].begun.rank is not None:
+        return None  # In a conversation, it takes the earlier runs too.
+    if root.verdict == "completed" and loops[-1].is_whole is not False:
+        return None
+    parts = [Part(data=messages_of(ledger, scope, loops[-1:], others=loops[:-1]))]
+    return Artifact(source=ledger.path(scope), name=ARTIFACT, complete=False, parts=parts)
+
+
+def messages_of(
+    ledger: Ledger,
+    scope: Entry,
+    loops: list[Loop],
+    *,
+    others: list[Loop] | None = None,
+    input: Any = None,
+    result: Any = None,
+) -> list[Json]:
+    """Those of these loops, in the first one's format. They may repeat calls of the `others`.
+
+    Where they have said nothing, `input` and `result` stand for what was said.
+    """
+    format = FORMATS[format_of(loops)]
+    loops = [each for each in loops if each.begun.format == loops[0].begun.format]
+    account = _Account(ledger, scope, format, [*(others or ()), *loops])
+    said = _said_in(loops, others or [], format)
+    messages = account.with_results(said)
+    if not messages:
+        both = (format.say("user", _said(input)), format.say("model", _said(result)))
+        messages = [each for each in both if not format.is_empty(each)]
+    partial = account.partial_reply(loops[-1] if loops else None, said)
+    if closing := "\n\n".join(filter(None, (partial, account.note(bool(partial))))):
+        messages.append(format.say("model", closing))
+    return format.join(messages, ledger.root.key, ledger.root.settled_at or 0)
+
+
+def format_of(loops: list[Loop]) -> FormatName:
+    return loops[0].begun.format if loops else "plain"
+
+
+def standing(ledger: Ledger, work: list[Entry]) -> list[str]:
+    """The paths of the effects that this work has left."""
+    return [ledger.path(each) for each in _effects(ledger, work) if _fate(each) == _STANDS]
+
+
+def _said(value: Any) -> str:
+    return "" if value is None else as_text(value)
+
+
+@dataclass
+class _Message:
+    json: Json
+    loop: str
+    after: int
+    tags: dict[str, list[str]] = field(default_factory=dict)
+    """By the model's id, which some models repeat. A call that was deferred has been made twice."""
+
+
+def _said_in(loops: list[Loop], others: list[Loop], format: Format) -> list[_Message]:
+    found: list[_Message] = []
+    asked: dict[str, _Message] = {}
+    before = [item for loop in others for item in loop.items if isinstance(item, Called)]
+    for tag, item in [(loop.tag, each) for loop in loops for each in loop.items]:
+        if isinstance(item, Called) and item.models_id in asked:
+            asked[item.models_id].tags.setdefault(item.models_id, []).append(item.call.id)
+        elif isinstance(item, Said) and item.replaces:
+            newer = {each["id"]: each for each in item.messages}
+            for each in found:
+                is_unnamed = each is found[-1] and not each.json.get("id")
+                unnamed = item.messages[-1] if is_unnamed else each.json
+                each.json = newer.get(each.json.get("id") or "", unnamed)
+                asked |= {c.id: each for c in format.calls(each.json) if c.id not in asked}
+        elif isinstance(item, Said):
+            new = [_Message(each, tag, item.after) for each in format.split(item.messages)]
+            asked |= {call.id: each for each in new for call in format.calls(each.json)}
+            found += new
+            for called in (each for each in before if each.models_id in asked):
+                asked[called.models_id].tags[called.models_id] = [called.call.id]
+            before = []
+    return [e for e in found if format.role(e.json) == "result" or not format.is_empty(e.json)]
+
+
+def _effects(ledger: Ledger, work: list[Entry]) -> list[ActionEntry]:
+    below = {each.key: each for top in work for each in ledger.subtree(top)}
+    actions = only(ActionEntry, below.values())
+    return [e for e in actions if e.declared != "read_only" and entry_status.effect(e) != "none"]
+
+
+def _fate(entry: ActionEntry) -> str:
+    return _FATES.get(entry_status.effect(entry)) or (
+        _STANDS if entry.phase == "completed" else _UNFINISHED
+    )
+
+
+class _Account:
+    """What the ledger says of the calls in some loops."""
+
+    def __init__(self, ledger: Ledger, scope: Entry, format: Format, loops: list[Loop]) -> None:
+        self._ledger, self._scope, self._format = ledger, scope, format
+        self._work: defaultdict[str | None, list[Entry]] = defaultdict(list)
+        for entry in ledger.subtree(scope)[1:]:
+            self._work[entry.part_of].append(entry)
+        items = (item for loop in loops for item in loop.items)
+        self._returned = {each.call.id: each for each in items if isinstance(each, Returned)}
+        self._told: set[str] = set()
+        """The keys of the effects that a result accounts for."""
+        self._contradicted: list[ActionEntry] = []
+        """Those that have changed since the model spoke of them."""
+
+    def with_results(self, said: list[_Message]) -> list[Json]:
+        format, messages = self._format, []
+        results: defaultdict[str, list[Json]] = defaultdict(list)
+        for each in said:
+            if format.role(each.json) == "result":
+                results[format.answers(each.json)].append(each.json)
+        speakers = groupby(said, lambda each: (format.role(each.json), each.after))
+        spoken = [[*same] for (role, _), same in speakers if role != "result"]
+        if format.has_whole_replies:
+            spoken = [[each] for same in spoken for each in same]
+        replies = deque(same[0] for same in spoken if format.role(same[0].json) == "model")
+        for same in spoken:
+            messages += [each.json for each in same]
+            if replies and replies[0] is same[0]:
+                replies.popleft()
+            for each, call in [(one, c) for one in same for c in format.calls(one.json)]:
+                if tags := each.tags.get(call.id):
+                    work = [entry for tag in tags for entry in self._work[tag]]
+                else:
+                    work = self._work_between(call, each, replies[0] if replies else None)
+                given = results[call.id].pop(0) if results[call.id] else None
+                returned = self._returned.get(tags[-1]) if tags else None
+                messages.append(self._result(call, work, given, returned, bool(replies)))
+        return messages
+
+    def _work_between(self, call: Call, asked: _Message, next: _Message | None) -> list[Entry]:
+        """For a call that the user's own code has carried out, as a graph's node may."""
+        until = next.after if next else inf
+        work = [e for e in self._work[asked.loop] if asked.after < e.order[0] <= until]
+        effects = _effects(self._ledger, work)
+        named = [e for e in effects if e.target == call.name and e.key not in self._told]
+        return [*(named[:1] or effects)]
+
+    def _result(
+        self,
+        call: Call,
+        work: list[Entry],
+        given: Json | None,
+        returned: Returned | None,
+        is_spoken_of: bool,
+    ) -> Json:
+        ledger, effects = self._ledger, _effects(self._ledger, work)
+        self._told |= {each.key for each in effects}
+        if returned is not None:
+            stood = [each for each in effects if ledger.path(each) in returned.standing]
+        else:
+            stood = [each for each in effects if each.phase == "completed"]
+        changed = [each for each in stood if _fate(each) != _STANDS]
+        self._contradicted += changed if is_spoken_of else []
+        is_settled = all(_fate(each) in (_STANDS, _UNDONE, _UNFINISHED) for each in effects)
+        if is_settled and not changed and given is not None:
+            return given
+        if is_settled and not changed and returned is not None and not returned.call.failed:
+            return self._format.result(call, as_text(returned.call.result))
+        return self._format.result(call, self._verdict(work, effects))
+
+    def _verdict(self, work: list[Entry], effects: list[ActionEntry]) -> str:
+        if not effects:
+            tried = (each for each in work if each.kind != "question")
+            if all(each.phase in ("queued", "unsent") for each in tried):
+                return "This call never ran."
+            return "This call gave no result, and changed nothing."
+        if len({_fate(each) for each in effects}) > 1:
+            return f"Of what this call did: {self._listed(effects)}"
+        verdict, last = f"This call {_fate(effects[0])}.", effects[-1]
+        if len(effects) > 1 or _fate(last) != _STANDS:
+            return verdict
+        parts = [part for chunk in self._ledger.transcript(last).chunks() for part in chunk.parts]
+        result = _said(last.result) or "".join(part.text or _said(part.data) for part in parts)
+        return f"{verdict} Its result: {result}" if result else verdict
+
+    def _listed(self, effects: list[ActionEntry]) -> str:
+        said = [f"{self._ledger.path(each)} {_fate(each)}." for each in effects]
+        more = len(said) - _MOST_NAMED
+        return " ".join(said[:_MOST_NAMED] + [f"There are {more} more."] * (more > 0))
+
+    def partial_reply(self, loop: Loop | None, said: list[_Message]) -> str:
+        """The text of the last step, if no message has it."""
+        if loop.is_whole if loop else self._scope.phase == "completed":
+            return ""
+        tag = loop.tag if loop else None
+        heard = max((e.after for e in said if self._format.role(e.json) == "model"), default=0)
+        steps = [each for each in only(StepEntry, self._work[tag]) if each.order[0] > heard]
+        begun = (e for e in reversed(steps) if e.phase != "unsent" and e.attempt is None)
+        last = next(begun, None)
+        written = self._ledger.transcript(last).artifacts("", False) if last else []
+        return "".join(each.text for each in written if each.name == "reply").strip()
+
+    def note(self, is_cut: bool) -> str:
+        root = self._ledger.root
+        untold = [e for e in _effects(self._ledger, [self._scope]) if e.key not in self._told]
+        if root.verdict == "completed" and not root.decisions:
+            untold = [each for each in untold if entry_status.is_unclean(each)]
+        elif root.verdict == "completed":
+            untold = [each for each in untold if _fate(each) != _STANDS]
+        facts = self._listed([*self._contradicted, *(untold if root.verdict else ())])
+        # The newer message goes on from this one, and the model is to answer both.
+        is_replaced = root.reason is not None and root.reason.code == SUPERSEDED
+        said = [
+            "This reply was cut short." * (is_cut and root.verdict is not None),
+            "This turn was stopped." * (root.verdict == "canceled" and not is_replaced),
+            "This turn failed." * (root.verdict == "failed"),
+            facts,
+        ]
+        return f"[{' '.join(filter(None, said))}]" if any(said) else ""

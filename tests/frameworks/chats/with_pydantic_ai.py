@@ -1,0 +1,26 @@
+from pydantic_ai import Agent
+
+from countermand import Saga, delegation
+from countermand.frameworks.pydantic_ai import SagaCapability, history
+from tests.frameworks.chats import tools
+
+agent = Agent(
+    "openai-chat:gpt-4o",
+    name="clerk",
+    system_prompt=tools.SYSTEM,
+    tools=tools.TOOLS,
+    capabilities=[SagaCapability()],
+)
+
+
+@delegation
+async def chat(saga: Saga, text: str) -> str:
+    earlier = await history()
+    if "title" in text:
+        await agent.run("say a title")
+    return (await agent.run(text, message_history=earlier)).output
+
+
+@delegation
+async def go_on(saga: Saga, messages: list) -> str:
+    return (await agent.run("say next", message_history=await history(messages))).output
