@@ -178,7 +178,6 @@ async def test_at_every_point_the_next_turn_is_accepted_and_true(
             t for who, t in lines(request.get("messages") or request["input"]) if who == "tool"
         ]
         net = {order for order in "ab" if book.log.count(f"+{order}") > book.log.count(f"-{order}")}
-        net = net & book.standing if not keep else net
         assert {each[-1] for each in results if "refunded" in each or "mailed" in each} == net
         checked.append(results)
 
