@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from activities.supervisor import Conversation, Json, Reservation, model, reserve_car, reserve_table
 from compensations.supervisor import release_deposit
 from compensations.trip import release_room, release_seat
-from countermand import Budget, Saga, WorkFailed, delegation
+from countermand import Budget, Messages, Saga, WorkFailed, delegation
 
 
 class Request(BaseModel):
@@ -34,24 +34,29 @@ async def supervisor(saga: Saga, wish: str) -> str:
         {"role": "system", "content": "Book the trip with your tools, then describe it in full."},
         {"role": "user", "content": wish},
     ]
-    try:
+    with Messages("chat-completions", messages) as record:
         while True:
             conversation = Conversation(messages=messages, tools=TOOLS)
             turn = await saga.step(
                 model, conversation, on_cancel="interrupt", read_only=True, timeout="5m"
             )
-            messages.append(turn)
+            record.add([turn])
             if "tool_calls" not in turn:
                 return str(turn["content"])
-            messages += await asyncio.gather(*(answer(saga, call) for call in turn["tool_calls"]))
-    except (Exception, asyncio.CancelledError):
-        saga.emit("conversation", messages, complete=False)
-        raise
+            answers = await asyncio.gather(*(answer(saga, call) for call in turn["tool_calls"]))
+            record.add(answers)
+            messages += [turn, *answers]
 
 
 async def answer(saga: Saga, call: Json) -> Json:
-    """Work that fails has been undone by the time that the model hears of it."""
     name, arguments = call["function"]["name"], call["function"]["arguments"]
+    with Messages.call(call["id"], name, arguments) as made:
+        made.result = await perform(saga, name, arguments)
+    return {"role": "tool", "tool_call_id": call["id"], "content": made.result}
+
+
+async def perform(saga: Saga, name: str, arguments: str) -> str:
+    """Work that fails has been undone by the time that the model hears of it."""
     try:
         if name in AGENTS:
             message = Request.model_validate_json(arguments).message
@@ -63,4 +68,4 @@ async def answer(saga: Saga, call: Json) -> Json:
             text = f"Error: there is no tool called {name}"
     except (ValidationError, WorkFailed) as error:
         text = f"Error: {error}"
-    return {"role": "tool", "tool_call_id": call["id"], "content": text}
+    return text

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from countermand.ops.local_server import free_port
 from countermand.testing import SimulatedAgent, local_temporal
-from dev.benchmarks import after_stop, frameworks, long_runs, mcp_first_call, report, trials
+from dev.benchmarks import after_stop, chats, frameworks, long_runs, mcp_first_call, report, trials
 from dev.benchmarks.contenders import BUTTON, KINDS, OURS, TUNED, Arena
 
 PARTS = (
     *("latency", "frameworks", "idle", "slots", "kill", "throughput"),
     *("effects", "resume", "scale", "bulk", "actions", "waiting", "mcp", "start-up"),
-    *("loops",),
+    *("loops", "chats"),
 )
 
 
@@ -47,6 +47,7 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
             "effects": lambda: trials.effect_calls(arena, given.rounds, given.calls),
             "resume": lambda: after_stop.resume_and_undo(arena, given.steps),
             "loops": lambda: long_runs.loops(arena, given.turns or [50, 500], given.framework),
+            "chats": lambda: chats.chats(arena, (given.turns or [200])[0], given.framework),
             "scale": lambda: trials.scale(arena),
             "bulk": lambda: trials.bulk(arena),
             "mcp": lambda: mcp_first_call.first_call(arena, given.rounds),

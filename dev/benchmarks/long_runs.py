@@ -30,7 +30,7 @@ async def loops(arena: Arena, counts: list[int], only: str) -> Figures:
 
 
 async def _loop(ours: Ours, model: ScriptedModel, framework: str, count: int) -> Figures:
-    size, before = _RESULT_BYTES[framework], await _stored(ours)
+    size, before = _RESULT_BYTES[framework], await stored(ours)
     calls = [("look_up", {"topic": uuid.uuid4().hex[:8], "size": size}) for _ in range(count - 1)]
     model.turns = [*(Turn(calls=[call]) for call in calls), Turn("Done.")]
     run = await ours.client.start("read", "go")
@@ -44,7 +44,7 @@ async def _loop(ours: Ours, model: ScriptedModel, framework: str, count: int) ->
     last = model.entries("send")[-1].detail
     described = await ours.client.temporal.get_workflow_handle(run.id).describe()
     history = described.raw_description.workflow_execution_info.history_size_bytes
-    after = await _stored(ours)
+    after = await stored(ours)
     return {
         "conversation": len(
             json.dumps(last.get("messages") or last["input"], separators=(",", ":"))
@@ -56,7 +56,7 @@ async def _loop(ours: Ours, model: ScriptedModel, framework: str, count: int) ->
     }
 
 
-async def _stored(ours: Ours) -> list[int]:
+async def stored(ours: Ours) -> list[int]:
     await asyncio.sleep(2)  # Temporal lists a new workflow late.
     store = stores_of(ours.client.temporal.data_converter)[-1]
     return [each.size for each in await store.contents("")]

@@ -78,6 +78,10 @@ def others(figures: Figures) -> str:
         label = f"{name}: kB in the store; in the final conversation"
         compare(label, loop["store"] / 1000, loop["conversation"] / 1000)
         rows.append([f"{name}: kB of history a turn", f"{loop['a turn'] / 1000:.1f}", "", ""])
+    for name, chat in figures.get("chats", {}).items():
+        for key, what in (("bytes", "bytes of history and store"), ("ms", "ms")):
+            label = f"{name}: a late run of a chat, {what}; an early one"
+            compare(label, chat["late"][key], chat["early"][key])
     measures = {"told": "told, ms", "settled": "settled, ms", "mb": "worker's MB"}
     for count in (1000, 10_000) if "scale" in figures else ():
         large, small = figures["scale"][count], figures["scale"][count // 10]

@@ -31,7 +31,7 @@ async def place_for(
 async def latest_runs(client: Client, key: Key) -> list[WorkflowExecutionDescription]:
     """The run that last had its turn, and all that wait: the oldest first."""
     queue = (await queues.read(client, key)).queue
-    ids = [*(each.run for each in queue.past[-1:]), *(each.run for each in queue.waiting)]
+    ids = queue.runs()
     return [e for e in await queues.members(client, queue, ids) if e.workflow_type != names.REWIND]
 
 
@@ -78,7 +78,7 @@ class Conversations(ClientHooks):
             return
         if order.decision.verb == "resume" and not order.force:
             queue = (await queues.read(client, key)).queue
-            if [each.run for each in (*queue.past, *queue.waiting)][-1:] != [run.id]:
+            if queue.runs()[-1:] != [run.id]:
                 raise UsageError(
                     f"the conversation {key.name} has gone on since {run.id}, and a resume could "
                     "undo work that later runs have built on; if none has, force it"

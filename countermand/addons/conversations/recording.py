@@ -11,7 +11,7 @@ from pydantic_core import from_json, to_json
 from countermand.addons.conversations.workflow import TakingTurns
 from countermand.model import names
 from countermand.model.conversation import record
-from countermand.model.conversation.formats import FORMATS
+from countermand.model.conversation.formats import FORMATS, Format
 from countermand.model.conversation.messages import ARTIFACT, standing
 from countermand.model.conversation.record import FormatName, Json, ToolCall
 from countermand.model.errors import UsageError, clip
@@ -26,6 +26,12 @@ def _hooks() -> TakingTurns:
     return next(each for each in current_saga()._run.hooks if isinstance(each, TakingTurns))
 
 
+def _format(name: FormatName) -> Format:
+    if name not in FORMATS:
+        raise UsageError(f"there is no format {name!r}; give one of: {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
 def _as_json(value: Any) -> Any:
     return from_json(to_json(value, fallback=str, bytes_mode="base64", inf_nan_mode="null"))
 
@@ -38,6 +44,7 @@ async def history(
     Each has a `role` and a `content`, unless `format` names a framework. If Temporal no longer has
     them, or has never had any, this gives `default`. With no `default`, a loss raises UsageError.
     """
+    _format(format)
     hooks, given = _hooks(), None if default is None else _as_json(default)
     if given is not None and not (isinstance(given, list) and all(map(_is_dict, given))):
         raise UsageError(f"history() takes a list of messages, not {clip(repr(default), 80)}")
@@ -82,7 +89,7 @@ class Messages:
         self, format: FormatName, given: Sequence[Any] | None, *, ends_in_prompt: bool = True
     ) -> None:
         self._hooks = hooks = _hooks()
-        self._run, self._format = hooks.run, FORMATS[format]
+        self._run, self._format = hooks.run, _format(format)
         self._outer = _loop.get(), scopes.part_of.get()
         self._scope = self._run.scope()
         self.is_kept = self._outer == (None, None) and self._scope.reason is None

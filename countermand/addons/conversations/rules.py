@@ -86,6 +86,10 @@ class Queue(Record):
         else:
             place.execution = place.execution or claim.execution
 
+    def runs(self) -> list[str]:
+        """The one that last had its turn, and those that wait."""
+        return [*(each.run for each in self.past[-1:]), *(each.run for each in self.waiting)]
+
     def place_of(self, run: str) -> Place | None:
         return next((each for each in self.waiting if each.run == run), None)
 
@@ -144,6 +148,9 @@ class Turn(Record):
     is_rewound: bool = False
     lost: str | None = None
 
+    def parts(self) -> "list[Default | Turn]":
+        return [self.default, self] if self.default else [self]
+
 
 class Earlier(Record):
     turns: list[Turn] = Field(default_factory=list)
@@ -155,7 +162,7 @@ class Earlier(Record):
         return next((each for each in used if each != "plain"), "plain")
 
     def texts(self) -> set[str]:
-        said = (each for turn in self._kept() for each in (turn.default, turn) if each)
+        said = (each for turn in self._kept() for each in turn.parts())
         return {text for each in said for text in FORMATS[each.format].texts(each.messages)}
 
     def _kept(self) -> list[Turn]:
@@ -168,7 +175,7 @@ class Earlier(Record):
         for turn in self._kept():
             if turn.lost is not None:
                 raise UsageError(turn.lost)
-            for said in filter(None, (turn.default, turn)):
+            for said in turn.parts():
                 if said.format == name:
                     found += said.messages
                 elif said.format == "plain":

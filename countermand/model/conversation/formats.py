@@ -34,14 +34,14 @@ class Format:
         return {*map(self.text, self.split(messages))} - {""}
 
     def is_empty(self, message: Json) -> bool:
-        return _is_blank(message.get("content"))
+        return _is_blank(message.get("content")) and not self.calls(message)
 
     def calls(self, message: Json) -> list[Call]:
         return []
 
     def answers(self, result: Json) -> str:
         """The id of the call."""
-        raise NotImplementedError
+        return str(result["tool_call_id"])
 
     def say(self, role: Role, text: str) -> Json:
         return {"role": "assistant" if role == "model" else "user", "content": text}
@@ -56,6 +56,17 @@ class Format:
     def join(self, messages: list[Json], id: str, time: float) -> list[Json]:
         """The reverse. What a framework would fill in anew on each reading gets a lasting value."""
         return messages
+
+
+class _ChatCompletions(Format):
+    def role(self, message: Json) -> Role:
+        return "result" if message["role"] == "tool" else super().role(message)
+
+    def calls(self, message: Json) -> list[Call]:
+        return [Call(e["id"], e["function"]["name"]) for e in message.get("tool_calls") or ()]
+
+    def result(self, call: Call, text: str) -> Json:
+        return {"role": "tool", "tool_call_id": call.id, "content": text}
 
 
 class _OpenAIAgents(Format):
@@ -103,15 +114,9 @@ class _LangGraph(Format):
     def role(self, message: Json) -> Role:
         return _LANGCHAIN_ROLES.get(message["type"], "user")
 
-    def is_empty(self, message: Json) -> bool:
-        return super().is_empty(message) and not self.calls(message)
-
     def calls(self, message: Json) -> list[Call]:
         calls = [*message.get("tool_calls", ()), *message.get("invalid_tool_calls", ())]
         return [Call(each["id"], each["name"]) for each in calls]
-
-    def answers(self, result: Json) -> str:
-        return str(result["tool_call_id"])
 
     def say(self, role: Role, text: str) -> Json:
         return {"type": "ai" if role == "model" else "human", "content": text}
@@ -180,6 +185,7 @@ class _PydanticAI(Format):
 
 FORMATS: dict[FormatName, Format] = {
     "plain": Format(),
+    "chat-completions": _ChatCompletions(),
     "pydantic-ai": _PydanticAI(),
     "openai-agents": _OpenAIAgents(),
     "langgraph": _LangGraph(),

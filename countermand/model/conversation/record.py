@@ -13,7 +13,7 @@ from countermand.model.transcript import Chunk
 from countermand.model.values import Part, Record
 
 Json = dict[str, Any]
-FormatName = Literal["plain", "pydantic-ai", "openai-agents", "langgraph"]
+FormatName = Literal["plain", "chat-completions", "pydantic-ai", "openai-agents", "langgraph"]
 CALL = "+"
 """A call's tag is that of its loop, this, and a number."""
 
