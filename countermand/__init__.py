@@ -55,10 +55,11 @@ if TYPE_CHECKING:
     from countermand.saga.raw.declared import Declaration
     from countermand.saga.work.base import Work
     from countermand.saga.workflow import current_saga
+    from countermand.step.approvals import Approval, Declined
     from countermand.step.commands import run_command
     from countermand.step.context import NoEffect, step_key
     from countermand.step.declarations import Effect
-    from countermand.step.effects import as_effect, effect
+    from countermand.step.effects import approve_call, as_effect, effect
     from countermand.step.running_step import RunningStep, current_step
     from countermand.worker.plugin import CountermandPlugin
     from countermand.worker.serve import serve
@@ -91,10 +92,11 @@ _HOMES = {
     "countermand.saga.delegation": "Delegation",
     "countermand.saga.work.base": "Work",
     "countermand.saga.workflow": "current_saga",
+    "countermand.step.approvals": "Approval Declined",
     "countermand.step.commands": "run_command",
     "countermand.step.context": "NoEffect step_key",
     "countermand.step.declarations": "Effect",
-    "countermand.step.effects": "as_effect effect",
+    "countermand.step.effects": "approve_call as_effect effect",
     "countermand.step.running_step": "RunningStep current_step",
     "countermand.worker.plugin": "CountermandPlugin",
     "countermand.worker.serve": "serve",
@@ -102,6 +104,7 @@ _HOMES = {
 
 __all__ = [
     "Answered",
+    "Approval",
     "Artifact",
     "Audit",
     "Budget",
@@ -117,6 +120,7 @@ __all__ = [
     "CountermandPlugin",
     "Decision",
     "Declaration",
+    "Declined",
     "Delegation",
     "Done",
     "Effect",
@@ -159,6 +163,7 @@ __all__ = [
     "UsageError",
     "Work",
     "WorkFailed",
+    "approve_call",
     "as_effect",
     "compare_arguments",
     "connect",

@@ -221,7 +221,10 @@ def watch(
 
 def answer(
     id: options.RunId,
-    value: Annotated[str, typer.Argument(help="The answer; yes or no to an approval.")],
+    value: Annotated[
+        str,
+        typer.Argument(help="The answer. To an approval: yes, no, or changed arguments as JSON."),
+    ],
     to: Annotated[
         str | None, typer.Option(metavar="NAME", help="The question, if several are open.")
     ] = None,

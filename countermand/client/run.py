@@ -15,7 +15,7 @@ from temporalio.client import (
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from countermand.client import cancels
+from countermand.client import answers, cancels
 from countermand.client.connection import Connection
 from countermand.client.history import artifacts, event_stream, executions, outcomes
 from countermand.client.history.artifacts import Saved
@@ -39,7 +39,7 @@ from countermand.model.messages import (
     Standing,
 )
 from countermand.model.outcome import Outcome
-from countermand.model.questions import addressee, choose
+from countermand.model.questions import addressee, read
 from countermand.model.recovery import path_at_home
 from countermand.model.values import Artifact, Budget, Decision, Keep
 from countermand.model.views.events import Event
@@ -239,6 +239,8 @@ class Run:
     ) -> str:
         """Answer the open question, or the one called `to`, and give its name.
 
+        An approval takes "yes", "no", `{"answer": "no", "note": ...}`, or changed arguments.
+        Raises UsageError if the answer does not fit, and the question stays open.
         Raises TooLate, having changed nothing, if it has been cancelled or answered already.
         An answer that is repeated with the same `key` is not taken for the next question's, and one
         that gives the `question`'s text is too late once that has been replaced by another.
@@ -253,8 +255,13 @@ class Run:
             ledger = (await read_tree(self._temporal, self.id)).ledger
             if (entry := addressee(ledger, to)) is None:
                 raise late
+            if entry.answer_schema is not None:
+                value = answers.as_json(value)
+            taken = read(entry, value)
+            if taken.changes and entry.answer_schema is not None:
+                answers.check_changes(entry.tool or "", entry.answer_schema, taken.changes)
             answer = Answer(
-                value=choose(entry, value),
+                value=value if taken.changes or taken.note else taken.value,
                 to=path_at_home(ledger, entry),
                 by=by,
                 question=entry.question if question is None else question,

@@ -8,17 +8,27 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack
 
 from pydantic import BaseModel, ValidationError, create_model
 from pydantic_core import to_json
 from temporalio import workflow
 
-from countermand import ChildFailed, Delegation, Part, Reply, UsageError, current_saga
+from countermand import (
+    ChildFailed,
+    Delegation,
+    Effect,
+    Part,
+    Reply,
+    UsageError,
+    approve_call,
+    current_saga,
+)
 
 T = TypeVar("T")
 Listing = str | Path | Mapping[str, Any]
 Block = Callable[[str | Part], Any]
+Condition = Callable[..., object]
 
 _SERVER_CHECKS_PATCH = "countermand.mcp-server-checks"
 _LONGEST_NAME = 64
@@ -31,7 +41,9 @@ class Declarations(TypedDict, total=False):
     undos: Mapping[str, str | Callable[..., object]] | None
     read_only: Collection[str]
     irreversible: Collection[str]
-    approve: Collection[str]
+    approve: Collection[str] | Mapping[str, bool | Condition] | Condition
+    """Or each name with a condition, or one condition for all."""
+    on_decline: Literal["cancel", "continue"]
     only: Collection[str] | None
 
 
@@ -108,7 +120,7 @@ def server_tools(
     tools, in_config = _read(agent, listing)
     undos, only = declared.get("undos") or {}, declared.get("only")
     read_only, irreversible = declared.get("read_only", ()), declared.get("irreversible", ())
-    approve = declared.get("approve", ())
+    approve = _conditions(declared.get("approve", ()), tools)
     kinds = [*undos, *set(read_only), *set(irreversible)]
     named = {*kinds, *approve, *(only or ()), *(u for u in undos.values() if isinstance(u, str))}
     if unknown := named - tools.keys():
@@ -123,11 +135,24 @@ def server_tools(
             return {"irreversible": True}
         return {"read_only" if name in read_only or name in in_config else "undeclared": True}
 
+    def gate(name: str) -> Effect:
+        on_decline = declared.get("on_decline", "cancel")
+        found = Effect(approve=approve.get(name, False), on_decline=on_decline)
+        is_its_own = not callable(declared.get("approve"))
+        found.check(name, tools[name]["inputSchema"].get("properties") if is_its_own else None)
+        return found
+
     labels = _labels([name for name in tools if only is None or name in only])
     return [
-        _server_tool(agent, tools[name], label, effect(name), name in approve, block)
+        _server_tool(agent, tools[name], label, effect(name), gate(name), block)
         for name, label in labels.items()
     ]
+
+
+def _conditions(approve: Any, tools: Collection[str]) -> Mapping[str, Any]:
+    if callable(approve) or isinstance(approve, bool):
+        return dict.fromkeys(tools, approve)
+    return approve if isinstance(approve, Mapping) else dict.fromkeys(approve, True)
 
 
 def _read(agent: str, listing: Listing) -> tuple[dict[str, Any], set[str]]:
@@ -159,18 +184,26 @@ def _server_tool(
     tool: Mapping[str, Any],
     label: str,
     effect: dict[str, Any],
-    approve: bool,
+    gate: Effect,
     block: Block,
 ) -> ChildTool:
     name, schema = tool["name"], tool["inputSchema"]
     fault_in = _checker(schema)
 
     async def call(arguments: dict[str, Any]) -> Any:
-        saga, options = current_saga(), dict(effect)
         if not workflow.patched(_SERVER_CHECKS_PATCH) and (fault := fault_in(arguments)):
             return f"Error: {fault}"
-        if approve:
-            await saga.approve(f"Run {name} with {json.dumps(arguments, ensure_ascii=False)}?")
+        approval = await approve_call(name, gate, arguments, schema=schema)
+        if approval.declined:
+            return str(approval.declined)
+        if not approval.changes:
+            return await send(arguments)
+        result = await send(approval.arguments)
+        is_text = isinstance(result, str)
+        return approval.for_a_model(result) if is_text else [block(approval.notice), *result]
+
+    async def send(arguments: dict[str, Any]) -> Any:
+        saga, options = current_saga(), dict(effect)
         if isinstance(undo := options.get("undo"), str):
             options["undo"] = {"tool": undo, "arguments": arguments}
         message = {"tool": name, "arguments": arguments}
@@ -188,7 +221,7 @@ def _server_tool(
 
 def _checker(schema: dict[str, Any]) -> Callable[[object], str | None]:
     """The server judges arguments. Version 0.2.0 did so first, and its runs must replay."""
-    from jsonschema import Draft202012Validator, validators  # These come with the extra `mcp`.
+    from jsonschema import Draft202012Validator, validators  # It is slow to import.
     from referencing import Registry
 
     def fault_in(arguments: object) -> str | None:

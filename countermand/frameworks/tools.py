@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from pydantic_core import to_jsonable_python
@@ -13,12 +13,13 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from countermand import (
+    Approval,
     Effect,
     Saga,
     UsageError,
+    approve_call,
     as_effect,
     current_saga,
-    step_key,
 )
 
 T = TypeVar("T")
@@ -49,9 +50,12 @@ class Effects:
         named, own = self._by_tool.get(tool), Effect.of(function)
         if named is None or own is None:
             return named or own or self._rest
+        goes_on = "continue" in (named.on_decline, own.on_decline)
+        approval: dict[str, Any] = {"approve": _either(named.approve, own.approve)}
+        approval["on_decline"] = "continue" if goes_on else "cancel"
         if not named.is_declared:  # It only adds options.
             own = replace(own, **{k: v for k, v in vars(named).items() if v != vars(Effect())[k]})
-        return replace(named if named.is_declared else own, approve=named.approve or own.approve)
+        return replace(named if named.is_declared else own, **approval)
 
     def check(self, tools: Collection[str]) -> None:
         """With a misspelt name, a tool would run without its undo or its approval."""
@@ -71,6 +75,37 @@ class Effects:
                 'or "*" for all the rest',
                 *(owner, ", ".join(names), names[0]),
             )
+
+    async def approval(
+        self,
+        tool: str,
+        arguments: Any,
+        function: Callable[..., Any] | None = None,
+        schema: Mapping[str, Any] | None = None,
+        *,
+        has_activity: bool = False,
+        is_editable: bool = True,
+    ) -> Approval:
+        """It comes before `run`, `call` or `run_in_step`, whose block it is to be `covering`."""
+        effect, own = self.of(tool, function), Effect.of(function)
+        if own and has_activity and effect.read_only and not own.read_only:
+            # The function keeps its own record inside that step, and asks for itself there.
+            effect = Effect() if effect.approve == own.approve else effect
+        function = function if is_editable else None
+        return await approve_call(tool, effect, arguments, function=function, schema=schema)
+
+    async def frameworks_approval(
+        self,
+        tool: str,
+        arguments: Any,
+        function: Callable[..., Any] | None = None,
+        schema: Mapping[str, Any] | None = None,
+    ) -> Approval:
+        """One that the framework wants. Outside any run, nobody is there to be asked."""
+        effect = replace(self.of(tool, function), approve=True)
+        if workflow.in_workflow():
+            effect = replace(effect, on_decline="continue")
+        return await approve_call(tool, effect, arguments, function=function, schema=schema)
 
     async def run(
         self,
@@ -93,7 +128,7 @@ class Effects:
                     raise
                 break  # Its undo has failed.
             except ActivityError as error:
-                failure, options["approved"] = error, True
+                failure = error
                 is_final = isinstance(error.cause, ApplicationError) and error.cause.non_retryable
                 if is_final or not (left and has_undo and workflow.patched(_AFTER_UNDO_PATCH)):
                     break
@@ -113,12 +148,11 @@ class Effects:
         failure_in: Callable[[Any], str | None] | None = None,
         retry_policy: RetryPolicy | None = None,
         timeout: float | None = None,
-        approved: bool = False,
     ) -> AsyncIterator[None]:
         """Around one call. `matching` is the type of its activity, or None if it has none.
 
         Only a read-only tool has more than one attempt: by `retry_policy`, or else by the
-        activity's own. With `approved`, a person has said yes to this call already.
+        activity's own.
         """
         saga, own = current_saga(), Effect.of(function)
         # In the workflow, an `@effect` function makes a step of itself.
@@ -126,7 +160,7 @@ class Effects:
         arguments = to_jsonable_python(arguments, fallback=str)
         step: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if own is not None and (matching is None or (effect.read_only and not own.read_only)):
-            function, approved = None, approved or own.approve  # It keeps its own record.
+            function = None  # It keeps its own record.
         if matching is not None:
             step = saga.as_step(
                 tool,
@@ -151,8 +185,6 @@ class Effects:
             )
         else:
             await saga.checkpoint()
-        if effect.approve and not approved:
-            await saga.approve(effect.question(tool, arguments))
         with step:
             yield
 
@@ -160,13 +192,10 @@ class Effects:
         self, tool: str, arguments: Any, start: Callable[[], Awaitable[T]], function: object = None
     ) -> T:
         """One call by an agent that runs inside a step, as a sub-agent in a tool does."""
-        effect, own = self.of(tool, function), Effect.of(function)
-        arguments = to_jsonable_python(arguments, fallback=str)
-        if own is None:
-            return await as_effect(tool, effect, arguments, start)
-        if effect.approve and not own.approve:
-            await is_approved(tool, arguments)
-        return await start()  # It keeps its own record.
+        if Effect.of(function) is not None:
+            return await start()  # It keeps its own record.
+        effect = replace(self.of(tool, function), approve=False)
+        return await as_effect(tool, effect, to_jsonable_python(arguments, fallback=str), start)
 
     def require_in_workflow(self, tool: str, what: str, function: object = None) -> None:
         """For code that no activity runs. Nothing would record what it did there by itself."""
@@ -194,26 +223,17 @@ def is_in_force(rule: str) -> bool:
     return not workflow.in_workflow() or workflow.patched(f"countermand.tools.{rule}")
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Approval(Effect):
-    text: str
-
-    def question(self, name: str, arguments: Any) -> str:
-        return self.text
+def is_yes(approval: Approval) -> bool:
+    return approval.was_asked and not approval.declined
 
 
-async def is_approved(tool: str, arguments: Any) -> bool:
-    """Ask a person. Inside a step, a no cancels the run; outside any run, nobody is there."""
-    text = Effect().question(tool, to_jsonable_python(arguments, fallback=str))
-    if saga := saga_if_any():
-        return bool(await saga.ask(text, choices=["yes", "no"]) == "yes")
-    step = step_key()
-
-    async def was_asked() -> bool:
-        return step_key() != step  # Only a call that is recorded has a key of its own.
-
-    asking = _Approval(text=text, read_only=True, approve=True)
-    return await as_effect("approved", asking, {}, was_asked)
+def _either(one: Any, other: Any) -> Any:
+    """An `approve` that asks whenever one of these would."""
+    if one is True or other is True or not (one and other):
+        return one is True or other is True or one or other
+    found = [each for some in (one, other) for each in (some if type(some) is tuple else [some])]
+    conditions = tuple(each for at, each in enumerate(found) if each not in found[:at])
+    return conditions if len(conditions) > 1 else conditions[0]
 
 
 def reference_to(function: Any, unwrap: Callable[[Any], Any] = lambda found: found) -> str | None:

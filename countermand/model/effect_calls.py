@@ -55,6 +55,8 @@ class Standing(Record):
     """The call has asked first, and must wait."""
     end: End | None = None
     """It must not run, for this is how it ends."""
+    answer: dict[str, Any] | None = None
+    """Of a question."""
 
 
 def fields_of(ledger: Ledger, call: EffectCall) -> tuple[Entry, dict[str, Any]] | None:
@@ -118,7 +120,8 @@ def standing(ledger: Ledger, call: EffectCall) -> Standing:
     is_cancelled = step.reason is not None or not step.live
     if entry.kind == "question":
         is_open = entry.live or entry.phase == "queued"
-        return Standing(is_cancelled=is_cancelled or entry.reason is not None, is_busy=is_open)
+        is_cancelled |= entry.reason is not None
+        return Standing(is_cancelled=is_cancelled, is_busy=is_open, answer=entry.result)
     if call.key is not None and call.asks_first:
         end = None
         if entry.reused or entry.phase == "unsent":

@@ -159,6 +159,10 @@ class Askable(Entry):
     """For an approval of a call: its tool's name, and its arguments as JSON."""
     answer_schema: dict[str, Any] | None = None
     """The JSON schema that changed arguments, or a typed answer, must fit."""
+    call_number: int | None = None
+    """Which of the workflow's calls of that tool it is for, asked about or not."""
+    continues: bool = False
+    """A no does not cancel the run."""
     answer_keys: list[str] = Field(default_factory=list)
     """The ids of the updates that answered it. Temporal forgets them with each history."""
 

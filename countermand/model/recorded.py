@@ -20,7 +20,7 @@ _FACTS = (
     *("undo", "result_key", "declared", "digest", "adopt", "origin"),
 )
 """What was done, and how it is reversed. Time-outs and the like are for today's code to say."""
-_OF_A_QUESTION = ("question", "choices")
+_OF_A_QUESTION = ("question", "choices", "tool", "arguments", "answer_schema", "continues")
 
 
 class Recorded:
@@ -72,6 +72,16 @@ class Recorded:
         facts += ("cwd",) * ("cwd" in written)  # Version 0.2.0 did not write it.
         self._hold_to(entry, written, facts)
         return None
+
+    def was_asked(self, key: str, tool: str, number: int) -> bool | None:
+        """Whether the next entry, which has this key, was the approval of this call of a tool.
+
+        None if the journal does not say. A condition might now decide otherwise.
+        """
+        written = self._entries.get(key)
+        if written is None or (written.get("kind") == "question" and "tool" not in written):
+            return None
+        return (written.get("tool"), written.get("call_number")) == (tool, number)
 
     def _repeat_in(self, new: Entry) -> str | None:
         """The code believes that some work had another argument, and now comes to the real one."""

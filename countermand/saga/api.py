@@ -11,9 +11,9 @@ from countermand.model import names
 from countermand.model.calls import OnCancel, OnStepCancel
 from countermand.model.errors import StepFailed, UsageError, clip
 from countermand.model.inputs.durations import Duration
-from countermand.model.messages import DEADLINE_EXCEEDED, DECLINED
+from countermand.model.messages import DEADLINE_EXCEEDED
 from countermand.model.names import check_name
-from countermand.model.questions import APPROVAL
+from countermand.model.questions import APPROVAL, OnDecline, check_on_decline
 from countermand.model.states import ENDED
 from countermand.model.transcript import Chunk
 from countermand.model.values import Reason, Reply, Spend, Undo, checked_parts, spend_of
@@ -27,7 +27,7 @@ from countermand.saga.work.branch import BranchWork
 from countermand.saga.work.child import ChildWork
 from countermand.saga.work.continuing import ask_to_continue
 from countermand.saga.work.group import GroupWork
-from countermand.saga.work.question import QuestionWork
+from countermand.saga.work.question import AnswerType, QuestionWork, reason_for
 from countermand.saga.work.step import NO_ARGUMENT, StepWork
 
 A = TypeVar("A")
@@ -282,25 +282,49 @@ class Saga:
         timeout: Duration | None = None,
         choices: Sequence[str] = (),
         name: str | None = None,
+        type: Any = None,
     ) -> Any:
-        """Wait for a person's answer. Raises StepFailed if the time runs out."""
-        limit = time_limit("timeout", timeout)
-        return (await QuestionWork(self._run, question, name, list(choices), limit)).value
+        """Wait for a person's answer. Raises StepFailed if the time runs out.
+
+        With a `type`, it gives a value of that type, and an answer that does not fit is refused.
+        """
+        takes = None if type is None else AnswerType(type)
+        answer = await QuestionWork(
+            self._run,
+            question,
+            name=name,
+            choices=list(choices),
+            timeout=time_limit("timeout", timeout),
+            check=takes.value_of if takes else None,
+            **({"answer_schema": takes.schema} if takes else {}),
+        )
+        return takes.value_of(answer) if takes else answer.value
 
     @must_be_awaited
     async def approve(
-        self, question: str, *, timeout: Duration | None = None, name: str | None = None
-    ) -> None:
-        """Wait for a yes. A no, or no answer in time, cancels the run; after a commit, fails it."""
+        self,
+        question: str,
+        *,
+        timeout: Duration | None = None,
+        name: str | None = None,
+        on_decline: OnDecline = "cancel",
+    ) -> bool:
+        """Wait for a yes. A no, or no answer in time, cancels the run; after a commit, fails it.
+
+        With `on_decline="continue"`, either gives False instead.
+        """
         run, limit = self._run, time_limit("timeout", timeout)
+        check_on_decline(on_decline)
         try:
-            answer = await QuestionWork(run, question, name, APPROVAL, limit)
+            answer = await QuestionWork(run, question, name=name, choices=APPROVAL, timeout=limit)
         except StepFailed as failure:
             reason = Reason(code=DEADLINE_EXCEEDED, note=f"{failure.name}: {failure.detail}")
         else:
             if answer.value == "yes":
-                return
-            reason = Reason(code=DECLINED, by=answer.by, note=clip(question, 500))
+                return True
+            reason = reason_for(question, answer)
+        if on_decline == "continue":
+            return False
         run.decline(reason)
         raise run.scopes.cancel_for(run.scope())
 

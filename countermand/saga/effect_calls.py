@@ -9,11 +9,13 @@ from countermand.model import effect_calls, names
 from countermand.model.effect_calls import EffectCall
 from countermand.model.entry import Askable, Entry, StepEntry, class_of
 from countermand.model.errors import clip
-from countermand.model.messages import DECLINED, DEPENDENCY_FAILED, Answer
+from countermand.model.messages import DEPENDENCY_FAILED
+from countermand.model.questions import RecordedAnswer
 from countermand.model.states import ENDED, Phase
 from countermand.model.values import Reason
 from countermand.saga import payloads
 from countermand.saga.run import RunState, Turn
+from countermand.saga.work.question import reason_for
 
 _LOST = "the attempt around it ended with no word of it"
 
@@ -92,11 +94,10 @@ class EffectCalls:
             self._give_up(entry, f"the attempt at {step.name} that called it did not complete")
         elif entry.decided and not entry.succeeded:
             self._give_up(entry, f"{entry.name} failed: {entry.error}")
-        elif isinstance(entry, Askable) and entry.succeeded:
-            answer = Answer.model_validate(entry.result)
+        elif isinstance(entry, Askable) and entry.succeeded and not entry.continues:
+            answer = RecordedAnswer.model_validate(entry.result)
             if answer.value != "yes":
-                note = clip(entry.question or "", 500)
-                self._run.decline(Reason(code=DECLINED, by=answer.by, note=note))
+                self._run.decline(reason_for(entry.question or "", answer))
 
     def _give_up(self, entry: Entry, why: str) -> None:
         self._run.scheduler.abandon(entry, Reason(code=DEPENDENCY_FAILED, note=clip(why, 500)))

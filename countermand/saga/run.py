@@ -1,6 +1,7 @@
 """One run of a delegation: its cancel token, each way in which that gets set, and its parts."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -157,6 +158,10 @@ class RunState:
         self.scopes = Scopes(scheduler)
         self.limits = Limits(self.ledger)
         self.repeats = Repeats(self.ledger)
+        self.answer_checks: dict[str, Callable[[Any], object]] = {}
+        """By an open question's key: what raises UsageError for an answer that does not fit."""
+        self.gated_calls: Counter[str] = Counter()
+        """By tool: how many calls there have been that might need an approval."""
         self.visibility = Visibility(self.ledger, self.options.principal)
         self.child_ledgers = ChildLedgers(scheduler, self.take_notice)
         self.parent_link = None

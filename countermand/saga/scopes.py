@@ -58,6 +58,10 @@ class Scopes:
         root, self.count = self._ledger.root, count
         self._names[root.key] = dict.fromkeys((e.name for e in self._ledger.members(root)), 1)
 
+    @property
+    def next_key(self) -> str:
+        return f"{self.key_prefix}.{self.count + 1}"
+
     def current(self) -> Entry:
         return current.get(self._ledger.root)
 
@@ -84,7 +88,7 @@ class Scopes:
             fields["part_of"] = tag
         try:
             entry = cls(
-                key=fields.pop("key", f"{self.key_prefix}.{self.count + 1}"),
+                key=fields.pop("key", self.next_key),
                 parent=parent.key,
                 order=(self.count + 1,),
                 owner=self._ledger.root.owner,

@@ -11,8 +11,8 @@ from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 
-from countermand.model import limits, names
 from countermand.model.conversation.record import is_record
+from countermand.model import limits, names, questions
 from countermand.model.effect_calls import EffectCall, standing
 from countermand.model.entry import ActionEntry, Askable
 from countermand.model.errors import UsageError, describe
@@ -25,7 +25,6 @@ from countermand.model.messages import (
     Notice,
 )
 from countermand.model.outcome import Outcome, outcome_of, unclean
-from countermand.model.questions import addressee, choose
 from countermand.model.values import Part, portable
 from countermand.saga import continuation, legacy, metrics, payloads
 from countermand.saga.api import Saga
@@ -115,21 +114,26 @@ class DelegationWorkflow:
 
     @answer.validator
     def check_answer(self, raw: RawValue) -> None:
-        self._read_answer(raw)
+        self._read_answer(raw, is_new=True)
 
-    def _read_answer(self, raw: RawValue) -> tuple[Askable, Answer]:
+    def _read_answer(
+        self, raw: RawValue, is_new: bool = False
+    ) -> tuple[Askable, questions.RecordedAnswer]:
+        """The user's types check only a new answer, for a replay must take what was taken."""
         run = self._run
         try:
             answer = Answer.model_validate(portable(payloads.unpack(raw)))
-            entry = addressee(run.ledger, answer.to)
+            entry = questions.addressee(run.ledger, answer.to)
             cancelled = workflow.cancellation_reason() is not None and run.root.committed is None
             stale = entry is not None and answer.question not in (None, entry.question)
             if entry is None or stale or cancelled or not run.ledger.owns(entry):
                 raise ApplicationError("the question is no longer open", type=names.TOO_LATE)
-            choose(entry, answer.value)
+            taken = questions.read(entry, answer.value, answer.by)
+            if is_new and (check := run.answer_checks.get(entry.key)):
+                check(taken)
         except (UsageError, ValueError) as error:
             raise ApplicationError(describe(error), type=UsageError.__name__) from None
-        return entry, answer
+        return entry, taken
 
     # The run.
 

@@ -3,9 +3,9 @@
 import inspect
 import json
 import typing
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter
@@ -14,24 +14,14 @@ from pydantic_core import to_json, to_jsonable_python
 from countermand.model import effect_calls, limits, names
 from countermand.model.errors import UsageError, describe
 from countermand.model.inputs.durations import Duration
+from countermand.model.questions import OnDecline, check_on_decline
 from countermand.model.values import Undo, portable, with_sorted_sets
 from countermand.saga.work import step
 from countermand.saga.work.base import time_limit
+from countermand.step import conditions
+from countermand.step.parameters import Parameters
 
 T = TypeVar("T")
-
-_FRAMEWORKS = (
-    *(
-        "pydantic_ai.",
-        "agents.run_context",
-        "agents.tool_context",
-        "langchain.",
-        "langchain_core.",
-        "langgraph.",
-    ),
-    *("google.adk.", "agno.", "crewai.", "strands.", "llama_index.", "mcp.server.", "fastmcp."),
-)
-"""An argument of one of their types is the framework's context, and none of the model's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +32,10 @@ class Effect:
     """An activity that takes `Undo[arguments, result]`."""
     read_only: bool = False
     irreversible: bool = False
-    approve: bool = False
-    """Ask a person before each call. A no cancels the run."""
+    approve: conditions.Approve = False
+    """Ask a person before each call, or each for whose arguments this function is true."""
+    on_decline: OnDecline = "cancel"
+    """A no cancels the run, or else the call gives a text that says so."""
     on_cancel: Literal["wait", "interrupt"] = "wait"
     timeout: Duration | None = None
     undo_timeout: Duration | None = None
@@ -61,9 +53,11 @@ class Effect:
     def is_declared(self) -> bool:
         return self.undo is not None or self.read_only or self.irreversible
 
-    def check(self, name: str) -> None:
-        """Raise unless a tool called `name` could be run so."""
+    def check(self, name: str, arguments: Collection[str] | None = None) -> None:
+        """Raise unless a tool called `name` could be run so. `arguments` are all that it takes."""
         try:
+            conditions.check(self.approve, arguments)
+            check_on_decline(self.on_decline)
             step.cancel_fields("it", self.on_cancel, self.undo, vars(self))
             time_limit("timeout", self.timeout)
             if self.undo is not None:
@@ -77,6 +71,20 @@ class Effect:
     def question(self, name: str, arguments: Any) -> str:
         return f"Run {name} with {json.dumps(arguments, ensure_ascii=False)}?"
 
+    def undo_misfit(self, arguments: dict[str, Any]) -> str | None:
+        """Why its undo could not take these."""
+        trial = {"input": arguments, "result": None, "step_key": "", "reason": {"code": ""}}
+        try:
+            _takes(self.undo).validate_json(to_json(trial))
+        except Exception as error:
+            return describe(error)
+        return None
+
+
+@lru_cache(maxsize=256)
+def _takes(undo: Callable[..., object] | None) -> TypeAdapter[Any]:
+    return TypeAdapter((undo and step.signature(undo).arguments[0]) or Any)
+
 
 class Declared:
     """A function with its Effect."""
@@ -86,34 +94,22 @@ class Declared:
         self.name = _name_of(function)[: limits.NAME_LENGTH - 8]
         self.id = f"{function.__module__}:{function.__qualname__}"
         self.signature = inspect.signature(function)
-        is_method = function.__qualname__.rpartition(".")[0].rpartition(".")[2].isidentifier()
-        self._omitted = {*omit, *({"self", "cls"} & {*[*self.signature.parameters][:is_method]})}
+        self.parameters = Parameters(function, omit)
+        self.editable: tuple[Parameters | None, Mapping[str, Any] | None] = self.parameters, None
+        """What a person's changes to a call must fit: parameters, a JSON schema, or both."""
         inner = inspect.unwrap(function)
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise UsageError(f"the effect of {self.name}: a generator has no one result to undo")
         if unknown := set(omit) - self.signature.parameters.keys():
             raise UsageError(f"the effect of {self.name}: it has no argument {min(unknown)!r}")
-        effect.check(self.name)
-
-    @cached_property
-    def hints(self) -> dict[str, Any]:
-        # Not read until needed, for they may name what is defined further down the module.
-        try:
-            return typing.get_type_hints(self.function)
-        except NameError:
-            return {}
-
-    @cached_property
-    def _undo_takes(self) -> TypeAdapter[Any]:
-        undo = self.effect.undo
-        return TypeAdapter((undo and step.signature(undo).arguments[0]) or Any)
+        effect.check(self.name, None if self.parameters.takes_any else self.parameters.names)
 
     def arguments(self, given: inspect.BoundArguments) -> dict[str, Any]:
         """By name, as JSON. Raises unless its undo could take them."""
         found: dict[str, Any] = {}
         for name, parameter in self.signature.parameters.items():
             value = given.arguments.get(name, parameter.default)
-            if value is parameter.empty or self.omits(name, value):
+            if value is parameter.empty or self.parameters.omits(name, value):
                 continue
             try:
                 value = _as_json(value)
@@ -126,15 +122,9 @@ class Declared:
                     f"which is not JSON; if no undo needs it, give @effect omit=[{name!r}]"
                 ) from None
             found |= value if parameter.kind == parameter.VAR_KEYWORD else {name: value}
-        if why := self._misfit(found):
+        if why := self.effect.undo_misfit(found):
             raise UsageError(f"{self.name} was not run: its undo cannot take its arguments: {why}")
         return found
-
-    def omits(self, name: str, value: object) -> bool:
-        hint = self.hints.get(name)
-        types = (type(value), typing.get_origin(hint) or hint)
-        modules = (getattr(each, "__module__", "") for each in types)
-        return name in self._omitted or any(each.startswith(_FRAMEWORKS) for each in modules)
 
     def finished(self, returned: T) -> T:
         """Raises if the function has only prepared its work, which no key or undo would cover."""
@@ -162,7 +152,7 @@ class Declared:
 
     @cached_property
     def _returns(self) -> TypeAdapter[Any]:
-        return TypeAdapter(self.hints.get("return", Any))
+        return TypeAdapter(self.parameters.hints.get("return", Any))
 
     def from_record(self, result: Any) -> Any:
         return self._returns.validate_json(to_json(result))
@@ -172,14 +162,6 @@ class Declared:
             return not self.effect.read_only and bool(self.from_record(result) == returned)
         except Exception:
             return False
-
-    def _misfit(self, arguments: dict[str, Any]) -> str | None:
-        trial = {"input": arguments, "result": None, "step_key": "", "reason": {"code": ""}}
-        try:
-            self._undo_takes.validate_json(to_json(trial))
-        except Exception as error:
-            return describe(error)
-        return None
 
     def entry(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The fields of a call's entry."""

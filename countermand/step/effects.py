@@ -6,26 +6,65 @@ import functools
 import inspect
 import multiprocessing
 import os
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, Literal, Protocol, TypeVar, cast
 
 from pydantic import TypeAdapter
-from pydantic_core import to_json
+from pydantic_core import to_json, to_jsonable_python
 from temporalio import activity, workflow
 
 from countermand.model import names
 from countermand.model.errors import UsageError, describe
 from countermand.model.inputs.durations import Duration
+from countermand.model.questions import OnDecline
 from countermand.saga.work.awaiting import MethodCall
 from countermand.saga.work.effect import EffectWork
 from countermand.saga.workflow import current_saga
+from countermand.step import approvals, callers
+from countermand.step.approvals import Approval, Declined, Request
 from countermand.step.context import NoEffect
 from countermand.step.declarations import Declared, Effect
+from countermand.step.parameters import Parameters
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 T = TypeVar("T")
-Arguments = inspect.BoundArguments
+
+
+class Arguments(inspect.BoundArguments):
+    """Of one call. Whoever asks a person about it leaves the decision here."""
+
+    is_covered = False
+    """Its caller has seen to its approval."""
+    approval: Approval | None = None
+
+    def request(self, declared: Declared, arguments: dict[str, Any]) -> Request | None:
+        if self.is_covered or not declared.effect.approve:
+            return None
+        return Request(declared.name, declared.effect, arguments, *declared.editable)
+
+    def take(self, approval: Approval) -> None:
+        self.approval = approval
+        if approval.changes:
+            self.apply_defaults()
+        parameters = self.signature.parameters.values()
+        rest = next((each.name for each in parameters if each.kind == each.VAR_KEYWORD), None)
+        for name, value in approval.changes.items():
+            if rest is None or (name != rest and name in self.arguments):
+                self.arguments[name] = value
+            else:
+                self.arguments[rest] = {**self.arguments[rest], name: value}
+
+    @property
+    def declined(self) -> Declined | None:
+        return self.approval.declined if self.approval else None
+
+
+def _bind(declared: Declared, /, *args: Any, **kwargs: Any) -> Arguments:
+    given = Arguments(declared.signature, declared.signature.bind(*args, **kwargs).arguments)
+    given.is_covered = approvals.is_covered(declared)
+    return given
 
 
 class Recorder(Protocol):
@@ -34,6 +73,8 @@ class Recorder(Protocol):
     async def call(self, declared: Declared, given: Arguments) -> Any: ...
 
     def call_sync(self, declared: Declared, given: Arguments) -> Any: ...
+
+    async def approve(self, request: Request) -> Approval: ...
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("countermand.recorder")
@@ -53,7 +94,8 @@ def effect(
     undo: Callable[..., object] | None = None,
     read_only: bool = False,
     irreversible: bool = False,
-    approve: bool = False,
+    approve: bool | Callable[..., object] = False,
+    on_decline: OnDecline = "cancel",
     timeout: Duration | None = None,
     on_cancel: Literal["wait", "interrupt"] = "wait",
     undo_timeout: Duration | None = None,
@@ -64,12 +106,14 @@ def effect(
 
     Inside a run, each call is in the ledger before it acts. Outside any run it is a plain call.
     The arguments named in `omit` are left out of the ledger, so they need not be JSON.
+    With `approve` a person is asked first: always, or if that function of the arguments is true.
     """
     what = Effect(
         undo=undo,
         read_only=read_only,
         irreversible=irreversible,
         approve=approve,
+        on_decline=on_decline,
         timeout=timeout,
         on_cancel=on_cancel,
         undo_timeout=undo_timeout,
@@ -108,33 +152,76 @@ async def as_effect(
 
     function.__name__ = function.__qualname__ = name
     declared = Declared(function, what, ())
-    if (found := _recorder_for(declared)) is None:
+    declared.editable = None, None
+    if (found := _recorder_for(name)) is None:
         return await start()
-    return cast(T, await found.call(declared, declared.signature.bind(**arguments)))
+    given = _bind(declared, **arguments)
+    result = await found.call(declared, given)
+    return cast(T, given.declined or result)
 
 
-def _wrapper(declared: Declared) -> Callable[..., Any]:
-    function, bind = declared.function, declared.signature.bind
+async def approve_call(
+    name: str,
+    what: Effect,
+    arguments: Any,
+    *,
+    function: Callable[..., Any] | None = None,
+    schema: Mapping[str, Any] | None = None,
+) -> Approval:
+    """Ask a person about one call of a framework's tool, if `what` says to. It does not run it.
+
+    They may change the `arguments` only if there is a `function` or a JSON `schema` for those to
+    fit. Outside any run, nobody is asked.
+    """
+    arguments = to_jsonable_python(arguments, fallback=str)
+    if not what.approve:
+        return Approval(arguments)
+    declared = getattr(function, names.EFFECT_MARK, None)
+    parameters = declared.parameters if declared else function and Parameters(function)
+    request = Request(name, what, arguments, parameters, schema)
+    if workflow.in_workflow():
+        return await approvals.ask_in_workflow(current_saga()._run, request)
+    if (found := _recorder_for(name)) is None or not request.is_needed():
+        return Approval(arguments)
+    return await found.approve(request)
+
+
+def _wrapper(declared: Declared, tells_models: bool = True) -> Callable[..., Any]:
+    function, bind = declared.function, functools.partial(_bind, declared)
 
     async def call(*args: Any, **kwargs: Any) -> Any:
         if workflow.in_workflow():
             return await _as_step(declared, bind(*args, **kwargs))
-        if (found := _recorder_for(declared)) is None:
+        if (found := _recorder_for(declared.name)) is None:
             return await function(*args, **kwargs)
-        return await found.call(declared, bind(*args, **kwargs))
+        given = bind(*args, **kwargs)
+        return for_the_caller(given, await found.call(declared, given))
 
     def call_sync(*args: Any, **kwargs: Any) -> Any:
         if workflow.in_workflow():  # Nothing can block there, so its caller must await it.
             body = functools.partial(_as_step, declared, bind(*args, **kwargs))
             return MethodCall(current_saga()._run, declared.name, body)
-        if (found := _recorder_for(declared)) is None:
+        if (found := _recorder_for(declared.name)) is None:
             return function(*args, **kwargs)
-        return found.call_sync(declared, bind(*args, **kwargs))
+        given = bind(*args, **kwargs)
+        return for_the_caller(given, found.call_sync(declared, given))
 
-    return call if inspect.iscoroutinefunction(function) else call_sync
+    def for_the_caller(given: Arguments, result: Any) -> Any:
+        """A model must hear of a change. Other code needs the result as the function gave it."""
+        approval = given.approval
+        if approval is None or not (approval.declined or approval.changes):
+            return result
+        if not (tells_models and callers.is_a_framework(inspect.currentframe(), is_sync)):
+            return approval.declined or result
+        if approval.declined:
+            return str(approval.declined)
+        return approval.for_a_model(result) if callers.is_data(result) else result
+
+    is_sync = not inspect.iscoroutinefunction(function)
+    return call_sync if is_sync else call
 
 
-def _recorder_for(declared: Declared) -> Recorder | None:
+def _recorder_for(name: str) -> Recorder | None:
     try:
         if recorder.get() is None or os.environ.get(_WORKER) == str(os.getpid()):
             return recorder.get()
@@ -143,7 +230,7 @@ def _recorder_for(declared: Declared) -> Recorder | None:
         if not _workers and (parent is None or os.environ.get(_WORKER) != str(parent.pid)):
             return None
     raise UsageError(
-        f"{declared.name} was not run: it was called on a worker, but not in the context "
+        f"{name} was not run: it was called on a worker, but not in the context "
         "of a step, so no run could undo it; start threads with asyncio.to_thread, or run their "
         "work in contextvars.copy_context()"
     )
@@ -175,7 +262,8 @@ def in_a_worker() -> Iterator[None]:
 
 async def _as_step(declared: Declared, given: Arguments) -> Any:
     saga, name, what = current_saga(), declared.name, declared.effect
-    left_out = [each for each, value in given.arguments.items() if declared.omits(each, value)]
+    omits = declared.parameters.omits
+    left_out = [each for each, value in given.arguments.items() if omits(each, value)]
     if left_out or "<locals>" in declared.id:
         why = f"cannot be sent its argument {left_out[0]!r}" if left_out else "cannot import it"
         raise UsageError(
@@ -188,10 +276,14 @@ async def _as_step(declared: Declared, given: Arguments) -> Any:
             f"{name} was not run: in workflow code its arguments go through history, where a "
             "secret is masked; have it read the secret itself"
         )
-    if what.approve:
-        await saga.approve(what.question(name, arguments))
-    options = {k: v for k, v in vars(what).items() if k not in ("approve", "in_workflow")}
-    returns = declared.hints.get("return")
+    if request := given.request(declared, arguments):
+        given.take(await approvals.ask_in_workflow(saga._run, request, given.arguments))
+        if given.declined:
+            return given.declined
+        arguments = declared.arguments(given)
+    not_a_steps = ("approve", "on_decline", "in_workflow")
+    options = {k: v for k, v in vars(what).items() if k not in not_a_steps}
+    returns = declared.parameters.hints.get("return")
     return await EffectWork(
         saga._run, run_as_step, declared.id, arguments, returns, name=name, **options
     )
@@ -201,13 +293,13 @@ async def _as_step(declared: Declared, given: Arguments) -> Any:
 async def run_as_step(call: dict[str, Any]) -> Any:
     if (declared := declared_here.get(call["function"])) is None:
         raise NoEffect(f"this worker has not imported {call['function']}")
-    values, given = dict(call["arguments"]), declared.signature.bind_partial()
+    values, given = dict(call["arguments"]), Arguments(declared.signature, OrderedDict())
     for name, parameter in declared.signature.parameters.items():
         if parameter.kind == parameter.VAR_KEYWORD:
             given.arguments[name] = values
         elif name in values:
             is_many = parameter.kind == parameter.VAR_POSITIONAL
-            takes = TypeAdapter[Any](Any if is_many else declared.hints.get(name, Any))
+            takes = TypeAdapter[Any](Any if is_many else declared.parameters.hints.get(name, Any))
             try:
                 given.arguments[name] = takes.validate_json(to_json(values.pop(name)))
             except ValueError as error:

@@ -93,9 +93,19 @@ class RunningStep:
                 self._total = self._total.model_copy(update={"least": self._known + self._least})
             self._report(Report())
 
-    def recorded(self, function: Callable[..., Any], effect: Effect) -> Callable[..., Any]:
-        """For a framework's tool: `function` as `@effect` would make it. It may declare nothing."""
-        return watched_effects.recorded(function, effect)
+    def recorded(
+        self,
+        function: Callable[..., Any],
+        effect: Effect,
+        *,
+        like: Callable[..., Any] | None = None,
+        schema: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        """For a framework's tool: `function` as `@effect` would make it. It may declare nothing.
+
+        A person's changes to a call must fit the parameters of `like`, and the JSON `schema`.
+        """
+        return watched_effects.recorded(function, effect, like, schema)
 
     def watching_effects(
         self, watcher: watched_effects.Watcher

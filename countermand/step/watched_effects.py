@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import copy
 import functools
-from collections.abc import AsyncIterator, Callable, Iterator
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from countermand.step import effects
+from countermand.step.approvals import Approval, Request
 from countermand.step.declarations import Declared, Effect
 from countermand.step.effects import Arguments, Recorder
+from countermand.step.parameters import Parameters
 
 
 class Watch(Protocol):
@@ -26,8 +29,16 @@ Watcher = Callable[[Callable[..., Any], Effect, Callable[[], dict[str, Any]]], W
 """Takes a call's function, effect and arguments. None if the call is on record by other means."""
 
 
-def recorded(function: Callable[..., Any], what: Effect) -> Callable[..., Any]:
-    return effects._wrapper(Declared(function, what, ()))
+def recorded(
+    function: Callable[..., Any],
+    what: Effect,
+    like: Callable[..., Any] | None,
+    schema: Mapping[str, Any] | None,
+) -> Callable[..., Any]:
+    declared = Declared(function, what, ())
+    if like is not None or schema is not None:
+        declared.editable = (Parameters(like) if like and what.approve else None), schema
+    return effects._wrapper(declared, tells_models=False)
 
 
 @contextlib.asynccontextmanager
@@ -66,8 +77,13 @@ class _Watched:
             self._open.pop()
 
     def _watch(self, declared: Declared, given: Arguments) -> Watch | None:
-        arguments = functools.partial(declared.arguments, given)
+        # A call that is made again comes with these, whatever a person has changed them to.
+        asked_for = inspect.BoundArguments(given.signature, given.arguments.copy())
+        arguments = functools.partial(declared.arguments, asked_for)
         return self._watcher(declared.function, declared.effect, arguments)
+
+    async def approve(self, request: Request) -> Approval:
+        return await self._inner.approve(request)
 
     async def call(self, declared: Declared, given: Arguments) -> Any:
         if (watch := self._watch(declared, given)) is None:
@@ -104,7 +120,7 @@ class _Watched:
 
 def _with_function(declared: Declared, function: Callable[..., Any]) -> Declared:
     changed = copy.copy(declared)
-    changed.hints, changed.function = declared.hints, function
+    changed.function = function
     return changed
 
 

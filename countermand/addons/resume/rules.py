@@ -51,6 +51,7 @@ _CARRIED = {
     *("kind", "name", "target", "phase", "error", "resolved", "attempt", "raw", "function"),
     *("declared", "digest", "result_key", "input_lost", "result_lost", "undo_state", "refused"),
     *("question", "choices", "conversation", "resumed_conversation", "adopt"),
+    *("tool", "arguments", "answer_schema", "continues"),
     *_UNDO,
     *_OF_A_RESULT,
 }
@@ -73,7 +74,8 @@ class Inheritance(Record):
 def fingerprint(entry: Entry, arguments: list[Any] | None) -> str | None:
     """The same for two calls with the same argument. None if that is not known."""
     if entry.kind == "question" and isinstance(entry, Askable):
-        return digest("", [entry.question, entry.choices])
+        answer_type = [entry.answer_schema] if entry.answer_schema and not entry.tool else []
+        return digest("", [entry.question, entry.choices, *answer_type])
     if entry.attempt is not None and isinstance(entry, ActionEntry):
         return entry.digest
     if entry.fingerprint is not None or arguments is None:

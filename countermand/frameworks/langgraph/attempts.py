@@ -22,8 +22,8 @@ from langgraph.pregel._retry import _should_retry_on
 from langgraph.types import Command
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from countermand import Effect, NoEffect, UsageError, step_key
-from countermand.frameworks.langgraph import code, comparison, meter, pauses, wire
+from countermand import Approval, Effect, NoEffect, UsageError, step_key
+from countermand.frameworks.langgraph import approvals, code, comparison, meter, pauses, wire
 from countermand.frameworks.langgraph.nodes import Graph, Node, Sources, tool_effect
 from countermand.frameworks.langgraph.pauses import Pause
 from countermand.frameworks.langgraph.wire import Call
@@ -233,9 +233,10 @@ class Attempt(meter.Meter):
     on_chain_error = on_tool_error
 
     def recording(
-        self, tool: BaseTool, input: Any, call_id: Any, proceed: Callable[[], Any]
+        self, tool: BaseTool, input: Any, call_id: Any, run: Callable[[Any], Any]
     ) -> Callable[[], Any]:
-        """`proceed`, made a call that is in the ledger if it is not one already."""
+        """`run(input)`, made a call that is in the ledger if it is not one already."""
+        proceed = functools.partial(run, input)
         is_the_step = tool is self._tool and not self._has_begun
         self._has_begun |= is_the_step
         if not _fits(tool, input, call_id):
@@ -254,16 +255,39 @@ class Attempt(meter.Meter):
         elif (is_covered and not effect.approve) or effect is Effect.of(function):
             return proceed
 
-        def act(**_: Any) -> Any:
+        def changed(now: dict[str, Any]) -> Approval:
+            changes = {k: v for k, v in now.items() if k not in arguments or v is not arguments[k]}
+            return Approval(wire.as_json(now), wire.as_json(changes))
+
+        def act(**now: Any) -> Any:
             _on_record.set([inspect.unwrap(function)])
-            return proceed()
+            approval = changed(now)
+            if not approval.changes:
+                return proceed()
+            return approvals.told(approval, run(input | approval.changes))
 
-        async def act_async(**_: Any) -> Any:
-            return await act()
+        async def act_async(**now: Any) -> Any:
+            _on_record.set([inspect.unwrap(function)])
+            approval = changed(now)
+            if not approval.changes:
+                return await proceed()
+            return approvals.told(approval, await run(input | approval.changes))
 
-        chosen = act_async if inspect.iscoroutinefunction(proceed) else act
+        def call() -> Any:
+            return approvals.as_result(recorded(**arguments), tool.name, call_id)
+
+        async def call_async() -> Any:
+            return approvals.as_result(await recorded(**arguments), tool.name, call_id)
+
+        is_async = inspect.iscoroutinefunction(run)
+        chosen = act_async if is_async else act
         chosen.__name__ = chosen.__qualname__ = tool.name
-        return functools.partial(self.step.recorded(chosen, effect), **arguments)
+        schema = approvals.schema_of(tool) if effect.approve else None
+        if not isinstance(input, dict):  # Nothing says which argument it is.
+            recorded = self.step.recorded(chosen, effect, schema={"properties": {}})
+        else:
+            recorded = self.step.recorded(chosen, effect, like=function, schema=schema)
+        return call_async if is_async else call
 
     def _watch(
         self, function: Any, effect: Effect, arguments: Callable[[], Any]
@@ -360,10 +384,16 @@ def record_tools() -> None:
     run, arun = BaseTool.run, BaseTool.arun
 
     def call(original: Any, tool: BaseTool, input: Any, *args: Any, **kwargs: Any) -> Any:
-        proceed: Any = functools.partial(original, tool, input, *args, **kwargs)
-        if (attempt := _current.get()) is not None:
-            proceed = attempt.recording(tool, input, kwargs.get("tool_call_id"), proceed)
-        return proceed()
+        def at_once(given: Any) -> Any:
+            return original(tool, given, *args, **kwargs)
+
+        async def awaited(given: Any) -> Any:
+            return await at_once(given)
+
+        if (attempt := _current.get()) is None:
+            return at_once(input)
+        chosen = awaited if original is arun else at_once
+        return attempt.recording(tool, input, kwargs.get("tool_call_id"), chosen)()
 
     @functools.wraps(run)
     def sync(self: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,11 @@ _AT_ONCE = 10
 
 def form(question: Question) -> types.ElicitRequestFormParams:
     schema = form_schema(question.choices, title="Answer")
+    if question.tool is not None:
+        schema["properties"]["note"] = {"type": "string", "title": "With a no: why"}
+    if question.tool is not None and question.answer_schema is not None:
+        title = "With a yes: any arguments to change, as a JSON object"
+        schema["properties"]["arguments"] = {"type": "string", "title": title}
     return types.ElicitRequestFormParams(message=question.text, requested_schema=schema)
 
 
@@ -58,11 +63,13 @@ async def take(
     runs: Runs, run: Run, question: Question, response: types.ElicitResult, host: Host
 ) -> bool:
     """False if the response decided nothing, so that the question is still open."""
-    value: str | None
+    value: object
     if response.action == "cancel":
         return False
     if response.action == "accept":
         value = _answer_in(response, question)
+        if question.tool is not None and (more := _beside_the_answer(response, question)):
+            value = {"answer": value, **more}
     elif (value := refusal_of(question)) is None:
         receipt = await runs.cancel(run, host.reason(clip(question.text, 500), DECLINED))
         return receipt.answer != "too-late"
@@ -81,6 +88,19 @@ def _answer_in(response: types.ElicitResult, question: Question) -> str:
     elif isinstance(value, str):
         return value
     raise UsageError(f"the form for {question.name} came back {problem or 'with no text'}")
+
+
+def _beside_the_answer(response: types.ElicitResult, question: Question) -> dict[str, object]:
+    content = response.content or {}
+    found: dict[str, object] = {"note": content["note"]} if content.get("note") else {}
+    if content["answer"] == "yes" and (changes := str(content.get("arguments") or "").strip()):
+        try:
+            found["arguments"] = json.loads(changes)
+        except (ValueError, RecursionError):
+            raise UsageError(
+                f"the form for {question.name} came back with arguments that are not JSON"
+            ) from None
+    return found
 
 
 def _filled_form(question: Question, response: object) -> types.ElicitResult:

@@ -32,11 +32,12 @@ from countermand.model.effect_calls import EffectCall, End, Standing
 from countermand.model.errors import UsageError, clip, describe
 from countermand.model.inputs.durations import seconds
 from countermand.model.messages import StepHeader
-from countermand.model.questions import APPROVAL
+from countermand.model.questions import RecordedAnswer
 from countermand.model.tracebacks import place_in
 from countermand.saga.work.step import signature
 from countermand.step import context, threads
-from countermand.step.declarations import Declared
+from countermand.step.approvals import Approval, Request
+from countermand.step.declarations import Declared, Effect
 from countermand.step.effects import Arguments
 from countermand.worker.steps import blocking
 from countermand.worker.steps.overruns import Overrun, send_late
@@ -53,17 +54,21 @@ hook: ContextVar[Hook | None] = ContextVar("countermand.effect-hook", default=No
 
 
 @dataclass
-class _Call:
-    declared: Declared
-    arguments: dict[str, Any]
+class _Wait:
     key: str
     is_given_up: Callable[[], bool] = lambda: False
     """Whether its caller has stopped waiting for it."""
-    reused: End | None = None
 
     @property
     def is_unwanted(self) -> bool:
         return self.is_given_up()
+
+
+@dataclass(kw_only=True)
+class _Call(_Wait):
+    declared: Declared
+    arguments: dict[str, Any]
+    reused: End | None = None
 
     @property
     def digest(self) -> str:
@@ -164,7 +169,8 @@ class EffectCalls:
     def _record_sync(self, call: _Call, given: Arguments) -> Any:
         declared, timeout = call.declared, call.declared.effect.timeout
         call.is_given_up = threads.given_up()
-        blocking.wait(self._begin(call))
+        if not blocking.wait(self._begin(call, given)):
+            return None
         if call.reused is not None:
             return declared.from_record(call.reused.result)
         try:
@@ -210,9 +216,11 @@ class EffectCalls:
                 f"{declared.name} is irreversible, so it cannot be part of a race or a quorum, "
                 "whose losers are undone; run it once the winner is known"
             )
+        return _Call(self._new_key(), declared=declared, arguments=declared.arguments(given))
+
+    def _new_key(self) -> str:
         attempt = f"{(self._info.workflow_run_id or '')[-8:]}-{self._info.attempt}"
-        key = f"{self._step.key}.{attempt}-{next(self._numbers)}"
-        return _Call(declared, declared.arguments(given), key)
+        return f"{self._step.key}.{attempt}-{next(self._numbers)}"
 
     @contextlib.contextmanager
     def _counted(self, call: _Call) -> Iterator[None]:
@@ -229,7 +237,8 @@ class EffectCalls:
             ended.set_result(None)
 
     async def _record(self, call: _Call, given: Arguments, acting: list[asyncio.Task[Any]]) -> Any:
-        await self._begin(call)
+        if not await self._begin(call, given):
+            return None
         if call.reused is not None:
             return call.declared.from_record(call.reused.result)
         own_threads: threads.Threads = set()
@@ -253,23 +262,25 @@ class EffectCalls:
         await self._completed(call, result)
         return result
 
-    async def _begin(self, call: _Call) -> None:
-        """Raises the cancel, unless the call is in the run's history and is still wanted."""
+    async def _begin(self, call: _Call, given: Arguments) -> bool:
+        """Raises the cancel, unless the call is in the run's history and is still wanted.
+
+        False if a person has declined it, and the run goes on.
+        """
         declared, parent = call.declared, {"parent": context.effect_key.get()}
         # A thread cannot be ended, so its caller may be trying again before its call is undone.
         while parent["parent"] is None and not call.is_unwanted and not self._is_over():
             if not any(each.is_unwanted for each in list(self._under_way.values())):
                 break
             await asyncio.sleep(_GLANCE)
-        if left := self._standing.get(call.digest):
-            raise UsageError(effect_calls.refusal(declared.name, left))
-        if declared.effect.approve:
-            text = clip(declared.effect.question(declared.name, call.arguments), 20_000)
-            question = {"kind": "question", "name": "approval", "phase": "waiting", **parent}
-            key = f"{call.key}.approval"
-            await self._announce(key, {**question, "question": text, "choices": APPROVAL})
-            if (await self._until_settled(key, call)).is_cancelled:
-                raise self._refusal()
+        self._refuse_a_repeat(call)
+        request = given.request(declared, call.arguments)
+        if request is not None and request.is_needed(given.arguments):
+            given.take(await self._approval(request, call))
+            if given.declined:
+                return False
+            call.arguments = declared.arguments(given)
+            self._refuse_a_repeat(call)
         try:
             await self._announce(call.key, declared.entry(call.arguments) | parent)
             if self._step.asks_first:
@@ -280,6 +291,38 @@ class EffectCalls:
         except BaseException:
             await self._end(call, End(phase="unsent"))
             raise
+        return True
+
+    def _refuse_a_repeat(self, call: _Call) -> None:
+        if left := self._standing.get(call.digest):
+            raise UsageError(effect_calls.refusal(call.declared.name, left))
+
+    async def approve(self, request: Request) -> Approval:
+        wait = _Wait(self._new_key())
+        asking = asyncio.create_task(self._approval(request, wait))
+        try:
+            return await asyncio.shield(asking)
+        except asyncio.CancelledError:
+            wait.is_given_up = lambda: True
+            await asyncio.wait([asking])  # It withdraws the question.
+            raise
+
+    async def _approval(self, request: Request, wait: _Wait) -> Approval:
+        place = {"kind": "question", "name": "approval", "phase": "waiting"}
+        key, objection = f"{wait.key}.approval", None
+        while True:
+            entry = {**place, "parent": context.effect_key.get(), **request.question(objection)}
+            await self._announce(key, entry)
+            standing = await self._until_settled(key, wait)
+            if standing.is_cancelled or standing.answer is None:
+                raise self._refusal()
+            answer = RecordedAnswer.model_validate(standing.answer)
+            if answer.value != "yes" and request.effect.on_decline == "cancel":
+                raise self._refusal()
+            try:
+                return request.decided(answer)
+            except UsageError as error:  # It fits the schema, and not a validator of the user's.
+                key, objection = f"{self._new_key()}.approval", str(error)
 
     async def _ask_first(self, call: _Call) -> End | None:
         """Wait until the run has a result for it, or has undone what it must not come before."""
@@ -315,7 +358,7 @@ class EffectCalls:
             and not self._is_over()
         )
 
-    def _refusal(self, call: _Call | None = None) -> asyncio.CancelledError:
+    def _refusal(self, call: _Wait | None = None) -> asyncio.CancelledError:
         """A call that only its own caller gave up says nothing of the rest of the attempt."""
         is_own = (call is not None and call.is_unwanted) or self._overrun.is_timed_out()
         self.has_refused |= not is_own
@@ -372,7 +415,7 @@ class EffectCalls:
         )
         return Standing.model_validate(answer)
 
-    async def _until_settled(self, key: str | None, call: _Call | None = None) -> Standing:
+    async def _until_settled(self, key: str | None, call: _Wait | None = None) -> Standing:
         began = time.monotonic()
         while not self._is_over():
             if call is not None and call.is_unwanted:
@@ -395,21 +438,25 @@ class NoStep:
         self._client, self._info = client, activity.info()
 
     async def call(self, declared: Declared, given: Arguments) -> Any:
-        await self._refuse_below_a_run(declared)
+        await self._refuse_below_a_run(declared.name, declared.effect)
         return await declared.function(*given.args, **given.kwargs)
 
     def call_sync(self, declared: Declared, given: Arguments) -> Any:
-        blocking.wait(self._refuse_below_a_run(declared))
+        blocking.wait(self._refuse_below_a_run(declared.name, declared.effect))
         return declared.function(*given.args, **given.kwargs)
 
-    async def _refuse_below_a_run(self, declared: Declared) -> None:
+    async def approve(self, request: Request) -> Approval:
+        await self._refuse_below_a_run(request.tool, request.effect)
+        return Approval(request.arguments)
+
+    async def _refuse_below_a_run(self, name: str, effect: Effect) -> None:
         id, execution = self._info.workflow_id, self._info.workflow_run_id
-        while id is not None and not declared.effect.read_only:
+        while id is not None and not effect.read_only:
             if (run := await rpc.describe(self._client, id, execution)) is None:
                 return
             if orphans.is_ours(run):
                 raise context.NoEffect(
-                    f"{declared.name} was not run: it was called below a plain child workflow of "
+                    f"{name} was not run: it was called below a plain child workflow of "
                     f"{run.id}, which could not undo it; make that workflow a @delegation"
                 )
             id, execution = run.parent_id, run.parent_run_id
