@@ -41,3 +41,13 @@ async def test_the_agent_on_the_page_of_effects_is_undone(fleet, monkeypatch):
     assert list(module.rooms.values()) == ["Lisbon"]
     await run.cancel()
     assert (await run.outcome()).clean and list(module.rooms.values()) == [None]
+
+
+async def test_the_approval_on_the_page_of_effects_takes_an_edit(fleet, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/effects.md").read_text(), re.DOTALL)
+    monkeypatch.setitem(sys.modules, "hotels", module := ModuleType("hotels"))
+    exec("\n".join(blocks[:2]), vars(module))
+    run = await fleet.start(module.holiday, 7)
+    await shown(run, lambda outcome: outcome.questions)
+    await run.answer({"nights": 2})
+    assert (await run.outcome()).result == "2 nights in Rome" and len(module.rooms) == 1
