@@ -11,8 +11,8 @@ from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 
-from countermand.model.conversation.record import is_record
 from countermand.model import limits, names, questions
+from countermand.model.conversation.record import is_record
 from countermand.model.effect_calls import EffectCall, standing
 from countermand.model.entry import ActionEntry, Askable
 from countermand.model.errors import UsageError, describe

@@ -1,6 +1,7 @@
 """On every route to a tool: a small call is not asked about, an edit runs, and a no is told."""
 
 import json
+import re
 from importlib import import_module
 
 import pytest
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.heavy
 
 FRAMEWORKS = ("pydantic_ai", "openai_agents", "langgraph")
 DONE = Turn("Done.")
+EDIT_AND_UNDO = re.compile(r"changed the arguments of [^.]*60}\. This call was undone")
 CASES = [
     *((each, "loop", "refund") for each in FRAMEWORKS),
     *(
@@ -68,6 +70,8 @@ async def test_the_model_hears_of_an_edit_and_of_a_no(fleet, model, book, framew
     assert outcome.clean and book.log == ["+A 10", "+A 60", "-A 60", "-A 10"]
     assert 'ran with {"order": "A", "amount": 60}' in heard(model)
     assert "did not run. Their note: ask me tomorrow" in heard(model)
+    if route in ("loop", "middleware"):
+        assert EDIT_AND_UNDO.search(str(await run.conversation()))
     history, config = await (await fleet.handle(run)).fetch_history(), (await fleet.client()).config
     assert (await ReplayCheck([module], config, "default").check(history)).problem is None
 
@@ -77,7 +81,8 @@ async def test_the_model_hears_of_an_edit_and_of_a_no(fleet, model, book, framew
 async def test_a_frameworks_own_approval_takes_an_edit_and_a_note(fleet, model, book, framework):
     model.turns = refunds("gated", 80, 90)
     await fleet.serve(module := desk(framework))
-    outcome = await edit_one_and_decline_one(await fleet.start(module.serve, "loop"))
+    outcome = await edit_one_and_decline_one(run := await fleet.start(module.serve, "loop"))
+    assert EDIT_AND_UNDO.search(str(await run.conversation()))
     assert outcome.clean and book.log == ["+A 60", "-A 60"]
     assert '"amount": 60}.' in heard(model) and "ask me tomorrow" in heard(model)
 
@@ -123,7 +128,9 @@ async def test_a_node_that_is_declined_is_skipped(fleet, book):
 
 
 def test_a_condition_by_name_never_weakens_the_functions_own():
-    effect = Effects({"refund": Effect(approve=lambda order: order == "B")}).of("refund", tools.refund)
+    effect = Effects({"refund": Effect(approve=lambda order: order == "B")}).of(
+        "refund", tools.refund
+    )
     calls = [{"order": order, "amount": n} for order, n in [("A", 1), ("A", 99), ("B", 1)]]
     assert [Request("refund", effect, each).is_needed() for each in calls] == [False, True, True]
 

@@ -21,8 +21,8 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from countermand import Effect, Messages, UsageError, current_saga
-from countermand.frameworks.langgraph import code, comparison, pauses, questions, wire
+from countermand import Approval, Effect, Messages, UsageError, current_saga
+from countermand.frameworks.langgraph import approvals, code, comparison, pauses, questions, wire
 from countermand.frameworks.langgraph.nodes import Graph, Node, Source, tool_effect
 from countermand.frameworks.langgraph.pauses import Pause
 from countermand.frameworks.langgraph.wire import Call
@@ -55,6 +55,8 @@ class Steps:
     async def run(self, node: Node, state: Any, config: Any) -> Any:
         if node.is_local or (self.is_old and node.spec is None):
             if node.name in node.effects and not self.is_old:
+                if await _is_skipped(node, node.effects, wire.as_json(state), None):
+                    return {}
                 async with node.effects.call(node.name, wire.as_json(state), None):
                     pass
             return await self._here(node, partial(_call_here, node.runnable, state), config)
@@ -67,6 +69,10 @@ class Steps:
         if is_needed and node.effect.undo is None:  # A resumed run must know it for the same.
             ids = comparison.generated_ids(state)
             arguments = json.loads(comparison.numbered(json.dumps(arguments).encode(), ids))
+        is_cached = self.is_old and (node.name, call.state) in self._old_results
+        effects = Effects({node.name: node.effect})
+        if not is_cached and await _is_skipped(node, effects, arguments, node.function):
+            return {}
         step = partial(self._step, node, call, node.name, node.effect, arguments, node.function)
         if not self.is_old or "config" in node.runnable.func_accepts:
             return await step()
@@ -86,12 +92,37 @@ class Steps:
             alone = {"__type": "tool_call_with_context", "tool_call": call, "state": state}
             if tool is None and not has_middleware:  # The node tells the model so.
                 return await tools.ainvoke(alone, config)
-            if tool is not None and node.runs_here(tool):
+            if tool is None:
+                return await self._through_middleware(node, None, alone, config, None)
+            is_here, function = node.runs_here(tool), code.function_of(tool)
+            effects = node.effects if is_here else Effects({name: tool_effect(node.effects, tool)})
+            approval = Approval(None)
+            if effects.of(name, function).approve:
+                # Here, for a step could wait for a person only until its time-out.
+                approval = await effects.approval(
+                    *(name, wire.as_json(code.with_defaults(function, call["args"]))),
+                    *(function, approvals.schema_of(tool)),
+                    has_activity=not (is_here or has_middleware),
+                )
+            if approval.declined:
+                return approvals.as_result(approval.declined, name, call["id"])
+            if approval.changes:
+                changed = {key: approval.arguments[key] for key in approval.changes}
+                alone["tool_call"] = {**call, "args": call["args"] | changed}
+            return approvals.told(approval, await as_approved(tool, alone, approval))
+
+        async def as_approved(tool: Any, alone: dict[str, Any], approval: Approval) -> Any:
+            call = alone["tool_call"]
+            name = call["name"]
+            if node.runs_here(tool):
                 async with node.effects.call(name, call["args"], None):
                     here = partial(_only_local_tools(node).ainvoke, alone)
-                    return await self._here(node, here, config)
-            if tool is None or has_middleware:
-                return await self._through_middleware(node, tool, alone, config)
+                    # Middleware could change the call, and the function must then ask for itself.
+                    is_covered = approval.was_asked or not has_middleware
+                    with approval.covering(code.function_of(tool) if is_covered else None):
+                        return await self._here(node, here, config)
+            if has_middleware:
+                return await self._through_middleware(node, tool, alone, config, approval)
             takes, function = tools._injected_args.get(name), code.function_of(tool)
             if type(tools) is ToolNode and takes and not (takes.state or takes.runtime):
                 alone["state"] = {}
@@ -119,16 +150,15 @@ class Steps:
             [o for u in updates for o in wire.outputs(u)], input_type
         )
 
-    async def _through_middleware(self, node: Node, tool: Any, alone: Any, config: Any) -> Any:
+    async def _through_middleware(
+        self, node: Node, tool: Any, alone: Any, config: Any, approval: Approval | None
+    ) -> Any:
         """Middleware may change or repeat a call, so the step records those really made."""
         call, effect = self._call(node, alone, config), node.effect
         if tool is not None:
-            own, function = tool_effect(node.effects, tool), code.function_of(tool)
-            effect = replace(effect, timeout=own.timeout)
-            if own.approve:  # Here, for a step could wait for a person only until its time-out.
-                arguments = wire.as_json(code.with_defaults(function, alone["tool_call"]["args"]))
-                await current_saga().approve(own.question(tool.name, arguments))
-                call.approved = [tool.name, arguments]
+            effect = replace(effect, timeout=tool_effect(node.effects, tool).timeout)
+        if approval is not None and approval.was_asked:
+            call.approved = [tool.name, approval.arguments]
         return await self._step(node, call, node.name, effect, None, None)
 
     def _call(self, node: Node, state: Any, config: Any) -> Call:
@@ -179,7 +209,6 @@ class Steps:
                     *(name, arguments, "*", start, wire.RESULT_KEY),
                     function=function,
                     failure_in=lambda output: output.get("failure"),
-                    approved=call.resume is not None,
                     attempts=getattr(_policy(node), "max_attempts", ATTEMPTS),
                 )
             except ActivityError as error:
@@ -239,6 +268,16 @@ class Steps:
         ):
             await self._ask(node.name, pause)
         return pause
+
+
+async def _is_skipped(node: Node, effects: Effects, arguments: Any, function: Any) -> bool:
+    """Whether a person has declined a node, and the graph goes on. An edge cannot be left out."""
+    approval = await effects.approval(
+        node.name, arguments, function, has_activity=True, is_editable=False
+    )
+    if approval.declined and node.spec is None:
+        raise UsageError(f"{node.name} was declined, and the graph cannot go on without that edge")
+    return approval.declined is not None
 
 
 async def _call_here(runnable: Any, state: Any, config: Any) -> Any:

@@ -13,7 +13,15 @@ from functools import partial
 from typing import Any
 
 import agents
-from agents import Agent, FunctionTool, ModelBehaviorError, ToolTimeoutError, function_tool, tool
+from agents import (
+    Agent,
+    FunctionTool,
+    ItemHelpers,
+    ModelBehaviorError,
+    ToolTimeoutError,
+    function_tool,
+    tool,
+)
 from agents.tool_context import ToolContext
 from agents.util._approvals import evaluate_function_tool_approval
 from pydantic import TypeAdapter
@@ -22,14 +30,14 @@ from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, TimeoutError
 
-from countermand import Messages, NoEffect, UsageError
+from countermand import Approval, Messages, NoEffect, UsageError
 from countermand.frameworks.openai_agents.comparison import compare_tool
 from countermand.frameworks.tools import (
     ATTEMPTS,
     Effects,
     found_at,
-    is_approved,
     is_in_force,
+    is_yes,
     reference_to,
     saga_if_any,
 )
@@ -37,6 +45,7 @@ from countermand.frameworks.tools import (
 CHILD = "countermand.child"
 """Marks the function of a tool that hands its work to a child."""
 _ANY_TOOL = "openai_agents.call_tool"
+_NO_ACTIVITY = ("workflow", "step")
 _ONLY_READ = (
     *(agents.FileSearchTool, agents.WebSearchTool, agents.ImageGenerationTool),
     *(agents.CodeInterpreterTool, agents.ToolSearchTool),
@@ -174,20 +183,40 @@ class Tools:
         context: ToolContext[Any],
         arguments: str,
     ) -> Any:
+        approval = Approval(None)
         try:
             given = json.loads(arguments or "{}")
-            asks = asks and await _needs_approval(theirs, context, arguments)
-            if asks and not await is_approved(theirs.name, given):
-                output = tool.DEFAULT_APPROVAL_REJECTION_MESSAGE
-            else:
-                output = await self._run(theirs, place, timeout, context, arguments, given, asks)
+            function, schema = _function(theirs), theirs.params_json_schema
+            if asks := asks and await _needs_approval(theirs, context, arguments):
+                approval = await self._effects.frameworks_approval(
+                    theirs.name, given, function, schema
+                )
+            elif not (place == "step" and self._only_passes_on(theirs)):
+                if place == "step":
+                    _check_arguments(theirs, arguments)
+                approval = await self._effects.approval(
+                    theirs.name, given, function, schema, has_activity=place not in _NO_ACTIVITY
+                )
+            if asks and not is_yes(approval) and not (approval.declined and approval.declined.note):
+                return tool.DEFAULT_APPROVAL_REJECTION_MESSAGE
+            if approval.declined:
+                return str(approval.declined)
+            if approval.changes:
+                given, context = approval.arguments, copy.copy(context)
+                arguments = context.tool_arguments = json.dumps(given)
+            is_covered = place in _NO_ACTIVITY and not asks
+            with approval.covering(function if is_covered else None):
+                output = await self._run(theirs, place, timeout, context, arguments, given)
         except Exception as error:
             is_ours = isinstance(error, ActivityError | UsageError | json.JSONDecodeError)
             if place == "workflow" or not (is_ours or place == "step" or _is_mcp(theirs)):
                 raise
             if (output := await _for_the_model(theirs, context, error, timeout)) is None:
                 raise
-        return output
+        return _noted(approval, output)
+
+    def _only_passes_on(self, theirs: FunctionTool) -> bool:
+        return theirs._is_agent_tool and theirs.name not in self._effects
 
     async def _run(
         self,
@@ -197,14 +226,13 @@ class Tools:
         context: ToolContext[Any],
         arguments: str,
         given: Any,
-        approved: bool,
     ) -> Any:
         name, function = theirs.name, _function(theirs)
         invoke = (theirs if place == "workflow" else _raising(theirs)).on_invoke_tool
         start: Callable[[], Awaitable[Any]] = partial(invoke, context, arguments)
         if place == "step":
             _check_arguments(theirs, arguments)
-            if theirs._is_agent_tool and name not in self._effects:
+            if self._only_passes_on(theirs):
                 return await start()
             return await self._effects.run_in_step(name, given, start, function)
         if place == "activity":
@@ -213,7 +241,6 @@ class Tools:
             *(name, given, None if place == "workflow" else "*", start),
             function=function,
             timeout=timeout,
-            approved=approved,
             failure_in=_mcp_failure if _is_mcp(theirs) else None,
             retry_policy=RetryPolicy(maximum_attempts=ATTEMPTS) if _is_mcp(theirs) else None,
         )
@@ -311,11 +338,27 @@ async def _needs_approval(theirs: FunctionTool, context: ToolContext[Any], argum
     return found.outcome == "require_approval"
 
 
+def _noted(approval: Approval, output: Any) -> Any:
+    """With the notice of any change. An image or a file must stay what it is."""
+    if not approval.changes:
+        return output
+    parts = list(output) if isinstance(output, list | tuple) else [output]
+    is_structured = parts and all(
+        map(ItemHelpers._maybe_get_output_as_structured_function_output, parts)
+    )
+    notice = {"type": "text", "text": approval.notice}
+    return [notice, *parts] if is_structured else approval.for_a_model(output)
+
+
+async def _is_approved(name: str, arguments: Any) -> bool:
+    return is_yes(await Effects(None).frameworks_approval(name, arguments))
+
+
 async def _ask_for_item(context: Any, item: Any) -> Any:
     call = to_jsonable_python(item.raw_item, fallback=str)
     asked = next((call[key] for key in ("action", "operation", "input") if key in call), call)
-    return {"approve": await is_approved(item.tool_name, asked)}
+    return {"approve": await _is_approved(item.tool_name, asked)}
 
 
 async def _ask_for_request(request: Any) -> Any:
-    return {"approve": await is_approved(request.data.name, request.data.arguments)}
+    return {"approve": await _is_approved(request.data.name, request.data.arguments)}

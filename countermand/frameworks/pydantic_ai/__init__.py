@@ -13,6 +13,7 @@ from pydantic_ai import (
     DeferredToolRequests,
     DeferredToolResults,
     FunctionToolset,
+    ModelRetry,
     RunContext,
     Tool,
     ToolFailed,
@@ -36,16 +37,15 @@ from temporalio.exceptions import ActivityError, TimeoutError
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker
 
-from countermand import Messages, Part, UsageError, as_effect
+from countermand import Effect, Messages, Part, UsageError, as_effect
 from countermand.frameworks.children import ChildTool, ChildTools, data_uri
+from countermand.frameworks.pydantic_ai import approvals, messages
 from countermand.frameworks.pydantic_ai import durability as durable
-from countermand.frameworks.pydantic_ai import messages
 from countermand.frameworks.pydantic_ai.messages import history
 from countermand.frameworks.pydantic_ai.turns import Metered
 from countermand.frameworks.tools import (
     ByTool,
     Effects,
-    is_approved,
     is_in_force,
     saga_if_any,
 )
@@ -134,14 +134,25 @@ class SagaCapability(AbstractCapability[Any]):
         messages.catch_up()
         name = output_context.function_name or "final_result"
         function = _outputs(ctx.agent).get(name)
+        given = output
         if activity.in_activity():
             given = output if isinstance(output, dict) else {"output": output}
-            return await self.effects.run_in_step(name, given, partial(handler, output), function)
-        self.effects.require_in_workflow(name, "an output function", function)
-        if name not in self.effects:
+        else:
+            self.effects.require_in_workflow(name, "an output function", function)
+        is_gated = activity.in_activity() or name in self.effects or Effect.of(function)
+        if not is_gated:
             return await handler(output)
-        async with self.effects.call(name, output, None, function=function):
-            return await handler(output)
+        approval = await self.effects.approval(name, given, function, is_editable=False)
+        if approval.declined:
+            raise ModelRetry(str(approval.declined))
+        with approval.covering(function):
+            if activity.in_activity():
+                start = partial(handler, output)
+                return await self.effects.run_in_step(name, given, start, function)
+            if name not in self.effects:
+                return await handler(output)
+            async with self.effects.call(name, output, None, function=function):
+                return await handler(output)
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
@@ -153,7 +164,12 @@ class SagaCapability(AbstractCapability[Any]):
         results = DeferredToolResults()
         for call in requests.approvals:
             arguments = requests.validated_args.get(call.tool_call_id, call.args_as_dict())
-            results.approvals[call.tool_call_id] = await is_approved(call.tool_name, arguments)
+            tool = ((ctx.tool_manager and ctx.tool_manager.tools) or {}).get(call.tool_name)
+            function = tool and _source(tool)[0]
+            approval = await self.effects.frameworks_approval(
+                call.tool_name, arguments, function, approvals.schema_of(tool, function)
+            )
+            approvals.give(results, call.tool_call_id, approval)
         for call in requests.calls:
             if saga and requests.kind(call.tool_call_id) == "question":
                 question = f"{call.tool_name} asks: {call.args_as_json_str()}"
@@ -180,16 +196,42 @@ class _Recorded(WrapperToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         function, toolset = _source(tool)
-        start = partial(self.wrapped.call_tool, name, tool_args, ctx)
         is_theirs = type(toolset).__module__.startswith("pydantic_ai.")
         is_builtin = is_theirs and not isinstance(toolset, durable.TOOLSETS)
-        if saga_if_any() is None:
-            if is_builtin or not activity.in_activity():
-                return await start(tool)
-            return await self.effects.run_in_step(name, tool_args, partial(start, tool), function)
-        if not self._has_activity(name, tool.tool_def, toolset, is_builtin):
-            async with self.effects.call(name, tool_args, None, function=function):
-                return await start(tool)
+        is_in_step = saga_if_any() is None
+        if is_in_step and (is_builtin or not activity.in_activity()):
+            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+        has_activity = not is_in_step and self._has_activity(
+            name, tool.tool_def, toolset, is_builtin
+        )
+        schema = approvals.schema_of(tool, function)
+        approval = await self.effects.approval(
+            name, tool_args, function, schema, has_activity=has_activity
+        )
+        if approval.declined:
+            return str(approval.declined)
+
+        async def run(arguments: dict[str, Any]) -> Any:
+            start = partial(self.wrapped.call_tool, name, arguments, ctx, tool)
+            if has_activity:
+                return await self._as_step(name, arguments, ctx, tool, function)
+            with approval.covering(function):
+                if is_in_step:
+                    return await self.effects.run_in_step(name, arguments, start, function)
+                async with self.effects.call(name, arguments, None, function=function):
+                    return await start()
+
+        return await approvals.as_approved(approval, run, tool_args, ctx, tool)
+
+    async def _as_step(
+        self,
+        name: str,
+        tool_args: dict[str, Any],
+        ctx: RunContext[Any],
+        tool: ToolsetTool[Any],
+        function: Any,
+    ) -> Any:
+        start = partial(self.wrapped.call_tool, name, tool_args, ctx)
         if durable.is_borrowing(ctx):
             tool = durable.for_the_stand_in(tool, function)
         has_undo = self.effects.of(name, function).undo is not None

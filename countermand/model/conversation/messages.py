@@ -21,7 +21,7 @@ from countermand.model.conversation.record import (
     Said,
     loops_in,
 )
-from countermand.model.entry import ActionEntry, Entry, StepEntry, only
+from countermand.model.entry import ActionEntry, Askable, Entry, StepEntry, only
 from countermand.model.ledger import Ledger
 from countermand.model.messages import SUPERSEDED
 from countermand.model.values import Artifact, Part
@@ -128,6 +128,21 @@ def _said_in(loops: list[Loop], others: list[Loop], format: Format) -> list[_Mes
     return [e for e in found if format.role(e.json) == "result" or not format.is_empty(e.json)]
 
 
+def _edited(question: Askable) -> Any:
+    """The arguments of its call, if a person has changed them."""
+    changes = question.tool and question.result and question.result.get("changes")
+    return question.arguments | changes if changes else None
+
+
+def _edits(work: list[Entry]) -> list[str]:
+    """The model's own call still shows the arguments that it gave."""
+    return [
+        f"A person changed the arguments of {each.tool} to {as_text(arguments)}."
+        for each in only(Askable, work)
+        if (arguments := _edited(each))
+    ]
+
+
 def _effects(ledger: Ledger, work: list[Entry]) -> list[ActionEntry]:
     below = {each.key: each for top in work for each in ledger.subtree(top)}
     actions = only(ActionEntry, below.values())
@@ -150,6 +165,8 @@ class _Account:
             self._work[entry.part_of].append(entry)
         items = (item for loop in loops for item in loop.items)
         self._returned = {each.call.id: each for each in items if isinstance(each, Returned)}
+        items = (item for loop in loops for item in loop.items)
+        self._called = {each.call.id: each.call for each in items if isinstance(each, Called)}
         self._told: set[str] = set()
         """The keys of the effects that a result accounts for."""
         self._contradicted: list[ActionEntry] = []
@@ -173,12 +190,18 @@ class _Account:
             for each, call in [(one, c) for one in same for c in format.calls(one.json)]:
                 if tags := each.tags.get(call.id):
                     work = [entry for tag in tags for entry in self._work[tag]]
+                    work += self._edit_before(tags[-1], each.loop)
                 else:
                     work = self._work_between(call, each, replies[0] if replies else None)
                 given = results[call.id].pop(0) if results[call.id] else None
                 returned = self._returned.get(tags[-1]) if tags else None
                 messages.append(self._result(call, work, given, returned, bool(replies)))
         return messages
+
+    def _edit_before(self, tag: str, loop: str | None) -> list[Askable]:
+        """A framework may ask for an approval of its own before the call begins."""
+        call, questions = self._called[tag], only(Askable, self._work[loop])
+        return [e for e in questions if (e.tool, _edited(e)) == (call.name, call.arguments)][:1]
 
     def _work_between(self, call: Call, asked: _Message, next: _Message | None) -> list[Entry]:
         """For a call that the user's own code has carried out, as a graph's node may."""
@@ -209,7 +232,7 @@ class _Account:
             return given
         if is_settled and not changed and returned is not None and not returned.call.failed:
             return self._format.result(call, as_text(returned.call.result))
-        return self._format.result(call, self._verdict(work, effects))
+        return self._format.result(call, " ".join([*_edits(work), self._verdict(work, effects)]))
 
     def _verdict(self, work: list[Entry], effects: list[ActionEntry]) -> str:
         if not effects:
