@@ -156,7 +156,7 @@ async def ask_in_workflow(
         return Approval(request.arguments)
     objection = None
     while True:
-        fields = request.question(objection) | {"call_number": number}
+        fields: dict[str, Any] = {**request.question(objection), "call_number": number}
         text = fields.pop("question")
         answer = await QuestionWork(run, text, check=request.decided, **fields)
         if answer.value != "yes" and request.effect.on_decline == "cancel":

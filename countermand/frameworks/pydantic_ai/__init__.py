@@ -165,7 +165,7 @@ class SagaCapability(AbstractCapability[Any]):
         for call in requests.approvals:
             arguments = requests.validated_args.get(call.tool_call_id, call.args_as_dict())
             tool = ((ctx.tool_manager and ctx.tool_manager.tools) or {}).get(call.tool_name)
-            function = tool and _source(tool)[0]
+            function = _source(tool)[0] if tool else None
             approval = await self.effects.frameworks_approval(
                 call.tool_name, arguments, function, approvals.schema_of(tool, function)
             )

@@ -200,7 +200,9 @@ class _Account:
 
     def _edit_before(self, tag: str, loop: str | None) -> list[Askable]:
         """A framework may ask for an approval of its own before the call begins."""
-        call, questions = self._called[tag], only(Askable, self._work[loop])
+        if (call := self._called.get(tag)) is None:
+            return []
+        questions = only(Askable, self._work[loop])
         return [e for e in questions if (e.tool, _edited(e)) == (call.name, call.arguments)][:1]
 
     def _work_between(self, call: Call, asked: _Message, next: _Message | None) -> list[Entry]:
