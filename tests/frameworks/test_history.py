@@ -127,6 +127,25 @@ async def test_a_first_run_that_never_began_loses_no_system_prompt_and_a_title_i
     assert await heard(fleet, shop, model) == said
 
 
+async def test_a_call_that_never_ran_or_may_have_acted_says_so(fleet, shop, model, book):
+    asking = await say(fleet, shop, "pay a")
+    events = asking.events()
+    call = await anext(each async for each in events if each.type == "call")
+    question = await anext(each async for each in events if each.type == "question")
+    assert (call.call.arguments, call.call.id) == ({"order": "a"}, question.call_id)
+    await events.aclose()
+    book.hold("+b")
+    mailing = await say(fleet, shop, "mail b", when_busy="undo", grace=0)
+    await book.reached("+b")
+    await mailing.cancel()
+    assert not (await mailing.outcome()).clean
+    assert await heard(fleet, shop, model) == [
+        *[("user", "pay a"), ("tool", NEVER), ("user", "mail b")],
+        *[("tool", "This call may have taken effect, which is unknown."), ("assistant", STOPPED)],
+    ]
+    book.release()
+
+
 @pytest.mark.rare
 async def test_a_resumed_run_takes_the_place_of_the_stopped_one(fleet, shop, model, book):
     await (await say(fleet, shop, "say title")).outcome()
@@ -154,11 +173,9 @@ async def test_a_reply_that_is_empty_is_left_out(fleet, shop, model):
     assert (await heard(fleet, shop, model))[0] == ("user", "say nothing")
 
 
-@pytest.mark.parametrize(
-    "text", ["refund a b", *(pytest.param(each, marks=pytest.mark.rare) for each in ["mail a"])]
-)
-@pytest.mark.parametrize("keep", [False, pytest.param(True, marks=pytest.mark.rare)])
 @pytest.mark.rare
+@pytest.mark.parametrize("text", ["refund a b", "mail a"])
+@pytest.mark.parametrize("keep", [False, True])
 async def test_at_every_point_the_next_turn_is_accepted_and_true(
     temporal, fleet, shop, model, book, text, keep
 ):
@@ -177,7 +194,7 @@ async def test_at_every_point_the_next_turn_is_accepted_and_true(
         results = [
             t for who, t in lines(request.get("messages") or request["input"]) if who == "tool"
         ]
-        net = {order for order in "ab" if book.log.count(f"+{order}") > book.log.count(f"-{order}")}
+        net = {name for name, sign in {e[1:]: e[0] for e in book.log}.items() if sign == "+"}
         assert {each[-1] for each in results if "refunded" in each or "mailed" in each} == net
         checked.append(results)
 
@@ -187,6 +204,4 @@ async def test_at_every_point_the_next_turn_is_accepted_and_true(
     options = {"temporal": temporal, "config": fleet.config_file, "resume": keep}
     found = await explore(shop.chat, text, check=check, reset=reset, **options)
     assert len(checked) == len(found.outcomes) - len(found.unclean) > 5
-    assert (
-        keep or text == "mail a" or {UNDONE, NEVER} <= {each for some in checked for each in some}
-    )
+    assert keep or text == "mail a" or any(UNDONE in each for each in checked)

@@ -33,4 +33,11 @@ async def mail(text: str) -> str:
     return f"mailed {text}"
 
 
-TOOLS = [refund, look_up, mail]
+@effect(undo=take_back, approve=True)
+async def pay(order: str) -> str:
+    """Pay for an order."""
+    await steps.current.write(f"+{order}")
+    return f"paid {order}"
+
+
+TOOLS = [refund, look_up, mail, pay]
