@@ -1,6 +1,6 @@
 """Countermand: a durable saga orchestrator for cancellable multi-agent delegations.
 
-All that is public is here, and in `countermand.adapters`, `.frameworks` and `.testing`.
+All that is public is here, and in `countermand.adapters`, `.chat`, `.frameworks` and `.testing`.
 Each name is imported when first used.
 """
 

@@ -49,7 +49,7 @@ def gateway(
     config: options.ConfigFile = None,
     json: options.Json = False,
 ) -> None:
-    """Serve the delegations in these modules as A2A agents and MCP tools. Workers run them."""
+    """Serve the delegations in these modules as A2A agents, MCP tools and chats."""
 
     async def main() -> int:
         import asyncio

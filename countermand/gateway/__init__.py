@@ -3,6 +3,8 @@
 Each protocol has a folder, which translates it. What they share lies here:
 
     app          the HTTP server: paths, limits, and who may pass (`auth`, `signing_keys`)
+    bodies       reading a request's body within its limits
+    cors         what a page of another origin needs
     stdio        the streams of a server that its client has started
     callers      who is asking, and what they may be told of an error
     delegations  which are offered, and what input each takes

@@ -14,16 +14,17 @@ from urllib.parse import quote, urlsplit
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
 from countermand.client.client import Client
 from countermand.client.rpc import is_outage
-from countermand.gateway import mcp
+from countermand.gateway import chat, cors, mcp
 from countermand.gateway.a2a import routes, wire
 from countermand.gateway.a2a.cards import Card
 from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.auth import Authenticator
+from countermand.gateway.bodies import read_body
 from countermand.gateway.callers import UNEXPECTED, Caller, HttpError, masked
 from countermand.gateway.delegations import offered
 from countermand.gateway.mcp import oauth
@@ -39,7 +40,6 @@ MCP = "/mcp"
 _CARDS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _READY_WITHIN = timedelta(seconds=5)
 _NOT_HERE = "with no auth, Host and Origin must be this machine; set gateway.keys"
-_BODY_SECONDS = 30
 _DRAIN_SECONDS = 10
 _BACKLOG = 2048
 
@@ -58,6 +58,7 @@ class Gateway:
         self._waiting: set[asyncio.Task[None]] = set()
         self._closing = False
         self._mcp = self._mcp_endpoint() if mcp.is_installed() else None
+        self._has_chat = chat.is_installed()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -66,7 +67,7 @@ class Gateway:
             yield
 
     def close(self) -> None:
-        """End the streams and the blocking sends. Their runs go on."""
+        """End the streams and the blocking sends. This cancels no run."""
         self._closing = True
         for task in self._waiting:
             task.cancel()
@@ -76,10 +77,12 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, begun, ended = Request(scope, receive), False, False
         name, slash, rest = scope["path"].removeprefix(BASE).partition("/")
-        request.state.body = b""
+        request.state.body, request.state.headers = b"", []
 
         async def noting(message: Message) -> None:
             nonlocal begun, ended
+            if not begun:
+                message["headers"] = [*message.get("headers", ()), *request.state.headers]
             begun, ended = True, begun and not message.get("more_body")
             await send(message)
 
@@ -102,13 +105,16 @@ class Gateway:
             else:
                 is_rpc = scope["path"].startswith(BASE) and wire.is_rpc(slash + rest)
                 response = wire.failure(refusal, is_rpc)
-            await response(scope, receive, send)
+            await response(scope, receive, noting)
         elif not ended:
             await send({"type": "http.response.body", "body": b""})
 
     async def _serve(self, request: Request, name: str, path: str, send: Send) -> None:
         if (whole := request.scope["path"]) == MCP:
             await self._serve_mcp(request, send)
+            return
+        if whole.startswith(chat.PREFIXES):
+            await self._serve_chat(request, send)
             return
         if whole == "/healthz":
             response = wire.json_response({"status": "ok"})
@@ -144,6 +150,21 @@ class Gateway:
         self._resource(request).check_scope(caller, body)
         await self._mcp.serve(caller, body, request.scope, request.receive, send)
 
+    async def _serve_chat(self, request: Request, send: Send) -> None:
+        if not self._has_chat:
+            raise HttpError(404, chat.NEEDS_EXTRA)
+        from countermand.gateway.chat.routes import Routes
+
+        self._check_origin(request)
+        request.state.headers = cors.allow(request)
+        response: ASGIApp = cors.preflight(request)
+        if request.method != "OPTIONS":
+            caller, body = await self._admit(request)
+            served = Routes(self._client, self.delegations, self.settings)
+            hold = partial(self._hold, _serving_task())
+            response = await served.reply(request, request.scope["path"], caller, body, hold)
+        await response(request.scope, request.receive, send)
+
     def _resource(self, request: Request) -> oauth.ProtectedResource:
         return oauth.ProtectedResource(self.settings, str(request.base_url))
 
@@ -151,7 +172,7 @@ class Gateway:
         """What every protocol begins with: who is asking, and the body."""
         self._check_sender(request)
         caller = await self._authenticator.identify(request.headers)
-        request.state.body = await _read_body(request, self.settings.max_body_bytes)
+        request.state.body = await read_body(request, self.settings.max_body_bytes)
         return caller, request.state.body
 
     async def _operation(self, request: Request, name: str, path: str) -> Response:
@@ -228,22 +249,6 @@ def _end_on_disconnect(request: Request, task: asyncio.Task[None]) -> None:
     gone = asyncio.ensure_future(request.receive())
     gone.add_done_callback(lambda _: task.cancel())
     task.add_done_callback(lambda _: gone.cancel())
-
-
-async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = HttpError(413, f"the body is larger than {limit:,} bytes (gateway.max_body_bytes)")
-    if int(request.headers.get("content-length") or 0) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limit:
-                    raise too_large
-    except TimeoutError:
-        raise HttpError(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
-    return bytes(body)
 
 
 def _is_loopback(host: str) -> bool:

@@ -8,6 +8,7 @@ from countermand.agents.settings import Variable
 from countermand.model import limits
 from countermand.model.inputs.durations import Seconds
 from countermand.model.inputs.urls import http_url
+from countermand.model.messages import WhenBusy
 
 Scope = Literal["agents:read", "agents:run", "agents:admin"]
 
@@ -80,6 +81,12 @@ class GatewaySettings(_Section):
     """How long an MCP call waits for its run. Many hosts give up on a call after a minute."""
     mcp_calls_per_minute: int = Field(default=1200, ge=1)
     """For each principal at each gateway. A cancel and a form's answer are always taken."""
+    on_disconnect: Literal["cancel", "continue"] = "cancel"
+    """What becomes of a chat's run when its last stream is dropped."""
+    reattach_within: Seconds = 3
+    """How long a page has to attach again before that cancel."""
+    when_busy: WhenBusy = "queue"
+    """For a chat's message that comes while a run of its conversation is open."""
 
     @property
     def has_auth(self) -> bool:

@@ -29,6 +29,7 @@ from countermand.addons.feed.worker import FeedFollower
 from countermand.addons.resets.worker import CutOffReader
 from countermand.addons.resume.worker import Resuming
 from countermand.addons.stranded.worker import StrandedRuns
+from countermand.addons.viewers.worker import UnviewedRuns
 from countermand.addons.webhooks.worker import Webhooks
 from countermand.agents.base import Agent
 from countermand.builtin import served
@@ -66,6 +67,7 @@ ADD_ONS: list[type[WorkerHooks]] = [
     BulkCancels,
     StrandedRuns,
     Webhooks,
+    UnviewedRuns,
     Resuming,
     ConversationKeeper,
 ]

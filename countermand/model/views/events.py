@@ -49,7 +49,7 @@ class Event(Record):
     tool: str | None = Field(default=None, exclude_if=not_)
     arguments: Any = Field(default=None, exclude_if=lambda value: value is None)
     answer_schema: dict[str, Any] | None = Field(default=None, exclude_if=not_)
-    """These three are a Question's."""
+    """These three are a Question's. A status has `tool` if it is of a call inside a step."""
     chunk: Chunk | None = None
     outcome: Outcome | None = None
     reused: bool = Field(default=False, exclude_if=not_)
@@ -180,4 +180,5 @@ def _status(entry: Entry, source: str) -> Event:
         stop=entry_status.stop(entry) if is_child else None,
         effect=entry_status.effect(action) if action else None,
         text=entry_status.detail(entry),
+        tool=entry.target if is_step and entry.attempt is not None else None,
     )

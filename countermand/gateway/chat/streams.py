@@ -1,0 +1,186 @@
+"""One open stream of a run. How it closes decides whether the run goes on.
+
+at the run's end, or at a question   it has ended by design, and cancels nothing
+the page goes away                   that is how a stock client says Stop
+this server stops, or fails          the page did not choose it, and has longer to come back
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from urllib.parse import quote
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
+
+from countermand.addons.viewers import rules
+from countermand.addons.viewers.client import Viewer
+from countermand.client.client import Client
+from countermand.client.rpc import translated
+from countermand.gateway.callers import masked
+from countermand.gateway.chat.story import Story
+from countermand.gateway.chat.writers import Turn, Writer
+from countermand.gateway.runs import RETRY_SECONDS
+from countermand.model.errors import Lost, Unavailable
+from countermand.model.messages import CancelRequest
+from countermand.model.views.events import Event
+from countermand.settings.converter import fetch
+
+_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache, no-transform",
+    "x-accel-buffering": "no",
+}
+_KEEP_ALIVE = 15.0
+_QUIET, _LONGEST_WAIT = 0.25, 2.0
+"""A question waits for a pause in the events, so that those asked together are shown together."""
+_RECORD_SECONDS = 3.0
+_STOPPING = "the server is stopping; attach to the stream again, or the run may be cancelled"
+
+
+@dataclass(frozen=True)
+class OnDrop:
+    cancel: CancelRequest
+    seconds: float
+    is_asking: Callable[[], Awaitable[bool]] | None = None
+    """If the run had a question open already. A page that only looked in does not stop it."""
+
+
+class Stream:
+    """An ASGI response."""
+
+    def __init__(self, client: Client, turn: Turn, writer: Writer, on_drop: OnDrop | None) -> None:
+        self._client, self._run = client, client.run(turn.run)
+        self._turn, self._writer, self._on_drop = turn, writer, on_drop
+        self._story = Story(turn, writer)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        on_drop = self._on_drop
+        viewer = Viewer(self._client, self._run.id, on_drop.cancel) if on_drop else None
+        writing = asyncio.create_task(self._write(partial(_send, send), viewer))
+        gone = asyncio.create_task(_until_gone(receive))
+        try:
+            await asyncio.wait([writing, gone], return_when=asyncio.FIRST_COMPLETED)
+            if not writing.done() or isinstance(writing.exception(), ClientDisconnect):
+                writing.cancel()
+                await self._note_drop(viewer)
+            else:
+                writing.result()
+        except asyncio.CancelledError:
+            if writing.cancel() and not gone.done():
+                self._writer.fail(_STOPPING)
+                with contextlib.suppress(Exception):
+                    async with asyncio.timeout(_RECORD_SECONDS):
+                        await self._flush(send, more=False)
+            raise
+        finally:
+            writing.cancel()
+            gone.cancel()
+            if viewer is not None:
+                viewer.drop(rules.SILENCE)
+                await viewer.recorded(_RECORD_SECONDS)
+
+    async def _note_drop(self, viewer: Viewer | None) -> None:
+        if viewer is None or self._on_drop is None:
+            return
+        with contextlib.suppress(Unavailable):
+            if self._on_drop.is_asking and await self._on_drop.is_asking():
+                viewer.end()
+        viewer.drop(self._on_drop.seconds)
+
+    async def _write(self, send: Send, viewer: Viewer | None) -> None:
+        headers = {**_HEADERS, **self._writer.headers, "x-countermand-run": quote(self._run.id)}
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": encoded})
+        self._writer.start(self._turn)
+        try:
+            is_at_a_question = await self._follow(send)
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            self._writer.fail(str(masked(error)))
+        else:
+            if viewer is not None:
+                viewer.end()
+                if is_at_a_question:  # Or this could come after the answer's stream has attached.
+                    await viewer.recorded(_RECORD_SECONDS)
+        await self._flush(send, more=False)
+
+    async def _follow(self, send: Send) -> bool:
+        """To the run's end, or to a question."""
+        clock, check_by = asyncio.get_running_loop().time, math.inf
+        async with contextlib.aclosing(self._events()) as events:
+            coming = asyncio.ensure_future(anext(events))
+            try:
+                while True:
+                    await self._flush(send)
+                    is_asking = bool(self._story.questions)
+                    check_by = min(check_by, clock() + _LONGEST_WAIT) if is_asking else math.inf
+                    await asyncio.wait([coming], timeout=_QUIET if is_asking else _KEEP_ALIVE)
+                    if is_asking and (not coming.done() or clock() > check_by):
+                        check_by = math.inf
+                        if await self._ends_at_a_question():
+                            return True
+                    if not coming.done():
+                        await send(_body(b": waiting\n\n"))
+                    elif (event := coming.result()).outcome is not None:
+                        self._story.conclude(event.outcome)
+                        return False
+                    else:
+                        self._story.take(event)
+                        coming = asyncio.ensure_future(anext(events))
+            finally:
+                coming.cancel()
+                await asyncio.wait([coming])
+
+    async def _ends_at_a_question(self) -> bool:
+        """The events may be old ones, of a question that has long been answered."""
+        with contextlib.suppress(Unavailable):
+            if asked := self._story.still_asked(await self._run.show()):
+                self._writer.ask(asked)
+                return True
+        return False
+
+    async def _events(self) -> AsyncGenerator[Event, None]:
+        offset = None
+        while True:
+            try:
+                async with contextlib.aclosing(self._run.events(offset)) as events:
+                    async for event in events:
+                        yield await self._with_content(event)
+                        offset = event.offset
+            except Lost:
+                raise
+            except Unavailable:
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _with_content(self, event: Event) -> Event:
+        if event.chunk is not None and self._story.shows(event):
+            temporal = self._client.temporal
+            with translated(temporal):
+                parts = [await fetch(temporal.data_converter, part) for part in event.chunk.parts]
+            event.chunk = event.chunk.model_copy(update={"parts": parts})
+        return event
+
+    async def _flush(self, send: Send, more: bool = True) -> None:
+        if (frames := self._writer.flush()) or not more:
+            await send(_body(frames, more))
+
+
+def _body(frames: bytes, more: bool = True) -> Message:
+    return {"type": "http.response.body", "body": frames, "more_body": more}
+
+
+async def _send(send: Send, message: Message) -> None:
+    try:
+        await send(message)
+    except OSError:  # Some servers say in this way that the connection has closed.
+        raise ClientDisconnect from None
+
+
+async def _until_gone(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
