@@ -151,6 +151,17 @@ async def test_only_the_previous_run_need_be_kept_and_its_loss_is_never_silent(f
     assert (await (await say("recall")).outcome()).result == "mine|recall-or-mine|mine"
 
 
+async def test_an_unclean_run_stays_in_the_history_once_it_is_past_retention(fleet, book, say):
+    await serve(fleet)
+    book.failing.add("-a")
+    first = await say("a fail")
+    await (await say("b")).outcome()
+    await expire((await fleet.client()).temporal, first.id)
+    await first.resolve("a", "by hand")
+    recalled = (await (await say("recall")).outcome()).result
+    assert recalled == "a fail|[This turn failed. a was settled by a person, by hand.]|b|ok"
+
+
 async def test_a_place_whose_run_never_starts_lapses_and_an_ended_queue_goes_on(
     fleet, say, monkeypatch
 ):

@@ -1,6 +1,6 @@
 """The order of a conversation's runs, and the messages of its earlier turns."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -145,6 +145,8 @@ class Turn(Record):
     default: Default | None = None
     may_change: bool = False
     """It is open or unclean, or its follow-up is at work."""
+    values: tuple[Any, Any] | None = None
+    """The input and result of such a run with no loop, for its follow-up may outlast them."""
     is_rewound: bool = False
     lost: str | None = None
 

@@ -91,7 +91,7 @@ async def _read_turn(client: Client, old: Turn, at_rest: bool) -> Turn:
         elif tree.history.has_lost:
             turn.lost = f"the store has lost part of its run {old.run}"
         else:
-            await _fill(client, turn, run, tree)
+            await _fill(client, turn, run, tree, old)
     except Exception as error:
         if not _is_lost(error):
             raise
@@ -100,7 +100,7 @@ async def _read_turn(client: Client, old: Turn, at_rest: bool) -> Turn:
 
 
 async def _fill(
-    client: Client, turn: Turn, run: WorkflowExecutionDescription | None, tree: RunTree
+    client: Client, turn: Turn, run: WorkflowExecutionDescription | None, tree: RunTree, old: Turn
 ) -> None:
     ledger, root = tree.ledger, tree.ledger.root
     turn.default, turn.time = record.default_in(ledger), root.settled_at or 0
@@ -115,13 +115,17 @@ async def _fill(
     loops = [loop for scope in scopes for loop in record.loops_in(ledger, scope)]
     rank = max((each.begun.rank for each in loops if each.begun.rank is not None), default=-1)
     loops = sorted((each for each in loops if each.begun.rank == rank), key=record.Loop.place)
-    input = result = None
+    input, result = old.values or (None, None)
     if not any(isinstance(item, record.Said) for loop in loops for item in loop.items):
-        if run is None or (given := await executions.first_input(client, run)) is None:
+        if run is not None and (given := await executions.first_input(client, run)):
+            has_result = root.verdict == "completed" and tree.closed
+            input, result = (
+                given[0],
+                (await outcomes.read(client, run)).result if has_result else None,
+            )
+        elif old.values is None:
             raise Lost("its input")
-        input = given[0]
-        if root.verdict == "completed" and tree.closed:
-            result = (await outcomes.read(client, run)).result
+        turn.values = (input, result) if turn.may_change else None
     turn.format = messages.format_of(loops)
     turn.messages = messages.messages_of(ledger, root, loops, input=input, result=result)
 

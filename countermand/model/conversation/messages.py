@@ -23,7 +23,7 @@ from countermand.model.conversation.record import (
 )
 from countermand.model.entry import ActionEntry, Askable, Entry, StepEntry, only
 from countermand.model.ledger import Ledger
-from countermand.model.messages import SUPERSEDED
+from countermand.model.messages import DECLINED, SUPERSEDED
 from countermand.model.values import Artifact, Part
 
 ARTIFACT = "conversation"
@@ -276,11 +276,12 @@ class _Account:
         elif root.verdict == "completed":
             untold = [each for each in untold if _fate(each) != _STANDS]
         facts = self._listed([*self._contradicted, *(untold if root.verdict else ())])
-        # The newer message goes on from this one, and the model is to answer both.
-        is_replaced = root.reason is not None and root.reason.code == SUPERSEDED
+        # After a superseded run, the model is to answer both its message and the newer one.
+        code = root.reason.code if root.verdict == "canceled" and root.reason else None
         said = [
             "This reply was cut short." * (is_cut and root.verdict is not None),
-            "This turn was stopped." * (root.verdict == "canceled" and not is_replaced),
+            "A person declined a call." * (code == DECLINED),
+            "This turn was stopped." * (code not in (None, SUPERSEDED)),
             "This turn failed." * (root.verdict == "failed"),
             facts,
         ]
