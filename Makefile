@@ -2,7 +2,8 @@
 DEMO ?= research
 ONLY ?= not rare
 BIN := .venv/bin
-export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+# CLI_DIR is a folder with another `temporal` to use.
+export PATH := $(if $(CLI_DIR),$(abspath $(CLI_DIR)):)$(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -6,6 +6,7 @@ import pytest
 
 from countermand.addons.feed.client import FeedReader
 from countermand.testing import SimulatedAgent, local_temporal
+from dev import worker_commands
 from dev.demos.bank import Bank
 from tests.support.fleet import Fleet
 from tests.support.steps import book  # noqa: F401
@@ -40,7 +41,13 @@ def pytest_collection_finish():
 async def temporal():
     values = (*PRODUCTION, *QUICK_DELETES, *CHEAP_QUEUES)
     settings = [word for each in values for word in ("--dynamic-config-value", each)]
+    commands = os.environ.get("WORKER_COMMANDS") or "off"
+    if commands not in ("on", "off"):
+        pytest.exit("WORKER_COMMANDS must be on or off")
+    settings += worker_commands.arguments(commands == "on")
     async with local_temporal(ui_port=None, arguments=settings) as server:
+        if commands == "on" and not await worker_commands.are_on(await server.connect()):
+            pytest.exit("WORKER_COMMANDS=on needs a `temporal` with server 1.32 or later on PATH")
         yield server
 
 

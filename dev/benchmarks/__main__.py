@@ -9,8 +9,10 @@ from pathlib import Path
 
 from countermand.ops.local_server import free_port
 from countermand.testing import SimulatedAgent, local_temporal
+from dev import worker_commands
 from dev.benchmarks import after_stop, chats, frameworks, long_runs, mcp_first_call, report, trials
-from dev.benchmarks.contenders import BUTTON, KINDS, OURS, TUNED, Arena
+from dev.benchmarks.contenders import OURS, SHORT_NAMES, Arena
+from dev.benchmarks.shapes import SHAPES
 
 PARTS = (
     *("latency", "frameworks", "idle", "slots", "kill", "throughput"),
@@ -25,8 +27,9 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
         return trials.start_up()
     async with contextlib.AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        metrics = ["--metrics-port", str(port := free_port())]
-        server = await stack.enter_async_context(local_temporal(ui_port=None, arguments=metrics))
+        options = ["--metrics-port", str(port := free_port())]
+        options += worker_commands.arguments(on=part == "latency")
+        server = await stack.enter_async_context(local_temporal(ui_port=None, arguments=options))
         agent = await stack.enter_async_context(SimulatedAgent())
         arena = Arena(
             await server.connect(),
@@ -36,7 +39,7 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
             folder,
             stack,
         )
-        names = (OURS, BUTTON, TUNED) if given.quick else tuple(KINDS)
+        names = [OURS, *(name for short, name in SHORT_NAMES.items() if short in given.against)]
         return await {
             "latency": lambda: trials.latency(arena, names, given.rounds, given.shape),
             "frameworks": lambda: frameworks.model_closed(arena, given.rounds),
@@ -65,9 +68,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000, help="in each run of `resume`")
     parser.add_argument("--turns", type=int, action="append", help="of `loops`; default: 50, 500")
     parser.add_argument("--framework", default="", help="only the `loops` with this in their name")
-    parser.add_argument("--quick", action="store_true", help="only Countermand and tuned Temporal")
+    parser.add_argument(
+        "--against", nargs="+", choices=SHORT_NAMES, default=SHORT_NAMES, help="of `latency`"
+    )
     parser.add_argument("--chart", type=Path, default=Path(".countermand/latency.svg"))
     given = parser.parse_args()
+    if not any(given.shape in shape for shape in SHAPES):
+        parser.error(f"--shape must be part of one of: {', '.join(SHAPES)}")
     most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1] % 2**63, 65536)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
@@ -79,7 +86,7 @@ def main() -> None:
             print(report.latency(figures[part]), flush=True)
             given.chart.parent.mkdir(parents=True, exist_ok=True)
             report.chart(figures[part], given.chart)
-            print(f"The chart is in {given.chart}.\n", flush=True)
+            print(f"The chart is in {given.chart}.\n", file=sys.stderr, flush=True)
     print(report.others(figures))
 
 

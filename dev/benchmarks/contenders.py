@@ -14,12 +14,17 @@ from pathlib import Path
 from temporalio.client import Client, WorkflowFailureError
 
 import countermand
+from countermand.ops.local_server import free_port
 from countermand.testing import SimulatedAgent
-from dev.benchmarks.shapes import Node
+from dev import worker_commands
+from dev.benchmarks.rivals import Missing, restate_server
+from dev.benchmarks.shapes import Node, without_branches
 
 OURS, TUNED, DEFAULT = "Countermand", "Temporal, tuned", "Temporal, default"
 BUTTON = "Countermand, by Temporal's cancel"
-DBOS, PLAIN = "DBOS, 10 ms poll", "asyncio, not durable"
+COMMANDS, BATCHED = "Temporal, worker commands", "Temporal, worker commands, batched"
+RESTATE, DBOS, PLAIN = "Restate", "DBOS, 10 ms poll", "asyncio, not durable"
+DURABLE_RIVALS = (COMMANDS, BATCHED, RESTATE, DBOS, TUNED, DEFAULT)
 LABELS = {"tenant": "acme"}
 
 
@@ -111,13 +116,18 @@ class Ours(Contender):
 
 class HandWritten(Contender):
     async def add_worker(self) -> Contender:
-        tuning = "tuned" if self.name == TUNED else "default"
+        tuning = {TUNED: "tuned", DEFAULT: "default"}.get(self.name, "commands")
+        if tuning == "commands" and not await worker_commands.are_on(self.arena.temporal):
+            raise Missing("it needs server 1.32 or later; give `make` a CLI_DIR that has one")
         await self.spawn("dev.benchmarks.rivals.temporal", self.queue, tuning)
         return self
 
     async def start(self, tree: Node) -> Started:
         run = await self.arena.temporal.start_workflow(
-            "Fan", tree, id=uuid.uuid4().hex, task_queue=self.queue
+            "Fan",
+            args=[without_branches(tree), self.name == BATCHED],
+            id=uuid.uuid4().hex,
+            task_queue=self.queue,
         )
 
         async def settled() -> None:
@@ -125,6 +135,36 @@ class HandWritten(Contender):
                 await run.result()
 
         return Started(run.id, run.cancel, settled)
+
+
+class Restate(Contender):
+    async def add_worker(self) -> Contender:
+        await self.spawn("dev.benchmarks.rivals.restate_handlers", str(port := free_port()))
+        serving = restate_server.serving(f"http://127.0.0.1:{port}", self.arena.folder)
+        self.server = await self.arena.stack.enter_async_context(serving)
+        return self
+
+    async def start(self, tree: Node) -> Started:
+        http, admin, ingress = self.server.http, self.server.admin, self.server.ingress
+        async with http.post(
+            f"{ingress}/Fan/run/send",
+            json=without_branches(tree),
+            headers={"idempotency-key": uuid.uuid4().hex},
+            raise_for_status=True,
+        ) as sent:
+            id = (await sent.json())["invocationId"]
+
+        async def cancel() -> None:
+            async with http.patch(f"{admin}/invocations/{id}/cancel", raise_for_status=True) as ok:
+                await ok.read()
+
+        async def settled() -> None:
+            async with http.get(f"{ingress}/restate/invocation/{id}/attach") as end:
+                said = await end.text()
+            if end.status != 409:
+                raise RuntimeError(f"the run did not end as cancelled: {end.status} {said}")
+
+        return Started(id, cancel, settled)
 
 
 class Piped(Contender):
@@ -149,17 +189,30 @@ class Piped(Contender):
             asyncio.get_running_loop().call_later(0.05, worker.send_signal, signal.SIGSTOP)
 
         worker.send_signal(signal.SIGCONT)
-        await say(tree)
+        await say(without_branches(tree))
         return Started("", say, settled)
 
 
 KINDS = {
     OURS: Ours,
     BUTTON: Ours,
+    COMMANDS: HandWritten,
+    BATCHED: HandWritten,
+    RESTATE: Restate,
+    DBOS: Piped,
     TUNED: HandWritten,
     DEFAULT: HandWritten,
-    DBOS: Piped,
     PLAIN: Piped,
+}
+SHORT_NAMES = {
+    "button": BUTTON,
+    "commands": COMMANDS,
+    "batched": BATCHED,
+    "restate": RESTATE,
+    "dbos": DBOS,
+    "tuned": TUNED,
+    "default": DEFAULT,
+    "asyncio": PLAIN,
 }
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dev.benchmarks.contenders import BUTTON, DEFAULT, OURS, TUNED
+from dev.benchmarks.contenders import DURABLE_RIVALS, OURS, TUNED
 from dev.benchmarks.trials import Figures
 
 
@@ -11,30 +11,60 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + "\n"
 
 
-def latency(figures: Figures) -> str:
-    names = list(next(iter(figures.values())))
-    told = [
-        [shape, *(f"{by[n]['told']:,.0f} / {by[n]['told_p95']:,.0f}" for n in names)]
-        for shape, by in figures.items()
+def _best(shapes: Figures, key: str) -> dict[str, tuple[str, float]]:
+    """For each shape, the durable rival with the lowest median, and our median divided by that."""
+    best = {}
+    for shape, by in shapes.items():
+        if rivals := [(by[name][key], name) for name in DURABLE_RIVALS if name in by]:
+            ms, name = min(rivals)
+            best[shape] = name, by[OURS][key] / ms
+    return best
+
+
+def _against_the_best(shapes: Figures, key: str) -> str:
+    rows = [
+        [shape, f"**{ratio:.2f}**", name, *(f"{shapes[shape][n][key]:,.0f}" for n in (OURS, name))]
+        for shape, (name, ratio) in _best(shapes, key).items()
     ]
-    ratios = [
-        [
-            shape,
-            f"{by[OURS]['told'] / by[TUNED]['told']:.2f}",
-            f"{by[BUTTON]['told'] / by[TUNED]['told']:.2f}",
-            f"{by[DEFAULT]['told'] / by[OURS]['told']:.0f}" if DEFAULT in by else "",
-            f"{by[OURS]['settled']:,.0f} / {by[TUNED]['settled']:,.0f}",
-            f"{by[OURS]['settled'] / by[TUNED]['settled']:.2f}",
-        ]
-        for shape, by in figures.items()
-    ]
-    head = ["Shape", "Told, of tuned", "By Temporal's cancel"]
-    head += ["Times faster than default", "Settled, ms: ours / tuned"]
+    head = [key.capitalize(), "Of the best durable rival", "That rival", "Ours, ms", "Its, ms"]
+    return _table(head, rows) if rows else ""
+
+
+def _verdict(shapes: Figures) -> str:
+    if not (best := _best(shapes, "told")):
+        return "No durable rival was measured.\n"
+    low, *_, high = sorted([ratio for _, ratio in best.values()] * 2)
+    span = " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (low, high)))
+    ahead = "; ".join(f"{shape} ({name})" for shape, (name, ratio) in best.items() if ratio > 1)
     return (
-        _table(["Told, ms: median / p95", *names], told)
-        + "\n"
-        + _table([*head, "Settled, of tuned"], ratios)
+        f"Countermand takes **{span}** times as long as the best durable rival in each shape.\n"
+        + (f"A rival is ahead at: {ahead}.\n" if ahead else "No durable rival is ahead.\n")
     )
+
+
+def latency(figures: Figures) -> str:
+    """The Markdown of the section "Cancel latency" in docs/performance.md."""
+    shapes = figures["shapes"]
+    first = next(iter(shapes.values()))
+    rows = [
+        [name, *("{told:,.0f} / {told_p95:,.0f}".format(**by[name]) for by in shapes.values())]
+        for name in first
+    ]
+    rounds = first[OURS]["n"]
+    fewer = "".join(f" ({name}: {by['n']})" for name, by in first.items() if by["n"] != rounds)
+    blocks = [
+        _verdict(shapes),
+        *(
+            f"**Not measured: {name}**, because {why}.\n"
+            for name, why in figures["missing"].items()
+        ),
+        "![Time until the last agent is told](latency.svg)\n",
+        _against_the_best(shapes, "told"),
+        _table(["Told, ms: median / p95", *shapes], rows),
+        _against_the_best(shapes, "settled"),
+        f"Cancels for each figure: {rounds}{fewer}. Temporal's server: {figures['server']}.\n",
+    ]
+    return "\n".join(filter(None, blocks))
 
 
 def others(figures: Figures) -> str:
@@ -109,23 +139,33 @@ def others(figures: Figures) -> str:
 def chart(figures: Figures, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
-    from matplotlib.ticker import StrMethodFormatter
+    from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "countermand"})
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes = figure.subplots()
-    names = list(next(iter(figures.values())))
+    shapes = figures["shapes"]
+    best = _best(shapes, "told")
+    figure = Figure(figsize=(10, 5), layout="constrained")
+    ratios, times = figure.subplots(1, 2, sharey=True)
+    for row, (name, ratio) in enumerate(best.values()):
+        ratios.barh(row, ratio, height=0.35, color="C0")
+        ratios.text(0.02, row - 0.24, f"{ratio:.2f} of {name}", backgroundcolor="white", zorder=1.5)
+    ratios.axvline(1, color="black", linewidth=1, zorder=1)
+    ratios.set_xlim(0, max([1.2, *(1.05 * ratio for _, ratio in best.values())]))
+    ratios.set(title="Countermand, of the best durable rival", xlabel="under 1, it is ahead")
+    ratios.set_yticks(range(len(shapes)), list(shapes))
+    ratios.set_ylim(len(shapes) - 0.5, -0.6)
+    names = list(next(iter(shapes.values())))
     for index, name in enumerate(names):
-        medians = [by[name]["told"] for by in figures.values()]
-        tails = [by[name]["told_p95"] - by[name]["told"] for by in figures.values()]
-        rows = [row + (index - 2.5) * 0.12 for row in range(len(figures))]
-        axes.errorbar(
-            medians, rows, xerr=[[0] * len(tails), tails], fmt="Ddos^v"[index], label=name
-        )
-    axes.set(xscale="log", xlabel="ms until the last agent is told: the median, and a line to p95")
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.set_yticks(range(len(figures)), list(figures))
-    axes.invert_yaxis()
-    axes.grid(axis="x", alpha=0.3)
-    figure.legend(loc="outside right upper", frameon=False)
+        medians = [by[name]["told"] for by in shapes.values()]
+        tails = [by[name]["told_p95"] - by[name]["told"] for by in shapes.values()]
+        rows = [row + 0.8 * ((index + 0.5) / len(names) - 0.5) for row in range(len(shapes))]
+        marker = "Ddos^v<>x"[index]
+        times.errorbar(medians, rows, xerr=[[0] * len(tails), tails], fmt=marker, ms=4, label=name)
+    times.set(title="Time until the last agent is told", xlabel="ms: the median, and a line to p95")
+    times.set_xscale("log")
+    times.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    times.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    times.xaxis.set_minor_formatter(NullFormatter())
+    times.grid(axis="x", alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -13,6 +13,11 @@ def size(tree: Node) -> int:
     return int(tree["agents"]) + sum(map(size, tree["children"]))
 
 
+def without_branches(tree: Node) -> Node:
+    """A rival needs no child workflows for branches: it calls all their agents from one."""
+    return node(size(tree)) if tree.get("branches") else tree
+
+
 def _chain(length: int) -> Node:
     return node(1, _chain(length - 1)) if length > 1 else node(1)
 
@@ -23,7 +28,6 @@ SHAPES = {
     "3 agents": node(3),
     "8 agents": node(8),
     "100 agents": node(100),
-    # Countermand runs this one as branches. The others have only child workflows.
     "27 in branches": _TREE | {"branches": True},
     "27 in 13 workflows": _TREE,
     "chain of 8": _chain(8),

@@ -12,6 +12,7 @@ from typing import Any
 
 import httpx
 import psutil
+from temporalio.api.workflowservice.v1 import GetSystemInfoRequest
 
 from countermand.model import names
 from countermand.testing import Behaviour
@@ -27,6 +28,7 @@ from dev.benchmarks.contenders import (
     Started,
     enter,
 )
+from dev.benchmarks.rivals import Missing
 from dev.benchmarks.shapes import SHAPES, Node, node, size
 
 Figures = dict[str, Any]
@@ -91,8 +93,14 @@ def spread(samples: Sequence[tuple[float, float]]) -> Figures:
 
 
 async def latency(arena: Arena, names: Sequence[str], rounds: int, only: str = "") -> Figures:
-    contenders = [await enter(arena, name) for name in names]
-    figures = {}
+    contenders, missing, figures = [], {}, {}
+    for name in names:
+        try:
+            contenders.append(await enter(arena, name))
+        except Missing as why:
+            missing[name] = " ".join(str(why).split())
+            print(f"Not measured: {name}, because {why}.", file=sys.stderr, flush=True)
+    names = [contender.name for contender in contenders]
     for contender in contenders:
         await trial(contender, node(3, node(3)))
     for shape, tree in SHAPES.items():
@@ -110,7 +118,8 @@ async def latency(arena: Arena, names: Sequence[str], rounds: int, only: str = "
         figures[shape] = {name: spread(samples[name]) for name in names}
     for contender in contenders:
         await contender.close()
-    return figures
+    system = await arena.temporal.workflow_service.get_system_info(GetSystemInfoRequest())
+    return {"shapes": figures, "missing": missing, "server": system.server_version}
 
 
 async def _both(arena: Arena, measure: Callable[[Contender], Awaitable[Any]]) -> Figures:

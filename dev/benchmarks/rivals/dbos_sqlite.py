@@ -1,7 +1,6 @@
 """DBOS on SQLite. A cancelled DBOS workflow can run no more steps, so the cancel is a message."""
 
 import asyncio
-import contextlib
 import sys
 
 from dbos import DBOS
@@ -15,16 +14,12 @@ POLL = 0.01
 
 @DBOS.step()
 async def send_all(count: int) -> list[str]:
-    async def send() -> str:
-        async with contextlib.aclosing(a2a.stream()) as stream:
-            return await anext(stream)
-
-    return await asyncio.gather(*(send() for _ in range(count)))
+    return await a2a.send_all(count)
 
 
 @DBOS.step()
 async def cancel_all(task_ids: list[str]) -> None:
-    await asyncio.gather(*map(a2a.cancel, task_ids))
+    await a2a.cancel_all(task_ids)
 
 
 @DBOS.workflow()

@@ -1,4 +1,4 @@
-"""asyncio and httpx, with nothing durable."""
+"""asyncio and aiohttp, with nothing durable."""
 
 import asyncio
 
