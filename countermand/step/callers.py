@@ -19,8 +19,10 @@ def is_a_framework(frame: FrameType | None, is_sync: bool) -> bool:
         if module.partition(".")[0] not in _BETWEEN:
             return module.startswith(_TOOL_CALLERS)
         frame = frame.f_back
-    # A pool's thread has no trace of who gave it the function, but for the context.
-    return is_sync and any(map(_is_a_frameworks, contextvars.copy_context().values()))
+    # A pool's thread has no trace of who gave it the function, but for the context. Strands leaves
+    # none even there.
+    context = contextvars.copy_context().values()
+    return is_sync and (any(map(_is_a_frameworks, context)) or "strands" in sys.modules)
 
 
 def is_data(result: Any) -> bool:

@@ -186,3 +186,17 @@ async def test_a_killed_workers_calls_are_undone_before_the_next_attempt(
     assert (outcome.result, outcome.clean) == ("Done.", True)
     assert sorted(hotel.log[before : before + 4]) == ["-Braga", "-Faro", "-Lisbon", "-Porto"]
     assert hotel.rooms == ["Braga", "Faro", "Lisbon", "Porto"] and tools(outcome).count("kept") == 4
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("tool", ["book", "reserve"])
+@by(*FIRST, ("adk", "thread_pool"), ("crewai", "kickoff"), ("strands", "call"))
+async def test_the_model_hears_of_an_edit_and_of_a_no(framework, route, model, hotel, tool):
+    turns = [Turn(calls=[call(tool, city)]) for city in ("Paris", "Nice")]
+    run = await framework.start(route, *turns, DONE)
+    for city, answer in [("Paris", {"city": "Lille"}), ("Nice", "no")]:
+        await shown(run, lambda now, city=city: city in str(now.questions) or now.settled)
+        await run.answer(answer)
+    assert (await run.outcome()).clean and hotel.rooms == ["Lille"]
+    heard = json.dumps(model.entries("send")[-1].detail)
+    assert "A person declined" in heard and "A person changed" in heard

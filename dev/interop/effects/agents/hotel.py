@@ -44,6 +44,10 @@ def take_room(city):
     return _take_room(city)
 
 
+def is_dear(city):
+    return city in ("Paris", "Nice")
+
+
 @activity.defn
 async def release(undo: Undo[dict, str]) -> None:
     await asyncio.sleep(0.05)  # So that whatever does not wait for it would come first.
@@ -51,7 +55,7 @@ async def release(undo: Undo[dict, str]) -> None:
     write(f"-{undo.input['city']}")
 
 
-@effect(undo=release)
+@effect(undo=release, approve=is_dear, on_decline="continue")
 async def book(city: str, board: Board = "none") -> str:
     """Book a hotel.
 
@@ -65,7 +69,7 @@ async def book(city: str, board: Board = "none") -> str:
     return _take_room(city)
 
 
-@effect(undo=release)
+@effect(undo=release, approve=is_dear, on_decline="continue")
 def reserve(city: str, board: Board = "none") -> str:
     """Reserve an inn.
 
