@@ -9,7 +9,10 @@ _TOOL_CALLERS = (
     *("pydantic_ai.", "agents.", "langchain_core.tools.", "google.adk.", "agno.", "crewai."),
     *("strands.", "llama_index.", "smolagents.", "autogen_core.", "semantic_kernel.", "dspy."),
 )
-_BETWEEN = {"countermand", "anyio", "greenback", "outcome", "pydantic", *sys.stdlib_module_names}
+_BETWEEN = {
+    *("countermand", "anyio", "greenback", "outcome", "pydantic", "opentelemetry", "wrapt"),
+    *sys.stdlib_module_names,
+}
 
 
 def is_a_framework(frame: FrameType | None, is_sync: bool) -> bool:

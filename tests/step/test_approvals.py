@@ -166,7 +166,7 @@ async def test_an_edit_that_only_a_validator_refuses_never_runs(fleet, book, rou
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("route", ["workflow", "step"])
+@pytest.mark.parametrize("route", ["workflow", pytest.param("step", marks=pytest.mark.rare)])
 async def test_a_resume_reuses_an_edit_and_asks_again_after_a_no(fleet, book, route):
     run = await fleet.start(refunds, (route, [80, 90, 70]))
     await asked(run, "80")
@@ -197,6 +197,7 @@ async def test_a_replay_holds_to_what_was_asked_though_the_condition_has_changed
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_the_command_line_takes_an_edit_as_json(fleet, book):
     run = await fleet.start(refunds, ("workflow", [80]))
     await asked(run, "80")
