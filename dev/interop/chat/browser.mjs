@@ -9,6 +9,8 @@ function aiSdk(url, token, id, saved) {
   const parts = () => (chat.lastMessage?.role === "assistant" ? chat.lastMessage.parts : []);
   const tools = () => parts().filter((part) => part.type.startsWith("tool-"));
   const asked = () => tools().filter((part) => part.state === "approval-requested");
+  const questions = () =>
+    tools().filter((part) => part.type === "tool-question" && part.state === "input-available");
   const answered = () => tools().some((part) => part.state === "approval-responded");
   return {
     outcome,
@@ -21,6 +23,10 @@ function aiSdk(url, token, id, saved) {
         await chat.addToolApprovalResponse({ id: approval.id, approved, reason: "as I said" });
       }
     },
+    async reply(output) {
+      for (const { toolCallId } of questions()) await chat.addToolOutput({ toolCallId, output });
+      void chat.sendMessage();
+    },
     look: () => ({
       busy: ["submitted", "streaming"].includes(chat.status) || (answered() && !chat.error),
       error: chat.error?.message,
@@ -32,7 +38,7 @@ function aiSdk(url, token, id, saved) {
         input: part.input,
         output: part.state === "output-denied" ? "It was declined." : (part.output ?? part.errorText),
       })),
-      asked: asked().map((part) => part.toolCallId),
+      asked: [...asked(), ...questions()].map((part) => part.toolCallId),
       outcome: parts().find((part) => part.type === "data-outcome")?.data,
     }),
   };
@@ -74,6 +80,7 @@ function agUi(url, token, id, saved) {
       const payload = { approved, editedArgs, reason: "as I said" };
       run({ resume: resume({ status: "resolved", payload }) });
     },
+    reply: (payload) => run({ resume: resume({ status: "resolved", payload }) }),
     look: () => ({
       ...seen,
       messages: agent.messages,

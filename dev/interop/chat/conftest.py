@@ -119,9 +119,9 @@ class Browser:
         assert "failure" not in await reply, reply.result()["failure"]
         return reply.result().get("value")
 
-    async def open(self, protocol, server, chat=None, saved=(), token=TOKEN):
+    async def open(self, protocol, server, chat=None, saved=(), token=TOKEN, name="support"):
         tab = Tab(self, protocol, chat or uuid.uuid4().hex)
-        await tab.do("open", protocol, f"{server}/{protocol}/support", token, tab.chat, saved)
+        await tab.do("open", protocol, f"{server}/{protocol}/{name}", token, tab.chat, saved)
         return tab
 
 

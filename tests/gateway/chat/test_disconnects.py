@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from countermand.addons.viewers import rules
+from countermand.addons.viewers import rules, workflow
 from countermand.addons.viewers.rules import Presence, Viewers
 from countermand.client.rpc import describe
 from countermand.model import names
@@ -144,6 +144,30 @@ async def test_a_gateway_that_dies_leaves_no_run_working_unseen(chats, site, fle
         book.release()
         assert (await again.until()).ending == "success"
     assert (await page.outcome())["clean"] and book.standing - {"other"} == {"b"}
+
+
+@pytest.mark.heavy
+@pytest.mark.rare
+async def test_a_stream_that_outlasts_its_workflows_history_still_counts(
+    chats, fleet, book, monkeypatch
+):
+    monkeypatch.setattr(rules, "RENEW", 0.02)
+    monkeypatch.setattr(rules, "SILENCE", 2)
+    monkeypatch.setattr(workflow, "_EVENTS", 50)
+    chats.config["reattach_within"] = WINDOW
+    await fleet.serve(delegations, max_cached_workflows=0)
+    page, executions = await chats.page(worker=False), set()
+
+    async def has_continued_twice():
+        if found := await viewers_of(fleet, stream.run):
+            executions.add(found.run_id)
+        return len(executions) > 2
+
+    book.hold("+a")
+    async with page.sending("a") as stream:
+        await eventually(has_continued_twice)
+        assert (await page.outcome(wait=0))["state"] == "working"
+    await canceling(fleet, stream.run)
 
 
 def test_whoever_comes_back_can_stop_at_once(protocol):

@@ -5,6 +5,10 @@ import json
 import pytest
 from temporalio.client import Client
 
+from countermand import connect
+from countermand.gateway.app import Gateway, serving
+from countermand.ops.local_server import free_port
+from tests.gateway.chat import delegations
 from tests.gateway.chat.pages import Page, refusal
 
 
@@ -111,3 +115,17 @@ async def test_only_a_listed_origin_is_let_in_and_streams_are_limited(chats, sta
         assert refused.status_code == 429 and (await page.stop()).json()["run"] == stream.run
     for headers in (allowed, stream.response.headers, refused.headers):
         assert headers["access-control-allow-origin"] == "https://shop.example.com"
+
+
+@pytest.mark.parametrize("protocol", ["ai-sdk"])
+async def test_with_temporal_down_a_page_is_told_to_try_again_and_no_address(site, protocol):
+    address = f"127.0.0.1:{free_port()}"
+    client = await connect(target_host=address, lazy=True, config={})
+    async with serving(Gateway(client, delegations.ALL), "127.0.0.1", 0) as url:
+        page = Page(site.http, url, protocol, "loop")
+        for response in (
+            await page.post(page.body("a")),
+            await page.get("stream"),
+            await page.stop(),
+        ):
+            assert response.status_code == 503 and address not in response.text
