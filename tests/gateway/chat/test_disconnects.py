@@ -27,13 +27,13 @@ async def viewers_of(fleet, id):
 
 
 async def reported(fleet, id, count):
-    """Wait until Temporal has so many reports of the run's streams."""
+    """Wait until Temporal has so many different reports of the run's streams."""
     handle = (await fleet.client()).temporal.get_workflow_handle(f"{names.VIEWERS}/{id}")
 
     async def check():
         events = (await handle.fetch_history()).events if await viewers_of(fleet, id) else []
-        kind = "workflow_execution_signaled_event_attributes"
-        return sum(event.HasField(kind) for event in events) >= count
+        inputs = (event.workflow_execution_signaled_event_attributes.input for event in events)
+        return len({payload.data for each in inputs for payload in each.payloads}) >= count
 
     await eventually(check)
 
