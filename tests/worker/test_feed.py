@@ -347,3 +347,14 @@ async def test_readers_lose_no_entry_as_the_feed_rolls_over_or_they_reconnect(fl
 
 async def is_open(handle):
     return (await handle.describe()).close_time is None
+
+
+async def test_entries_that_come_at_once_share_signals_and_each_is_read(fleet):
+    temporal = (await fleet.client()).temporal
+    reader = feed.FeedReader(temporal, fleet.queue)
+    assert not [each async for each in reader.read(wait=False)]
+    entries = [FeedEntry(reason=Reason(code="test"), execution=str(n)) for n in range(250)]
+    await asyncio.gather(*(feed.write(temporal, fleet.queue, each) for each in entries))
+    assert [entry async for entry, _ in reader.read(wait=False)] == entries
+    described = await temporal.get_workflow_handle(names.feed_id(fleet.queue)).describe()
+    assert described.history_length < 10

@@ -1,13 +1,17 @@
 """Writes and follows a task queue's feed of cancels.
 
-The feed is the history of a workflow that no worker runs, and each entry is a signal to it. Before
+The feed is the history of a workflow that no worker runs, and its entries are signals to it. Before
 that history fills, a reader replaces the workflow with a new one, whose header names the old.
 """
 
+import asyncio
 import contextlib
 import uuid
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
+from weakref import WeakValueDictionary
 
 from temporalio.api.common.v1 import WorkflowType
 from temporalio.api.enums.v1 import WorkflowIdConflictPolicy
@@ -29,15 +33,38 @@ _EVENTS = 2000
 _LIFETIME = timedelta(days=1)
 """So that the feed of a task queue which has no workers left goes away."""
 _WRITE_WAIT = timedelta(seconds=1)
+_AT_ONCE = 100
 _LOOK_BACK = 10
 
 
+@dataclass
+class _Outbox:
+    entries: dict[int, dict[str, Any]] = field(default_factory=dict)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+_outboxes: WeakValueDictionary[object, _Outbox] = WeakValueDictionary()
+
+
 async def write(client: Client, task_queue: str, entry: FeedEntry) -> None:
-    """The feed only makes a cancel quicker, so a failure is no error."""
-    with contextlib.suppress(RPCError):
-        await client.get_workflow_handle(names.feed_id(task_queue)).signal(
-            names.FEED_ENTRY, entry.plain(), rpc_timeout=_WRITE_WAIT
-        )
+    """The feed only makes a cancel quicker, so a failure is no error.
+
+    Temporal takes one workflow's signals one at a time, so the entries that come during a write
+    leave together in the next.
+    """
+    key = asyncio.get_running_loop(), id(client), task_queue
+    outbox, plain = _outboxes.setdefault(key, _Outbox()), entry.plain()
+    outbox.entries[id(plain)] = plain
+    try:
+        async with outbox.lock:
+            while id(plain) in outbox.entries:
+                some = [outbox.entries.pop(each) for each in [*outbox.entries][:_AT_ONCE]]
+                with contextlib.suppress(RPCError):
+                    await client.get_workflow_handle(names.feed_id(task_queue)).signal(
+                        names.FEED_ENTRY, args=some, rpc_timeout=_WRITE_WAIT
+                    )
+    finally:
+        outbox.entries.pop(id(plain), None)
 
 
 class FeedWriter(ClientHooks):
@@ -66,18 +93,18 @@ class FeedReader:
             async for event in handle.fetch_history_events(wait_new_event=wait, page_size=1000):
                 if event.event_id > self._event_id:
                     self._event_id = event.event_id
-                    if entry := await self._entry(event):
+                    for entry in await self._entries(event):
                         yield entry, time_of(event)
                 if event.event_id % _EVENTS == 0:
                     await self._current(full=execution)
 
-    async def _entry(self, event: HistoryEvent) -> FeedEntry | None:
-        signal = event.workflow_execution_signaled_event_attributes
-        with contextlib.suppress(Exception):  # What cannot be read must not block what follows.
-            if signal.signal_name == names.FEED_ENTRY:
-                value = await decode(self._client, self._id, signal.input.payloads[0])
-                return FeedEntry.model_validate(value)
-        return None
+    async def _entries(self, event: HistoryEvent) -> list[FeedEntry]:
+        signal, found = event.workflow_execution_signaled_event_attributes, []
+        for payload in signal.input.payloads if signal.signal_name == names.FEED_ENTRY else ():
+            with contextlib.suppress(Exception):  # What cannot be read must not block what follows.
+                value = await decode(self._client, self._id, payload)
+                found.append(FeedEntry.model_validate(value))
+        return found
 
     async def _unread(self) -> list[str]:
         """The workflows since the one last read, oldest first. A new reader takes the last two."""
