@@ -78,7 +78,7 @@ class Ledger:
         """Bytes of output: in all, and of the source that has most."""
         self._children: dict[str, list[Entry]] = {}
         self._by_class: dict[type[Entry], list[Any]] = {}
-        self._spenders: dict[str, Entry] = {}
+        self._spending = _Spending()
         """These two spare what is asked on every turn of the loop a walk through all entries."""
         self._output: dict[str, Transcript] = {}
         self._read_back: dict[str, list[Chunk]] = {}
@@ -184,8 +184,9 @@ class Ledger:
 
     def spent(self, scope: Entry, *, least: bool = False) -> Spend:
         """With `least`, each estimate counts at its low end."""
-        below = self._spenders.values() if scope is self.root else self.subtree(scope)
-        return Spend.total([amount for entry in below for amount in _amounts(entry, least)])
+        if scope is self.root:
+            return self._spending.total(least)
+        return _total(self.subtree(scope), least)
 
     # Changes.
 
@@ -219,8 +220,8 @@ class Ledger:
     def _touch(self, entry: Entry, fields: set[str]) -> None:
         self.revision += 1
         self._touched_at[entry.key] = self.moment()
-        if not _SPEND.isdisjoint(fields) and (_amounts(entry, False) or _amounts(entry, True)):
-            self._spenders[entry.key] = entry
+        if not _SPEND.isdisjoint(fields):
+            self._spending.note(entry)
         if entry.reason is not None:
             top = self.top(entry)
             self.unwinding[top.key] = top
@@ -319,6 +320,34 @@ class Ledger:
                 return patch
             self.change(entry, **{name: getattr(patch, name) for name in patch.model_fields_set})
         return entry
+
+
+class _Spending:
+    """A budget is checked on every turn, so only the group in which a spend changed is added up."""
+
+    _GROUP = 64
+
+    def __init__(self) -> None:
+        self._places: dict[str, int] = {}
+        self._groups: dict[int, dict[str, Entry]] = {}
+        self._totals: dict[bool, dict[int, Spend]] = {False: {}, True: {}}
+
+    def note(self, entry: Entry) -> None:
+        if entry.key in self._places or _amounts(entry, False) or _amounts(entry, True):
+            group = self._places.setdefault(entry.key, len(self._places) // self._GROUP)
+            self._groups.setdefault(group, {})[entry.key] = entry
+            for totals in self._totals.values():
+                totals.pop(group, None)
+
+    def total(self, least: bool) -> Spend:
+        totals = self._totals[least]
+        for group in self._groups.keys() - totals.keys():
+            totals[group] = _total(self._groups[group].values(), least)
+        return Spend.total([totals[group] for group in self._groups])
+
+
+def _total(entries: Iterable[Entry], least: bool) -> Spend:
+    return Spend.total([amount for entry in entries for amount in _amounts(entry, least)])
 
 
 def _amounts(entry: Entry, least: bool) -> list[Spend]:

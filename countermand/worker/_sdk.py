@@ -6,13 +6,14 @@ for each piece, which fails if the SDK changes under it. Workflow code has `saga
 
 import asyncio
 import ctypes
+import hashlib
 import logging
 import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -34,7 +35,7 @@ from temporalio.worker import (
 )
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from countermand.model import names
+from countermand.model import limits, names
 from countermand.saga.workflow import DelegationWorkflow
 from countermand.settings import store
 
@@ -103,6 +104,14 @@ class Activation:
     is_eviction: bool
     is_replay: bool
     history_length: int
+    has_query: bool
+    lacks_history: bool
+    """It is an eviction, because the rest of the history could not be fetched."""
+    time: float
+    """When its workflow task started, by the server's clock."""
+    task_timeout: float
+    """Zero, unless the workflow is entering the cache."""
+    raw: WorkflowActivation = field(repr=False)
 
 
 def around_activations(
@@ -115,6 +124,7 @@ def around_activations(
     async def handle_activation(act: WorkflowActivation) -> None:
         jobs = {job.WhichOneof("variant"): job for job in act.jobs}
         start = jobs.get("initialize_workflow", WorkflowActivationJob()).initialize_workflow
+        eviction = jobs.get("remove_from_cache", WorkflowActivationJob()).remove_from_cache
         activation = Activation(
             act.run_id,
             start.workflow_type,
@@ -122,10 +132,105 @@ def around_activations(
             is_eviction="remove_from_cache" in jobs,
             is_replay=act.is_replaying and jobs.keys() != {"query_workflow"},
             history_length=act.history_length,
+            has_query="query_workflow" in jobs,
+            lacks_history=eviction.reason == RemoveFromCache.PAGINATION_OR_HISTORY_FETCH,
+            time=act.timestamp.ToMicroseconds() / 1e6,
+            task_timeout=start.workflow_task_timeout.ToMicroseconds() / 1e6,
+            raw=act,
         )
         await handle(activation, partial(proceed, act))
 
     inner._handle_activation = handle_activation
+
+
+class Answers:
+    """How a workflow's code has answered each activation of a replay."""
+
+    def __init__(self) -> None:
+        self.digests: list[bytes] = []
+        self.completions: list[bytes] = []
+        self._large: dict[int, int] = {}
+        """By an activity's number, the place of the large completion that scheduled it."""
+
+    def __len__(self) -> int:
+        return len(self.completions)
+
+    def add(self, digest: bytes, completion: WorkflowActivationCompletion) -> None:
+        if len(content := completion.SerializeToString()) >= limits.REPEATING_BYTES:
+            commands = completion.successful.commands
+            scheduled = (c.schedule_activity for c in commands if c.HasField("schedule_activity"))
+            self._large |= {each.seq: len(self) for each in scheduled}
+        self.digests.append(digest)
+        self.completions.append(content)
+
+    def drop_arguments(self, act: WorkflowActivation) -> None:
+        """Of the activities that end here. They are never sent again, and may be conversations."""
+        for seq in (j.resolve_activity.seq for j in act.jobs if j.HasField("resolve_activity")):
+            if (place := self._large.pop(seq, None)) is not None:
+                completion = WorkflowActivationCompletion.FromString(self.completions[place])
+                for command in completion.successful.commands:
+                    if command.schedule_activity.seq == seq:
+                        del command.schedule_activity.arguments[:]
+                self.completions[place] = completion.SerializeToString()
+
+
+class Core:
+    """Answers the SDK's core, which checks commands against history, in the place of the code."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._inner: Any = worker._workflow_worker
+        bridge: Any = worker._bridge_worker
+        self._complete = bridge.complete_workflow_activation
+        bridge.complete_workflow_activation = self._note_and_complete
+        self._awaited: dict[str, Callable[[WorkflowActivationCompletion], None]] = {}
+
+    async def _note_and_complete(self, completion: WorkflowActivationCompletion) -> None:
+        if note := self._awaited.pop(completion.run_id, None):
+            note(completion)
+        await self._complete(completion)
+
+    def note_answer(
+        self, act: Activation, answers: Answers, on_failure: Callable[[], object]
+    ) -> None:
+        """The code is about to get this activation. Its answer is noted before the core has it."""
+        digest = _digest(act.raw)
+        answers.drop_arguments(act.raw)
+
+        def note(completion: WorkflowActivationCompletion) -> None:
+            on_failure() if completion.HasField("failed") else answers.add(digest, completion)
+
+        self._awaited[act.execution] = note
+
+    @staticmethod
+    def is_answered(act: Activation, answers: Answers, place: int) -> bool:
+        return _digest(act.raw) == answers.digests[place]
+
+    async def repeat(self, answers: Answers, place: int) -> None:
+        await self._complete(WorkflowActivationCompletion.FromString(answers.completions[place]))
+
+    async def fail(self, act: Activation, why: str) -> None:
+        """An eviction follows."""
+        completion = WorkflowActivationCompletion(run_id=act.execution)
+        completion.failed.failure.message = why
+        await self._complete(completion)
+
+    async def feign_eviction(self, act: Activation) -> None:
+        """The core forgets the workflow, and its code stays as it is."""
+        completion = WorkflowActivationCompletion(run_id=act.execution)
+        completion.successful.SetInParent()
+        await self._complete(completion)
+
+    def evict(self, execution: str) -> asyncio.Future[None]:
+        """End the code of a workflow that the core has forgotten."""
+        act = WorkflowActivation(run_id=execution)
+        act.jobs.add().remove_from_cache.reason = RemoveFromCache.LANG_REQUESTED
+        running = self._inner._running_workflows.pop(execution)
+        return asyncio.get_running_loop().run_in_executor(None, running.activate, act)
+
+
+def _digest(act: WorkflowActivation) -> bytes:
+    act.available_internal_flags.sort()  # The core has them in a set.
+    return hashlib.sha256(act.SerializeToString(deterministic=True)).digest()
 
 
 # The runner, which makes each workflow's instance.

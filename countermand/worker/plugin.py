@@ -228,12 +228,12 @@ class CountermandPlugin(SimplePlugin):
         self._warn_of_lacking_plugins(worker.config())
         _sdk.set_deadlock_time(worker, _DEADLOCK_SECONDS)
         _sdk.on_failed_task(worker, state.task_failed)
-        replays.offer_journals(worker)
         stages: list[list[Worker]] = []
         tasks: list[asyncio.Future[None]] = []
         async with contextlib.AsyncExitStack() as stack:
             try:
                 stack.enter_context(effects.in_a_worker())
+                await stack.enter_async_context(replays.around_replays(worker))
                 stack.push_async_callback(state.aclose)
                 await stack.enter_async_context(
                     namespace.prepared(config["client"], config["task_queue"], self._config)

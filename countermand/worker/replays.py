@@ -14,10 +14,10 @@ from countermand.model.journal import Write
 from countermand.model.ledger import Page
 from countermand.saga import replays
 from countermand.settings.converter import store_failure
-from countermand.worker import _sdk
+from countermand.worker import _sdk, late_replays
 
 
-def offer_journals(worker: Worker) -> None:
+def around_replays(worker: Worker) -> contextlib.AbstractAsyncContextManager[None]:
     config = worker.config(active_config=True)
     client = config["client"]
     delegations = {each.name for w in config["workflows"] if (each := vars(w).get("delegation"))}
@@ -27,12 +27,15 @@ def offer_journals(worker: Worker) -> None:
     read_through: dict[str, int] = {}
     """And how many events of its history have been read."""
 
+    def forget(execution: str) -> None:
+        runs.pop(execution, None)
+        read_through.pop(execution, None)
+
     async def with_journal(act: _sdk.Activation, proceed: Callable[[], Awaitable[None]]) -> None:
         if act.workflow_type in delegations:
             runs[act.execution] = act.workflow_id
         if act.is_eviction:
-            runs.pop(act.execution, None)
-            read_through.pop(act.execution, None)
+            forget(act.execution)
         # A cached run is replayed too, where another worker has taken it further.
         is_replay = act.execution in runs and act.is_replay
         if not is_replay or act.history_length <= read_through.get(act.execution, -1):
@@ -49,6 +52,7 @@ def offer_journals(worker: Worker) -> None:
             return await proceed()
 
     _sdk.around_activations(worker, with_journal)
+    return late_replays.keeping(worker, delegations, forget)
 
 
 async def with_journals(

@@ -27,7 +27,7 @@ def digest(messages):
 
 def expected(turns, size):
     said = [message(number, size) for number in range(turns)]
-    return [digest(said[:turn]) for turn in range(1, turns + 1)]
+    return [digest(said[:count]) for count in range(1, turns + 1)]
 
 
 @activity.defn
@@ -40,7 +40,7 @@ async def read_earlier(turns: int) -> list:
     return [message(number, 3000) for number in range(turns)]
 
 
-async def _turn(saga, said, queue=None):
+async def turn(saga, said, queue=None):
     async with saga.as_step("model", "answer", read_only=True):
         return await workflow.execute_activity(
             answer, said, start_to_close_timeout=_MINUTE, task_queue=queue
@@ -52,7 +52,7 @@ async def talk(saga: Saga, given: dict) -> list:
     said, answers = [], []
     for number in range(given["turns"]):
         said.append(message(number, given["size"]))
-        answers.append(await _turn(saga, said, given.get("on")))
+        answers.append(await turn(saga, said, given.get("on")))
     if given.get("asks"):
         await saga.ask("More?")
     return answers
@@ -61,13 +61,13 @@ async def talk(saga: Saga, given: dict) -> list:
 @delegation
 async def reply(saga: Saga, turns: int) -> str:
     said = await workflow.execute_activity(read_earlier, turns, start_to_close_timeout=_MINUTE)
-    return await _turn(saga, said)
+    return await turn(saga, said)
 
 
 @delegation
 async def refer(saga: Saga, backwards: str) -> str:
     """Only a stored segment has the reference."""
-    return await _turn(saga, [message(0, 100_000), backwards[::-1], message(1, 100_000)])
+    return await turn(saga, [message(0, 100_000), backwards[::-1], message(1, 100_000)])
 
 
 async def segmented(fleet, folder):

@@ -175,6 +175,36 @@ async def test_a_replay_can_be_seen_coming(client):
 
 
 @RUNNERS
+async def test_the_core_takes_noted_answers_in_the_place_of_code_that_was_kept(client, runner):
+    worker, answers, repeated = worker_on(client, None, runner, max_cached_workflows=0), [], []
+    core, noted = _sdk.Core(worker), _sdk.Answers()
+
+    async def handle(act, proceed):
+        if act.is_replay and not noted:
+            core.note_answer(act, noted, pytest.fail)
+        elif act.is_replay:
+            repeated.append(core.is_answered(act, noted, 0))
+            return await core.repeat(noted, 0)
+        elif noted and not answers:
+            answers.append("failed")
+            return await core.fail(act, "late")
+        elif answers == ["failed"]:
+            answers.append("kept")
+            return await core.feign_eviction(act)
+        return await proceed()
+
+    _sdk.around_activations(worker, handle)
+    async with worker:
+        run = await start(client, worker, "ends", signal=None)
+        async for event in run.fetch_history_events(wait_new_event=True):
+            if event.HasField(TASK_END):
+                break
+        await run.signal("go")
+        assert await run.result() == "ends"
+    assert (answers, repeated) == (["failed", "kept"], [True])
+
+
+@RUNNERS
 async def test_the_store_is_told_that_a_payload_is_of_our_workflow(client, runner, tmp_path):
     targets = []
     storage = ExternalStorage([store.Folder(tmp_path)], lambda c, _: targets.append(c.target), 1)

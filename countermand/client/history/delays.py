@@ -82,6 +82,12 @@ def _of_workflow_task(run: WorkflowExecutionDescription, ledger: Ledger) -> Iter
             f"the workflow task of the stranded {run.id} is on attempt {task.attempt}, since "
             f"{_clock(task.scheduled_time)}; Temporal tries it again until it succeeds"
         )
+    elif task.attempt > 1 and task.HasField("started_time"):
+        yield Delay(
+            f"the workflow task of {run.id} has timed out, and is on attempt {task.attempt}; its "
+            f"{run.history_length:,} events may be slow to replay, and until that is done it "
+            "starts no step and no undo"
+        )
 
 
 def _untaken_by_queue(run: WorkflowExecutionDescription) -> dict[str, list[PendingActivityInfo]]:
