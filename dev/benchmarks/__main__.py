@@ -10,14 +10,23 @@ from pathlib import Path
 from countermand.ops.local_server import free_port
 from countermand.testing import SimulatedAgent, local_temporal
 from dev import worker_commands
-from dev.benchmarks import after_stop, chats, frameworks, long_runs, mcp_first_call, report, trials
+from dev.benchmarks import (
+    after_stop,
+    chats,
+    frameworks,
+    long_runs,
+    mcp_first_call,
+    report,
+    restarts,
+    trials,
+)
 from dev.benchmarks.contenders import OURS, SHORT_NAMES, Arena
 from dev.benchmarks.shapes import SHAPES
 
 PARTS = (
     *("latency", "frameworks", "idle", "slots", "kill", "throughput"),
     *("effects", "resume", "scale", "bulk", "actions", "waiting", "mcp", "start-up"),
-    *("loops", "chats"),
+    *("restart", "loops", "chats"),
 )
 
 
@@ -51,6 +60,7 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
             "resume": lambda: after_stop.resume_and_undo(arena, given.steps),
             "loops": lambda: long_runs.loops(arena, given.turns or [50, 500], given.framework),
             "chats": lambda: chats.chats(arena, (given.turns or [200])[0], given.framework),
+            "restart": lambda: restarts.first_undo(arena, 2 * given.steps),
             "scale": lambda: trials.scale(arena),
             "bulk": lambda: trials.bulk(arena),
             "mcp": lambda: mcp_first_call.first_call(arena, given.rounds),
@@ -65,7 +75,9 @@ def main() -> None:
     parser.add_argument("--shape", default="", help="only the shapes with this in their name")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--calls", type=int, default=50, help="in each run of `effects`")
-    parser.add_argument("--steps", type=int, default=1000, help="in each run of `resume`")
+    parser.add_argument(
+        "--steps", type=int, default=1000, help="in `resume`; `restart` has twice it"
+    )
     parser.add_argument("--turns", type=int, action="append", help="of `loops`; default: 50, 500")
     parser.add_argument("--framework", default="", help="only the `loops` with this in their name")
     parser.add_argument(

@@ -70,3 +70,10 @@ async def stopping(saga: Saga, order: dict[str, int]) -> None:
         await saga.step(book_as_a_step, room, undo=unbook)
     if order["fails"]:
         raise UsageError("it stops here")
+
+
+@delegation
+async def waiting(saga: Saga, count: int) -> None:
+    for room in range(count):
+        await saga.step(book_as_a_step, room, undo=unbook)
+    await asyncio.sleep(86_400)

@@ -104,10 +104,15 @@ def others(figures: Figures) -> str:
             what = f"{trial['steps']:,} steps {done}, with {budget}"
             compare(f"{what}, s; running them", trial[verb]["s"], trial["run"]["s"], 1)
             compare(f"{what}, calls; running them", trial[verb]["calls"], trial["run"]["calls"])
+    if restart := figures.get("restart"):
+        label = f"First undo of {restart['steps']:,} steps after a restart, s"
+        compare(f"{label}; hand-written", restart["ours"], restart["plain"], 1)
+        compare(f"{label}; its replay alone", restart["ours"], restart["replayer"], 1)
     for name, loop in figures.get("loops", {}).items():
         label = f"{name}: kB in the store; in the final conversation"
         compare(label, loop["store"] / 1000, loop["conversation"] / 1000)
         rows.append([f"{name}: kB of history a turn", f"{loop['a turn'] / 1000:.1f}", "", ""])
+        rows.append([f"{name}: s to its next turn after a kill", f"{loop['pause']:.0f}", "", ""])
     for name, chat in figures.get("chats", {}).items():
         for key, what in (("bytes", "bytes of history and store"), ("ms", "ms")):
             label = f"{name}: a late run of a chat, {what}; an early one"
