@@ -100,10 +100,9 @@ class _LateReplays:
         if abs(left) < margin:
             await asyncio.sleep(left + margin)  # Temporal's own timer is a little late.
         with contextlib.suppress(RPCError):
-            now = await describe(self._client, replay.run, act.execution)
-            # Both times are the server's.
-            newest = now and now.raw_description.pending_workflow_task.scheduled_time
-            return newest is not None and newest.ToMicroseconds() / 1e6 > act.time
+            if now := await describe(self._client, replay.run, act.execution):
+                newest = now.raw_description.pending_workflow_task.scheduled_time
+                return newest.ToMicroseconds() / 1e6 > act.time  # Both times are the server's.
         return False
 
     async def _keep(self, act: _sdk.Activation, replay: _Replay) -> None:
