@@ -15,7 +15,7 @@ from countermand.model import limits
 from countermand.model.errors import Lost
 from countermand.settings.store import cuts
 from countermand.settings.store.segments import Recipe
-from tests.support import talks
+from tests.support import codecs, talks
 from tests.support.fleet import shown
 from tests.support.talks import message, references, segmented, talk
 
@@ -103,7 +103,7 @@ async def test_the_earlier_turns_that_a_chats_runs_read_are_shared_between_them(
 
 
 async def test_a_codec_that_encrypts_is_not_bypassed(fleet):
-    fleet.config["codec"] = "tests.support.codecs:Bound"
+    fleet.config["codec"] = f"{codecs.__name__}:Bound"
     run = await fleet.start(talk, {"turns": 4, "size": 40_000})
     assert (await run.outcome()).result == talks.expected(4, 40_000)
     *small, large = await references(fleet, run)
