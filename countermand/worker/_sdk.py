@@ -56,11 +56,15 @@ def workflow_name(value: object) -> str | None:
     return getattr(own.get("__temporal_workflow_definition"), "name", None)
 
 
-def canceller(inbound: Any) -> Callable[[], None]:
-    """Cancels the activity behind this interceptor as the SDK would, in a thread too."""
+def _running_activity(inbound: Any) -> Any:
     while hasattr(inbound, "next"):
         inbound = inbound.next
-    running, loop = inbound._running_activity, asyncio.get_running_loop()
+    return inbound._running_activity
+
+
+def canceller(inbound: Any) -> Callable[[], None]:
+    """Cancels the activity behind this interceptor as the SDK would, in a thread too."""
+    running, loop = _running_activity(inbound), asyncio.get_running_loop()
 
     def cancel() -> None:
         holder = running.cancellation_details
@@ -70,6 +74,26 @@ def canceller(inbound: Any) -> Callable[[], None]:
         loop.call_soon(partial(running.cancel, cancelled_by_request=running.cancelled_by_request))
 
     return cancel
+
+
+def offer_cancel(inbound: Any, takes: Callable[[Callable[[], object]], bool]) -> None:
+    """A workflow's cancel of this activity is first offered to `takes`, to deliver later."""
+    running, loop = _running_activity(inbound), asyncio.get_running_loop()
+    cancel, holder = running.cancel, running.cancellation_details
+
+    def offered(**options: Any) -> None:
+        why = holder.details
+
+        def deliver() -> None:
+            holder.details = why
+            loop.call_soon(partial(cancel, **options))
+
+        if options.get("cancelled_by_request") and why and why.cancel_requested and takes(deliver):
+            holder.details = None
+        else:
+            cancel(**options)
+
+    running.cancel = offered
 
 
 # A worker's workflow tasks.

@@ -151,7 +151,7 @@ class CountermandPlugin(SimplePlugin):
             *config["interceptors"],
             UiSummary(),
             CallInterceptor(),
-            AttemptInterceptor(client, state),
+            AttemptInterceptor(client, state, config["graceful_shutdown_timeout"]),
         ]
         metrics.objectives[config["task_queue"]] = self._config.objective
         own: list[Callable[..., Any]] = [*(config.get("activities") or ()), collect]

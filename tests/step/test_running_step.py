@@ -135,6 +135,41 @@ async def test_an_awaited_step_in_a_thread_sees_that_it_is_being_cancelled(fleet
 
 
 @activity.defn
+async def lingers(then: str) -> None:
+    step = current_step()
+    steps.current.begun.append("lingering")
+    while not step.cancelling:
+        await asyncio.sleep(0.01)
+    steps.current.begun.append("still here")
+    try:
+        while True:
+            if then == "heartbeats":
+                activity.heartbeat()
+            await asyncio.sleep(0.01)
+    finally:
+        steps.current.begun.append("ended")
+
+
+@delegation
+async def lingering(saga: Saga, then: str) -> None:
+    await saga.step(lingers, then)
+
+
+@pytest.mark.parametrize("feed_fault", ["dead"])
+@pytest.mark.parametrize("then", ["heartbeats", "loses its worker"])
+async def test_an_awaited_step_outlasts_a_cancel_until_it(fleet, book, then):
+    """With WORKER_COMMANDS=on, its worker has had the cancel, and is not sent another."""
+    async with fleet.serving(lingering, lingers):
+        run = await fleet.start(lingering, then)
+        await book.reached("lingering")
+        await run.cancel()
+        await book.reached("still here")
+        if then == "heartbeats":
+            await book.reached("ended")
+    assert book.begun == ["lingering", "still here", "ended"]
+
+
+@activity.defn
 async def flaky() -> None:
     step, attempt = current_step(), activity.info().attempt
     step.emit("draft", f"attempt {attempt}")

@@ -47,6 +47,18 @@ def spins() -> None:
         seen.append(activity.cancellation_details().cancel_requested)
 
 
+@activity.defn
+async def beats() -> None:
+    try:
+        while True:
+            activity.heartbeat()
+            seen.append(activity.cancellation_details())
+            await asyncio.sleep(0.01)
+    except asyncio.CancelledError:
+        seen.append(activity.cancellation_details().cancel_requested)
+        raise
+
+
 @workflow.defn(name="countermand.probe")
 class Probe:
     """It waits for a signal, and then does what its argument says."""
@@ -74,6 +86,11 @@ class Probe:
         if what == "spins":
             once = RetryPolicy(maximum_attempts=1)
             await workflow.execute_activity(spins, start_to_close_timeout=HOUR, retry_policy=once)
+        if what == "beats":
+            waits = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
+            await workflow.execute_activity(
+                beats, start_to_close_timeout=HOUR, cancellation_type=waits
+            )
         while what == "swallows":
             with contextlib.suppress(BaseException):
                 await asyncio.sleep(3600)
@@ -131,6 +148,35 @@ async def test_an_activity_in_a_thread_can_be_cancelled_from_its_worker(client):
             cancellers[0]()
             await run.result()
     assert seen[:2] == ["began", True]
+
+
+async def test_a_workflows_cancel_of_an_activity_can_be_held_and_delivered_later(client):
+    held = []
+
+    class Inbound(ActivityInboundInterceptor):
+        async def execute_activity(self, input):
+            _sdk.offer_cancel(self.next, lambda deliver: held.append(deliver) or True)
+            return await super().execute_activity(input)
+
+    class Holding(Interceptor):
+        def intercept_activity(self, next):
+            return Inbound(next)
+
+    options = {"activities": [beats], "interceptors": [Holding()]}
+    options["default_heartbeat_throttle_interval"] = timedelta(milliseconds=20)
+    async with worker_on(client, **options) as worker:
+        run = await start(client, worker, "beats")
+        await eventually(lambda: seen)
+        await run.cancel()
+        await eventually(lambda: held)
+        seen.clear()
+        await eventually(lambda: seen)
+        while_held = set(seen)
+        held[0]()
+        with pytest.raises(WorkflowFailureError) as ended:
+            await run.result()
+    assert while_held == {None}
+    assert seen[-1] is True and isinstance(ended.value.cause, CancelledError)
 
 
 async def test_a_failed_task_is_told_of_and_an_ordinary_eviction_is_not(client):

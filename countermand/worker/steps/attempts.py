@@ -4,10 +4,12 @@ Temporal only stops waiting for an attempt that times out. Left alone, it would 
 """
 
 import asyncio
+import contextlib
 import inspect
 import time
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -32,22 +34,24 @@ from countermand.model.tracebacks import cut_cycle
 from countermand.settings import store
 from countermand.step import effects, threads
 from countermand.step.context import undone_entry
-from countermand.worker._sdk import canceller
+from countermand.worker._sdk import canceller, offer_cancel
 from countermand.worker.registry import KnownCancel, LiveWork, step_name
 from countermand.worker.state import WorkerState
 from countermand.worker.steps import blocking
 from countermand.worker.steps.effect_calls import EffectCalls, NoStep
+from countermand.worker.steps.held_cancel import HeldCancel
 from countermand.worker.steps.overruns import TIMED_OUT, Overrun, send
 from countermand.worker.steps.reports import StepReports
 
 
 class AttemptInterceptor(Interceptor):
-    def __init__(self, client: Client, state: WorkerState) -> None:
+    def __init__(self, client: Client, state: WorkerState, drain: timedelta) -> None:
         self._client = client
         self.state = state
+        self._drain = drain
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return _Attempt(next, self._client, self.state)
+        return _Attempt(next, self._client, self.state, self._drain)
 
 
 class _Heartbeats(ActivityOutboundInterceptor):
@@ -73,11 +77,13 @@ class _Heartbeats(ActivityOutboundInterceptor):
 
 class _Attempt(ActivityInboundInterceptor):
     def __init__(
-        self, next: ActivityInboundInterceptor, client: Client, state: WorkerState
+        self, next: ActivityInboundInterceptor, client: Client, state: WorkerState, drain: timedelta
     ) -> None:
         super().__init__(next)
         self._client = client
         self._state = state
+        self._drain = drain
+        self._held: HeldCancel | None = None
         self._interruptible = False
         self._live: LiveWork | None = None
         self._cancel: Callable[[], object] = lambda: None
@@ -100,11 +106,18 @@ class _Attempt(ActivityInboundInterceptor):
             return await super().execute_activity(input)
         header = PayloadConverter.default.from_payload(input.headers[names.STEP])
         step = StepHeader.model_validate(header)
-        is_retry = info.attempt > 1
-        if is_retry and not step.has_undo:
+        if info.attempt > 1 and not step.has_undo:
             await self._report_last_attempt(step)
         if not info.is_local and time.time() > info.started_time.timestamp() + limits.ATTEMPT_SLACK:
             await self._refuse_if_given_up()
+        if info.is_local:
+            return await self._step(step, input)
+        with contextlib.closing(HeldCancel(self._is_ready, self._drain)) as self._held:
+            offer_cancel(self.next, self._held.takes)
+            return await self._step(step, input)
+
+    async def _step(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
+        info = activity.info()
         if step.is_undo:
             return await self._within_time(step, input)
         if step.lineage is None or info.is_local:
@@ -116,7 +129,7 @@ class _Attempt(ActivityInboundInterceptor):
         with self._state.registry.track(step.lineage, self._stop_if_cancelled, name) as self._live:
             try:
                 if self._live.heard is not None:
-                    raise _stopped(names.STOPPED if is_retry else names.NOT_BEGUN)
+                    raise _stopped(names.STOPPED if info.attempt > 1 else names.NOT_BEGUN)
                 return await self._attempt(step, input)
             except (asyncio.CancelledError, CancelledError):
                 # A worker that shuts down cancels its attempts too, and those are tried again.
@@ -149,7 +162,10 @@ class _Attempt(ActivityInboundInterceptor):
     def _heartbeat(self) -> None:
         if self._overrun is not None:
             self._overrun.heartbeat()
+        was_stopped = self._stopped
         self._stop_if_cancelled()
+        if self._held is not None and self._stopped == was_stopped:  # One cancel at a time.
+            self._held.release()
 
     def _heard_cancel(self) -> bool:
         return self._live is not None and self._live.heard is not None
@@ -157,12 +173,14 @@ class _Attempt(ActivityInboundInterceptor):
     def _is_cancelled(self) -> bool:
         return self._heard_cancel() or self._context.copy().run(activity.is_cancelled)
 
-    def _stop_if_cancelled(self) -> None:
+    def _is_ready(self) -> bool:
         """An attempt that heartbeats is taken to be ready for a cancel, as in Temporal."""
-        is_ready = self._interruptible or self._heartbeats.details is not None
+        return self._interruptible or self._heartbeats.details is not None
+
+    def _stop_if_cancelled(self) -> None:
         if self._calls is not None and self._heard_cancel():
             self._calls.interrupt()
-        if is_ready and self._heard_cancel() and not self._stopped:
+        if self._is_ready() and self._heard_cancel() and not self._stopped:
             self._stopped = True
             self._cancel()
 
