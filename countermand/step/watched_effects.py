@@ -98,7 +98,7 @@ class _Watched:
             return end.for_the_ledger()
 
         with self._under_way(), end.recording():
-            await self._inner.call(_with_function(declared, act), given)
+            end.take(await self._inner.call(end.stand_in(declared, act), given))
         return end.for_the_caller()
 
     def call_sync(self, declared: Declared, given: Arguments) -> Any:
@@ -114,14 +114,8 @@ class _Watched:
             return end.for_the_ledger()
 
         with self._under_way(), end.recording():
-            self._inner.call_sync(_with_function(declared, act), given)
+            end.take(self._inner.call_sync(end.stand_in(declared, act), given))
         return end.for_the_caller()
-
-
-def _with_function(declared: Declared, function: Callable[..., Any]) -> Declared:
-    changed = copy.copy(declared)
-    changed.function = function
-    return changed
 
 
 class _End:
@@ -130,9 +124,27 @@ class _End:
         self._watch = watch
         self._error: Exception | None = None
         self._entered: object = None
+        self._has_acted = False
+
+    def stand_in(self, declared: Declared, function: Callable[..., Any]) -> Declared:
+        """A result can be reused only if the ledger has the function's own."""
+
+        def is_exact(result: Any, returned: object) -> bool:
+            return returned is self.result and declared.is_exact(result, returned)
+
+        changed = copy.copy(declared)
+        vars(changed).update(function=function, is_exact=is_exact)
+        return changed
+
+    def take(self, returned: Any) -> None:
+        """A resumed run may have a result for the call, which is then not made."""
+        if not self._has_acted:
+            self.result = returned
+            self._watch.ended(returned, None)
 
     @contextlib.contextmanager
     def acting(self) -> Iterator[None]:
+        self._has_acted = True
         try:
             yield
         except Exception as error:

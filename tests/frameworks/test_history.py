@@ -146,6 +146,38 @@ async def test_a_call_that_never_ran_or_may_have_acted_says_so(fleet, shop, mode
     book.release()
 
 
+async def test_a_streamed_reply_stays_and_a_summary_takes_no_turns_place(fleet, shop, model):
+    for text in ("say stream", "say summary"):
+        assert (await (await say(fleet, shop, text)).outcome()).error is None
+    assert await heard(fleet, shop, model) == [
+        *[("user", "say stream"), ("assistant", "stream")],
+        *[("user", "say summary"), ("assistant", "summary")],
+    ]
+
+
+@pytest.mark.parametrize("shop", ["with_langgraph"], indirect=True)
+async def test_a_graphs_own_tool_node_has_each_effect_told_of_its_own_call(
+    fleet, shop, model, book
+):
+    async def results(run):
+        await run.outcome()
+        return [each["content"] for each in await run.conversation() if each["type"] == "tool"]
+
+    book.hold("+b")
+    run = await say(fleet, shop, "refund a b c", labels={"by-hand": "yes"})
+    await book.reached("+b")
+    await run.cancel(keep=True)
+    await shown(run, lambda outcome: outcome.state == "canceling")
+    book.release()
+    kept = [f"This call completed, and stands. Its result: refunded {each}" for each in "ab"]
+    assert await results(run) == [*kept, NEVER]
+    resumed = await run.resume()
+    assert await results(resumed) == ["refunded a", "refunded b", "refunded c"]
+    assert book.log == ["+a", "+b", "+c"]
+    await resumed.undo("refund-2")
+    assert await results(resumed) == ["refunded a", UNDONE, "refunded c"]
+
+
 @pytest.mark.rare
 async def test_a_resumed_run_takes_the_place_of_the_stopped_one(fleet, shop, model, book):
     await (await say(fleet, shop, "say title")).outcome()

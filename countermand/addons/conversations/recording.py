@@ -80,9 +80,9 @@ class Messages:
     `given` is the list that the loop starts from, or None if it takes only a prompt. The loop's
     own are those at its end that `history()` did not give. With `ends_in_prompt`, the last is new.
 
-    A run may have other loops beside the conversation's, such as one that writes a title. So the
-    loops that count are those given the history; failing that, those given a list; or else all.
-    A loop within another's keeps no record.
+    A run may have other loops beside the conversation's, such as one that writes a title. So a loop
+    outside any branch comes first, and then one that is given a list. A loop within another's keeps
+    no record.
     """
 
     def __init__(
@@ -101,24 +101,25 @@ class Messages:
         self._tag = f"{self._run.root.key}/{number}" if self._run.link else number
         own, rank = _as_json(given or []) if self.is_kept else [], None
         if self.is_in_conversation:
-            own, rank = self._new_in(self._format.split(own), ends_in_prompt)
-        self._write(record.Begun(format=format, rank=0 if given is None and rank else rank))
+            own = self._new_in(self._format.split(own), ends_in_prompt)
+            rank = 2 * (self._scope is self._run.root) + (given is not None)
+        self._write(record.Begun(format=format, rank=rank))
         self.add(own)
 
-    def _new_in(self, given: list[Json], ends_in_prompt: bool) -> tuple[list[Json], int]:
+    def _new_in(self, given: list[Json], ends_in_prompt: bool) -> list[Json]:
         format, hooks = self._format, self._hooks
-        older = format.texts(given[: -1 if ends_in_prompt else None])
         known = hooks.earlier_texts | hooks.own_texts
-        rank = 1 + bool(older & hooks.earlier_texts)
+        older = format.texts(given[: -1 if ends_in_prompt else None])
         if not hooks.earlier_texts and not older & known:
-            return given, rank
+            return given
 
         def is_new(message: Json) -> bool:
             is_prompt = ends_in_prompt and message is given[-1]
             is_unknown = format.text(message) not in known
             return format.role(message) == "user" and (is_prompt or is_unknown)
 
-        return [*takewhile(is_new, reversed(given))][::-1], rank
+        # A system prompt that the code adds on each turn would pile up.
+        return [e for e in takewhile(is_new, reversed(given)) if not format.is_system(e)][::-1]
 
     def add(self, messages: Sequence[Any], *, replacing: bool = False) -> None:
         """Note messages as they come, or with `replacing`, newer forms of those with their ids."""

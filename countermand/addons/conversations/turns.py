@@ -113,19 +113,18 @@ async def _fill(
         return  # That run has taken its place.
     scopes = [each for each in ledger.entries.values() if each.is_scope and each.origin is None]
     loops = [loop for scope in scopes for loop in record.loops_in(ledger, scope)]
-    rank = max((each.begun.rank for each in loops if each.begun.rank is not None), default=-1)
-    loops = sorted((each for each in loops if each.begun.rank == rank), key=record.Loop.place)
+    loops = sorted((each for each in loops if each.begun.rank is not None), key=record.Loop.place)
     input, result = old.values or (None, None)
-    if not any(isinstance(item, record.Said) for loop in loops for item in loop.items):
-        if run is not None and (given := await executions.first_input(client, run)):
-            has_result = root.verdict == "completed" and tree.closed
-            input, result = (
-                given[0],
-                (await outcomes.read(client, run)).result if has_result else None,
-            )
-        elif old.values is None:
-            raise Lost("its input")
-        turn.values = (input, result) if turn.may_change else None
+    is_plain = not any(each.said for each in loops)
+    if run is not None and (is_plain or len(loops) > 1):
+        if root.verdict == "completed" and tree.closed:
+            result = (await outcomes.read(client, run)).result
+        if is_plain and (given := await executions.first_input(client, run)):
+            input = given[0]
+    if is_plain and input is None and run is None and old.values is None:
+        raise Lost("its input")
+    turn.values = (input, result) if turn.may_change and is_plain else None
+    loops = messages.own_loops(loops, result)
     turn.format = messages.format_of(loops)
     turn.messages = messages.messages_of(ledger, root, loops, input=input, result=result)
 

@@ -100,7 +100,7 @@ class SagaCapability(AbstractCapability[Any]):
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> Any:
-        messages.catch_up()
+        messages.catch_up(ctx)
         offered = request_context.model_request_parameters
         hosted = {each.unique_id: each.kind for each in offered.native_tools}
         names = {tool.name for tool in offered.function_tools}
@@ -131,7 +131,7 @@ class SagaCapability(AbstractCapability[Any]):
     ) -> Any:
         if not output_context.has_function or not (saga_if_any() or activity.in_activity()):
             return await handler(output)
-        messages.catch_up()
+        messages.catch_up(ctx)
         name = output_context.function_name or "final_result"
         function = _outputs(ctx.agent).get(name)
         given = output
@@ -160,7 +160,7 @@ class SagaCapability(AbstractCapability[Any]):
         """Approvals and questions go to a person. Other calls are left for the caller's code."""
         if not ((saga := saga_if_any()) or activity.in_activity()) or not is_in_force("approvals"):
             return None
-        messages.catch_up()
+        messages.catch_up(ctx)
         results = DeferredToolResults()
         for call in requests.approvals:
             arguments = requests.validated_args.get(call.tool_call_id, call.args_as_dict())
@@ -186,7 +186,7 @@ class _Recorded(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        messages.catch_up()
+        messages.catch_up(ctx)
         with Messages.call(ctx.tool_call_id or "", name, tool_args) as call:
             result = await self._call(name, tool_args, ctx, tool)
             call.result = result.return_value if isinstance(result, ToolReturn) else result

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from itertools import takewhile
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
 from pydantic_core import to_json
 
 import countermand
@@ -37,16 +38,35 @@ class Record:
         self._appended, self._count = ctx._appended_messages, 0
         self._all: list[ModelMessage] | None = None
         """The framework lets go of this list as the run ends."""
+        self.live, self._run_id = ctx.messages, ctx.run_id
+        self._replies: set[object] = set()
 
     def catch_up(self, is_last: bool = False) -> None:
         """Until a request has its response, the framework may change it, or take it out."""
         if self._all is None and self._appended.messages is not None:
             self._all, self._count = self._appended.messages, self._appended.new_message_index
         new = (self._all or [])[self._count :]
+        self._add_streamed(new)
         while new and new[-1].kind == "request" and not is_last:
             new.pop()
-        self.messages.add(_as_json(new))
         self._count += len(new)
+        self._replies |= {_mark(each) for each in new if isinstance(each, ModelResponse)}
+        self.messages.add(_as_json(new))
+
+    def _add_streamed(self, new: list[ModelMessage]) -> None:
+        """`run_stream` puts its last reply straight into the history."""
+        later = len([*takewhile(lambda each: each.kind == "request", reversed(self.live))])
+        if later == len(self.live) or not isinstance(last := self.live[-later - 1], ModelResponse):
+            return
+        known = self._replies | {_mark(each) for each in new if isinstance(each, ModelResponse)}
+        if last.run_id == self._run_id and _mark(last) not in known:
+            new.insert(max(len(new) - later, 0), last)
+            self._count -= 1
+
+
+def _mark(reply: ModelResponse) -> object:
+    """A processor of the history may have made a copy of it."""
+    return reply.timestamp, reply.provider_response_id
 
 
 @contextlib.contextmanager
@@ -65,8 +85,9 @@ def recording(ctx: RunContext[Any]) -> Iterator[None]:
         current.set(outer)
 
 
-def catch_up() -> None:
+def catch_up(ctx: RunContext[Any]) -> None:
     if (record := current.get()) is not None:
+        record.live = ctx.messages
         record.catch_up()
 
 

@@ -1,5 +1,6 @@
 """Each framework's messages, as the JSON that the framework itself writes and reads."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -16,6 +17,13 @@ Role = Literal["user", "model", "result"]
 class Call:
     id: str
     name: str
+    given: Any = None
+
+    @property
+    def arguments(self) -> Any:
+        with contextlib.suppress(ValueError, TypeError):
+            return json.loads(self.given or "{}")
+        return self.given
 
 
 class Format:
@@ -32,6 +40,11 @@ class Format:
 
     def texts(self, messages: list[Json]) -> set[str]:
         return {*map(self.text, self.split(messages))} - {""}
+
+    def is_system(self, message: Json) -> bool:
+        kinds = [message.get("role"), message.get("type")]
+        kinds += [part["part_kind"] for part in message.get("parts", ())]
+        return not {"system", "developer", "system-prompt"}.isdisjoint(kinds)
 
     def is_empty(self, message: Json) -> bool:
         return _is_blank(message.get("content")) and not self.calls(message)
@@ -63,7 +76,10 @@ class _ChatCompletions(Format):
         return "result" if message["role"] == "tool" else super().role(message)
 
     def calls(self, message: Json) -> list[Call]:
-        return [Call(e["id"], e["function"]["name"]) for e in message.get("tool_calls") or ()]
+        return [
+            Call(e["id"], e["function"]["name"], e["function"]["arguments"])
+            for e in message.get("tool_calls") or ()
+        ]
 
     def result(self, call: Call, text: str) -> Json:
         return {"role": "tool", "tool_call_id": call.id, "content": text}
@@ -84,7 +100,7 @@ class _OpenAIAgents(Format):
 
     def calls(self, message: Json) -> list[Call]:
         is_call = message.get("type") == "function_call"
-        return [Call(message["call_id"], message["name"])] if is_call else []
+        return [Call(message["call_id"], message["name"], message["arguments"])] if is_call else []
 
     def answers(self, result: Json) -> str:
         return str(result["call_id"])
@@ -116,7 +132,7 @@ class _LangGraph(Format):
 
     def calls(self, message: Json) -> list[Call]:
         calls = [*message.get("tool_calls", ()), *message.get("invalid_tool_calls", ())]
-        return [Call(each["id"], each["name"]) for each in calls]
+        return [Call(each["id"], each["name"], each["args"]) for each in calls]
 
     def say(self, role: Role, text: str) -> Json:
         return {"type": "ai" if role == "model" else "human", "content": text}
@@ -150,7 +166,7 @@ class _PydanticAI(Format):
 
     def calls(self, message: Json) -> list[Call]:
         calls = (each for each in message["parts"] if each["part_kind"] == "tool-call")
-        return [Call(each["tool_call_id"], each["tool_name"]) for each in calls]
+        return [Call(each["tool_call_id"], each["tool_name"], each.get("args")) for each in calls]
 
     def answers(self, result: Json) -> str:
         return str(result["parts"][0]["tool_call_id"])

@@ -4,6 +4,7 @@ Every call gets one result, right after it. That is the framework's own while it
 otherwise it says what became of the call. A last note tells of a stop, and of what no result does.
 """
 
+import re
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -21,6 +22,7 @@ from countermand.model.conversation.record import (
     Said,
     loops_in,
 )
+from countermand.model.effect_calls import digest
 from countermand.model.entry import ActionEntry, Askable, Entry, StepEntry, only
 from countermand.model.ledger import Ledger
 from countermand.model.messages import DECLINED, SUPERSEDED
@@ -31,6 +33,7 @@ _MOST_NAMED = 20
 _STANDS = "completed, and stands"
 _UNDONE = "was undone"
 _UNFINISHED = "did not finish, and whether it took effect is unknown"
+_CUT_SHORT = "It was cut short. "
 _FATES = {
     "undone": _UNDONE,
     "running": "has not ended yet, so its effect is unknown",
@@ -82,6 +85,15 @@ def messages_of(
     return format.join(messages, ledger.root.key, ledger.root.settled_at or 0)
 
 
+def own_loops(loops: list[Loop], result: Any) -> list[Loop]:
+    """Those that are the conversation's: the highest in rank, and any whose reply is the result."""
+    highest = max((each.begun.rank or 0 for each in loops), default=0)
+    answer = [e for e in loops if _said(result) in FORMATS[e.begun.format].texts(e.said[-1:])]
+    if any(each.begun.rank == highest for each in answer):
+        answer = []
+    return [each for each in loops if each.begun.rank == highest or each in answer[-1:]]
+
+
 def format_of(loops: list[Loop]) -> FormatName:
     return loops[0].begun.format if loops else "plain"
 
@@ -102,6 +114,8 @@ class _Message:
     after: int
     tags: dict[str, list[str]] = field(default_factory=dict)
     """By the model's id, which some models repeat. A call that was deferred has been made twice."""
+    repeats: dict[str, list[str]] = field(default_factory=dict)
+    """Those of the same call in an earlier message. A framework may give its result again."""
 
 
 def _said_in(loops: list[Loop], others: list[Loop], format: Format) -> list[_Message]:
@@ -120,7 +134,14 @@ def _said_in(loops: list[Loop], others: list[Loop], format: Format) -> list[_Mes
                 asked |= {c.id: each for c in format.calls(each.json) if c.id not in asked}
         elif isinstance(item, Said):
             new = [_Message(each, tag, item.after) for each in format.split(item.messages)]
-            asked |= {call.id: each for each in new for call in format.calls(each.json)}
+            for each in new:
+                for call in format.calls(each.json):
+                    earlier = asked.get(call.id)
+                    if earlier is not None and call in format.calls(earlier.json):
+                        each.repeats[call.id] = earlier.tags.get(call.id) or earlier.repeats.get(
+                            call.id, []
+                        )
+                    asked[call.id] = each
             found += new
             for called in (each for each in before if each.models_id in asked):
                 asked[called.models_id].tags[called.models_id] = [called.call.id]
@@ -146,7 +167,28 @@ def _edits(work: list[Entry]) -> list[str]:
 def _effects(ledger: Ledger, work: list[Entry]) -> list[ActionEntry]:
     below = {each.key: each for top in work for each in ledger.subtree(top)}
     actions = only(ActionEntry, below.values())
-    return [e for e in actions if e.declared != "read_only" and entry_status.effect(e) != "none"]
+    latest = {each.parent: each.attempt for each in sorted(actions, key=lambda e: e.attempt or 0)}
+    return [
+        each
+        for each in actions
+        if each.declared != "read_only"
+        and (effect := entry_status.effect(each)) != "none"
+        # No model has heard of what an earlier attempt at a step did.
+        and not (effect == "undone" and each.attempt and each.attempt != latest[each.parent])
+    ]
+
+
+def _is_named(entry: Entry, tool: str) -> bool:
+    return re.fullmatch(rf"{re.escape(tool)}(-\d+)?", entry.name) is not None
+
+
+def _is_made_by(entry: ActionEntry, call: Call) -> bool:
+    """The entry's arguments have their defaults too."""
+    if not (_is_named(entry, call.name) and isinstance(arguments := call.arguments, dict)):
+        return False
+    if isinstance(entry.input, dict):
+        return all(entry.input.get(name) == value for name, value in arguments.items())
+    return entry.digest == digest(call.name, arguments)
 
 
 def _fate(entry: ActionEntry) -> str:
@@ -169,7 +211,7 @@ class _Account:
         self._called = {each.call.id: each.call for each in items if isinstance(each, Called)}
         self._told: set[str] = set()
         """The keys of the effects that a result accounts for."""
-        self._contradicted: list[ActionEntry] = []
+        self._contradicted: dict[str, ActionEntry] = {}
         """Those that have changed since the model spoke of them."""
 
     def with_results(self, said: list[_Message]) -> list[Json]:
@@ -187,15 +229,20 @@ class _Account:
             messages += [each.json for each in same]
             if replies and replies[0] is same[0]:
                 replies.popleft()
-            for each, call in [(one, c) for one in same for c in format.calls(one.json)]:
-                if tags := each.tags.get(call.id):
+            calls = [(each, call) for each in same for call in format.calls(each.json)]
+            unseen = [call for each, call in calls if call.id not in each.tags]
+            shares, shared = self._share_out(unseen, same[0], replies[0] if replies else None)
+            for each, call in calls:
+                given = results[call.id].pop(0) if results[call.id] else None
+                if tags := each.tags.get(call.id) or (given and each.repeats.get(call.id)):
                     work = [entry for tag in tags for entry in self._work[tag]]
                     work += self._edit_before(tags[-1], each.loop)
                 else:
-                    work = self._work_between(call, each, replies[0] if replies else None)
-                given = results[call.id].pop(0) if results[call.id] else None
+                    work = shares[call.id]
                 returned = self._returned.get(tags[-1]) if tags else None
-                messages.append(self._result(call, work, given, returned, bool(replies)))
+                is_shared = not tags and call.id in shared
+                result = self._result(call, work, given, returned, bool(replies), is_shared)
+                messages.append(result)
         return messages
 
     def _edit_before(self, tag: str, loop: str | None) -> list[Askable]:
@@ -205,13 +252,26 @@ class _Account:
         questions = only(Askable, self._work[loop])
         return [e for e in questions if (e.tool, _edited(e)) == (call.name, call.arguments)][:1]
 
-    def _work_between(self, call: Call, asked: _Message, next: _Message | None) -> list[Entry]:
-        """For a call that the user's own code has carried out, as a graph's node may."""
-        until = next.after if next else inf
-        work = [e for e in self._work[asked.loop] if asked.after < e.order[0] <= until]
-        effects = _effects(self._ledger, work)
-        named = [e for e in effects if e.target == call.name and e.key not in self._told]
-        return [*(named[:1] or effects)]
+    def _share_out(
+        self, calls: list[Call], asked: _Message, reply: _Message | None
+    ) -> tuple[dict[str, list[Entry]], set[str]]:
+        """The work of calls that the user's own code has carried out, as a graph's node may.
+
+        An effect with a call's name and arguments is that call's. Any other may be that of any call
+        which has none; this also gives the ids of those, if there are several.
+        """
+        until = reply.after if reply else inf
+        work = self._work[asked.loop] if calls else []
+        rest = _effects(self._ledger, [e for e in work if asked.after < e.order[0] <= until])
+        shares: dict[str, list[Entry]] = {}
+        for number, call in enumerate(calls, 1):
+            own = [each for each in rest if _is_made_by(each, call)]
+            has_twin = any(_is_made_by(each, later) for each in own for later in calls[number:])
+            shares[call.id] = [*own[: 1 if has_twin else None]]
+            rest = [each for each in rest if not any(each is e for e in shares[call.id])]
+        others = [id for id, own in shares.items() if not own]
+        shares |= {id: [*rest] for id in others}
+        return shares, set(others if rest and len(others) > 1 else ())
 
     def _result(
         self,
@@ -220,6 +280,7 @@ class _Account:
         given: Json | None,
         returned: Returned | None,
         is_spoken_of: bool,
+        is_shared: bool,
     ) -> Json:
         ledger, effects = self._ledger, _effects(self._ledger, work)
         self._told |= {each.key for each in effects}
@@ -228,25 +289,42 @@ class _Account:
         else:
             stood = [each for each in effects if each.phase == "completed"]
         changed = [each for each in stood if _fate(each) != _STANDS]
-        self._contradicted += changed if is_spoken_of else []
+        self._contradicted |= {each.key: each for each in changed if is_spoken_of}
         is_settled = all(_fate(each) in (_STANDS, _UNDONE, _UNFINISHED) for each in effects)
         if is_settled and not changed and given is not None:
             return given
         if is_settled and not changed and returned is not None and not returned.call.failed:
             return self._format.result(call, as_text(returned.call.result))
-        return self._format.result(call, " ".join([*_edits(work), self._verdict(work, effects)]))
+        if is_shared:
+            verdict = self._shared_verdict(effects)
+        else:
+            verdict = self._verdict(call, work, effects, given is not None or returned is not None)
+        return self._format.result(call, " ".join([*_edits(work), verdict]))
 
-    def _verdict(self, work: list[Entry], effects: list[ActionEntry]) -> str:
+    def _shared_verdict(self, effects: list[ActionEntry]) -> str:
+        if all(_fate(each) == _UNDONE for each in effects):
+            return f"Whatever this call did {_UNDONE}."
+        return f"What this call did is unknown. Of it and those beside it: {self._listed(effects)}"
+
+    def _verdict(
+        self, call: Call, work: list[Entry], effects: list[ActionEntry], has_ended: bool
+    ) -> str:
         if not effects:
             tried = (each for each in work if each.kind != "question")
             if all(each.phase in ("queued", "unsent") for each in tried):
                 return "This call never ran."
             return "This call gave no result, and changed nothing."
-        if len({_fate(each) for each in effects}) > 1:
-            return f"Of what this call did: {self._listed(effects)}"
-        verdict, last = f"This call {_fate(effects[0])}.", effects[-1]
-        if len(effects) > 1 or _fate(last) != _STANDS:
+        fates, verdict = {_fate(each) for each in effects}, f"This call {_fate(effects[0])}."
+        if len(fates) == 1 and _STANDS not in fates:
             return verdict
+        # A call may be code that starts several steps, or an agent inside one.
+        done = [e for e in work if _is_named(e, call.name) and e.phase == "completed"]
+        if fates - {_STANDS} or not done:
+            ended = "" if has_ended or done else _CUT_SHORT
+            return f"{ended}Of what this call did: {self._listed(effects)}"
+        return self._with_result(verdict, done[-1])
+
+    def _with_result(self, verdict: str, last: Entry) -> str:
         parts = [part for chunk in self._ledger.transcript(last).chunks() for part in chunk.parts]
         result = _said(last.result) or "".join(part.text or _said(part.data) for part in parts)
         return f"{verdict} Its result: {result}" if result else verdict
@@ -275,7 +353,7 @@ class _Account:
             untold = [each for each in untold if entry_status.is_unclean(each)]
         elif root.verdict == "completed":
             untold = [each for each in untold if _fate(each) != _STANDS]
-        facts = self._listed([*self._contradicted, *(untold if root.verdict else ())])
+        facts = self._listed([*self._contradicted.values(), *(untold if root.verdict else ())])
         # After a superseded run, the model is to answer both its message and the newer one.
         code = root.reason.code if root.verdict == "canceled" and root.reason else None
         said = [

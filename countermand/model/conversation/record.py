@@ -93,6 +93,12 @@ class Loop:
     begun: Begun
     items: list[Item] = field(default_factory=list)
 
+    @property
+    def said(self) -> list[Json]:
+        return [
+            message for each in self.items if isinstance(each, Said) for message in each.messages
+        ]
+
     def place(self) -> list[int]:
         """To sort by: its execution's number, and its own."""
         return [*map(int, self.tag.rpartition("/")[2].split("."))]

@@ -17,6 +17,10 @@ async def chat(saga: Saga, text: str) -> str:
     earlier = await history()
     if "title" in text:
         await Runner.run(agent, "say a title")
+    if "summary" in text:
+        asked = [*earlier, {"role": "user", "content": "say a summary"}]
+        await saga.branch(lambda saga: Runner.run(agent, asked))
+        earlier = [{"role": "system", "content": "a summary"}]
     return (await Runner.run(agent, [*earlier, {"role": "user", "content": text}])).final_output
 
 

@@ -18,6 +18,11 @@ async def chat(saga: Saga, text: str) -> str:
     earlier = await history()
     if "title" in text:
         await agent.run("say a title")
+    if "summary" in text:
+        await saga.branch(lambda saga: agent.run("say a summary", message_history=earlier))
+    if "stream" in text:
+        async with agent.run_stream(text, message_history=earlier) as result:
+            return await result.get_output()
     return (await agent.run(text, message_history=earlier)).output
 
 
