@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from countermand.ops.local_server import free_port
+from countermand.ops.local_server import find_cli, free_port
 from countermand.testing import SimulatedAgent, local_temporal
 from dev import worker_commands
 from dev.benchmarks import (
@@ -16,11 +16,13 @@ from dev.benchmarks import (
     frameworks,
     long_runs,
     mcp_first_call,
+    own_network,
     report,
     restarts,
     trials,
 )
-from dev.benchmarks.contenders import OURS, SHORT_NAMES, Arena
+from dev.benchmarks.contenders import OURS, RESTATE, SHORT_NAMES, Arena
+from dev.benchmarks.rivals import Missing, restate_server
 from dev.benchmarks.shapes import SHAPES
 
 PARTS = (
@@ -87,6 +89,16 @@ def main() -> None:
     given = parser.parse_args()
     if not any(given.shape in shape for shape in SHAPES):
         parser.error(f"--shape must be part of one of: {', '.join(SHAPES)}")
+    uninstalled = {}
+    if "latency" in (given.only or PARTS) and "restate" in given.against:
+        find_cli()  # Nothing can be downloaded afterwards.
+        try:
+            restate_server.installed()
+        except Missing as why:
+            uninstalled = {RESTATE: " ".join(str(why).split())}
+            given.against = [each for each in given.against if each != "restate"]
+        else:
+            own_network.enter()
     most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1] % 2**63, 65536)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
@@ -95,6 +107,7 @@ def main() -> None:
         figures[part] = asyncio.run(measure(part, given))
         print(f"measured {part}: {json.dumps(figures[part])}", file=sys.stderr, flush=True)
         if part == "latency":
+            figures[part]["missing"] |= uninstalled
             print(report.latency(figures[part]), flush=True)
             given.chart.parent.mkdir(parents=True, exist_ok=True)
             report.chart(figures[part], given.chart)

@@ -5,6 +5,8 @@ from pathlib import Path
 from dev.benchmarks.contenders import DURABLE_RIVALS, OURS, TUNED
 from dev.benchmarks.trials import Figures
 
+_CLEAR = {"color": "white", "pad": 0}
+
 
 def _table(head: list[str], rows: list[list[str]]) -> str:
     lines = [head, ["---"] * len(head), *rows]
@@ -153,7 +155,7 @@ def chart(figures: Figures, path: Path) -> None:
     ratios, times = figure.subplots(1, 2, sharey=True)
     for row, (name, ratio) in enumerate(best.values()):
         ratios.barh(row, ratio, height=0.35, color="C0")
-        ratios.text(0.02, row - 0.24, f"{ratio:.2f} of {name}", backgroundcolor="white", zorder=1.5)
+        ratios.text(0.02, row - 0.26, f"{ratio:.2f} of {name}", bbox=_CLEAR, zorder=1.5)
     ratios.axvline(1, color="black", linewidth=1, zorder=1)
     ratios.set_xlim(0, max([1.2, *(1.05 * ratio for _, ratio in best.values())]))
     ratios.set(title="Countermand, of the best durable rival", xlabel="under 1, it is ahead")

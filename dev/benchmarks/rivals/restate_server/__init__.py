@@ -9,6 +9,7 @@ from pathlib import Path
 import aiohttp
 
 from countermand.ops.local_server import free_port
+from dev.benchmarks import own_network
 from dev.benchmarks.rivals import Missing
 from dev.interop.environments import node_environment
 
@@ -44,7 +45,7 @@ class Server:
     http: aiohttp.ClientSession
 
 
-def _program() -> Path:
+def installed() -> Path:
     try:
         folder = node_environment("restate", Path(__file__).with_name("package.json"))
     except RuntimeError as error:
@@ -57,7 +58,12 @@ def _program() -> Path:
 @contextlib.asynccontextmanager
 async def serving(endpoint: str, folder: Path) -> AsyncIterator[Server]:
     """Run a server for the length of the block, with the handlers at `endpoint` registered."""
-    program = await asyncio.to_thread(_program)
+    if not own_network.is_entered():
+        raise Missing(
+            "its server asks GitHub for its latest release, which no setting stops, "
+            "and `unshare` could not give it a network of its own"
+        )
+    program = await asyncio.to_thread(installed)
     ports = {name: free_port() for name in ("node", "admin", "ingress")}
     config, log = folder / "restate.toml", folder / "restate.log"
     config.write_text(_CONFIG.format(folder=folder, **ports))
