@@ -236,6 +236,7 @@ class Run:
         by: str | None = None,
         key: str | None = None,
         question: str | None = None,
+        dry_run: bool = False,
     ) -> str:
         """Answer the open question, or the one called `to`, and give its name.
 
@@ -244,6 +245,7 @@ class Run:
         Raises TooLate, having changed nothing, if it has been cancelled or answered already.
         An answer that is repeated with the same `key` is not taken for the next question's, and one
         that gives the `question`'s text is too late once that has been replaced by another.
+        With `dry_run` it is only checked.
         """
         late = TooLate(
             f"too late: the question is no longer open; see `countermand show {self.id}`"
@@ -265,15 +267,17 @@ class Run:
                 to=path_at_home(ledger, entry),
                 by=by,
                 question=entry.question if question is None else question,
+                dry_run=dry_run,
             )
             try:
                 await self._temporal.get_workflow_handle(entry.owner).execute_update(
-                    names.ANSWER, answer.plain(), id=key
+                    names.ANSWER, answer.plain(), id=None if dry_run else key
                 )
             except WorkflowUpdateFailedError as error:
                 if isinstance(error.cause, ApplicationError) and error.cause.type == "UsageError":
                     raise UsageError(error.cause.message) from None
-                raise late from None
+                if getattr(error.cause, "type", None) != names.WOULD_FIT:
+                    raise late from None
             except RPCError as error:
                 raise (late if is_gone(error) else error) from None
         return ledger.path(entry)

@@ -189,6 +189,8 @@ class Answer(Record):
     by: str | None = None
     question: str | None = None
     """The text that was answered, so that the answer is not taken for a later question's."""
+    dry_run: bool = Field(default=False, exclude_if=lambda is_set: not is_set)
+    """The update is refused either way, and so leaves nothing in history."""
 
 
 class Notice(Record):

@@ -131,6 +131,8 @@ class DelegationWorkflow:
             taken = questions.read(entry, answer.value, answer.by)
             if is_new and (check := run.answer_checks.get(entry.key)):
                 check(taken)
+            if answer.dry_run:
+                raise ApplicationError("the answer would be taken", type=names.WOULD_FIT)
         except (UsageError, ValueError) as error:
             raise ApplicationError(describe(error), type=UsageError.__name__) from None
         return entry, taken

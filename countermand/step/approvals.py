@@ -11,6 +11,7 @@ from typing import Any
 from pydantic_core import to_json, to_jsonable_python
 
 from countermand.model import names
+from countermand.model.effect_calls import digest
 from countermand.model.errors import UsageError, clip
 from countermand.model.questions import APPROVAL, RecordedAnswer, check_names
 from countermand.model.values import portable
@@ -43,11 +44,12 @@ class Approval:
     """The ones that a person has changed, of the types that the function takes."""
     declined: Declined | None = None
     was_asked: bool = False
+    parameters: Parameters | None = field(default=None, compare=False, repr=False)
 
     @property
     def notice(self) -> str:
         """For a model, whose own call still shows the old arguments."""
-        shown = json.dumps(self.arguments, ensure_ascii=False)
+        shown = json.dumps(_recorded(self.parameters, self.arguments), ensure_ascii=False)
         return f"A person changed this call's arguments, so it ran with {shown}."
 
     def for_a_model(self, result: Any) -> Any:
@@ -66,6 +68,10 @@ class Approval:
             yield
         finally:
             _covered.reset(token)
+
+
+def _recorded(parameters: Parameters | None, arguments: Any) -> Any:
+    return parameters.recorded(arguments) if parameters else arguments
 
 
 def is_covered(declared: Declared) -> bool:
@@ -111,17 +117,23 @@ class Request:
         if not self._is_by_name:
             return None
         if self._given_schema is not None:
-            return {key: each for key, each in self._given_schema.items() if key != "required"}
+            schema = {key: each for key, each in self._given_schema.items() if key != "required"}
+            if "properties" in schema:
+                schema["properties"] = _recorded(self._parameters, schema["properties"])
+            return schema
         return self._parameters.schema() if self._parameters else None
 
     def question(self, objection: str | None = None) -> dict[str, Any]:
         """The fields of its entry."""
-        text = self.effect.question(self.tool, self.arguments)
+        shown = _recorded(self._parameters, self.arguments)
+        text = self.effect.question(self.tool, shown)
         text += f"\n\nThe last answer would not do: {objection}" if objection else ""
         fields: dict[str, Any] = {"question": clip(text, 20_000), "choices": APPROVAL}
         fields["tool"] = clip(self.tool)
+        if shown != self.arguments:  # A resume must not give its yes to a call that looks alike.
+            fields["fingerprint"] = digest(text, self.arguments)
         with contextlib.suppress(ValueError):  # No record could hold them.
-            fields |= portable({"arguments": self.arguments, "answer_schema": self._schema()})
+            fields |= portable({"arguments": shown, "answer_schema": self._schema()})
         return fields | ({"continues": True} if self.effect.on_decline == "continue" else {})
 
     def decided(self, answer: RecordedAnswer) -> Approval:
@@ -138,7 +150,7 @@ class Request:
         if self._parameters is not None:
             changes = {name: self._parameters.value(name, each) for name, each in changes.items()}
         arguments = self.arguments | to_jsonable_python(changes, fallback=str)
-        if why := self.effect.undo_misfit(arguments):
+        if why := self.effect.undo_misfit(_recorded(self._parameters, arguments)):
             raise UsageError(f"the undo of {self.tool} could not take them: {why}")
         return Approval(arguments, changes, was_asked=True)
 

@@ -9,6 +9,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, Literal, Protocol, TypeVar, cast
 
 from pydantic import TypeAdapter
@@ -174,16 +175,18 @@ async def approve_call(
     fit. Outside any run, nobody is asked.
     """
     arguments = to_jsonable_python(arguments, fallback=str)
-    if not what.approve:
-        return Approval(arguments)
     declared = getattr(function, names.EFFECT_MARK, None)
+    if not what.approve:
+        return Approval(arguments, parameters=declared and declared.parameters)
     parameters = declared.parameters if declared else function and Parameters(function)
     request = Request(name, what, arguments, parameters, schema)
     if workflow.in_workflow():
-        return await approvals.ask_in_workflow(current_saga()._run, request)
-    if (found := _recorder_for(name)) is None or not request.is_needed():
-        return Approval(arguments)
-    return await found.approve(request)
+        approval = await approvals.ask_in_workflow(current_saga()._run, request)
+    elif (found := _recorder_for(name)) is None or not request.is_needed():
+        approval = Approval(arguments)
+    else:
+        approval = await found.approve(request)
+    return replace(approval, parameters=parameters)
 
 
 def _wrapper(declared: Declared, tells_models: bool = True) -> Callable[..., Any]:

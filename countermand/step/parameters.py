@@ -52,6 +52,12 @@ class Parameters:
         modules = (getattr(each, "__module__", "") for each in types)
         return name in self._omitted or any(each.startswith(_FRAMEWORKS) for each in modules)
 
+    def recorded(self, arguments: Any) -> Any:
+        """A model's arguments, without those that no record is to hold."""
+        if not isinstance(arguments, dict):
+            return arguments
+        return {name: each for name, each in arguments.items() if name not in self._omitted}
+
     @property
     def names(self) -> list[str]:
         """It reads no hints, so a framework's context is among them."""

@@ -7,10 +7,13 @@ from importlib import import_module
 import pytest
 
 from countermand import Effect, UsageError
+from countermand.addons.resume.rules import fingerprint
 from countermand.frameworks.langgraph import mcp_tools
 from countermand.frameworks.tools import Effects
+from countermand.model.entry import entry_of
 from countermand.ops.replay import ReplayCheck
 from countermand.step.approvals import Request
+from countermand.step.parameters import Parameters
 from countermand.testing import Turn
 from tests.agents.mcp.servers import SHOP
 from tests.frameworks import graphs
@@ -111,6 +114,31 @@ async def test_a_resumed_loop_keeps_the_edit(fleet, model, book, framework):
     await run.outcome()
     await asked(new := await run.resume(), "90")
     assert (await cancel_at(new, "90")).clean and book.log == ["+A 60", "-A 60"]
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+async def test_an_omitted_argument_reaches_only_the_tool(fleet, model, book, framework):
+    paying = Turn(calls=[("to_card", {"order": "A", "amount": 80, "card": "four-ones"})])
+    model.turns = [paying, DONE]
+    await fleet.serve(module := desk(framework))
+    await asked(run := await fleet.start(module.serve, "loop"), "80")
+    await run.answer({"amount": 60})
+    assert (await cancel_at(run)).clean and book.log == ["+A 60 four-ones", "-A 60"]
+    events = [each async for each in run.events() if each.type in ("call", "result", "question")]
+    assert len(events) > 2 and "four-ones" not in repr(events)
+    history, config = await (await fleet.handle(run)).fetch_history(), (await fleet.client()).config
+    assert (await ReplayCheck([module], config, "default").check(history)).problem is None
+
+
+def test_a_resume_tells_apart_approvals_that_differ_in_what_is_omitted():
+    def mark(card):
+        parameters = Parameters(tools.to_card, ["card"])
+        fields = Request("to_card", Effect(), {"card": card}, parameters).question()
+        entry = entry_of({"key": "k", "name": "approval", "kind": "question", **fields})
+        return fingerprint(entry, None)
+
+    assert mark("1") == mark("1") != mark("2")
 
 
 @pytest.mark.rare

@@ -131,8 +131,13 @@ class Messages:
 
     @staticmethod
     @contextlib.contextmanager
-    def call(id: str, name: str, arguments: Any) -> Iterator[ToolCall]:
-        """Around a call of a tool, whose `result` the block sets. `id` is the model's."""
+    def call(id: str, name: str, arguments: Any, function: object = None) -> Iterator[ToolCall]:
+        """Around a call of a tool, whose `result` the block sets. `id` is the model's.
+
+        If the tool's `function` has `@effect`, what that omits is left out.
+        """
+        if (declared := getattr(function, names.EFFECT_MARK, None)) is not None:
+            arguments = declared.parameters.recorded(arguments)
         self = _loop.get()
         if self is None or not self.is_kept or scopes.part_of.get() != self._tag:
             yield ToolCall(id=id, name=name)

@@ -105,11 +105,11 @@ class Queue(Record):
             if place.execution is not None and place.when_busy in ("keep", "undo"):
                 start = runs.index(place.rewinds_to) if place.rewinds_to in runs else 0
                 if reached := [run for run in runs[start:] if run not in found]:
-                    found |= dict.fromkeys(reached, self._cancel_by(place))
+                    found |= dict.fromkeys(reached, self.cancel_by(place))
             runs.append(place.run)
         return {run: each for run, each in found.items() if not run.startswith(names.REWIND)}
 
-    def _cancel_by(self, newer: Place) -> CancelRequest:
+    def cancel_by(self, newer: Place) -> CancelRequest:
         what = "is rewound" if newer.rewinds_to else f"goes on with {newer.run}"
         note, keep = f"the conversation {self.key.name} {what}", newer.when_busy == "keep"
         given = {"code": SUPERSEDED, "by": newer.run, "note": note, "keep": keep}

@@ -1,6 +1,7 @@
 """The activities that pass a conversation's turn on, read its messages, and rewind it."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +11,14 @@ from temporalio.client import Client as TemporalClient
 from temporalio.service import RPCError
 
 from countermand.addons.conversations import queues, rewinding, rules, turns
-from countermand.addons.conversations.rules import Change, Key, Queue, Turn, Way
+from countermand.addons.conversations.rules import Change, Key, Place, Queue, Turn, Way
 from countermand.addons.conversations.workflow import Conversation, Rewind, TakingTurns
-from countermand.client import rpc
+from countermand.client import cancels, rpc
 from countermand.client.client import Client
 from countermand.client.history.tree import read_tree
 from countermand.client.repairs import decisions, superseding
 from countermand.model import names
-from countermand.model.errors import UsageError
+from countermand.model.errors import CountermandError, UsageError
 from countermand.model.messages import Execution, Order
 from countermand.model.outcome import is_clean
 from countermand.model.values import Decision
@@ -25,6 +26,8 @@ from countermand.step.context import heartbeats
 from countermand.worker.state import WorkerHooks
 
 _GLANCE = 0.05
+_LOOK, _LONGEST_LOOK = 0.5, 30.0
+"""Seconds between looks at whether a run asks. They grow while nobody minds that it does."""
 
 
 class ConversationKeeper(WorkerHooks):
@@ -53,7 +56,11 @@ class ConversationKeeper(WorkerHooks):
         first = queue.waiting[0]
         with heartbeats():
             for holder in queue.past[-1:]:
-                way.has_copy = await _has_copy_once_closed(client, holder)
+                passing = asyncio.create_task(_pass_its_question(client, queue.key, holder))
+                try:
+                    way.has_copy = await _has_copy_once_closed(client, holder)
+                finally:
+                    passing.cancel()
             since = time.monotonic()
             while not await rpc.describe(client, first.run):
                 if first.execution is not None or time.monotonic() - since > rules.PATIENCE:
@@ -110,6 +117,27 @@ class ConversationKeeper(WorkerHooks):
                 return False
             ledger = (await read_tree(temporal, run)).ledger
         return is_clean(ledger, ledger.root)
+
+
+async def _pass_its_question(client: TemporalClient, key: Key, holder: Execution) -> None:
+    """If the run asks while a chat's message waits behind it, its person has moved on."""
+    pause = _LOOK
+    while True:
+        await asyncio.sleep(pause)
+        with contextlib.suppress(RPCError, CountermandError):
+            run = await rpc.describe(client, holder.run)
+            if run is None or run.raw_info.first_run_id != holder.execution:
+                return
+            if (await cancels.status_of(run)).state != "input-required":
+                pause = _LOOK
+                continue
+            pause, queue = min(2 * pause, _LONGEST_LOOK), (await queues.read(client, key)).queue
+            for newer in await queues.members(client, queue, [e.run for e in queue.waiting]):
+                passes = names.PASSES_QUESTIONS in newer.raw_info.memo.fields
+                if passes and await cancels.standing(newer) == "accepted":
+                    cancel = queue.cancel_by(Place(run=newer.id, time=0, when_busy="keep"))
+                    await client.get_workflow_handle(run.id).signal(names.CANCEL, cancel.plain())
+                    return
 
 
 async def _has_copy_once_closed(client: TemporalClient, holder: Execution) -> bool:

@@ -75,7 +75,7 @@ def fingerprint(entry: Entry, arguments: list[Any] | None) -> str | None:
     """The same for two calls with the same argument. None if that is not known."""
     if entry.kind == "question" and isinstance(entry, Askable):
         answer_type = [entry.answer_schema] if entry.answer_schema and not entry.tool else []
-        return digest("", [entry.question, entry.choices, *answer_type])
+        return entry.fingerprint or digest("", [entry.question, entry.choices, *answer_type])
     if entry.attempt is not None and isinstance(entry, ActionEntry):
         return entry.digest
     if entry.fingerprint is not None or arguments is None:

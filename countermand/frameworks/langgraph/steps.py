@@ -139,7 +139,9 @@ class Steps:
                 )
 
         async def recorded(call: Any) -> Any:
-            with Messages.call(call["id"], call["name"], call["args"]) as record:
+            tool = tools.tools_by_name.get(call["name"])
+            function = None if tool is None else code.function_of(tool)
+            with Messages.call(call["id"], call["name"], call["args"], function) as record:
                 update = await one(call)
                 record.result = wire.tool_result(update)
                 record.failed = wire.tool_failure(update) is not None

@@ -124,7 +124,7 @@ class Tools:
             ours.timeout_seconds = None
         timeout = None if ours.timeout_seconds else theirs.timeout_seconds
         start = partial(self._call, theirs, place, asks, timeout)
-        ours.on_invoke_tool = partial(self._recorded_call, theirs.name, start)
+        ours.on_invoke_tool = partial(self._recorded_call, theirs, start)
         return ours
 
     def _place(self, theirs: FunctionTool) -> str:
@@ -165,12 +165,12 @@ class Tools:
         return ours
 
     async def _recorded_call(
-        self, name: str, start: Any, context: ToolContext[Any], arguments: str
+        self, theirs: FunctionTool, start: Any, context: ToolContext[Any], arguments: str
     ) -> Any:
         given = arguments
         with contextlib.suppress(ValueError):
             given = json.loads(arguments or "{}")
-        with Messages.call(context.tool_call_id, name, given) as call:
+        with Messages.call(context.tool_call_id, theirs.name, given, _function(theirs)) as call:
             call.result = await start(context, arguments)
             return call.result
 

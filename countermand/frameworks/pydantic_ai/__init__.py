@@ -187,7 +187,7 @@ class _Recorded(WrapperToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         messages.catch_up(ctx)
-        with Messages.call(ctx.tool_call_id or "", name, tool_args) as call:
+        with Messages.call(ctx.tool_call_id or "", name, tool_args, _source(tool)[0]) as call:
             result = await self._call(name, tool_args, ctx, tool)
             call.result = result.return_value if isinstance(result, ToolReturn) else result
             return result

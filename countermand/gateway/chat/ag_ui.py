@@ -10,7 +10,6 @@ from countermand.gateway.chat import requests
 from countermand.gateway.chat.requests import ChatRequest, PageAnswer, UserMessage
 from countermand.gateway.chat.tickets import Ticket
 from countermand.gateway.chat.writers import Asked, Json, Text, Turn, Writer, as_json, failure_of
-from countermand.model.errors import UsageError
 from countermand.model.outcome import SETTLED
 from countermand.model.values import Part
 
@@ -31,7 +30,7 @@ class AgUi(Writer):
         self._messages = given.messages
         props = given.forwarded_props if isinstance(given.forwarded_props, dict) else {}
         return ChatRequest(
-            conversation=requests.check_id("threadId", given.thread_id),
+            conversation=requests.check_conversation("threadId", given.thread_id),
             message=_last_user_message(given.messages),
             id=requests.check_id("runId", given.run_id),
             replaces="answer" if props.get("regenerate") is True else None,
@@ -147,12 +146,7 @@ def _last_user_message(messages: Sequence[core.Message]) -> UserMessage | None:
 
 
 def _answer(entry: core.ResumeEntry) -> PageAnswer:
-    ticket, value = Ticket.read(entry.interrupt_id), entry.payload
-    if entry.status == "cancelled":
-        return PageAnswer(ticket, is_dismissed=True)
-    if value is None:
-        raise UsageError("resume: an interrupt that is resolved needs a payload")
-    return PageAnswer(ticket, value)
+    return PageAnswer(Ticket.read(entry.interrupt_id), entry.payload, entry.status == "cancelled")
 
 
 def _interrupt(asked: Asked) -> core.Interrupt:

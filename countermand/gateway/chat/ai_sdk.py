@@ -60,6 +60,8 @@ class AiSdk(Writer):
         super().__init__()
         self._calls: dict[str, bool] = {}
         """Those of the current step, and whether each is under way."""
+        self._held: dict[str, tuple[str, Any]] = {}
+        """Calls whose work has not begun. A part cannot be moved to the step of its approval."""
         self._own_approvals: list[str] = []
         """The answered ones that have a part of their own, which no tool's result will close."""
 
@@ -68,14 +70,19 @@ class AiSdk(Writer):
         if not (messages := [given.message] if given.message else given.messages):
             raise UsageError("messages: give a list that has a user message")
         message = _last_user_message(messages)
-        conversation = requests.check_id("id", given.id)
+        conversation = requests.check_conversation("id", given.id)
+        kept = [each.id for each in messages if each.role == "user"]
         if given.trigger == "regenerate-message":
-            return ChatRequest(conversation, message, replaces="answer")
+            is_the_last = given.message_id is None
+            return ChatRequest(
+                conversation, message, replaces="answer", kept=None if is_the_last else kept
+            )
         named = next((each for each in messages if each.id == given.message_id), messages[-1])
         if named.role == "assistant" and (answers := self._answers(named)):
             return ChatRequest(conversation, None, answers=answers)
-        is_edit = message is not None and message.id == given.message_id
-        return ChatRequest(conversation, message, replaces="message" if is_edit else None)
+        if message is not None and message.id == given.message_id:
+            return ChatRequest(conversation, message, replaces="message", kept=kept)
+        return ChatRequest(conversation, message)
 
     def _answers(self, message: _Message) -> list[PageAnswer]:
         answers = []
@@ -131,6 +138,14 @@ class AiSdk(Writer):
         self._write("data-part", data={"source": source, "part": part.plain()})
 
     def call(self, id: str, name: str, arguments: Any) -> None:
+        self._held[id] = name, arguments
+
+    def _release(self, *ids: str) -> None:
+        for id in ids:
+            if id in self._held:
+                self._begin_call(id, *self._held.pop(id))
+
+    def _begin_call(self, id: str, name: str, arguments: Any) -> None:
         self._leave_a_finished_step()
         self._calls[id] = True
         # Without `providerExecuted` the page would be asked to run the tool.
@@ -148,29 +163,35 @@ class AiSdk(Writer):
             self._end_call("tool-output-error", id, error_text=why)
 
     def _end_call(self, type: str, id: str, **fields: Any) -> None:
+        self._release(id)
         if id in self._calls:
             self._calls[id] = False
         self._write(type, tool_call_id=id, **fields)
 
     def status(self, work: Json) -> None:
+        self._release(work.get("toolCallId", ""))
         self._write("data-status", data=work, transient=True)
 
     def ask(self, questions: list[Asked]) -> None:
         self.end_texts()
-        under_way = sorted(id for id, is_open in self._calls.items() if is_open)
         of_calls = [
             each.call or "" for each in questions if each.is_approval and each.question.tool
         ]
-        if len(of_calls) == len(questions) and sorted(of_calls) == under_way:
+        self._release(*(id for id in self._held if id not in of_calls))
+        under_way = [id for id, is_open in self._calls.items() if is_open]
+        if len(of_calls) == len(questions) and sorted(of_calls) == sorted(
+            [*under_way, *self._held]
+        ):
+            self._release(*self._held)
             for each in questions:
                 self._write("tool-approval-request", approval_id=each.id, tool_call_id=each.call)
         else:
             self._next_step()
             for each in questions:
-                self._ask_in_a_part_of_its_own(each)
+                self._ask_in_a_new_part(each)
         self._finish("finish", finish_reason="tool-calls")
 
-    def _ask_in_a_part_of_its_own(self, asked: Asked) -> None:
+    def _ask_in_a_new_part(self, asked: Asked) -> None:
         question, id = asked.question, asked.id
         about = question.model_dump(mode="json", exclude={"name"})
         if not asked.is_approval:
@@ -178,10 +199,12 @@ class AiSdk(Writer):
             self._write("tool-input-available", tool_call_id=id, tool_name="question", input=given)
             return
         if question.tool is None:
-            self.call(id, "approval", {"text": question.text})
+            self._begin_call(id, "approval", {"text": question.text})
+        elif asked.call in self._held:
+            self._release(id := asked.call)
         else:
-            self.call(id, question.tool, about.get("arguments"))
-        self._write("tool-approval-request", approval_id=id, tool_call_id=id)
+            self._begin_call(id, question.tool, about.get("arguments"))
+        self._write("tool-approval-request", approval_id=asked.id, tool_call_id=id)
 
     def settle(self, outcome: Json) -> None:
         self.end_texts()

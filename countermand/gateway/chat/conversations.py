@@ -37,6 +37,9 @@ from countermand.model.questions import APPROVAL
 from countermand.model.values import Reason, Record
 from countermand.saga.delegation import Delegation
 
+_NO_ANSWER = object()
+_OF_AN_APPROVAL = ("approved", "editedArgs", "reason")
+
 
 class Origin(Record):
     """The memo of a run that a page has started."""
@@ -83,11 +86,13 @@ class Conversation:
     async def _open(self) -> list[Described]:
         return [run for run in await self._latest() if run.close_time is None]
 
-    async def newest(self, is_open: bool) -> Described | None:
-        """Of the open runs, one that is being cancelled is the last choice."""
-        runs = await self._open() if is_open else await self._latest()
-        wanted = [run for run in runs if is_open and await _is_wanted(run)]
-        return next(reversed(wanted or runs), None)
+    async def newest(self) -> Described | None:
+        return next(reversed(await self._latest()), None)
+
+    async def in_turn(self) -> list[Described]:
+        """The open runs in their order, but for any that is being cancelled and is not the last."""
+        runs = await self._open()
+        return [run for run in runs if await _is_wanted(run)] or runs[-1:]
 
     async def is_asking(self, id: str) -> bool:
         with rpc.translated(self._client.temporal):
@@ -115,12 +120,14 @@ class Conversation:
             return repeated.id
         if tries and request.replaces:
             await self._take_back(tries[-1].id)
+        elif request.kept is not None:
+            await self._refuse_if_turns_were_dropped([*request.kept, message.id])
         for run in reversed(await self._open()):
             if cancel := await viewers.pending_cancel(self._client.temporal, run.id):
                 await self._runs.cancel(self._client.run(run.id), cancel.reason)  # It was a Stop.
             elif when_busy == "queue" and await is_asking(run):
                 when_busy = "keep"  # The person has moved on, so this would wait for ever.
-        id = self._id_for(message, len(tries))
+        id = self._run_id(message.id, len(tries))
         try:
             with contextlib.suppress(OtherOptions):  # A twin of this request has just started it.
                 await self._client.start(
@@ -130,7 +137,7 @@ class Conversation:
                     conversation=self._key.name,
                     when_busy=when_busy,
                     principal=self._caller.principal,
-                    memo={names.CHAT_ORIGIN: origin.plain()},
+                    memo={names.CHAT_ORIGIN: origin.plain(), names.PASSES_QUESTIONS: True},
                 )
         except Busy as error:
             raise HttpError(409, str(error)) from None
@@ -146,14 +153,14 @@ class Conversation:
             raise UsageError(": ".join(fault))
         return input
 
-    def _id_for(self, message: UserMessage, earlier_tries: int) -> str:
-        stem = digest(self._client.task_queue, self._key.plain(), message.id)
+    def _run_id(self, message: str, earlier_tries: int) -> str:
+        stem = digest(self._client.task_queue, self._key.plain(), message)
         return names.fitted(f"{self._delegation.name}-{stem}-{earlier_tries + 1}")
 
     async def _tries_at(self, message: UserMessage) -> list[Described]:
         tries: list[Described] = []
         for number in count():
-            if (run := await self.find(self._id_for(message, number))) is None:
+            if (run := await self.find(self._run_id(message.id, number))) is None:
                 break
             tries.append(run)
         return tries
@@ -173,10 +180,23 @@ class Conversation:
             is_at_work = await _is_wanted(last) and not await is_asking(last)
             return last if request.id is None and len(tries) > 1 and is_at_work else None
         if request.replaces == "message":
-            newest = await self.newest(is_open=False)
+            newest = await self.newest()
             return last if newest is None or newest.id == last.id else None
         has_completed = last.status == WorkflowExecutionStatus.COMPLETED
         return last if request.id is None or has_completed or await _is_wanted(last) else None
+
+    async def _refuse_if_turns_were_dropped(self, kept: list[str]) -> None:
+        """A message that never came has no run to rewind to."""
+        if (newest := await self.newest()) is None:
+            return
+        number = newest.id.rpartition("-")[2]
+        tries = int(number) - 1 if number.isdecimal() else 0
+        if not any(self._run_id(message, tries) == newest.id for message in kept):
+            raise HttpError(
+                409,
+                "this message never arrived, so the turns after it cannot be taken back; "
+                "edit the first of those, or send a new message",
+            )
 
     async def _take_back(self, run: str) -> None:
         """A new try must not do again what the old one has left standing."""
@@ -198,14 +218,15 @@ class Conversation:
         if len({each.run for each in tickets}) > 1:
             raise UsageError("these answers are for more than one run")
         run = await self.need(tickets[0].run)
+        told = max((each.told for each in tickets), key=lambda counts: sum(counts.values()))
         if request.message is None or not await self._has_a_new_message(request, run):
-            turn = await self._answer(request, run.id)
-            return replace(turn, told=max((e.told for e in tickets), key=lambda t: sum(t.values())))
+            return replace(await self._answer(request, run.id), told=told)
         # AG-UI's client sends no new message unless it says what became of each question.
         self._input_of(request.message)
         answers = [each for each in request.answers if not each.is_dismissed]
-        await self._answer(replace(request, answers=answers), run.id)
-        return await self.send(replace(request, answers=[]), when_busy)
+        answered = await self._answer(replace(request, answers=answers), run.id)
+        turn = await self.send(replace(request, answers=[]), when_busy)
+        return replace(turn, after=replace(answered, told=told))
 
     async def _has_a_new_message(self, request: ChatRequest, run: Described) -> bool:
         """Beside its answers. A page that has kept none of the reply ends in the run's own."""
@@ -222,8 +243,12 @@ class Conversation:
         given = [
             (a, q, _value(a, q)) for a in request.answers for q in questions if a.ticket.is_for(q)
         ]
+        for _, question, value in given if len(given) > 1 else ():  # A refusal must give none.
+            if value is not _NO_ANSWER:
+                with contextlib.suppress(TooLate):
+                    await run.answer(value, to=question.name, question=question.text, dry_run=True)
         for answer, question, value in given:
-            if value is None:
+            if value is _NO_ANSWER:
                 await self._runs.cancel(run, self._reason("its question was dismissed"))
                 break
             key = f"{digest(request.id)}.{digest(answer.ticket.id, value)}"
@@ -287,16 +312,19 @@ async def _is_wanted(run: Described) -> bool:
 
 
 def _value(answer: PageAnswer, question: Question) -> Any:
-    """As `Run.answer` takes it. None if there is no answer, and the run cannot go on."""
-    value = answer.value
-    if question.choices != APPROVAL:
-        if value is None and not answer.is_dismissed:
-            raise UsageError(f"the answer to {question.name} has no value")
-        return None if answer.is_dismissed else value
+    """As `Run.answer` takes it. With _NO_ANSWER the run cannot go on."""
+    value, is_approval = answer.value, question.choices == APPROVAL
+    if value is None and not answer.is_dismissed and (is_approval or not question.answer_schema):
+        raise UsageError(f"the answer to {question.name} has no value")
+    if not is_approval:
+        return _NO_ANSWER if answer.is_dismissed else value
     if answer.is_dismissed or isinstance(value, bool):
         return requests.approval(value is True and not answer.is_dismissed)
     if not (isinstance(value, dict) and "approved" in value):
         return value
+    if unknown := value.keys() - _OF_AN_APPROVAL:  # A misspelt edit would approve the old call.
+        known = ", ".join(_OF_AN_APPROVAL)
+        raise UsageError(f"an approval has no key {clip(min(unknown), 80)!r} (it has: {known})")
     if not isinstance(value["approved"], bool):
         raise UsageError("approved: must be true or false")
     return requests.approval(value["approved"], value.get("editedArgs"), value.get("reason"))

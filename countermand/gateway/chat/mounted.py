@@ -88,7 +88,7 @@ class ChatApp:
         return await name if inspect.isawaitable(name) else name
 
     async def _reply(self, request: Request, name: object) -> ASGIApp:
-        if name is None or name == "":
+        if name is None or name is False or name == "":
             raise HttpError(401, "nobody is signed in")
         if not isinstance(name, str):
             raise TypeError(f"principal must give text or None, not {type(name).__name__}")

@@ -41,6 +41,8 @@ class ChatRequest:
     replaces: Literal["answer", "message"] | None = None
     """What the page has taken back, with all that followed."""
     answers: list[PageAnswer] = field(default_factory=list)
+    kept: list[str] | None = None
+    """The ids of the user messages that the page still has, if it may have dropped later ones."""
 
 
 class Stop(BaseModel):
@@ -67,6 +69,12 @@ def check_id(name: str, id: str) -> str:
     if not (id.strip() and len(id) <= _LONGEST_ID and id.isprintable()):
         raise UsageError(f"{name}: must be 1 to {_LONGEST_ID:,} printable characters")
     return id
+
+
+def check_conversation(name: str, id: str) -> str:
+    if id in (".", ".."):
+        raise UsageError(f"{name}: cannot be {id!r}, which a browser takes out of a route's path")
+    return check_id(name, id)
 
 
 def approval(is_approved: bool, arguments: Any = None, note: Any = None) -> Any:

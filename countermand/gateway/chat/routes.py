@@ -55,7 +55,9 @@ class Routes:
             with rpc.translated(self.client.temporal):
                 if verb is None:
                     return await exchange.send(body)
-                about = exchange.conversation(requests.check_id("the conversation", conversation))
+                about = exchange.conversation(
+                    requests.check_conversation("the conversation", conversation)
+                )
                 if verb == "stop":
                     return _json(await about.stop(requests.parse(Stop, body or b"{}")))
                 if verb == "stream":
@@ -89,14 +91,17 @@ class _Exchange:
 
     async def attach(self, conversation: Conversation, query: Mapping[str, str]) -> ASGIApp:
         id = query.get("run")
-        run = await (conversation.newest(is_open=True) if id is None else conversation.need(id))
-        if run is None:
+        runs = await conversation.in_turn() if id is None else [await conversation.need(id)]
+        if not runs:
             return Response(status_code=204, headers=_NOT_KEPT)
+        run, *waiting = runs
         self.hold()
         turn, writer = await conversation.turn_of(run), _WRITERS[self.protocol]()
         if run.close_time is not None:
             return Stream(self.routes.client, turn, writer, None)
-        return self._stream(turn, writer, conversation if await is_asking(run) else None)
+        stream = self._stream(turn, writer, conversation if await is_asking(run) else None)
+        await stream.take_back_drops([each.id for each in waiting])
+        return stream
 
     def _stream(self, turn: Turn, writer: Writer, asking_in: Conversation | None = None) -> Stream:
         settings, on_drop = self.routes.settings, None
@@ -115,7 +120,7 @@ class _Exchange:
         except ValueError as error:
             raise UsageError(f"wait: {clip(str(error), 200)}") from None
         id = query.get("run")
-        run = await (conversation.newest(is_open=False) if id is None else conversation.need(id))
+        run = await (conversation.newest() if id is None else conversation.need(id))
         if run is None:
             return Response(status_code=204, headers=_NOT_KEPT)
         if wait:

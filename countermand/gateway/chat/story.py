@@ -19,6 +19,8 @@ _SPOKEN = ("reply", "reasoning")
 """The artifacts of a step or a scope that are meant for the user."""
 _NO_TOOLS = (None, "model", "agent", "approved")
 """The frameworks record these inside a step as they do tools."""
+_APPROVED = "approved"
+"""The state of a call inside a step, from its yes until the ledger has the call itself."""
 
 
 class Story:
@@ -53,6 +55,10 @@ class Story:
         elif event.type == "question":
             self.questions[event.source] = event
             self._times_asked[event.source] += 1
+            if call and event.call_id is None:  # The call that follows a yes has this id too.
+                self._calls[call] = None
+                if writer is not None:
+                    writer.call(call, event.tool or "", event.arguments)
         elif event.call is not None:
             self._call(event, writer)
         elif event.chunk is not None and self.shows(event):
@@ -77,6 +83,8 @@ class Story:
         if event.state != "input-required":
             self.questions.pop(source, None)
         if event.kind == "question":
+            if call in self._calls and event.approval and event.call_id is None:
+                self._approval_in_a_step(call, event, writer)
             return
         if call is not None and call in self._calls and event.state in SETTLED:
             self._calls[call] = event.state
@@ -86,11 +94,19 @@ class Story:
             facts = event.model_dump(include={"kind", "state", "stop", "effect"}, exclude_none=True)
             writer.status({"name": source, **facts, **({"toolCallId": call} if call else {})})
 
+    def _approval_in_a_step(self, id: str, status: Event, writer: Writer | None) -> None:
+        if status.declined:
+            del self._calls[id]
+            if writer is not None:
+                writer.no_result(id, "It was declined.", True)
+        elif status.state == "completed":
+            self._calls[id] = _APPROVED
+
     def _call_in_a_step(self, id: str, status: Event, writer: Writer | None) -> None:
         """Any code may have made it, not only a model, so its values are not shown."""
         if status.source not in self._kinds:
             self._calls[id] = None
-            if writer is not None:
+            if writer is not None and status.approval is None:
                 writer.call(id, status.tool or "", {})
         if id in self._calls and status.state in ("completed", "failed"):
             del self._calls[id]
@@ -160,16 +176,21 @@ class Story:
             and self._times_asked[each.name] > each.earlier
         ]
 
-    def conclude(self, outcome: Outcome) -> None:
+    def conclude(self, outcome: Outcome, *, ends_the_stream: bool = True) -> None:
         told = summary(outcome, self._call_of)
         work = [*told["steps"], *told["children"]]
-        for call in self._calls:
+        for call, state in self._calls.items():
+            if state == _APPROVED:
+                self._writer.result(call, "Approved.")
+                continue
             effects = [each.get("effect") for each in work if each.get("toolCallId") == call]
             left = ", ".join(dict.fromkeys(filter(None, effects))) or "none"
             self._no_result(call, f"It was stopped. Its effect: {left}.")
         if self._is_news(outcome.result):
             self._write("", Text(f"{outcome.id}:result", ""), as_parts(outcome.result))
-        self._writer.settle(told)
+        self._writer.end_texts()
+        if ends_the_stream:
+            self._writer.settle(told)
 
     def _is_news(self, result: object) -> bool:
         said = [
@@ -189,6 +210,8 @@ def call_id(run: str, event: Event) -> str | None:
     """That of the call which this work is part of. A page has the calls of many runs."""
     if event.call_id is not None:
         return f"{run}:{event.call_id}"
+    if event.approval is not None:
+        return f"{run}:{event.approval}"
     is_a_call = event.type == "status" and event.tool not in _NO_TOOLS
     return f"{run}:{event.source}" if is_a_call else None
 

@@ -51,6 +51,8 @@ class Turn:
     """By the id of each question that the request was in time for: whether it was not refused."""
     declined: frozenset[str] = frozenset()
     """The names of the approvals of tools that it refused."""
+    after: "Turn | None" = None
+    """The run whose questions came with the message. The page gets the rest of that first."""
 
 
 class Writer(ABC):

@@ -9,6 +9,7 @@ from countermand.model import entry_status
 from countermand.model.calls import Report
 from countermand.model.conversation import record
 from countermand.model.conversation.record import ToolCall
+from countermand.model.effect_calls import digest
 from countermand.model.entry import ActionEntry, Askable, Entry, RunEntry, TaskEntry
 from countermand.model.entry_status import EffectState, State, Stop
 from countermand.model.ledger import Ledger, Page
@@ -56,6 +57,10 @@ class Event(Record):
     call: ToolCall | None = Field(default=None, exclude_if=not_)
     call_id: str | None = Field(default=None, exclude_if=not_)
     """For a status or a question: the call that its work is part of."""
+    approval: str | None = Field(default=None, exclude_if=not_)
+    """For a call inside a step, and for its approval: the path of that approval."""
+    declined: bool = Field(default=False, exclude_if=not_)
+    """For the status of such an approval: the answer was no."""
 
 
 class EventBuilder:
@@ -66,6 +71,8 @@ class EventBuilder:
         self._told: dict[str, Event] = {}
         self._asked: dict[str, str | None] = {}
         self._shown: dict[str, Transcript] = {}
+        self._approved: dict[str, Askable] = {}
+        """By path, the approvals inside steps whose calls have yet to begin."""
         self._state = state_of(carried) if carried else None
 
     def page(self, page: Page) -> list[Event]:
@@ -137,6 +144,7 @@ class EventBuilder:
             source = self.ledger.path(entry)
             status = _status(entry, source)
             status.call_id = record.call_of(self.ledger, entry)
+            self._link_approval(entry, status)
             if self._told.get(entry.key) != status:
                 self._told[entry.key] = status
                 events.append(status.model_copy())
@@ -145,10 +153,28 @@ class EventBuilder:
             question = entry.question if entry_status.is_asking(entry) else None
             if question is not None and question != self._asked.get(entry.key):
                 about = entry.model_dump(include={"choices", "tool", "arguments", "answer_schema"})
-                about["call_id"] = status.call_id
+                about |= {"call_id": status.call_id, "approval": status.approval}
                 events.append(Event(type="question", source=source, text=question, **about))
             self._asked[entry.key] = question
         return events
+
+    def _link_approval(self, entry: Entry, status: Event) -> None:
+        told = self._told.get(entry.key)
+        if entry.attempt is None:
+            return
+        if isinstance(entry, Askable) and entry.kind == "question" and entry.tool:
+            status.approval = status.source
+            answer = entry.result.get("value") if isinstance(entry.result, dict) else None
+            status.declined = answer == "no"
+            if answer == "yes" and told != status:
+                self._approved[status.source] = entry
+        elif told is not None:
+            status.approval = told.approval
+        elif isinstance(entry, ActionEntry):
+            fitting = [path for path, each in self._approved.items() if _approves(each, entry)]
+            if fitting:
+                status.approval = fitting[0]
+                del self._approved[fitting[0]]
 
     def _run_state(self) -> list[Event]:
         assert self.ledger is not None
@@ -165,6 +191,18 @@ def _calls_in(chunks: list[Chunk], source: str) -> list[Event]:
         for item in items
         if isinstance(item, record.Called | record.Returned)
     ]
+
+
+def _approves(yes: Askable, call: ActionEntry) -> bool:
+    """Only a call with an undo has its arguments in the ledger, and those have their defaults."""
+    if (yes.parent, yes.attempt, yes.tool) != (call.parent, call.attempt, call.target):
+        return False
+    if not (isinstance(yes.arguments, dict) and isinstance(yes.result, dict)):
+        return False
+    arguments = yes.arguments | yes.result.get("changes", {})
+    if isinstance(call.input, dict):
+        return all(call.input.get(name) == value for name, value in arguments.items())
+    return call.digest in (None, digest(call.target or "", arguments))
 
 
 def _status(entry: Entry, source: str) -> Event:

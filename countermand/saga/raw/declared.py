@@ -55,8 +55,11 @@ class Declaration:
         **fields: Any,
     ) -> None:
         def as_json() -> Any:
-            return portable(to_jsonable_python(input))
+            kept = declared.parameters.recorded(input) if declared else input
+            omits = declared and kept != input and patches.is_on(names.OMIT_PATCH)
+            return portable(to_jsonable_python(kept if omits else input))
 
+        declared = getattr(function, names.EFFECT_MARK, None)
         self._run, self._matching = run, matching
         self._name = check_name(name)[: limits.NAME_LENGTH - 8]
         self._timeout = time_limit("timeout", timeout)
@@ -69,7 +72,7 @@ class Declaration:
         self._input = input = with_sorted_sets(input) or input
         self._arguments = None if fields.get("read_only") else input
         self.failure_in = failure_in
-        if (declared := getattr(function, names.EFFECT_MARK, None)) is not None:
+        if declared is not None:
             fields["function"] = declared.id
         self._fields = {
             **fields,

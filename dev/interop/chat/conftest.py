@@ -148,9 +148,9 @@ class Tab:
         )
 
     async def reload(self, server):
-        """The page has saved its messages up to the user's last."""
+        """The AI SDK's page has saved its messages up to the user's last, and AG-UI's all."""
         messages = (await self.do("look"))["messages"]
-        while messages[-1]["role"] != "user":
+        while self.protocol == "ai-sdk" and messages[-1]["role"] != "user":
             messages.pop()
         await self.do("stop")
         tab = await self.browser.open(self.protocol, server, self.chat, messages)

@@ -7,6 +7,7 @@ from temporalio import activity
 from countermand import Effect, Undo, effect
 from tests.support import steps
 
+_SHOWN = ("order", "amount", "card")
 ASKING = {"approve": lambda amount: amount > 50, "on_decline": "continue"}
 SHOP = {
     "tools": [
@@ -20,7 +21,7 @@ SHOP = {
 
 @activity.defn
 async def take_back(undo: Undo[dict, Any]) -> None:
-    steps.current.log.append("-{order} {amount}".format(**undo.input))
+    steps.current.log.append("-" + " ".join(str(undo.input[e]) for e in _SHOWN if e in undo.input))
 
 
 async def credit(order: str, amount: int) -> dict:
@@ -39,6 +40,13 @@ async def refund(order: str, amount: int) -> dict:
 def refund_sync(order: str, amount: int) -> dict:
     """Pay money back."""
     steps.current.log.append(f"+{order} {amount}")
+    return {"paid": amount}
+
+
+@effect(undo=take_back, omit=["card"], **ASKING)
+async def to_card(order: str, amount: int, card: str) -> dict:
+    """Pay money back to a card."""
+    steps.current.log.append(f"+{order} {amount} {card}")
     return {"paid": amount}
 
 

@@ -8,11 +8,11 @@ from temporalio import activity
 from countermand import Effect, Saga, delegation
 from countermand.frameworks.langgraph import SagaPlugin, invoke, mcp_tools
 from tests.frameworks.desk import tools
-from tests.frameworks.desk.tools import CREDIT, credit, refund, refund_sync
+from tests.frameworks.desk.tools import CREDIT, credit, refund, refund_sync, to_card
 from tests.frameworks.graphs import chat
 
 GO = {"messages": [("user", "go")]}
-TOOLS = [refund, refund_sync, credit]
+TOOLS = [refund, refund_sync, credit, to_card]
 clerk = create_agent(chat("gpt-4o-mini"), TOOLS)
 
 

@@ -6,9 +6,9 @@ from temporalio import activity
 from countermand import Effect, Saga, delegation
 from countermand.frameworks.openai_agents import SagaPlugin, mcp_tools
 from tests.frameworks.desk import tools
-from tests.frameworks.desk.tools import CREDIT, credit, refund, refund_sync
+from tests.frameworks.desk.tools import CREDIT, credit, refund, refund_sync, to_card
 
-TOOLS = [*map(function_tool, (refund, refund_sync, credit))]
+TOOLS = [*map(function_tool, (refund, refund_sync, credit, to_card))]
 clerk = Agent(name="clerk", model="gpt-4o-mini", tools=TOOLS)
 bare = Agent(name="bare", model="gpt-4o", tools=TOOLS)
 

@@ -6,10 +6,10 @@ from temporalio import activity
 from countermand import Saga, delegation
 from countermand.frameworks.pydantic_ai import SagaCapability, mcp_tools
 from tests.frameworks.desk import tools
-from tests.frameworks.desk.tools import CREDIT, credit, refund, refund_sync
+from tests.frameworks.desk.tools import CREDIT, credit, refund, refund_sync, to_card
 
 MODEL = "openai-responses:gpt-4o"
-TOOLS = [refund, refund_sync, credit]
+TOOLS = [refund, refund_sync, credit, to_card]
 clerk = Agent(f"{MODEL}-mini", tools=TOOLS, capabilities=[SagaCapability(CREDIT)])
 bare = Agent(MODEL, tools=TOOLS)
 

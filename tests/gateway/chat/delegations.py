@@ -1,5 +1,8 @@
 """What the chats in these tests talk to. The book says what their steps really did."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
+
 from temporalio import activity
 
 from countermand import Messages, Saga, Undo, current_step, delegation, effect, history
@@ -58,6 +61,38 @@ async def in_a_step(saga: Saga, text: str) -> None:
     await saga.approve("Keep it?")
 
 
+@effect(undo=uncharge, approve=True, on_decline="continue")
+async def credit(dollars: int) -> None:
+    await steps.current.write(f"+{dollars}")
+
+
+@activity.defn
+async def crediting_agent() -> None:
+    await asyncio.gather(credit(1), credit(2))
+
+
+@delegation
+async def credits(saga: Saga, text: str) -> None:
+    await saga.step(crediting_agent, read_only=True)
+
+
+@delegation
+async def beside(saga: Saga, text: str) -> None:
+    """One call needs an approval while another is at work."""
+
+    async def call(name: str, work: Callable[[], Awaitable[object]]) -> None:
+        with Messages.call(name, name, {}):
+            await work()
+
+    with Messages("plain", None):
+        await asyncio.gather(call("credit", lambda: credit(1)), call("slow", lambda: do(saga, "a")))
+
+
+@delegation
+async def form(saga: Saga, text: str) -> str:
+    return repr(await saga.ask("How many?", type=int | None))
+
+
 @delegation
 async def relay(saga: Saga, text: str) -> str:
     await saga.delegate("agent", text, name="helper")
@@ -83,4 +118,4 @@ async def panel(saga: Saga, text: str) -> str:
     return " ".join(await saga.gather(*(saga.branch(one, t, name=t) for t in ("tea", "jam"))))
 
 
-ALL = [loop, in_a_step, relay, nested, total, panel]
+ALL = [loop, in_a_step, credits, beside, form, relay, nested, total, panel]

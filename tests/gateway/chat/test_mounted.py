@@ -27,7 +27,7 @@ async def sign_in(request, call_next):
 async def user_of(request):
     if request.state.user == "banned":
         raise HTTPException(403, "not you")
-    return request.state.user
+    return request.state.user != "stale" and request.state.user
 
 
 async def test_an_app_decides_who_may_chat_and_a_drop_gets_through_its_middleware(
@@ -42,6 +42,7 @@ async def test_an_app_decides_who_may_chat_and_a_drop_gets_through_its_middlewar
         ann, banned = (nobody.at(url, **{"x-user": name}) for name in ("ann", "banned"))
         body = ann.body("a b")
         assert refusal(await nobody.post(body))[0] == 401
+        assert refusal(await nobody.at(url, **{"x-user": "stale"}).post(body))[0] == 401
         assert (await banned.post(body)).text == "not you"
         assert refusal(await ann.post(content=json.dumps(body)))[0] == 415
         assert not book.begun

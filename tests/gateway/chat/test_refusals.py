@@ -35,7 +35,10 @@ async def test_a_malformed_request_is_told_the_cause(chats, protocol, starts):
     bodies = {
         "is not JSON": [b"", b"{", b"\xff", b'{"a": NaN}', b'"\\ud800"', b"[" * 4000],
         "a JSON object": [[]],
-        f"{id}: ": [{}, *(page.body("[1]") | {id: each} for each in (7, "", "\n", "x" * 1001))],
+        f"{id}: ": [
+            {},
+            *(page.body("[1]") | {id: each} for each in (7, "", "..", "\n", "x" * 1001)),
+        ],
         "messages": [page.body(), page.body() | {"messages": "hi"}, page.body({"role": "user"})],
         "role user": [page.body(page.message("[1]", "assistant"))],
         "has no text": [page.body(" ")],

@@ -100,6 +100,7 @@ async def test_questions_asked_together_come_together_and_a_wrong_answer_leaves_
     tea, jam = (await page.send("go")).questions
     status, why = refusal(await page.post(page.answering({tea: "warm"})))
     assert status == 400 and "hot, cold" in why
+    assert refusal(await page.post(page.answering({tea: "cold", jam: "warm"})))[0] == 400
     [left] = (await page.send(page.answering({tea: "hot"}))).questions
     assert (await page.send(page.answering({tea: "cold", left: "cold"}))).text == "hot cold"
     assert (await page.send(page.answering({jam: "hot"}))).text == "hot cold"
@@ -168,9 +169,13 @@ async def test_an_edit_takes_back_its_turn_and_all_later_ones(chats, book):
     page = await chats.page()
     await page.send(page.body(page.message("a", id="first")))
     await page.send("b")
+    unsent = page.body(page.message("c", id="lost"), messageId="lost")
+    assert refusal(await page.post(unsent))[0] == 409
     edit = page.body(page.message("c", id="first"), messageId="first")
     assert [(await page.send(edit)).text for _ in range(2)] == ["On it. c"] * 2
     assert book.log == ["+a", "+b", "-b", "-a", "+c"]
+    unsent["messages"][:0] = edit["messages"]
+    assert (await page.send(unsent)).text == "On it. c|c"
 
 
 @only_ag_ui
