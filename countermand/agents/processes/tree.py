@@ -54,6 +54,7 @@ class ProcessTree:
         self._tell_owner = on_change
         self._news = LineSplitter()
         self._pid: int | None = None
+        self._is_killed = False
         self._control_in = _PipeReader(self._on_news, self._on_control_closed)
         self._stdout = _PipeReader(on_output, self._on_change)
         self._stderr = _PipeReader(on_errors, self._on_change)
@@ -159,7 +160,9 @@ class ProcessTree:
             asyncio.get_running_loop().call_later(pause, self._collect, min(pause * 2, 60))
 
     def _order(self, order: bytes) -> None:
-        if self._control and not self._control.is_closing():
+        """The reaper leaves after a kill. A later write would fail, and drop its unread proof."""
+        if self._control and not (self._control.is_closing() or self._is_killed):
+            self._is_killed = order in (reaper.KILL, reaper.KILL_FOR_RESTART)
             self._control.write(order)
 
     def _on_change(self) -> None:

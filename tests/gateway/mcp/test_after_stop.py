@@ -63,7 +63,7 @@ async def test_an_undo_that_outlasts_the_wait_does_not_read_as_done(hosts, book,
     undoing = asyncio.create_task((await hosts.run(id)).undo())
     await book.reached("-a")
     monkeypatch.setattr(calls, "_LEAST_WAIT", 0.3)
-    hosts.config["mcp_wait"] = 0.3
+    (await hosts.fleet.client()).config.gateway.mcp_wait = 0.3
     await hosts.open(worker=False)
     async with hosts.over_http() as host:
         waited = await host.call_tool("undo", {"id": id})
