@@ -105,13 +105,15 @@ def path_at_home(ledger: Ledger, entry: Entry) -> str:
 
 
 def to_retry(ledger: Ledger, path: str | None) -> list[Entry]:
-    """What `retry` acts on: one failed or held undo, or else every failed one."""
+    """What `retry` acts on: one undo, or all that have failed or that only a newer run holds."""
     faults = unclean(ledger, ledger.root)
     if path is None:
         return [
             entry
             for entry in only(ActionEntry, faults)
-            if entry.undo_state == "failed" or entry.undo_retry
+            if entry.undo_state == "failed"
+            or entry.undo_retry
+            or winddown.is_held_for_a_newer_run(entry)
         ]
     entry = _unclean_entry(ledger, path)
     if not _may_be_retried(entry):

@@ -25,6 +25,7 @@ CHILD_SLACK = 5.0
 """How long after the stop time a child delegation gets to say that it is still undoing."""
 LEASE = 15.0
 """How much longer a child delegation is awaited, each time that it is seen to be getting on."""
+_TOO_LATE = "its undo could overwrite the work of"
 
 
 @dataclass
@@ -141,11 +142,11 @@ def _undo_next(
             or (barrier is not None and entry.order <= barrier)
             or (entry.wait_for_clean and not _clean_after(ledger, entry))
         )
-        if (newer := ledger.root.superseded_by) is not None and not entry.released:
-            why = f"its undo could overwrite the work of {newer}, which has its key"
-            ledger.change(entry, undo_state="held", undo_error=why)
-        elif held and not entry.released:
+        if held and not entry.released:
             ledger.change(entry, undo_state="held", undo_retry=False)
+        elif (newer := ledger.root.superseded_by) is not None and not entry.released:
+            why = f"{_TOO_LATE} {newer}, which has its key"
+            ledger.change(entry, undo_state="held", undo_error=why)
         else:
             ledger.change(entry, undo_state="running", undone_after=sum(entry.overruns.values()))
             result.undo.append(entry)
@@ -199,6 +200,11 @@ def _awaits_last_output(ledger: Ledger, entry: Entry, now: float, result: Plan) 
             ledger.change(entry, linger_until=until)
         result.wait_until(until)
     return now < until
+
+
+def is_held_for_a_newer_run(entry: ActionEntry) -> bool:
+    """And for no other reason."""
+    return entry.undo_state == "held" and (entry.undo_error or "").startswith(_TOO_LATE)
 
 
 def owes_undo(entry: ActionEntry) -> bool:

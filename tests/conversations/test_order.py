@@ -10,6 +10,7 @@ from countermand.model import names
 from tests.after_stop.script import asking, each
 from tests.support.fleet import eventually, shown
 from tests.support.retention import expire
+from tests.support.steps import do
 
 MODULES = ("tests.after_stop.script", "tests.support.steps")
 STOPPED = "[This turn was stopped.]"
@@ -21,6 +22,8 @@ async def talk(saga: Saga, text: str) -> str:
     if text.startswith("recall"):
         mine = [{"role": "user", "content": "mine"}] if text.endswith("mine") else None
         return "|".join(message["content"] for message in await history(mine))
+    if text == "slow":
+        await do(saga, "a", timeout=4)
     now, _, later = text.partition(" then ")
     await each(saga, now.split())
     if later:
@@ -122,6 +125,19 @@ async def test_a_failed_undo_is_held_once_the_next_run_begins_and_the_history_fo
         await first.retry()
     assert (await first.retry(force=True)).clean
     assert (await (await say("recall")).outcome()).result.startswith("a wait|[a was undone.]|b")
+
+
+@pytest.mark.heavy
+async def test_a_forced_retry_runs_an_undo_that_was_held_before_it_had_ever_run(fleet, book, say):
+    await serve(fleet)
+    book.hold("+a")
+    first = await say("slow", grace=0)
+    await book.reached("+a")
+    await (await say("b", when_busy="undo")).outcome()
+    await shown(first, lambda outcome: outcome.steps[0].effect == "undo-held")
+    with pytest.raises(UsageError, match="give --force"):
+        await first.retry()
+    assert (await first.retry(force=True)).clean and book.log == ["+b", "-a"]
 
 
 async def test_a_later_undo_shows_in_the_history_of_each_run_after_it(fleet, book, say):
