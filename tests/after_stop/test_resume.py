@@ -15,6 +15,8 @@ from tests.after_stop.script import asking, effects, started, stopped, thrifty
 from tests.support import steps
 from tests.support.fleet import eventually, reset, shown
 
+pytestmark = pytest.mark.heavy
+
 ALL = ("a", "read:b", "plain:c", "mail:d", "raw:e", "tool:f", "task:g", "calls:h,!i", "child:j k")
 SERVED = ("tests.after_stop.script", "tests.support.steps")
 
@@ -291,7 +293,6 @@ async def test_what_it_inherits_has_an_owner_before_it_has_run_any_code(
     assert book.log == ["+a", "+b", "-b", "-a"]
 
 
-@pytest.mark.heavy
 async def test_a_block_stops_the_new_run_and_leaves_what_was_kept(fleet, book):
     old = await stopped(fleet, "a", "wait", labels={"shop": fleet.queue})
     await (await fleet.client()).cancel_all("abuse", labels={"shop": fleet.queue}, block=True)
@@ -330,7 +331,6 @@ async def test_it_rescues_a_stranded_run(fleet, book, monkeypatch):
     assert book.log == ["+a", "+b"]
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("which", ["old", "new"])
 async def test_a_reset_gives_nothing_a_second_owner(fleet, book, which):
     old = await stopped(fleet, "a", "mail:m", "wait")

@@ -19,6 +19,8 @@ from countermand.worker.tasks import pool
 from tests.agents.mcp.servers import COMMAND, over_http, tool
 from tests.support.fleet import eventually, shown
 
+pytestmark = pytest.mark.heavy
+
 HERE = "tests.agents.test_user_credentials"
 USERS = ("ann", "bob")
 _serial = itertools.count()
@@ -141,7 +143,6 @@ async def once(saga: Saga, message: dict) -> str:
     return (await saga.delegate("agent", message)).text
 
 
-@pytest.mark.heavy
 async def test_an_mcp_server_has_a_session_for_each_user(fleet, tmp_path):
     async with (
         over_http(COMMAND, tmp_path / "log") as served,
@@ -159,7 +160,6 @@ async def test_an_mcp_server_has_a_session_for_each_user(fleet, tmp_path):
 
 
 @pytest.mark.parametrize("protocol", ["acp", "mcp"])
-@pytest.mark.heavy
 async def test_a_command_gets_them_in_its_environment(fleet, tmp_path, protocol):
     log, seen = tmp_path / "log", tmp_path / "seen"
     commands = {

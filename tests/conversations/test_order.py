@@ -12,6 +12,8 @@ from tests.support.fleet import eventually, shown
 from tests.support.retention import expire
 from tests.support.steps import do
 
+pytestmark = pytest.mark.heavy
+
 MODULES = ("tests.after_stop.script", "tests.support.steps")
 STOPPED = "[This turn was stopped.]"
 
@@ -127,7 +129,6 @@ async def test_a_failed_undo_is_held_once_the_next_run_begins_and_the_history_fo
     assert (await (await say("recall")).outcome()).result.startswith("a wait|[a was undone.]|b")
 
 
-@pytest.mark.heavy
 async def test_a_forced_retry_runs_an_undo_that_was_held_before_it_had_ever_run(fleet, book, say):
     await serve(fleet)
     book.hold("+a")
@@ -279,7 +280,6 @@ async def test_bad_options_start_nothing(say, options, words):
         await say("a", **options)
 
 
-@pytest.mark.heavy
 async def test_the_order_holds_across_a_workers_death(fleet, bank):
     worker = await fleet.spawn("tests.conversations.letters")
     start = ("start", "post", "--conversation", fleet.queue, "--input")

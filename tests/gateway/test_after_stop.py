@@ -4,6 +4,8 @@ import pytest
 
 from tests.gateway.harness import ours, result, state
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 async def door(site, monkeypatch):

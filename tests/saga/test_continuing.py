@@ -14,6 +14,8 @@ from countermand.worker.serve import running
 from tests.support.fleet import effects, eventually, reset, shown, swept
 from tests.support.steps import act, ask, do, recall, revert
 
+pytestmark = pytest.mark.heavy
+
 ALL = ["+0", "+1", "+2", "-2", "-1", "-0"]
 
 
@@ -78,7 +80,6 @@ async def for_ever(saga: Saga, number: int) -> None:
 
 
 @pytest.mark.parametrize("door", ["client", "temporal", "signal", "label"])
-@pytest.mark.heavy
 async def test_no_cancel_is_lost_between_two_histories(fleet, book, door):
     await fleet.serve(for_ever)
     client, labels = await fleet.client(), {"loop": fleet.queue}

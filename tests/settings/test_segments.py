@@ -19,6 +19,8 @@ from tests.support import codecs, talks
 from tests.support.fleet import shown
 from tests.support.talks import message, references, segmented, talk
 
+pytestmark = pytest.mark.heavy
+
 
 def size_of(folder):
     return sum(path.stat().st_size for path in folder.glob("??/*"))

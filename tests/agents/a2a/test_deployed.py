@@ -23,6 +23,8 @@ from tests.agents.a2a.driver import Worker, pair
 from tests.agents.a2a.stubs import card, greeting, stub
 from tests.support.fleet import eventually, shown, stops
 
+pytestmark = pytest.mark.heavy
+
 PIECES = ["The ", "answer ", "is 42"]
 OUTPUTS = ["artifact", "status", "history", "messages"]
 

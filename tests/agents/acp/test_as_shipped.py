@@ -15,6 +15,8 @@ from countermand.agents.secrets.scrubber import Scrubber
 from countermand.model.errors import ConfigError
 from tests.agents.acp.harness import until
 
+pytestmark = pytest.mark.heavy
+
 KEY = {"env": {"KEY": "k"}}
 
 

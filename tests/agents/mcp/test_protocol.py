@@ -19,6 +19,8 @@ from tests.agents.mcp.scripted import DONE, Scripted, error, listed
 from tests.agents.mcp.servers import NEW, OLD, SHOP, tool
 from tests.support.fleet import eventually
 
+pytestmark = pytest.mark.heavy
+
 AS_TASK = [listed(execution={"taskSupport": "required"})]
 WORKING = {"taskId": "t", "status": "working", "pollInterval": 10}
 
@@ -358,7 +360,6 @@ async def test_only_an_old_server_is_taken_for_one(connect, reply, why):
     assert not server.got("initialize")
 
 
-@pytest.mark.heavy
 async def test_a_process_that_outstays_its_input_gets_sigterm_first(tmp_path):
     log, told = tmp_path / "log", tmp_path / "told"
     script = f"trap ': > {told}; exit' TERM; {shlex.join([*SHOP, str(log)])}; sleep 600 & wait"

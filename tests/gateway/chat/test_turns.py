@@ -10,6 +10,8 @@ from countermand.testing import Behaviour
 from tests.gateway.chat.delegations import SECRET
 from tests.gateway.chat.pages import effects, refusal
 
+pytestmark = pytest.mark.heavy
+
 only_ag_ui = pytest.mark.parametrize("protocol", ["ag-ui"])
 only_ai_sdk = pytest.mark.parametrize("protocol", ["ai-sdk"])
 
@@ -76,7 +78,6 @@ async def test_a_delegation_that_says_nothing_shows_its_result(chats):
     assert stream.of("data-part")[0]["data"]["part"] == {"data": 3}
 
 
-@pytest.mark.heavy
 async def test_an_answer_at_another_gateway_carries_the_stream_on(chats, book):
     page = await chats.page()
     asked = await page.send("a b? c?")
@@ -94,7 +95,6 @@ async def test_an_answer_at_another_gateway_carries_the_stream_on(chats, book):
     assert not book.standing and "+c" not in book.begun
 
 
-@pytest.mark.heavy
 async def test_questions_asked_together_come_together_and_a_wrong_answer_leaves_them_open(chats):
     page = await chats.page("panel")
     tea, jam = (await page.send("go")).questions
@@ -106,7 +106,6 @@ async def test_questions_asked_together_come_together_and_a_wrong_answer_leaves_
     assert (await page.send(page.answering({jam: "hot"}))).text == "hot cold"
 
 
-@pytest.mark.heavy
 async def test_a_question_from_an_agent_deep_in_the_tree_repeats_no_text(chats, agent):
     agent.behaviour = Behaviour(chunks=["one ", Part(data={"n": 1})], then="ask")
     page = await chats.page("nested")
@@ -151,7 +150,6 @@ async def test_a_busy_conversation_can_refuse(chats, book):
     assert book.log == ["+a"]
 
 
-@pytest.mark.heavy
 async def test_to_regenerate_undoes_the_turn_first_or_is_refused(chats, book):
     page = await chats.page()
     a, b = page.message("a"), page.message("b!")
@@ -164,7 +162,6 @@ async def test_to_regenerate_undoes_the_turn_first_or_is_refused(chats, book):
 
 
 @only_ai_sdk
-@pytest.mark.heavy
 async def test_an_edit_takes_back_its_turn_and_all_later_ones(chats, book):
     page = await chats.page()
     await page.send(page.body(page.message("a", id="first")))
@@ -179,7 +176,6 @@ async def test_an_edit_takes_back_its_turn_and_all_later_ones(chats, book):
 
 
 @only_ag_ui
-@pytest.mark.heavy
 async def test_the_stop_route_knows_a_run_by_each_of_its_ids_and_ignores_a_stale_one(chats, book):
     page = await chats.page()
     await page.send(stale := page.body("a"))

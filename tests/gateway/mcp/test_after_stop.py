@@ -2,9 +2,13 @@
 
 import asyncio
 
+import pytest
+
 from countermand.gateway.mcp import calls
 from tests.gateway.mcp.hosts import OLD, Progress, User, accept, said
 from tests.support.fleet import eventually
+
+pytestmark = pytest.mark.heavy
 
 
 async def stopped(host):

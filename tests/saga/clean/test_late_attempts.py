@@ -18,6 +18,8 @@ from tests.support import steps
 from tests.support.fleet import effects, eventually
 from tests.support.steps import act
 
+pytestmark = pytest.mark.heavy
+
 TIMEOUT = 3
 AT_ONCE = RetryPolicy(timedelta(milliseconds=1), maximum_attempts=3)
 
