@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from countermand.model.outcome import Outcome
 
 T = TypeVar("T")
-Force = Annotated[bool, typer.Option("--force", help="Even if a newer run may have built on it.")]
 _PATIENCE = 1.0
 """Most refusals have come by then, and need no word about workers."""
 
@@ -28,7 +27,7 @@ def undo(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only say what would be undone, kept and left.")
     ] = False,
-    force: Force = False,
+    force: options.Force = False,
     by: options.By = None,
     config: options.ConfigFile = None,
     json: options.Json = False,
@@ -65,7 +64,7 @@ def resume(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only say what could be reused, and what is left.")
     ] = False,
-    force: Force = False,
+    force: options.Force = False,
     by: options.By = None,
     config: options.ConfigFile = None,
     json: options.Json = False,

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from countermand.model.messages import Options
     from countermand.settings.documents import Document
 
+Force = Annotated[bool, typer.Option("--force", help="Even if a newer run may have built on it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON on stdout, and all else on stderr.")]
 ConfigFile = Annotated[
     Path | None,

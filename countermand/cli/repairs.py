@@ -13,10 +13,7 @@ def retry(
     step: Annotated[
         str | None, typer.Argument(help="One failed or held undo. Default: all that failed.")
     ] = None,
-    force: Annotated[
-        bool,
-        typer.Option("--force", help="Even if a newer run with its supersede key has begun."),
-    ] = False,
+    force: options.Force = False,
     by: options.By = None,
     config: options.ConfigFile = None,
     json: options.Json = False,
