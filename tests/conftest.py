@@ -9,6 +9,8 @@ from countermand.testing import SimulatedAgent, local_temporal
 from dev import worker_commands
 from dev.demos.bank import Bank
 from tests.support.fleet import Fleet
+from tests.support.listings import late_listing, throttled_listing  # noqa: F401
+from tests.support.server import arguments
 from tests.support.steps import book  # noqa: F401
 
 # Nothing that the developer has configured may reach a test.
@@ -19,8 +21,6 @@ os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
 os.environ.setdefault("GOGC", "400")
 gc.set_threshold(50_000)
 
-# Where a server on SQL is stricter than the dev server. Its cache of search attributes is on too.
-PRODUCTION = ("limit.maxIDLength=255", "frontend.namespaceCount=1200")
 # Temporal deletes a workflow only once these have passed its closing. By default they take 30 s.
 QUICK_DELETES = tuple(
     f'history.{queue}ProcessorUpdateAckInterval="200ms"' for queue in ("transfer", "visibility")
@@ -39,8 +39,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 async def temporal():
-    values = (*PRODUCTION, *QUICK_DELETES, *CHEAP_QUEUES)
-    settings = [word for each in values for word in ("--dynamic-config-value", each)]
+    settings = arguments(*QUICK_DELETES, *CHEAP_QUEUES)
     commands = os.environ.get("WORKER_COMMANDS") or "off"
     if commands not in ("on", "off"):
         pytest.exit("WORKER_COMMANDS must be on or off")

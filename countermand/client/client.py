@@ -20,7 +20,7 @@ from countermand.addons.conversations import rewinding
 from countermand.addons.conversations.rules import Rewound
 from countermand.addons.feed.client import FeedWriter
 from countermand.addons.stranded.client import PassOnIfStranded
-from countermand.client import listing, namespace
+from countermand.client import listing, listing_lag
 from countermand.client.connection import Connection
 from countermand.client.history import executions
 from countermand.client.repairs import orphans
@@ -242,6 +242,7 @@ class Client(Connection):
         """Hand each run that closed without settling to a follow-up, and give their ids."""
         with translated(self.temporal):
             if dry_run:
+                await listing_lag.catch_up_to_now(self.temporal)
                 found = orphans.candidates(self.temporal, self.task_queue)
                 return [r.id async for r in found if not await orphans.is_handled(self.temporal, r)]
             swept = await self.temporal.execute_workflow(
@@ -255,10 +256,9 @@ class Client(Connection):
         self, id: str, name: str, input: Any, options: Options, memo: Mapping[str, Any]
     ) -> None:
         term = memo.get(names.A2A_ORIGIN, {}).get("term")
-        if (options.labels or term) and not self._has_labels:
-            self._has_labels = await namespace.has_labels(self.temporal)
-        attributes = visibility.at_start(options, with_labels=self._has_labels)
-        if term and self._has_labels:
+        with_labels = bool(options.labels or term) and await self.searchable(labels=True)
+        attributes = visibility.at_start(options, with_labels=with_labels)
+        if term and with_labels:
             terms = [*attributes.get(visibility.LABELS, ()), term]
             attributes = attributes.updated(SearchAttributePair(visibility.LABELS, terms))
         await self.temporal.start_workflow(

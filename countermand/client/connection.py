@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from temporalio import client as temporal
 from temporalio.client import WorkflowExecutionDescription
 
-from countermand.client import namespace
+from countermand.client import attributes, namespace
 from countermand.client.rpc import translated
 from countermand.model import names
 from countermand.model.errors import UsageError
@@ -70,8 +70,7 @@ class Connection:
         self.temporal = extended(client, self.config)
         self.task_queue = task_queue or os.environ.get(TASK_QUEUE_VARIABLE) or names.TASK_QUEUE
         self._checked: set[str] = set()
-        self._searchable = False
-        self._has_labels = False
+        self._attributes = attributes.Remembered(self.temporal)
 
     async def check(self, name: str, *input: Any) -> bool:
         """Raise unless the workers can start `name`, with `input` if given. False if none is up."""
@@ -84,8 +83,7 @@ class Connection:
         self._checked.add(name)
         return fault is not None
 
-    async def searchable(self) -> bool:
-        """A refusal is not remembered: a server repeats it for a while after they are added."""
-        if not self._searchable:
-            self._searchable = await namespace.is_searchable(self.temporal)
-        return self._searchable
+    async def searchable(self, labels: bool = False) -> bool:
+        """Whether a start may carry our search attributes: with `labels`, that one too."""
+        known = await self._attributes.get(labels)
+        return known.labels if labels else known.keys

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Literal, get_args
 
 from pydantic import Field
-from temporalio.client import Client, WorkflowExecution
+from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
 from countermand.client import namespace
 from countermand.client.cancels import status_of
@@ -26,9 +26,11 @@ from countermand.model.messages import ORPHANED, Status
 from countermand.model.outcome import SETTLED, state_of, unclean
 from countermand.model.values import Open, Record
 from countermand.saga import visibility
+from countermand.settings import visibility_reads
 from countermand.settings.temporal_errors import is_encoded
 
 STATES = get_args(State)
+_AT_ONCE = 16
 _RUNS = f"(WorkflowType NOT STARTS_WITH '{names.PREFIX}' OR WorkflowType = '{names.WITHDRAWN}')"
 _UNFINISHED = (
     f"WorkflowType = '{names.FOLLOW_UP}' "
@@ -79,26 +81,30 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
     for listed in await stuck(client) if wanted.needs_attention else ():
         if wanted.admits(listed):
             yield listed
-    seen, following = set(), await _open_follow_ups(client)
-    async for run in client.list_workflows(await _query(client, wanted), page_size=200):
+    seen: set[str] = set()
+    # A child that is stuck or orphaned may be so while its root looks well.
+    with_children = wanted.children or wanted.needs_attention or wanted.canceling_over is not None
+
+    async def row(run: WorkflowExecution) -> Listed | None:
         if not orphans.is_ours(run) or executions.has_continued(run):
-            continue
-        # A child that is stuck or orphaned may be so while its root looks well.
-        in_trouble = wanted.needs_attention or wanted.canceling_over is not None
-        shown = run.parent_id is None or wanted.children or in_trouble
-        if not shown:
-            continue
+            return None
+        if run.parent_id is not None and not with_children:
+            return None
         listed = await _listed(client, run)
-        if listed.clean and names.follow_up_id(run.id, "") in following:
-            ledger = (await read_tree(client, run.id, run.run_id)).ledger
-            listed.clean = not unclean(ledger, ledger.root)
+        if listed.clean and wanted.admits(listed):
+            listed.clean = await _is_still_clean(client, run)
         if listed.clean is False:
-            seen.add(run.raw_info.first_run_id)
-            seen.add(run.run_id)
+            seen.update((run.raw_info.first_run_id, run.run_id))
         if not wanted.admits(listed):
-            continue
-        if listed.clean is not False or not await was_reset(client, run.id, run.run_id):
-            yield listed
+            return None
+        is_replaced = listed.clean is False and await was_reset(client, run.id, run.run_id)
+        return None if is_replaced else listed
+
+    listing = client.list_workflows(await _query(client, wanted), page_size=200)
+    async for page in visibility_reads.pages(listing):
+        for start in range(0, len(page), _AT_ONCE):
+            for listed in filter(None, await in_parallel(row, page[start : start + _AT_ONCE])):
+                yield listed
     if wanted.needs_attention:
         async for listed in _past_retention(client, seen):
             if wanted.admits(listed):
@@ -124,7 +130,7 @@ async def stuck(client: Client, task_queue: str | None = None) -> list[Listed]:
 
     query = f"{_RUNS} AND ExecutionStatus = 'Running'"
     query += f" AND TaskQueue = {quoted(task_queue)}" if task_queue else ""
-    runs = [run async for run in client.list_workflows(query) if orphans.is_ours(run)]
+    runs = [run async for run in visibility_reads.workflows(client, query) if orphans.is_ours(run)]
     return [listed for listed in await in_parallel(check, runs) if listed]
 
 
@@ -184,15 +190,18 @@ async def _listed(client: Client, run: WorkflowExecution) -> Listed:
     return listed
 
 
-async def _open_follow_ups(client: Client) -> set[str]:
-    """Their ids, less the execution. A run that closed clean may have had an undo fail since."""
-    found = client.list_workflows(_UNFINISHED)
-    return {each.id.removesuffix(follow_ups.execution_of(each.id)) async for each in found}
+async def _is_still_clean(client: Client, run: WorkflowExecution) -> bool:
+    """An undo may have failed since the run closed, and the listing may not have that yet."""
+    found = await follow_ups.after(client, run.id, run.run_id)
+    if not found or found[-1].status == WorkflowExecutionStatus.COMPLETED:
+        return True
+    ledger = (await read_tree(client, run.id, run.run_id)).ledger
+    return not unclean(ledger, ledger.root)
 
 
 async def _past_retention(client: Client, seen: set[str]) -> AsyncIterator[Listed]:
     """The runs that only a follow-up knows to be unclean, even one that someone has ended."""
-    async for follow_up in client.list_workflows(_UNFINISHED):
+    async for follow_up in visibility_reads.workflows(client, _UNFINISHED):
         if (execution := follow_ups.execution_of(follow_up.id)) in seen:
             continue
         seen.add(execution)

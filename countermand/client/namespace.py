@@ -15,6 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from countermand.client.rpc import is_gone, translated
 from countermand.model import names
 from countermand.saga.visibility import KEYS
+from countermand.settings import visibility_reads
 
 # A poll lasts a minute, and Temporal goes on listing a poller for minutes after its last.
 _POLL_SECONDS = 75
@@ -76,7 +77,7 @@ async def _ask(client: Client, task_queue: str, query: str, *arguments: Any) -> 
 
 
 async def is_searchable(client: Client) -> bool:
-    """Whether all our search attributes are registered. This needs no operator's rights."""
+    """Whether all our search attributes are registered. A reader's rights are enough for this."""
     return await _are_registered(client, [key.name for key in KEYS])
 
 
@@ -87,7 +88,7 @@ async def has_labels(client: Client) -> bool:
 async def _are_registered(client: Client, attributes: list[str]) -> bool:
     query = " AND ".join(f"{name} IS NOT NULL" for name in attributes)
     try:
-        await client.count_workflows(f"WorkflowId = '{names.CATALOG}' AND {query}")
+        await visibility_reads.count(client, f"WorkflowId = '{names.CATALOG}' AND {query}")
     except RPCError as error:
         if error.status in (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.PERMISSION_DENIED):
             return False

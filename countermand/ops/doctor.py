@@ -14,7 +14,7 @@ from temporalio.service import RPCError, TLSConfig
 from countermand.adapters import Adapter
 from countermand.addons.bulk.blocks import BlockReader
 from countermand.agents.mcp.settings import MCPSettings
-from countermand.client import listing, namespace
+from countermand.client import listing, listing_lag, namespace
 from countermand.client.client import Client
 from countermand.client.rpc import is_gone, translated
 from countermand.model import names
@@ -25,6 +25,7 @@ from countermand.settings.config import Config
 from countermand.settings.converter import discard, fetch, store_part
 
 _PATIENCE = 15
+_LONGEST_LAG = 8
 _CLOUD = (".tmprl.cloud", ".api.temporal.io")
 
 
@@ -60,16 +61,16 @@ async def _fleet(connect: Callable[[], Awaitable[Client]]) -> list[Check]:
         ),
         _check("sweep", _schedule(client)),
         _check("store", _store(client)),
-        _check("open runs", _open_runs(client)),
+        _check("open runs", _open_runs(client), 2 * _PATIENCE),
         _check("blocks", _blocks(client)),
     )
 
 
-async def _check(name: str, check: Awaitable[str]) -> Check:
+async def _check(name: str, check: Awaitable[str], patience: float = _PATIENCE) -> Check:
     try:
-        return Check(name=name, ok=True, detail=await asyncio.wait_for(check, _PATIENCE))
+        return Check(name=name, ok=True, detail=await asyncio.wait_for(check, patience))
     except TimeoutError:
-        return Check(name=name, ok=False, detail=f"no answer in {_PATIENCE}s")
+        return Check(name=name, ok=False, detail=f"no answer in {patience}s")
     except Exception as error:
         cause = error.__cause__ if isinstance(error.__cause__, CountermandError) else error
         return Check(name=name, ok=False, detail=describe(cause))
@@ -141,6 +142,7 @@ async def _schedule(client: Client) -> str:
 
 
 async def _open_runs(client: Client) -> str:
+    await listing_lag.catch_up_to_now(client.temporal, _LONGEST_LAG)
     if stuck := await listing.stuck(client.temporal, client.task_queue):
         raise Unavailable(
             f"{len(stuck)} stuck; see `countermand ls --needs-attention`. {stuck[0].trouble}"

@@ -21,6 +21,7 @@ from temporalio.worker import (
 )
 
 from countermand.builtin import served
+from countermand.client import listing_lag
 from countermand.client.client import Client
 from countermand.client.queries import quoted
 from countermand.client.rpc import check_id, translated
@@ -31,6 +32,7 @@ from countermand.model.ledger import Ledger, Page
 from countermand.saga._sdk import activity_name
 from countermand.saga.followup import FollowUp
 from countermand.saga.workflow import DelegationWorkflow
+from countermand.settings import visibility_reads
 from countermand.settings.config import Config
 from countermand.step import effects
 from countermand.worker.discovery import Source, discover
@@ -57,7 +59,8 @@ async def histories(client: Client, ids: Sequence[str] = ()) -> AsyncIterator[Wo
         return
     query = f"TaskQueue = {quoted(client.task_queue)} AND ExecutionStatus = 'Running'"
     with translated(temporal):
-        async for run in temporal.list_workflows(query):
+        await listing_lag.catch_up_to_now(temporal)
+        async for run in visibility_reads.workflows(temporal, query):
             if _is_ours(run):
                 yield await temporal.get_workflow_handle(run.id, run_id=run.run_id).fetch_history()
 

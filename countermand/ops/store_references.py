@@ -30,11 +30,13 @@ from temporalio.converter import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
+from countermand.client import listing_lag
 from countermand.client.history.reader import kind
 from countermand.client.repairs import orphans
 from countermand.client.rpc import in_parallel, is_gone
 from countermand.model import names
 from countermand.model.errors import Unavailable
+from countermand.settings import visibility_reads
 from countermand.settings.store.content import DIGEST, ContentStore, Namespace
 from countermand.settings.store.folder import SET_FOLDER, Folder
 from countermand.settings.store.recent import Recent
@@ -76,17 +78,16 @@ class References:
         there = Namespace(client.namespace, client.service_client)
         self._stores = {name: store.used_from(there) for name, store in self._stores.items()}
         self._followed.clear()
+        await listing_lag.catch_up_to_now(client)
         listing = client.list_workflows(f"WorkflowType != '{names.VALUE}'", page_size=500)
-        while True:
-            await listing.fetch_next_page()
-            page = listing.current_page or ()
-            await in_parallel(lambda run: self._read_run(client, run), page, _AT_ONCE)
-            if not listing.next_page_token:
-                break
-        async for schedule in await client.list_schedules():
-            await self._read_schedule(client, schedule.id)
+        async for runs in visibility_reads.pages(listing):
+            await in_parallel(lambda run: self._read_run(client, run), runs, _AT_ONCE)
+        async for schedules in visibility_reads.pages(await client.list_schedules()):
+            for schedule in schedules:
+                await self._read_schedule(client, schedule.id)
         try:
-            activities = [each async for each in client.list_activities("")]
+            pages = visibility_reads.pages(client.list_activities(""))
+            activities = [each async for page in pages for each in page]
         except RPCError as error:
             if error.status != RPCStatusCode.UNIMPLEMENTED:
                 raise

@@ -106,15 +106,23 @@ def set_deadlock_time(worker: Worker, seconds: int) -> None:
         inner._deadlock_timeout_seconds = seconds
 
 
-def on_failed_task(worker: Worker, then: Callable[[str], object]) -> None:
-    """`then` gets the execution. Each failed workflow task is followed by an eviction."""
-
-    def evicted(execution: str, job: RemoveFromCache) -> None:
-        if job.reason in _FAILURES:
-            then(execution)
-
+def on_failed_task(worker: Worker, then: Callable[[str, str], object]) -> None:
+    """`then` gets the id and the execution. An eviction follows each failed workflow task."""
     inner: Any = worker._workflow_worker
-    inner._on_eviction_hook = evicted
+    proceed, ids = inner._handle_activation, dict[str, str]()
+
+    async def handle_activation(act: WorkflowActivation) -> None:
+        evicted, reason = None, None
+        for job in act.jobs:
+            if job.HasField("initialize_workflow"):
+                ids[act.run_id] = job.initialize_workflow.workflow_id
+            elif job.HasField("remove_from_cache"):
+                evicted, reason = ids.pop(act.run_id, None), job.remove_from_cache.reason
+        await proceed(act)
+        if evicted is not None and reason in _FAILURES:
+            then(evicted, act.run_id)
+
+    inner._handle_activation = handle_activation
 
 
 @dataclass(frozen=True)

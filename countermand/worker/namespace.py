@@ -12,7 +12,7 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError
 
-from countermand.client import namespace
+from countermand.client import attributes
 from countermand.client.rpc import translated
 from countermand.model.errors import describe
 from countermand.saga import visibility
@@ -47,7 +47,7 @@ async def _await_attributes(client: Client) -> None:
     while client.namespace not in visibility.registered:
         await asyncio.sleep(pause := min(pause + 1, _LONGEST_PAUSE))
         with contextlib.suppress(RPCError):
-            if await namespace.is_searchable(client):
+            if (await attributes.registered(client)).keys:
                 visibility.registered.add(client.namespace)
                 logger.info("search attributes are registered now")
 
@@ -84,11 +84,11 @@ async def _prepare(client: Client, task_queue: str, config: Config) -> None:
 
 
 async def register_search_attributes(client: Client) -> bool:
-    if await namespace.is_searchable(client) and await namespace.has_labels(client):
+    if (await attributes.registered(client)).labels:
         return True
     keys = (*visibility.KEYS, visibility.LABELS)
     wanted = {key.name: IndexedValueType.ValueType(key.indexed_value_type) for key in keys}
     request = AddSearchAttributesRequest(namespace=client.namespace, search_attributes=wanted)
     with contextlib.suppress(RPCError):  # It may be forbidden, or another worker may be doing it.
         await client.operator_service.add_search_attributes(request)
-    return await namespace.is_searchable(client)
+    return (await attributes.registered(client)).keys

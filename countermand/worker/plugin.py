@@ -227,13 +227,13 @@ class CountermandPlugin(SimplePlugin):
         state = [i.state for i in config["interceptors"] if isinstance(i, AttemptInterceptor)][-1]
         self._warn_of_lacking_plugins(worker.config())
         _sdk.set_deadlock_time(worker, _DEADLOCK_SECONDS)
-        _sdk.on_failed_task(worker, state.task_failed)
         stages: list[list[Worker]] = []
         tasks: list[asyncio.Future[None]] = []
         async with contextlib.AsyncExitStack() as stack:
             try:
                 stack.enter_context(effects.in_a_worker())
                 await stack.enter_async_context(replays.around_replays(worker))
+                _sdk.on_failed_task(worker, state.task_failed)
                 stack.push_async_callback(state.aclose)
                 await stack.enter_async_context(
                     namespace.prepared(config["client"], config["task_queue"], self._config)

@@ -52,7 +52,7 @@ class WorkerHooks:
     async def keep_current(self) -> None:
         """It runs for as long as the worker does."""
 
-    def task_failed(self, execution: str) -> None:
+    def task_failed(self, run: str, execution: str) -> None:
         """A workflow task has failed on this worker. The workflow need not be one of ours."""
 
     async def refuse_send(self, root: RootRun, agent: str) -> str | None:
@@ -96,9 +96,9 @@ class WorkerState:
     def open(self, batch: Batch) -> OpenBatch:
         return OpenBatch(batch, self.own_queue, self.agents, self.buffers)
 
-    def task_failed(self, execution: str) -> None:
+    def task_failed(self, run: str, execution: str) -> None:
         for each in self.hooks:
-            each.task_failed(execution)
+            each.task_failed(run, execution)
 
     async def aclose(self) -> None:
         await asyncio.gather(self.early_stops.aclose(), self.sessions.aclose())

@@ -17,13 +17,13 @@ from countermand.saga.visibility import CLEAN, STATE
 from countermand.testing import local_temporal
 from tests.gateway.harness import Site, client
 from tests.support.fleet import Fleet, eventually, shown
+from tests.support.server import arguments
 
 
 @contextlib.asynccontextmanager
 async def fleet_on(tmp_path, *settings, **options):
-    arguments = [word for each in settings for word in ("--dynamic-config-value", each)]
     async with (
-        local_temporal(ui_port=None, arguments=arguments, **options) as temporal,
+        local_temporal(ui_port=None, arguments=arguments(*settings), **options) as temporal,
         Fleet(temporal, tmp_path, {}) as fleet,
     ):
         yield fleet

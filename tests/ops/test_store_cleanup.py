@@ -24,6 +24,7 @@ from countermand.settings.store import Folder, segments, stores_of
 from countermand.testing import Behaviour, local_temporal
 from tests.support import talks
 from tests.support.fleet import Fleet, eventually
+from tests.support.server import arguments
 from tests.support.steps import ask, do
 
 pytestmark = pytest.mark.heavy
@@ -53,7 +54,9 @@ async def hold(saga: Saga, given: dict) -> None:
 @pytest.fixture
 async def temporal(tmp_path):
     """A server of the test's own, and one that lasts, so that its workers record it."""
-    async with local_temporal(ui_port=None, database=tmp_path / "temporal.db") as server:
+    async with local_temporal(
+        ui_port=None, database=tmp_path / "temporal.db", arguments=arguments()
+    ) as server:
         yield server
 
 

@@ -181,13 +181,13 @@ async def test_a_workflows_cancel_of_an_activity_can_be_held_and_delivered_later
 
 async def test_a_failed_task_is_told_of_and_an_ordinary_eviction_is_not(client):
     worker, failed = worker_on(client), []
-    _sdk.on_failed_task(worker, failed.append)
+    _sdk.on_failed_task(worker, lambda *ids: failed.append(ids))
     async with worker:
         await (await start(client, worker, "ends")).result()
         run = await start(client, worker, "fails")
         await eventually(lambda: failed)
         await run.terminate()
-    assert set(failed) == {(await run.describe()).run_id}
+    assert set(failed) == {(run.id, (await run.describe()).run_id)}
 
 
 async def test_the_time_that_is_taken_for_a_deadlock_can_be_set(client):

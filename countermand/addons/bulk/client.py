@@ -24,7 +24,7 @@ from countermand.client.rpc import in_parallel, is_gone, until_closed
 from countermand.client.run import Run
 from countermand.model import limits, names
 from countermand.model.entry_status import State
-from countermand.model.errors import Unavailable, UsageError, describe
+from countermand.model.errors import UsageError, describe
 from countermand.model.messages import CancelRequest, Standing
 from countermand.model.values import Open, Record
 from countermand.model.views.forecast import Forecast
@@ -34,13 +34,8 @@ _AT_ONCE = 24
 _TURN = 0.5
 """A run keeps its turn until it has closed, or for this long. Workflow tasks that queued for a
 second would each lose their worker's cache, and be replayed."""
-_BEHIND = "Temporal's listing is too far behind to say which runs match"
 
 Progress = Callable[[int, int], object]
-
-
-class ListingBehind(Unavailable):
-    """Its message is fit for any caller."""
 
 
 class Answered(Record):
@@ -97,8 +92,9 @@ async def cancel_all(
         patience = None if wait else listing_lag.PATIENCE
         await listing_lag.catch_up(client.temporal, id, patience, order.window)
     except TimeoutError:
-        raise ListingBehind(
-            f"the cancel is recorded and goes on, but {_BEHIND}; repeat it later for the list"
+        raise listing_lag.ListingBehind(
+            "the cancel is recorded and goes on, but Temporal's listing is too far behind to say "
+            "which runs match; repeat it later for the list"
         ) from None
     if wait:
         return await _wait(client, order, progress)
@@ -155,11 +151,7 @@ async def _foresee(client: Connection, order: BulkCancel) -> BulkReceipt:
     async def foresee(run: WorkflowExecution) -> Foreseen:
         return Foreseen(id=run.id, **dict(await Run(client, run.id).forecast(keep=order.keep)))
 
-    marker = await listing_lag.start_marker(client.temporal)
-    try:
-        await listing_lag.catch_up(client.temporal, marker, listing_lag.PATIENCE)
-    except TimeoutError:
-        raise ListingBehind(f"{_BEHIND}; try again later") from None
+    await listing_lag.catch_up_to_now(client.temporal)
     runs = await selectors.covered(client.temporal, order)
     return BulkReceipt(runs=[*await in_parallel(foresee, runs)])
 

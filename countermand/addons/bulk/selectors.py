@@ -1,6 +1,7 @@
 """Finds the root runs that a bulk cancel covers."""
 
 import asyncio
+import contextlib
 import difflib
 import time
 from collections.abc import AsyncIterator, Container
@@ -8,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 from temporalio import client as temporal
 from temporalio.client import WorkflowExecution
+from temporalio.service import RPCError
 
 from countermand.addons.bulk.rules import BulkCancel
 from countermand.client import listing_lag
@@ -20,9 +22,11 @@ from countermand.client.repairs import orphans
 from countermand.client.rpc import describe, in_parallel
 from countermand.model import names, recovery
 from countermand.model.errors import UsageError
+from countermand.settings import visibility_reads
 
 _CONTINUING = timedelta(minutes=1)
 _SAMPLE = 200
+_SPELLING_SECONDS = 10
 
 
 async def covered(
@@ -78,7 +82,7 @@ async def _listed(
         )
     for state in states:
         query = " AND ".join([*conditions, state])
-        async for run in client.list_workflows(query, page_size=page_size):
+        async for run in visibility_reads.workflows(client, query, page_size=page_size):
             is_root = orphans.is_ours(run) and names.LINK not in run.raw_info.memo.fields
             if not (is_root and order.covers(await root_of(run))):
                 continue
@@ -101,6 +105,12 @@ async def check_spelling(client: Connection, order: BulkCancel) -> None:
     if agent is not None and agents and agent not in agents:
         told = client.config.unknown_agent(agent)  # A gateway's caller is not shown the config.
         raise UsageError(f"there is no agent called {agent!r}" if order.reach else told)
+    # A cancel and a block do not wait for a listing that is down. Their reply will say that it is.
+    with contextlib.suppress(TimeoutError, RPCError):
+        await asyncio.wait_for(_check_matches(client, order), _SPELLING_SECONDS)
+
+
+async def _check_matches(client: Connection, order: BulkCancel) -> None:
     for pause in (0, listing_lag.USUAL):
         await asyncio.sleep(pause)
         async for _ in _listed(client.temporal, order, closed_too=False, page_size=10):
@@ -112,7 +122,8 @@ async def check_spelling(client: Connection, order: BulkCancel) -> None:
 
 async def _check_keys(client: Connection, order: BulkCancel) -> None:
     keys: set[str] = set()
-    async for run in client.temporal.list_workflows(_roots(order.task_queue), limit=_SAMPLE):
+    recent = client.temporal.list_workflows(_roots(order.task_queue), page_size=_SAMPLE)
+    for run in await visibility_reads.next_page(recent):
         root = await root_of(run)
         keys |= root.labels.keys() if not order.reach or order.reach.includes(root) else set()
     for key in order.selector.labels.keys() - keys:

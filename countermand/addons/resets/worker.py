@@ -10,10 +10,11 @@ from temporalio.service import RPCError
 
 from countermand.addons.resets import rules
 from countermand.addons.resets.workflow import Resets
+from countermand.client import listing_lag
 from countermand.client.history import follow_ups
 from countermand.client.history.reader import History
 from countermand.client.history.tree import WAS_RESET, RunTree, read_child, read_tree
-from countermand.client.queries import executions
+from countermand.client.queries import executions_between
 from countermand.client.rpc import until_closed
 from countermand.model import names, winddown
 from countermand.model.entry import RunEntry
@@ -80,7 +81,9 @@ async def _predecessor(client: Client, history: History) -> str:
     this = await client.get_workflow_handle(history.run, run_id=history.execution).describe()
     base = await client.get_workflow_handle(history.run, run_id=history.reset_from).describe()
     found = (base.start_time, base.run_id)
-    async for other in executions(client, history.run):
+    # To miss one in between would be to leave all its work standing, and read clean.
+    await listing_lag.until_execution_is_listed(client, this.run_id)
+    async for other in executions_between(client, history.run, base.start_time, this.start_time):
         if found[0] < other.start_time < this.start_time:
             found = (other.start_time, other.run_id)
     return found[1]

@@ -13,6 +13,7 @@ from temporalio.service import RPCError
 from countermand.client.queries import can_match, quoted
 from countermand.client.rpc import describe, follow_up_id, in_parallel, is_gone
 from countermand.model import names
+from countermand.settings import visibility_reads
 
 
 def execution_of(follow_up: str) -> str:
@@ -46,7 +47,7 @@ async def listed(client: Client, run: str) -> list[str]:
     prefixes = (names.follow_up_id(run, ""), names.long_follow_up_id(run, ""))
     narrowed = " OR ".join(f"WorkflowId STARTS_WITH {quoted(each)}" for each in prefixes)
     query = narrowed if can_match(run) else f"WorkflowType = '{names.FOLLOW_UP}'"
-    ids = [each.id async for each in client.list_workflows(query)]
+    ids = [each.id async for each in visibility_reads.workflows(client, query)]
     own = [id for id in ids if id.removesuffix(execution_of(id)) in prefixes]
     return list(dict.fromkeys([*await indexed(client, run), *own]))
 
@@ -82,7 +83,7 @@ async def tidy(client: Client, task_queue: str) -> None:
         f"AND TaskQueue = {quoted(task_queue)}) "
         f"OR TaskQueue = {quoted(names.follow_up_index_queue(task_queue))})"
     )
-    found = [each async for each in client.list_workflows(query)]
+    found = [each async for each in visibility_reads.workflows(client, query)]
     follow_ups = [each.id for each in found if each.workflow_type == names.FOLLOW_UP]
     indexes = {each.id for each in found if each.workflow_type == names.FOLLOW_UP_INDEX}
 

@@ -11,6 +11,7 @@ from countermand.client.history.executions import has_continued, was_reset
 from countermand.client.queries import quoted
 from countermand.client.rpc import describe, follow_up_id
 from countermand.model import names
+from countermand.settings import visibility_reads
 
 # One shard may list its runs later than the rest, so each sweep looks this far before the last.
 _OVERLAP = timedelta(minutes=10)
@@ -49,7 +50,7 @@ async def last_sweep(client: Client, task_queue: str) -> datetime | None:
     """When the last one that succeeded began."""
     sweeps = f"WorkflowType = '{names.SWEEP}' AND ExecutionStatus = 'Completed'"
     sweeps += f" AND TaskQueue = {quoted(task_queue)}"
-    async for last in client.list_workflows(sweeps, limit=1, page_size=1):
+    async for last in visibility_reads.workflows(client, sweeps, page_size=1):
         return last.start_time
     return None
 
@@ -60,7 +61,7 @@ async def closed_since(
     conditions = [f"TaskQueue = {quoted(task_queue)}", query(searchable)]
     if since is not None:
         conditions.append(f"CloseTime > '{(since - _OVERLAP).isoformat()}'")
-    async for run in client.list_workflows(" AND ".join(conditions)):
+    async for run in visibility_reads.workflows(client, " AND ".join(conditions)):
         if is_orphan(run):
             yield run
 

@@ -12,6 +12,7 @@ from countermand.agents.a2a.wire import Json
 from countermand.client import a2a_task
 from countermand.client.a2a_task import Origin
 from countermand.client.client import Client
+from countermand.client.listing_lag import ListingBehind
 from countermand.client.repairs.decisions import SAME_INPUT
 from countermand.client.rpc import translated
 from countermand.gateway.a2a import wire
@@ -109,7 +110,7 @@ class Routes:
             raise HttpError(
                 400, str(error) if isinstance(error, A2AError) else describe(error)
             ) from None
-        except bulk.ListingBehind as error:
+        except ListingBehind as error:
             raise HttpError(503, str(error)) from None
         except Unavailable:
             away = "Temporal cannot be reached; the request is safe to repeat"

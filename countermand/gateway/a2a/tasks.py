@@ -11,7 +11,6 @@ from a2a.utils.errors import TaskNotFoundError
 from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.client import namespace
 from countermand.client.history.executions import NOT_CONTINUED
 from countermand.client.rpc import check_id
 from countermand.gateway.a2a.context import RequestContext
@@ -20,9 +19,15 @@ from countermand.gateway.callers import Caller
 from countermand.gateway.runs import Runs
 from countermand.model import names
 from countermand.model.errors import UsageError, clip
+from countermand.settings import visibility_reads
 
 _PAGE = 50
 _DERIVED = re.compile(r"-[0-9a-f]{16}-[0-9a-f]{24}$")
+_PASSING = (
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+)
 _RUNNING = "ExecutionStatus = 'Running'"
 _STATUSES = {
     TaskState.TASK_STATE_WORKING: _RUNNING,
@@ -101,11 +106,11 @@ class Tasks:
         try:
             token = base64.b64decode(request.page_token, b"-_", validate=True)
             listing = temporal.list_workflows(query, page_size=size, next_page_token=token or None)
-            await listing.fetch_next_page()
+            page = await visibility_reads.next_page(listing)
         except ValueError:
             raise bad_token from None
         except RPCError as error:
-            if request.page_token and error.status != RPCStatusCode.UNAVAILABLE:
+            if request.page_token and error.status not in _PASSING:
                 raise bad_token from None
             raise
 
@@ -115,11 +120,11 @@ class Tasks:
             origin = await run.memo_value(names.A2A_ORIGIN, {}) if request.context_id else {}
             return request.context_id in ("", origin.get("context_id"))
 
-        ids = [run.id for run in listing.current_page or () if await is_wanted(run)]
+        ids = [run.id for run in page if await is_wanted(run)]
         if exact:
-            total = (await temporal.count_workflows(query)).count
+            total = await visibility_reads.count(temporal, query)
         else:
-            runs = temporal.list_workflows(query)
+            runs = visibility_reads.workflows(temporal, query)
             total = sum([await is_wanted(run) async for run in runs])
         # Temporal gives a token with any full page, even the last.
         whole = not token and total <= len(ids)
@@ -140,7 +145,7 @@ class Tasks:
                 "WorkflowId STARTS_WITH", self._prefix(exchange.delegation.name, request.context_id)
             )
             chosen = f"{names.LABELS} = '{context_term(request.context_id)}'"
-            can_ask = derived and searchable and await namespace.has_labels(self._client.temporal)
+            can_ask = derived and await self._client.searchable(labels=True)
             terms.append(f"({derived} OR {chosen})" if can_ask else None)
         if request.status:
             terms.append(_STATUSES[request.status])
@@ -156,7 +161,7 @@ class Tasks:
         narrowing = " AND ".join(filter(None, wanted))
         # A run that began before the attributes were registered has none of them.
         without = f"{names.STATE} IS NULL"
-        if (await self._client.temporal.count_workflows(f"{query} AND {without}")).count:
+        if await visibility_reads.count(self._client.temporal, f"{query} AND {without}"):
             return f"{query} AND (({narrowing}) OR {without})", False
         return f"{query} AND {narrowing}", exact and None not in wanted
 

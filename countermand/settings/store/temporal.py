@@ -20,6 +20,7 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.service import RPCError, RPCStatusCode
 
 from countermand.model import limits, names
+from countermand.settings import visibility_reads
 from countermand.settings.store.content import Area, ContentStore, Stored, for_each
 from countermand.settings.temporal_errors import is_gone
 
@@ -147,7 +148,7 @@ class InTemporal(ContentStore):
                 await each.memo_value("bytes", 0),
                 each.start_time.timestamp(),
             )
-            async for each in client.list_workflows(query)
+            async for each in visibility_reads.workflows(client, query)
             if each.id.startswith(prefix)
         ]
 
