@@ -1,6 +1,7 @@
 """The arguments and options that commands share, and how their values are read."""
 
 import contextlib
+import gc
 import getpass
 import json
 import os
@@ -64,7 +65,8 @@ async def connect(config: Path | None, task_queue: str | None = None) -> "Client
     from countermand.client.client import connect
     from countermand.worker import logs
 
-    logs.configure(level="error")
+    gc.freeze()  # Or Python would collect all that was imported, as it exits.
+    logs.configure_for_a_client()
     return await connect(config=config, task_queue=task_queue)
 
 

@@ -1,33 +1,19 @@
-"""What others see of a run without reading its history: a memo, search attributes and the UI.
+"""What others see of a run without reading its history: a memo and search attributes.
 
 Writing an unregistered search attribute wedges a workflow, so a run checks first.
 """
 
 from datetime import UTC, datetime
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from temporalio import workflow
-from temporalio.api.sdk.v1 import WorkflowMetadata
-from temporalio.common import (
-    RawValue,
-    SearchAttributeKey,
-    SearchAttributePair,
-    TypedSearchAttributes,
-)
-from temporalio.converter import PayloadConverter
-from temporalio.worker import (
-    HandleQueryInput,
-    Interceptor,
-    WorkflowInboundInterceptor,
-    WorkflowInterceptorClassInput,
-)
+from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
 
 from countermand.model import names
 from countermand.model.inputs import labels
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Options, Status
-from countermand.model.outcome import Outcome, state_of
-from countermand.model.views.markdown import summary
+from countermand.model.outcome import state_of
 
 STATE = SearchAttributeKey.for_keyword(names.STATE)
 REASON = SearchAttributeKey.for_keyword(names.REASON)
@@ -117,30 +103,3 @@ def _update_attributes(status: Status, principal: str | None) -> None:
     changes = [key.value_set(new) for key, new in wanted if new not in (None, have.get(key))]
     if changes:
         workflow.upsert_search_attributes(changes)
-
-
-@runtime_checkable
-class _Shown(Protocol):
-    def outcome_so_far(self) -> Outcome | None: ...
-
-
-class UiSummary(Interceptor):
-    """Makes the summary when the UI asks for it, and not on every change."""
-
-    def workflow_interceptor_class(
-        self, input: WorkflowInterceptorClassInput
-    ) -> type[WorkflowInboundInterceptor]:
-        return _Inbound
-
-
-class _Inbound(WorkflowInboundInterceptor):
-    async def handle_query(self, input: HandleQueryInput) -> Any:
-        answer = await super().handle_query(input)
-        if input.query != "__temporal_workflow_metadata":
-            return answer
-        shown = workflow.instance()
-        if not isinstance(shown, _Shown) or (outcome := shown.outcome_so_far()) is None:
-            return answer
-        metadata = PayloadConverter.default.from_payload(answer.payload, WorkflowMetadata)
-        metadata.current_details = f"{metadata.current_details}\n\n{summary(outcome)}".strip()
-        return RawValue(PayloadConverter.default.to_payload(metadata))

@@ -1,14 +1,10 @@
-"""Logs on stderr, by structlog, as text or JSON. A line about a run carries its id."""
+"""Sends all logs to stderr, as text or JSON."""
 
 import contextlib
 import logging
 import os
 import sys
-from functools import partial
-from typing import Any
 
-import structlog
-from structlog.typing import EventDict, Processor
 from temporalio import activity, workflow
 from temporalio.runtime import (
     LogForwardingConfig,
@@ -19,14 +15,11 @@ from temporalio.runtime import (
     TelemetryFilter,
 )
 
-from countermand.agents.secrets.scrubber import Scrubber, of_the_environment
 from countermand.model.errors import UsageError
-from countermand.model.text import plain
 
 FORMAT_VARIABLE = "COUNTERMAND_LOG_FORMAT"
 METRICS_VARIABLE = "COUNTERMAND_METRICS"
 LEVEL_VARIABLE = "COUNTERMAND_LOG_LEVEL"
-_OURS = ("level", "timestamp", "run")
 
 
 def configure(json: bool = False, level: str = "info", metrics: str | None = None) -> None:
@@ -34,33 +27,20 @@ def configure(json: bool = False, level: str = "info", metrics: str | None = Non
 
     With `metrics`, a HOST:PORT, Temporal's runtime also serves Prometheus there.
     """
+    handler = _Stderr(json)
+    handler.lines()  # Or the first line might import structlog inside a workflow's sandbox.
+    _send_to(handler, level, metrics)
+
+
+def configure_for_a_client() -> None:
+    """Only errors, for a command that runs none of the user's steps or delegations."""
+    _send_to(_Stderr(json=False), "error")
+
+
+def _send_to(handler: logging.Handler, level: str, metrics: str | None = None) -> None:
     level = os.environ.get(LEVEL_VARIABLE, level).upper()
     if level not in logging.getLevelNamesMapping():
         raise UsageError(f"{LEVEL_VARIABLE} must be debug, info, warning or error, not {level!r}")
-    shared: list[Processor] = [
-        structlog.stdlib.add_log_level,
-        structlog.processors.TimeStamper(fmt="iso"),
-        _add_run,
-    ]
-    render: list[Processor] = [structlog.processors.JSONRenderer()]
-    if not json and os.environ.get(FORMAT_VARIABLE) != "json":
-        render = [_escape_controls, structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty())]
-    handler = _Stderr()
-    handler.setFormatter(
-        structlog.stdlib.ProcessorFormatter(
-            foreign_pre_chain=shared,
-            processors=[
-                structlog.stdlib.ProcessorFormatter.remove_processors_meta,
-                structlog.processors.format_exc_info,  # Never with locals, which may be secret.
-                partial(_mask_secrets, of_the_environment()),
-                *render,
-            ],
-        )
-    )
-    structlog.configure(
-        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
-        logger_factory=structlog.stdlib.LoggerFactory(),
-    )
     logging.basicConfig(handlers=[handler], level=level, force=True)
     logging.captureWarnings(True)
     # These log each request's URL and, when debugging, its headers.
@@ -91,32 +71,21 @@ def configure(json: bool = False, level: str = "info", metrics: str | None = Non
 class _Stderr(logging.Handler):
     """Writes to whatever stderr is at the time, so that a live display can keep its place."""
 
+    def __init__(self, json: bool) -> None:
+        super().__init__()
+        self._json = json or os.environ.get(FORMAT_VARIABLE) == "json"
+        self._lines: logging.Formatter | None = None
+
+    def lines(self) -> logging.Formatter:
+        """structlog imports rich and pygments, which a command that logs nothing can do without."""
+        if self._lines is None:
+            from countermand.worker import log_lines
+
+            self._lines = log_lines.set_up(self._json)
+        return self._lines
+
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.write(self.lines().format(record) + "\n")
         except Exception:
             self.handleError(record)
-
-
-def _add_run(_: Any, __: str, event: EventDict) -> EventDict:
-    extra = vars(event["_record"]) if "_record" in event else {}
-    context = extra.get("temporal_workflow") or extra.get("temporal_activity") or {}
-    run = context.get("workflow_id") or (activity.in_activity() and activity.info().workflow_id)
-    return {**({"run": run} if run else {}), **extra.get("fields", {}), **event}
-
-
-def _mask_secrets(scrub: Scrubber, _: Any, __: str, event: EventDict) -> EventDict:
-    """Anyone's code may log one: a step's, an adapter's or a library's."""
-
-    def masked(value: object) -> object:
-        said = value if isinstance(value, str) else repr(value)
-        return value if (shown := scrub.text(said)) == said else shown
-
-    return {key: value if key in _OURS else masked(value) for key, value in event.items()}
-
-
-def _escape_controls(_: Any, __: str, event: EventDict) -> EventDict:
-    return {
-        key: plain(value, lines=key == "exception") if isinstance(value, str) else value
-        for key, value in event.items()
-    }

@@ -43,7 +43,7 @@ from countermand.saga.followup import FollowUp, Sweep
 from countermand.saga.interceptor import CallInterceptor
 from countermand.saga.legacy import Liveness
 from countermand.saga.services import Courier, Supersede, Withdrawn, catalog
-from countermand.saga.visibility import UiSummary
+from countermand.saga.ui_summary import UiSummary
 from countermand.saga.workflow import DelegationWorkflow
 from countermand.settings import config as settings
 from countermand.settings import store

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import resource
 import statistics
 import subprocess
 import sys
@@ -336,19 +337,23 @@ async def actions(arena: Arena) -> Figures:
 
 
 def start_up() -> Figures:
-    """Milliseconds to start, against Python importing only Temporal's client."""
+    """Milliseconds of CPU in a whole process, against one that only imports Temporal's client.
+
+    The cancel names a config that is missing, so it ends with code 2 just before it would connect.
+    """
+    cancel = ["cancel", "x", "--config", "missing.yaml"]
     commands = {
-        "countermand --help": ["-m", "countermand", "--help"],
-        "countermand cancel's imports": [
-            "-c",
-            "import countermand.cli.app, countermand.client.client",
-        ],
-        "import temporalio.client": ["-c", "import temporalio.client"],
+        "countermand --help": (["-m", "countermand", "--help"], 0),
+        "countermand cancel's imports": (["-m", "countermand", *cancel], 2),
+        "import temporalio.client": (["-c", "import temporalio.client"], 0),
     }
     samples: dict[str, list[float]] = {name: [] for name in commands}
-    for _ in range(7):
-        for name, arguments in commands.items():
-            began = time.monotonic()
-            subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-            samples[name].append((time.monotonic() - began) * 1000)
+    for _ in range(15):
+        for name, (arguments, code) in commands.items():
+            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+            done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+            if done.returncode != code:
+                raise RuntimeError(f"{name} failed: {done.stderr}")
+            used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+            samples[name].append(used * 1000)
     return {name: statistics.median(each) for name, each in samples.items()}

@@ -7,6 +7,7 @@ import pty
 import signal
 import subprocess
 import sys
+import uuid
 
 import pytest
 
@@ -108,6 +109,27 @@ def test_help_imports_neither_temporal_nor_pydantic():
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
     assert "typer" in done.stdout.split()
     assert not {"temporalio", "pydantic", "httpx"} & set(done.stdout.split())
+
+
+async def test_a_cancel_imports_nothing_that_only_a_worker_or_a_display_needs(fleet):
+    traced = {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = await fleet.cli("cancel", f"unused-{uuid.uuid4().hex}", "--before-start", env=traced)
+    imported = {line.rpartition("|")[2].strip() for line in done.err.splitlines()}
+    assert done.out == "accepted\n" and "temporalio.client" in imported
+    heavy = {"temporalio.worker", "structlog", "rich", "aiohttp", "httpx", "cryptography", "psutil"}
+    heavy |= {"jsonschema", "countermand.saga.run", "countermand.agents.runtime"}
+    assert not heavy & imported
+
+
+def test_a_client_logs_an_error_in_our_format_and_masks_secrets():
+    program = (
+        "import logging; from countermand.worker import logs; logs.configure_for_a_client();"
+        "logging.warning('passed over'); logging.error('refused sk-0123456789abcdefghij')"
+    )
+    env = os.environ | {"API_KEY": "sk-0123456789abcdefghij", "COUNTERMAND_LOG_FORMAT": "json"}
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=env)
+    assert json.loads(done.stderr)["event"] == "refused [secret]"
 
 
 @pytest.mark.heavy
