@@ -9,7 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 from temporalio import client as temporal
-from temporalio.common import SearchAttributePair, WorkflowIDConflictPolicy, WorkflowIDReusePolicy
+from temporalio.common import (
+    Priority,
+    SearchAttributePair,
+    WorkflowIDConflictPolicy,
+    WorkflowIDReusePolicy,
+)
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
@@ -32,7 +37,7 @@ from countermand.model.inputs.durations import Duration, seconds
 from countermand.model.messages import CLIENT_REQUESTED, CancelRequest, Claim, Options, WhenBusy
 from countermand.model.values import Budget
 from countermand.model.views.markdown import start_summary
-from countermand.saga import visibility
+from countermand.saga import priorities, visibility
 from countermand.settings import config as settings
 from countermand.settings import store, traces
 from countermand.settings.temporal_errors import is_forked
@@ -271,6 +276,7 @@ class Client(Connection):
             memo={**memo, names.OPTIONS: options.plain()},
             search_attributes=attributes if await self.searchable() else None,
             static_summary=start_summary(name, options),
+            priority=_priority(options, memo),
         )
 
     async def _check_same(
@@ -318,6 +324,12 @@ class Client(Connection):
             await file_claim(self.temporal, claim)
 
 
+def _priority(options: Options, memo: Mapping[str, Any]) -> Priority:
+    if (acts_for := memo.get(names.IDENTITY)) is not None:  # It sends an undo message.
+        return priorities.of(acts_for.get("principal"), urgent=True)
+    return priorities.of(options.principal)
+
+
 def _digest(input: Any) -> str:
     """It tells a repeat from another start once the first input is past retention."""
     return hashlib.sha256(json.dumps(input, sort_keys=True).encode()).hexdigest()[:32]
@@ -330,4 +342,5 @@ async def file_claim(client: temporal.Client, claim: Claim) -> None:
         task_queue=claim.task_queue,
         start_signal=names.CLAIM,
         start_signal_args=[claim.plain()],
+        priority=priorities.of(claim.principal),
     )

@@ -40,6 +40,8 @@ SETTINGS = (
     # By default each task queue has four partitions, which one process has no use for.
     "matching.numTaskqueueReadPartitions=1",
     "matching.numTaskqueueWritePartitions=1",
+    # By default Temporal takes no notice of fairness keys.
+    "matching.enableFairness=true",
     "frontend.enableServerVersionCheck=false",
 )
 # As on a real server. The dev server would read its database several times for each one written.

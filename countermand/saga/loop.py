@@ -28,7 +28,7 @@ from countermand.model.ledger import Page
 from countermand.model.messages import StepHeader
 from countermand.model.outcome import undo_argument
 from countermand.model.transcript import Chunk
-from countermand.saga import continuation, metrics, patches, payloads, step_header
+from countermand.saga import continuation, metrics, patches, payloads, priorities, step_header
 from countermand.saga.scheduler import Scheduler, explain, failure_of
 from countermand.saga.sends import AgentDispatch
 
@@ -172,6 +172,7 @@ def _start_undo(scheduler: Scheduler, entry: ActionEntry) -> int:
             retry_policy=RetryPolicy(
                 maximum_attempts=1 if entry.undo_retry else entry.undo_attempts
             ),
+            priority=priorities.URGENT,
             **scheduler.placement(entry, scheduler.task_queue),
         )
     place = {name: value for name, value in undo.items() if name in ("host", "cwd", "sessions")}

@@ -23,7 +23,7 @@ from countermand.model.lineage import Lineage
 from countermand.model.messages import Action, Batch, Job
 from countermand.model.reports import apply_report, give_up_sending
 from countermand.model.values import Part, Spend
-from countermand.saga import metrics, patches, payloads, watches
+from countermand.saga import metrics, patches, payloads, priorities, watches
 from countermand.saga.scheduler import Scheduler
 from countermand.saga.sessions import Sessions
 
@@ -370,6 +370,7 @@ class AgentDispatch:
             start_to_close_timeout=timedelta(seconds=longest + 30),
             heartbeat_timeout=_STOPPER_SILENCE + _SILENCE_PER_TASK * len(jobs),
             retry_policy=RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_attempts=10),
+            priority=priorities.URGENT,
             **self._placement(entries[0], holder, names.control_queue(self._scheduler.task_queue)),
         )
         self._scheduler.await_at_close(activity, entries)

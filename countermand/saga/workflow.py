@@ -26,7 +26,7 @@ from countermand.model.messages import (
 )
 from countermand.model.outcome import Outcome, outcome_of, unclean
 from countermand.model.values import Part, portable
-from countermand.saga import continuation, legacy, metrics, payloads
+from countermand.saga import continuation, legacy, metrics, payloads, priorities
 from countermand.saga.api import Saga
 from countermand.saga.delegation import Delegation
 from countermand.saga.effect_calls import EffectCalls
@@ -311,6 +311,7 @@ async def _start_follow_up(execution: str) -> None:
             id=legacy.follow_up_id(id, execution),
             parent_close_policy=workflow.ParentClosePolicy.ABANDON,
             static_summary="what the wind-down could not finish",
+            priority=priorities.URGENT,
         )
 
 

@@ -28,6 +28,7 @@ from countermand.model.errors import UsageError, describe
 from countermand.model.messages import CancelRequest, Standing
 from countermand.model.values import Open, Record
 from countermand.model.views.forecast import Forecast
+from countermand.saga import priorities
 
 _MOST_BLOCKS = 200
 _AT_ONCE = 24
@@ -132,6 +133,7 @@ async def _record(client: temporal.Client, order: BulkCancel) -> tuple[str, floa
         order.model_copy(update={"time": 0}).plain(),
         id=f"{names.BULK_CANCEL}/{uuid.uuid4()}",
         task_queue=names.control_queue(order.task_queue),
+        priority=priorities.of(order.selector.principal, urgent=True),
     )
     return recorded.id, (await recorded.describe()).start_time.timestamp()
 

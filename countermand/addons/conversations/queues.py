@@ -17,6 +17,7 @@ from countermand.client import rpc
 from countermand.model import names
 from countermand.model.errors import Busy, CountermandError, UsageError
 from countermand.model.messages import Options
+from countermand.saga import priorities
 
 
 @dataclass
@@ -58,6 +59,7 @@ async def send(client: Client, found: Found, change: Change, task_queue: str | N
         start_signal=names.CLAIM,
         start_signal_args=[change.plain()],
         static_summary="the order of a conversation's runs",
+        priority=priorities.of(found.queue.key.principal),
     )
 
 

@@ -14,6 +14,7 @@ from countermand.model.errors import UnknownRun, UsageError, clip
 from countermand.model.messages import Order
 from countermand.model.values import Decision
 from countermand.model.views.forecast import Forecast, Left, forecast
+from countermand.saga import priorities
 
 
 async def rewind(client: Client, name: str, to: str, by: str | None, dry_run: bool) -> Rewound:
@@ -34,6 +35,7 @@ async def rewind(client: Client, name: str, to: str, by: str | None, dry_run: bo
             id=id,
             task_queue=task_queue,
             memo={names.CONVERSATION: key.plain()},
+            priority=priorities.of(key.principal, urgent=True),
         )
     if isinstance(done := await handle.result(), str):
         raise UsageError(done)

@@ -16,6 +16,7 @@ from countermand.model import names, recovery
 from countermand.model.entry import RunEntry, TaskEntry, WorkflowEntry, only
 from countermand.model.errors import clip
 from countermand.model.messages import CancelRequest, Stops
+from countermand.saga import priorities
 from countermand.settings.converter import bypassing_store
 
 
@@ -67,6 +68,7 @@ async def stop_children(client: Client, known: RunTree) -> None:
                 stops.plain(),
                 id=names.stop_stranded_id(known.execution.execution),
                 task_queue=names.control_queue(task_queue),
+                priority=priorities.of(stops.identity and stops.identity.principal, urgent=True),
             )
     for child in unwanted:
         knows = isinstance(child, RunEntry) and child.cause is not None

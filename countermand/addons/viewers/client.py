@@ -17,6 +17,7 @@ from countermand.client.history.reader import time_of
 from countermand.model import names
 from countermand.model.errors import describe
 from countermand.model.messages import CancelRequest
+from countermand.saga import priorities
 
 _RETRY = 1.0
 _LAST_TRIES = 600
@@ -30,8 +31,11 @@ _reporting: set[asyncio.Task[None]] = set()
 class Viewer:
     """One stream of a run, from now on. The run gets `cancel` if this is its last, and drops."""
 
-    def __init__(self, client: Connection, run: str, cancel: CancelRequest) -> None:
+    def __init__(
+        self, client: Connection, run: str, cancel: CancelRequest, principal: str | None
+    ) -> None:
         self._client, self._run, self._cancel = client, run, cancel
+        self._priority = priorities.of(principal)
         self._id = uuid.uuid4().hex
         self._last: asyncio.Future[Presence] = asyncio.get_running_loop().create_future()
         self._task = asyncio.create_task(self._report())
@@ -77,6 +81,7 @@ class Viewer:
                     task_queue=self._client.task_queue,
                     start_signal=names.PRESENCE,
                     start_signal_args=[news.model_copy(update={"cancel": self._cancel}).plain()],
+                    priority=self._priority,
                     rpc_timeout=_ONE_TRY,
                 )
         except Exception as error:

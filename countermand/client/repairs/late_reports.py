@@ -14,6 +14,7 @@ from countermand.model import names
 from countermand.model.calls import ENDED, Report
 from countermand.model.ledger import Ledger
 from countermand.model.messages import Execution
+from countermand.saga import priorities
 
 
 async def deliver(client: Client, run: Execution, reports: list[Report]) -> bool:
@@ -51,6 +52,7 @@ async def send_by_courier(client: Client, run: Execution, reports: list[Report])
             task_queue=names.control_queue(found.task_queue),
             start_signal=names.REPORTS,
             start_signal_args=[[report.plain() for report in reports]],
+            priority=priorities.like(found),
         )
 
 

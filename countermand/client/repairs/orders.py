@@ -14,9 +14,10 @@ from countermand.client.history.tree import WAS_RESET, RunTree, read_follow_up, 
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names, recovery
 from countermand.model.errors import UsageError, clip
-from countermand.model.messages import Execution, Handover, Repair
+from countermand.model.messages import Execution, Followed, Handover, Repair
 from countermand.model.outcome import unclean
 from countermand.model.views.markdown import code
+from countermand.saga import priorities
 
 CUT_SHORT = (temporal.WorkflowExecutionStatus.TERMINATED, temporal.WorkflowExecutionStatus.CANCELED)
 
@@ -40,6 +41,8 @@ async def follow_up(
         is_told = ledger and (ledger.root.decisions or ledger.root.resumed_by)
         if is_told and history.termination != WAS_RESET:
             handover = history.handover()
+    is_of = run.follow_up if isinstance(run, Followed) else None
+    followed = earlier or await describe(client, is_of or run.run, run.execution)
     try:
         await client.start_workflow(
             names.FOLLOW_UP,
@@ -50,6 +53,7 @@ async def follow_up(
             static_summary=f"what {code(run.run, 100)} left behind",
             start_signal=signal[0] if signal else None,
             start_signal_args=signal[1:] if signal else [],
+            priority=priorities.like(followed, urgent=True),
         )
     except WorkflowAlreadyStartedError:
         return False

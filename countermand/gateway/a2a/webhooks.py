@@ -27,6 +27,7 @@ from countermand.gateway.a2a.tasks import digest
 from countermand.model import names
 from countermand.model.errors import Lost
 from countermand.model.values import Part
+from countermand.saga import priorities
 from countermand.settings.converter import discard, store_failure
 
 SLOTS = 5
@@ -101,16 +102,22 @@ class Webhooks:
             reference = await target.put_away(self._converter, self._key)
             try:
                 subscription = Subscription(run=run.id, execution=execution, target=reference)
-                return await self._fill(slot, subscription, replace=bool(same))
+                return await self._fill(run, slot, subscription, replace=bool(same))
             except WorkflowAlreadyStartedError:
                 await discard(self._converter, reference)  # Another request took the slot first.
 
     async def delete(self, run: WorkflowExecutionDescription, id: str) -> None:
         for slot in await self._tidy_slots(run):
             if slot.target and slot.target.id == id:
-                await self._fill(slot, None, replace=True)
+                await self._fill(run, slot, None, replace=True)
 
-    async def _fill(self, slot: _Slot, subscription: Subscription | None, replace: bool) -> None:
+    async def _fill(
+        self,
+        run: WorkflowExecutionDescription,
+        slot: _Slot,
+        subscription: Subscription | None,
+        replace: bool,
+    ) -> None:
         reuse, conflict = WorkflowIDReusePolicy, WorkflowIDConflictPolicy
         handle = await self._client.temporal.start_workflow(
             names.WEBHOOK,
@@ -119,6 +126,7 @@ class Webhooks:
             task_queue=self._client.task_queue,
             id_reuse_policy=reuse.ALLOW_DUPLICATE if slot.used else reuse.REJECT_DUPLICATE,
             id_conflict_policy=conflict.TERMINATE_EXISTING if replace else conflict.FAIL,
+            priority=priorities.like(run),
             memo={
                 _MEMO: subscription and subscription.target.plain(),
                 _FORMER: slot.reference and slot.reference.plain(),

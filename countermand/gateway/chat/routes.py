@@ -109,6 +109,7 @@ class _Exchange:
             note, by = "its stream was dropped", self.caller.by()
             on_drop = OnDrop(
                 CancelRequest(by=by, note=note, door=self.protocol),
+                self.caller.principal,
                 settings.reattach_within,
                 partial(asking_in.is_asking, turn.run) if asking_in else None,
             )

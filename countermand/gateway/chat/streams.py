@@ -46,6 +46,7 @@ _STOPPING = "the server is stopping; attach to the stream again, or the run may 
 @dataclass(frozen=True)
 class OnDrop:
     cancel: CancelRequest
+    principal: str | None
     seconds: float
     is_asking: Callable[[], Awaitable[bool]] | None = None
     """If the run had a question open already. A page that only looked in does not stop it."""
@@ -59,8 +60,9 @@ class Stream:
         self._turns = [turn.after, turn] if turn.after else [turn]
 
     def _view(self, runs: list[str]) -> list[Viewer]:
-        on_drop = self._on_drop
-        return [Viewer(self._client, run, on_drop.cancel) for run in runs] if on_drop else []
+        if (on_drop := self._on_drop) is None:
+            return []
+        return [Viewer(self._client, run, on_drop.cancel, on_drop.principal) for run in runs]
 
     async def take_back_drops(self, waiting: list[str]) -> None:
         """Of runs that wait behind this one. The page that has reloaded may be theirs."""
