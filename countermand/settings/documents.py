@@ -11,12 +11,14 @@ from pydantic_core import ErrorDetails, to_json
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.parser import ParserError
+from ruamel.yaml.scanner import ScannerError
 
 from countermand.model import limits
 from countermand.model.errors import ConfigError, clip, describe
 from countermand.model.inputs.keys import unknown_key
 from countermand.model.values import portable
-from countermand.settings import json_comments, yaml_values
+from countermand.settings import json_comments, odd_spaces, yaml_values
 from countermand.settings.yaml_values import OddNumber, leaves, replaced
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -40,7 +42,10 @@ class Document:
             mark = error.problem_mark or error.context_mark
             line = min(mark.line + 1, self._text.rstrip("\n").count("\n") + 1) if mark else 1
             problem = " ".join(filter(None, (error.context, error.problem)))
-            raise ConfigError(f"{name}:{line}: {clip(' '.join(problem.split()), 300)}") from None
+            problem = clip(" ".join(problem.split()), 300)
+            if isinstance(error, ScannerError | ParserError):
+                raise self._unparsed(line, problem) from None
+            raise ConfigError(f"{name}:{line}: {problem}") from None
         except ConfigError:
             raise
         except Exception as error:  # The parser lets many kinds out, for a tag on a bad value.
@@ -134,12 +139,20 @@ class Document:
             return json.loads(self._text, object_pairs_hook=_no_repeats)
         except json.JSONDecodeError as error:
             if self.name.lower().endswith(".json"):
-                raise ConfigError(
-                    f"{self.name}:{error.lineno}: this is not JSON ({error.msg})"
-                ) from None
+                raise self._unparsed(error.lineno, f"this is not JSON ({error.msg})") from None
         except KeyError:
             pass  # The YAML parser says on which line the key is repeated.
         return yaml_values.load(self._text)
+
+    def _unparsed(self, line: int, problem: str) -> ConfigError:
+        text = "".join(self._text.split("\n")[line - 1 : line])
+        if text.lstrip().startswith("```"):
+            problem = "this line is a Markdown code fence; delete it, and its partner"
+        elif text.lstrip(" ").startswith("\t") and "'\\t'" in problem:
+            problem = "this line is indented with a tab; use spaces"
+        elif odd := odd_spaces.before(self._text, line):
+            return ConfigError(f"{self.name}:{odd[0]}: {odd[1]} (at line {line}: {problem})")
+        return ConfigError(f"{self.name}:{line}: {problem}")
 
     def _line(self, at: Location) -> int:
         """The line of the deepest part of `at` that the file has."""

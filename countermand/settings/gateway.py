@@ -32,6 +32,12 @@ def principal(name: str) -> str:
     return name
 
 
+def _in_a_scope(text: str) -> str:
+    if odd := next((each for each in text if not "!" <= each <= "~"), None):
+        raise ValueError(f"no scope can have the character {odd!a}, so no token would match")
+    return text
+
+
 Url = Annotated[str, AfterValidator(_url)]
 BaseUrl = Annotated[Url, AfterValidator(_base)]
 
@@ -51,7 +57,7 @@ class JwtSettings(_Section):
     jwks_url: Url | None = None
     issuer: str | None = None
     audience: str | list[str] | None = None
-    scope_prefix: str = ""
+    scope_prefix: Annotated[str, AfterValidator(_in_a_scope)] = ""
     """What the issuer puts before each of our scopes, as Cognito does its resource server's id."""
 
     @model_validator(mode="after")

@@ -11,6 +11,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from countermand.model import limits
 from countermand.model.inputs.keys import Path
+from countermand.settings import odd_spaces
 
 MOST_NODES = 1_000_000
 _TAG = "tag:yaml.org,2002:"
@@ -76,15 +77,17 @@ def load(text: str) -> Any:
         elif isinstance(node, SequenceNode):
             nodes += node.value
         elif node is not None:
-            _refuse_lost_text(text, node)
+            _refuse_misread_text(text, node)
         if len(nodes) > MOST_NODES:  # Aliases can make a few lines stand for more than memory.
             raise _error(f"it holds more than {MOST_NODES:,} values", root)
     return _parser().load(text)
 
 
-def _refuse_lost_text(text: str, node: Node) -> None:
-    """In `Book seat #12`, YAML takes `#12` for a comment."""
+def _refuse_misread_text(text: str, node: Node) -> None:
+    """In `Book seat #12`, YAML takes `#12` for a comment. It takes an odd space for a letter."""
     if isinstance(node, ScalarNode) and node.style is None:
+        if complaint := odd_spaces.in_unquoted(node.value):
+            raise _error(complaint, node)
         found = _TIGHT_COMMENT.match(text, node.end_mark.index)
         if found and (" " in node.value or found[1][1].isdigit()):
             raise _error(_DROPPED, node)

@@ -58,3 +58,53 @@ def test_a_mistake_is_named_with_its_line_and_key(tmp_path, content, message):
 def test_an_empty_config_has_no_agents(tmp_path, content):
     (tmp_path / "c.yaml").write_text(content)
     assert load(tmp_path / "c.yaml").agents == {}
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("agents:\n  one:\n    a2a:~http://a\n", 3),
+        ("agents:\n  one:\n    a2a~: http://a\n", 3),
+        ("agents:\n  one: {a2a:~http://a}\n", 2),
+        ("agents:~\n  one: {a2a: http://a}\n", 1),
+        ("agents:\n  one:\n    a2a:~http://a\n    token_env: T\n", 3),
+        ("agents:\n~~one: {a2a: http://a}\n", 2),
+        ("gateway:\n  origins:\n    -~http://a\n", 3),
+        ("host: mine~\n", 1),
+        ("host: mine~# a comment\n", 1),
+        ('host:~"mine"\n', 1),
+        ('host: "mine"~\n', 1),
+    ],
+)
+@pytest.mark.parametrize(("odd", "name"), [("\u00a0", "no-break space"), ("\u200b", "U+200B")])
+def test_an_odd_space_is_named_with_its_line(tmp_path, content, line, odd, name):
+    (path := tmp_path / "config.yaml").write_text(content.replace("~", odd), encoding="utf-8")
+    with pytest.raises(ConfigError) as refused:
+        load(path)
+    assert f"config.yaml:{line}: " in str(refused.value) and name in str(refused.value)
+
+
+def test_an_odd_space_in_json_is_named(tmp_path):
+    (path := tmp_path / "config.json").write_text('{\n"host":\u00a0"mine"}', encoding="utf-8")
+    with pytest.raises(ConfigError, match=r"json:2: .*no-break space"):
+        load(path)
+
+
+@pytest.mark.parametrize("typed", ["5\u00a0km", "'\u00a0km'"])
+def test_an_odd_space_within_text_or_in_quotes_is_kept(tmp_path, typed):
+    (path := tmp_path / "config.yaml").write_text(f"host: {typed}", encoding="utf-8")
+    assert load(path).host == typed.strip("'")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("```yaml\nhost: mine\n```\n", ":1: this line is a Markdown code fence"),
+        ("gateway: {jwt: {secret_env: S, scope_prefix: 'api/ '}}", "scope_prefix: no scope can"),
+        ("store:\n\tfolder: here\n", ":2: this line is indented with a tab"),
+    ],
+)
+def test_what_pasting_leaves_behind_is_named(tmp_path, content, message):
+    (path := tmp_path / "config.yaml").write_text(content)
+    with pytest.raises(ConfigError, match=message):
+        load(path)
