@@ -15,7 +15,6 @@ from countermand.agents.runtime.errors import AgentError
 from countermand.agents.runtime.json_values import items
 from countermand.model.inputs.urls import below
 
-# In order of preference: 1.0 can look up a lost send.
 _DIALECTS: dict[DialectName, type[Dialect]] = {
     kind.name: kind for kind in (JsonRpc, HttpJson, JsonRpc03, HttpJson03, Agno)
 }
@@ -41,8 +40,8 @@ async def discover(http: Http, settings: A2ASettings) -> tuple[Dialect, bool]:
             raise
         card = {}
     offers = list(_offers(card))
-    wanted = [settings.dialect] if settings.dialect else list(_DIALECTS)
-    chosen = next((offer for name in wanted for offer in offers if offer.dialect == name), None)
+    # A card lists its interfaces in its order of preference.
+    chosen = next((offer for offer in offers if settings.dialect in (None, offer.dialect)), None)
     if chosen is None:
         if not settings.dialect:
             raise AgentError(

@@ -27,6 +27,14 @@ def interface(url, binding, version):
     return {"url": url, "protocolBinding": binding, "protocolVersion": version}
 
 
+SEVERAL = {
+    "supportedInterfaces": [
+        interface("/first", "JSONRPC", "0.3"),
+        interface("/second", "JSONRPC", "1.0"),
+    ]
+}
+
+
 @pytest.mark.parametrize(
     ("offered", "settings", "path", "method"),
     [
@@ -45,6 +53,8 @@ def interface(url, binding, version):
             "/",
             "message/send",
         ),
+        (SEVERAL, {}, "/first", "message/send"),
+        (SEVERAL, {"dialect": "jsonrpc-1.0"}, "/second", "SendMessage"),
         (Response(status_code=404), {"dialect": "jsonrpc-0.3"}, "/", "message/stream"),
     ],
 )
