@@ -32,7 +32,7 @@ services:
       test: [CMD, pg_isready, -h, 127.0.0.1, -U, temporal]
 
   schema:
-    image: temporalio/admin-tools:1.30.1
+    image: temporalio/admin-tools:1.31.0
     depends_on: {postgres: {condition: service_healthy}}
     environment: {SQL_PLUGIN: postgres12, SQL_HOST: postgres, SQL_PORT: 5432, SQL_USER: temporal, SQL_PASSWORD: *password}
     entrypoint: [/bin/sh, -ec]
@@ -46,7 +46,7 @@ services:
         done
 
   temporal:
-    image: temporalio/server:1.30.1
+    image: temporalio/server:1.31.0
     restart: unless-stopped
     depends_on: {schema: {condition: service_completed_successfully}}
     environment:
@@ -64,7 +64,7 @@ services:
       test: [CMD, nc, -z, 127.0.0.1, "7233"]
 
   namespace:
-    image: temporalio/admin-tools:1.30.1
+    image: temporalio/admin-tools:1.31.0
     depends_on: {temporal: {condition: service_healthy}}
     environment: {TEMPORAL_ADDRESS: "temporal:7233"}
     entrypoint: [/bin/sh, -ec]
@@ -78,7 +78,7 @@ services:
         exit 1
 
   ui:
-    image: temporalio/ui:2.34.0
+    image: temporalio/ui:2.49.1
     restart: unless-stopped
     depends_on: {temporal: {condition: service_healthy}}
     environment: {TEMPORAL_ADDRESS: "temporal:7233", TEMPORAL_NOTIFY_ON_NEW_VERSION: "false"}

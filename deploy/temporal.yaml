@@ -7,3 +7,6 @@ matching.enableFairness:
 # So that tasks which were waiting when that was turned on are not left behind.
 matching.enableMigration:
   - value: true
+# PostgreSQL holds no longer id. By default Temporal takes one, and then fails to store it.
+limit.maxIDLength:
+  - value: 255

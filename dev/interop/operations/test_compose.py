@@ -11,9 +11,11 @@ from pathlib import Path
 
 import httpx
 import pytest
+from ruamel.yaml import YAML
 
 from countermand.ops.local_server import free_port
 from tests.support.fleet import ROOT, eventually
+from tests.support.server import PRODUCTION
 
 pytestmark = pytest.mark.timeout(600)
 TOKEN = "a-token-for-this-test"
@@ -42,6 +44,15 @@ def test_ports_are_on_loopback_and_the_image_has_what_it_copies(services):
     ]
     assert "worker.py" in copied and all((ROOT / path).exists() for path in copied)
     assert re.findall("^USER (.*)", dockerfile, re.M) == ["countermand"]
+
+
+def test_the_server_has_the_version_and_the_id_limit_of_the_tests(services):
+    settings = YAML(typ="safe").load(ROOT / "deploy/temporal.yaml")
+    assert f"limit.maxIDLength={settings['limit.maxIDLength'][0]['value']}" in PRODUCTION
+    [tag] = {
+        services[name]["image"].partition(":")[2] for name in ("temporal", "schema", "namespace")
+    }
+    assert tuple(map(int, tag.split(".")[:2])) >= (1, 31)
 
 
 async def test_our_services_run_from_their_commands_and_environment(services, temporal, tmp_path):
