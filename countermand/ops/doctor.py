@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import re
+import secrets
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from shlex import quote
 from typing import Any
 
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, GetSystemInfoRequest
 from temporalio.common import SearchAttributeKey
 from temporalio.service import RPCError, TLSConfig
 
@@ -18,12 +20,15 @@ from countermand.client import listing, listing_lag, namespace
 from countermand.client.client import Client
 from countermand.client.rpc import is_gone, translated
 from countermand.model import names
-from countermand.model.errors import CountermandError, Unavailable, describe
+from countermand.model.errors import CountermandError, Lost, Unavailable, describe
 from countermand.model.values import Part, Record
 from countermand.saga.visibility import KEYS, LABELS, type_name
 from countermand.settings.config import Config
 from countermand.settings.converter import discard, fetch, store_part
+from countermand.settings.store import stores_of
 
+OLDEST_SERVER = (1, 28)
+"""An older one does not say that a run was reset, nor which task queue an activity waits on."""
 _PATIENCE = 15
 _LONGEST_LAG = 8
 _CLOUD = (".tmprl.cloud", ".api.temporal.io")
@@ -53,6 +58,7 @@ async def _fleet(connect: Callable[[], Awaitable[Client]]) -> list[Check]:
     queue = client.task_queue
     answer = asyncio.ensure_future(namespace.ask_workers(client.temporal, queue, ""))
     return [first] + await asyncio.gather(
+        _check("server version", _server_version(client)),
         _check("search attributes", _search_attributes(client)),
         _check(f"workflows on {queue}", _pollers(client, queue, answer, workflows=True)),
         *(
@@ -86,6 +92,16 @@ async def _namespace(client: Client) -> str:
     address = temporal.service_client.config.target_host
     kept = "1 day" if days == 1 else f"{days:g} days"
     return f"{address}, namespace {temporal.namespace}, which keeps closed runs for {kept}"
+
+
+async def _server_version(client: Client) -> str:
+    info = await client.temporal.workflow_service.get_system_info(GetSystemInfoRequest())
+    needed = f"Countermand needs {'.'.join(map(str, OLDEST_SERVER))} or later"
+    if not (found := re.match(r"(\d+)\.(\d+)", info.server_version)):
+        return f"the server does not say; {needed}"
+    if (int(found[1]), int(found[2])) < OLDEST_SERVER:
+        raise Unavailable(f"{info.server_version}, and {needed}; upgrade the server")
+    return f"{info.server_version}; {needed}"
 
 
 async def _search_attributes(client: Client) -> str:
@@ -162,6 +178,9 @@ async def _store(client: Client) -> str:
         raise Unavailable("what was read back is not what was written")
     with contextlib.suppress(Unavailable):  # Only a clean-up needs the right to delete.
         await discard(converter, reference)
+    for store in stores_of(converter)[-1:]:
+        with contextlib.suppress(Lost):  # A lost value must not look like an outage.
+            await store.read(secrets.token_hex(32))
     assert converter.external_storage is not None
     return f"wrote to and read from {converter.external_storage.drivers[-1]}"
 

@@ -41,6 +41,14 @@ class Bucket(SharedStore):
         code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
         return self.is_missing(error) or code == "AccessDenied"
 
+    def advice(self, error: Exception) -> str:
+        if self.is_missing(error) or not self.may_be_missing(error):
+            return super().advice(error)
+        return (
+            "; allow s3:GetObject, and s3:ListBucket on the bucket: without that, S3 refuses a "
+            "missing key too, and a run waits for a lost value for ever"
+        )
+
     def _object(self, name: str, area: Area) -> dict[str, Any]:
         prefix = f"countermand/{area}/" if area else "countermand/"
         return {"Bucket": self._settings.s3, "Key": prefix + name}

@@ -66,8 +66,6 @@ class Source(Protocol):
 class ContentStore(StorageDriver):
     """Keeps each value under its SHA-256, so a write can be repeated and a read checked."""
 
-    _advice = ""
-
     def __init__(self) -> None:
         self.recent = Recent()
         self._missing_since: dict[str, float] = {}
@@ -104,6 +102,10 @@ class ContentStore(StorageDriver):
 
     def is_missing(self, error: Exception) -> bool:
         return isinstance(error, FileNotFoundError)
+
+    def advice(self, error: Exception) -> str:
+        """What to add to the message of a read that failed so."""
+        return ""
 
     async def store(
         self, context: StorageDriverStoreContext, payloads: Sequence[Payload]
@@ -164,7 +166,7 @@ class ContentStore(StorageDriver):
         return content
 
     def _unreadable(self, digest: str, error: Exception) -> Unavailable:
-        message = f"cannot read from {self}: {describe(error)}{self._advice}"
+        message = f"cannot read from {self}: {describe(error)}{self.advice(error)}"
         if not self.is_missing(error):
             return Unavailable(message)
         lost, now = Lost(message), time.monotonic()

@@ -34,11 +34,12 @@ class _Beginning(Record):
 
 
 class SharedStore(ContentStore):
-    _advice = "; every worker and client needs the same `store` in its config"
-
     def __init__(self) -> None:
         super().__init__()
         self._recorded: tuple[Source, float] | None = None
+
+    def advice(self, error: Exception) -> str:
+        return "; every worker and client needs the same `store` in its config"
 
     async def has_values(self) -> bool:
         raise NotImplementedError
