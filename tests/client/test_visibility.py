@@ -158,4 +158,4 @@ async def test_a_second_reset_undoes_the_work_of_a_first_that_is_listed_late(
     await eventually(lambda: book.log.count("+one") == 3)
     await run.cancel()
     assert (await run.outcome()).clean
-    assert book.log == ["+one", "-one"] * 3
+    assert book.keys["-one"] == [f"{key}.undo" for key in book.keys["+one"]]
