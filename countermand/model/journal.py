@@ -30,6 +30,8 @@ class Write:
     pages: list[Page]
     is_large: bool
     """It was too large for one page, even without its values."""
+    is_abridged: bool = False
+    """One more write followed, to make the memo smaller."""
 
 
 def read(value: Any) -> Page:

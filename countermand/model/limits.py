@@ -23,6 +23,8 @@ OUTPUT_BYTES = 256 * MIB
 """The output that one workflow holds. A child delegation's large parts do not count."""
 INLINE_BYTES = 128 * 1024
 """A larger value goes to the store."""
+MEMO_BYTES = 36 * 1024
+"""What a run leaves in its memo. With a codec, and all that its start gave, it must fit 64 KiB."""
 REPEATING_BYTES = 8 * 1024
 SEGMENTED_BYTES = 32 * MIB
 """Between these two, a conversation is stored in segments, which its later turns share."""

@@ -29,6 +29,7 @@ class Recorded:
         """By key: what the replay gave, for the fields in which the journal's value was kept."""
         self._sizes: list[int] = []
         """Of each write: how many pages it took if it was large, and otherwise 0."""
+        self._abridged: list[bool] = []
         self._writes = 0
         self._entries: dict[str, dict[str, Any]] = {}
         """What is written of the entries that the code has yet to make."""
@@ -43,6 +44,7 @@ class Recorded:
         if not (new := writes[len(self._sizes) :]):
             return
         self._sizes += [len(write.pages) * write.is_large for write in new]
+        self._abridged += [write.is_abridged for write in new]
         for page in (page for write in new for page in write.pages):
             for change in page.changes:
                 key = change["key"]
@@ -128,6 +130,10 @@ class Recorded:
         """
         self._writes += 1
         return self._sizes[self._writes - 1] if self._writes <= len(self._sizes) else None
+
+    def was_abridged(self) -> bool | None:
+        """Whether the write that `next_write` last told of was. None if that is not known."""
+        return self._abridged[self._writes - 1] if self._writes <= len(self._abridged) else None
 
     def correct_spend(self, ledger: Ledger, page: Page) -> None:
         """A page has each scope's total, and a replay writes the same pages in the same order."""

@@ -28,7 +28,15 @@ from countermand.model.ledger import Page
 from countermand.model.messages import StepHeader
 from countermand.model.outcome import undo_argument
 from countermand.model.transcript import Chunk
-from countermand.saga import continuation, metrics, patches, payloads, priorities, step_header
+from countermand.saga import (
+    continuation,
+    memo_size,
+    metrics,
+    patches,
+    payloads,
+    priorities,
+    step_header,
+)
 from countermand.saga.scheduler import Scheduler, explain, failure_of
 from countermand.saga.sends import AgentDispatch
 
@@ -138,6 +146,12 @@ class Loop:
             self._publish(memo)
         elif memo:
             workflow.upsert_memo(memo)
+        if page is not None and self._must_abridge() and patches.is_on(names.SMALL_MEMO_PATCH):
+            memo_size.abridge()
+
+    def _must_abridge(self) -> bool:
+        was = self.scheduler.recorded.was_abridged() if workflow.unsafe.is_replaying() else None
+        return memo_size.is_too_large() if was is None else was
 
     def _divide(self, page: Page) -> list[Page]:
         """Into pages that each stay out of the store. What a replay writes is not kept."""

@@ -14,7 +14,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from countermand.client import cancels, listing_lag
 from countermand.client.client import file_claim
-from countermand.client.history import follow_ups
+from countermand.client.history import follow_ups, memos
 from countermand.client.history.attempts import find_pending, was_unseen
 from countermand.client.history.executions import was_reset
 from countermand.client.history.reader import History
@@ -237,7 +237,7 @@ async def collect(children: dict[str, str]) -> list[dict[str, Any]]:
             if is_gone(error):
                 return None
             raise
-        notice: dict[str, Any] = await closed.memo_value(names.LEDGER, {})
+        notice: dict[str, Any] = await memos.final(client, closed, names.LEDGER) or {}
         return notice if notice.get("key") == key else None
 
     with heartbeats():

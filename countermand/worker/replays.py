@@ -84,7 +84,9 @@ async def _read(
     try:
         async for event in events:
             memo = event.workflow_properties_modified_event_attributes.upserted_memo.fields
-            if names.JOURNAL not in memo:
+            if names.ABRIDGED in memo:
+                writes[-1].is_abridged = True
+            if names.JOURNAL not in memo or names.ABRIDGED in memo:
                 open_end = None
                 continue
             page = journal.read(*await converter.decode([memo[names.JOURNAL]]))

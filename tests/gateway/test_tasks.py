@@ -39,6 +39,16 @@ async def test_a_data_part_or_json_text_is_the_input_and_the_task_is_the_run(sit
     assert file["artifactId"] != text["artifactId"]
 
 
+@pytest.mark.heavy
+async def test_a_long_text_beside_the_input_is_in_history_and_not_in_the_memo(site, fleet):
+    await site.open()
+    caller, parts = site.caller("order"), [{"text": "x" * 70_000}, {"data": ORDER}]
+    task = await caller.send("", parts=parts)
+    assert (await caller.rpc("GetTask", id=task["id"]))["history"][0]["parts"] == parts
+    run = await (await fleet.client()).temporal.get_workflow_handle(task["id"]).describe()
+    assert run.raw_info.memo.ByteSize() < 65_535
+
+
 async def test_history_has_the_first_message_as_it_was_sent(site):
     await site.open(worker=False)
     for name, parts in [

@@ -11,7 +11,7 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError
 
-from countermand.client.history import artifacts, delays, earlier_runs, follow_ups
+from countermand.client.history import artifacts, delays, earlier_runs, follow_ups, memos
 from countermand.client.history.tree import RunTree, read_tree
 from countermand.client.rpc import is_gone
 from countermand.model import names
@@ -62,7 +62,7 @@ async def _so_far(
     )
     if ended_itself and names.JOURNAL not in memo and names.OUTCOME not in memo:
         raise UnknownRun(f"{run.id} is a {run.workflow_type} workflow, and not a delegation")
-    settled = await _stored_outcome(run) if is_stored(run) else None
+    settled = await _stored_outcome(client, run) if is_stored(run) else None
     if settled is not None and settled.clean and not has_follow_up:
         return settled
     ledger = (tree := await read_tree(client, run.id, run.run_id)).ledger
@@ -110,10 +110,10 @@ async def but_for_its_result(reading: Awaitable[Outcome]) -> Outcome:
         return lost.rest
 
 
-async def _stored_outcome(run: WorkflowExecutionDescription) -> Outcome | None:
+async def _stored_outcome(client: Client, run: WorkflowExecutionDescription) -> Outcome | None:
     """None if the store has lost it. The run's history says the same."""
     try:
-        return Outcome.model_validate(await run.memo_value(names.OUTCOME))
+        return Outcome.model_validate(await memos.final(client, run, names.OUTCOME))
     except Exception as error:
         if isinstance(store_failure(error), Lost):
             return None

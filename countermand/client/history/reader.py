@@ -209,7 +209,7 @@ class History:
             await self._started(event)
         elif what == "workflow_properties_modified_event_attributes":
             fields = event.workflow_properties_modified_event_attributes.upserted_memo.fields
-            if names.JOURNAL in fields:
+            if names.JOURNAL in fields and names.ABRIDGED not in fields:
                 return await self._page(fields)
         elif what == "workflow_task_completed_event_attributes":
             self.failure, self.cancels, self._just_reset = None, [], False

@@ -21,7 +21,7 @@ from countermand.agents.a2a.wire import Json
 from countermand.client import a2a_task
 from countermand.client.a2a_task import TaskView
 from countermand.client.client import Client
-from countermand.client.history import executions
+from countermand.client.history import executions, memos
 from countermand.gateway.a2a import inputs, webhooks
 from countermand.gateway.a2a.context import RequestContext
 from countermand.gateway.a2a.sends import Sends
@@ -222,9 +222,8 @@ class Handler(RequestHandler):
         temporal = self._client.temporal
         run = await temporal.get_workflow_handle(view.outcome.id).describe()
         given = view.origin.input or await executions.first_input(temporal, run)
-        return (
-            inputs.as_sent(given[0], await run.memo_value(names.A2A_PARTS, None)) if given else None
-        )
+        texts = await memos.given(temporal, run, names.A2A_PARTS)
+        return inputs.as_sent(given[0], texts) if given else None
 
 
 @contextlib.contextmanager
