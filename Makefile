@@ -7,7 +7,7 @@ export PATH := $(if $(CLI_DIR),$(abspath $(CLI_DIR)):)$(CURDIR)/.venv/bin:$(CURD
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test heavy interop soak chaos fuzz bench lint setup
+.PHONY: demo test heavy interop soak chaos fuzz bench lint docs setup
 
 demo:
 	@test -f dev/demos/$(DEMO).py || { echo "error: DEMO must be supervisor, research, trip, resume or code_race" >&2; exit 2; }
@@ -36,6 +36,9 @@ fuzz: setup
 bench: setup
 	@$(BIN)/python dev/scripts/install $(BIN)/python -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m dev.benchmarks $(BENCH)
+
+docs: setup
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 lint: setup
 	$(BIN)/ruff check .

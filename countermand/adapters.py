@@ -80,7 +80,12 @@ class NoEvidence(Exception):
 
 
 class Adapter(ABC):
-    """A worker makes one for each agent of this `kind`, and runs it on an event loop of its own."""
+    """A worker makes one for each agent of this `kind`, and runs it on an event loop of its own.
+
+    `read` is called often at first, and later once a second. An error there is tried again for the
+    agent's `patience`, or for 5 s if it looks like a bug, and the child then fails. Errors and
+    tasks are masked for the secrets in the settings.
+    """
 
     kind: ClassVar[str]
     """Its key in an agent's config entry, and the `kind` of its children in the Outcome."""

@@ -128,9 +128,16 @@ class Client(Connection):
         """Start a run, whether or not a worker is up. The same call again gives the same run.
 
         An id that was used with another input, or with other options, raises UsageError.
-        The runs of one `conversation` go one at a time. If it has one open, `when_busy` says
-        whether this waits (`queue`, the default), raises Busy (`reject`), or cancels that run and
-        has its effects kept (`keep`) or undone (`undo`).
+        `deadline`, `grace` and `budget` replace those of `@delegation`.
+
+        Args:
+            supersede: A key. An older run that has it is cancelled, and this begins once that has
+                settled. Keys are scoped by delegation and principal.
+            conversation: A key, scoped likewise. Its runs go one at a time.
+            when_busy: If the conversation has an open run: wait (`queue`, the default), raise Busy
+                (`reject`), or cancel that run and `keep` or `undo` its work.
+            principal: The user whom the run acts for.
+            labels: For `runs` and `cancel_all`. Child delegations inherit them.
         """
         name = delegation if isinstance(delegation, str) else delegation.name
         run = self.run(names.fitted(f"{name}-{uuid.uuid4().hex[:12]}") if id is None else id)
@@ -205,6 +212,10 @@ class Client(Connection):
         With `keep`, each keeps all that it has completed.
         With `block`, matching runs that start later do no work until `unblock`. With `wait`, this
         returns once all have settled, and calls `progress(settled, total)` meanwhile.
+
+        An empty selector is refused, and so is an unknown agent or delegation. The reply waits for
+        Temporal's listing to catch up. A block takes about 3 s to set, and the cancel covers the
+        runs that start meanwhile. With `keep`, agents are told later than without.
         """
         order = BulkCancel(
             selector=bulk.selector_of(
@@ -226,6 +237,9 @@ class Client(Connection):
         """Undo the run `to` and all later ones, latest first, and take them out of the history.
 
         Those that are open are cancelled. Once sent, a rewind goes on without its caller.
+
+        It is refused, and changes nothing, if one of the runs has committed, is not clean, or is
+        past retention.
         """
         with translated(self.temporal):
             return await rewinding.rewind(self.temporal, conversation, to, by, dry_run)

@@ -299,6 +299,9 @@ class Run:
 
         The Outcome's `warnings` name what cannot be undone. A run that has a `supersede` key
         needs `force`.
+
+        The work of a child delegation that has committed, or that completed with `adopt=False`,
+        stands. A tool that declares nothing turns `unknown`.
         """
         with translated(self._temporal, self.id):
             await decisions.undo(self._client, self.id, _order("undo", by, force, names), False)

@@ -27,6 +27,10 @@ def connect_sync(
     """Like `connect`, but each method blocks. Any thread may use it, and so may a forked process.
 
     It reads the config now, and connects when it is first used in each process.
+
+    An `events()` iterator that has begun, and a Temporal `runtime` of your own, do not survive a
+    fork. The `progress` callback of `cancel_all` runs in the client's thread, and cannot use the
+    client.
     """
     return SyncClient({"task_queue": task_queue, "config": settings.load(config), **options})
 

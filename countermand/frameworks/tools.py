@@ -1,4 +1,10 @@
-"""What the frameworks share about tools: their effects, and children that are offered as tools."""
+"""What the frameworks share about tools: their effects, and children that are offered as tools.
+
+A resumed loop reuses nothing from the first work that must really run. That also comes at a
+sub-agent that was cut short, since its turns are no steps; at a call that had failed for good; at
+branches that start their children or ask in another order; at a tool of Temporal's own that needed
+a second call; and at a durable operation that is given messages.
+"""
 
 import contextlib
 import logging

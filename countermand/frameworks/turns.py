@@ -1,4 +1,9 @@
-"""What the frameworks share about a model's turns: their text and their cost."""
+"""What the frameworks share about a model's turns: their text and their cost.
+
+A turn has ten minutes and four tries. A request that is refused, finds no quota, or is cut at its
+limit of tokens is not sent again. While a turn streams its tokens are an estimate, and the budget
+goes by the low end: a token for each word, with the prompt priced as cached.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,8 @@
-"""An issuer's published keys, kept so that tokens can be checked while it cannot be reached."""
+"""An issuer's published keys, kept so that tokens can be checked while it cannot be reached.
+
+They are fetched again after 5 minutes, and when a token names a new one, but at most once in 10 s.
+If that fails the old ones serve for 24 hours, and only a token with an unknown key gets a 503.
+"""
 
 import asyncio
 import logging

@@ -127,6 +127,7 @@ class Receipt(Record):
     """The answer to a cancel. `accepted` means recorded: a completion can still win the race."""
 
     answer: Standing
+    """`accepted`, `already-canceling` or `too-late`."""
 
 
 class CancelRequest(Record):

@@ -45,9 +45,11 @@ class Step(Record):
 class Child(Record):
     name: str
     kind: str
+    """`a2a`, `acp`, `mcp`, `branch`, `delegation`, `workflow` or an adapter's; at first `agent`."""
     task_id: str | None
     state: Open[State]
     stop: Open[Stop] | None
+    """That of its own code, for a branch or a delegation. `clean` covers all below it."""
     detail: str | None
     clean: bool | None
     steps: list[Step]
@@ -95,18 +97,24 @@ class Question(Record):
 
 
 class Outcome(Record):
+    """What a run did, stopped, undid and left."""
+
     format: int = FORMAT
     id: str
     delegation: str
     state: Open[State]
     clean: bool | None = None
+    """None until it has settled. False while anything in the tree is unclean."""
     reason: Reason | None = None
     result: Any = None
+    """If the store has lost it, reading the Outcome raises `Unavailable`."""
     error: str | None = None
     error_at: str | None = _optional()
     """The file and line, if the delegation's own code raised the error."""
     late_cancel: Reason | None = None
+    """The reason of a cancel that came after a commit, or as the run completed."""
     artifacts: list[Artifact] = Field(default_factory=list)
+    """Of the whole tree. `countermand artifacts` fetches the parts that are in the store."""
     steps: list[Step] = Field(default_factory=list)
     children: list[Child] = Field(default_factory=list)
     timing: Timing = Field(default_factory=Timing)

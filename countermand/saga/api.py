@@ -88,7 +88,11 @@ class Done:
 
 
 class Saga:
-    """A delegation's handle on its run. Each call acts in the scope whose code makes it."""
+    """A delegation's handle on its run. Each call acts in the scope whose code makes it.
+
+    Work does nothing until it is awaited. If you forget the `await`, the run fails before anything
+    further starts, and the error names the line.
+    """
 
     def __init__(self, run: RunState) -> None:
         self._run = run
@@ -105,6 +109,7 @@ class Saga:
 
     @property
     def labels(self) -> dict[str, str]:
+        """The labels that the run's tree was started with."""
         return dict(self._run.options.labels)
 
     # Work.
@@ -151,7 +156,28 @@ class Saga:
         undo: Callable[..., Any] | None = None,
         **options: Unpack[_StepOptions],
     ) -> Work[Any]:
-        """Run one activity. If the run unwinds, `undo` runs, even if the step raised."""
+        """Run one activity. If the run unwinds, `undo` runs, even if the step raised.
+
+        Keyword Args:
+            undo: An activity that takes an `Undo`. If it returns a `Part` with a `filename`, that
+                becomes an artifact.
+            read_only: The step changes nothing, so its effect is `none` however it ends.
+            irreversible: It has no undo, and one attempt unless you give a `retry_policy`. Its
+                result is an artifact. If it fails, the run is not clean.
+            timeout: For each attempt, 60 s by default. The worker then cancels the attempt.
+            retry_policy: Temporal's. By default there are 3 attempts.
+            undo_timeout: For each attempt at the undo, 30 s by default.
+            undo_attempts: 5 by default. The run then settles unclean, and its follow-up goes on
+                trying. A non-retryable `ApplicationError` waits for a person.
+            on_cancel: By default a cancel waits for the step. `"interrupt"` ends it at once, and
+                keeps its output and spend.
+            heartbeat_timeout: A step that heartbeats is asked to stop at a cancel.
+            independent: Its undo may run beside others that say so too, up to 20 at once.
+            wait_for_clean: Hold the undo until all later work in its scope has stopped and been
+                undone.
+            name: By default the activity's, numbered when repeated.
+            host: Run it and its undo on the host that `host()` gave.
+        """
         _check_options("step", options, _StepOptions)
         return StepWork(self._run, activity, arg, undo=undo, **options)
 
@@ -160,8 +186,17 @@ class Saga:
     ) -> Declaration:
         """Within this block, each activity whose type is `matching` is a step called `name`.
 
-        It is for activities that other code starts. An undo gets `input`, and the part of the
-        activity's result that `result_key` names. With `async with`, a cancel is raised on entry.
+        It is for activities that other code starts. With `async with`, a cancel is raised on entry.
+        It takes the options of `step` that say how work is run and undone, and these:
+
+        Keyword Args:
+            input: What the undo gets as its input, and what a resume compares.
+            result_key: The part of the activity's result that the undo gets, with dots between
+                keys.
+            failure_in: Given the activity's result, it gives a text if that is no success. The step
+                then fails, and is undone.
+            undeclared: It has one attempt, and reads `unknown` once it is wound down.
+            function: The step is one call of this `@effect` function, which is not recorded again.
         """
         _check_options("as_step", options, _DeclaredOptions)
         return Declaration(self._run, name, matching, **options)
@@ -189,7 +224,24 @@ class Saga:
         timeout: Duration | None = None,
     ) -> Work[R]: ...
     def delegate(self, target: Any, value: Any = None, /, **options: Any) -> Work[Any]:
-        """Hand work to an agent from the config, or to another delegation."""
+        """Hand work to an agent from the config, or to another delegation.
+
+        An agent takes text, JSON data or a list of `Part`s, and gives a `Reply`. It also takes the
+        options of `step` that are about its undo. A delegation gives its result, and runs under the
+        id `PARENT/NAME`, whose end is a hash past 255 bytes.
+
+        Keyword Args:
+            undo: For an agent: an activity that takes `Undo[message, Reply]`, or a dict to send to
+                the same agent. It is held while the agent may still be working.
+            on_cancel: `"cancel"` stops the child. `"finish"` waits for it until the grace ends.
+                `"detach"` leaves it running, with no undo; ACP agents and Agno refuse that.
+            timeout: After this long the child is stopped, and fails.
+            name: Its name in the Outcome. Use `default_name` if calls may share one.
+            context_id: An earlier reply's, to go on with the same agent.
+            cwd: A coding agent's folder.
+            adopt: For a delegation. With False, its work stands once it has completed, unless it
+                loses a race.
+        """
         options["timeout"] = time_limit("timeout", options.get("timeout"))
         if isinstance(target, str):
             value = options.pop("message", value)
@@ -217,7 +269,10 @@ class Saga:
     def branch(
         self, function: Callable[..., Any], arg: Any = NO_ARGUMENT, *, name: str | None = None
     ) -> Work[Any]:
-        """Run `function(saga, arg)` as a scope of its own, inside this workflow."""
+        """Run `function(saga, arg)` as a scope of its own, inside this workflow.
+
+        If it succeeds, its undos pass to the scope around it.
+        """
         if not callable(function):
             raise UsageError("branch() takes an async function and its argument, not a call of it")
         arguments = (Saga(self._run),) if arg is NO_ARGUMENT else (Saga(self._run), arg)
@@ -229,7 +284,10 @@ class Saga:
     @overload
     def gather(self, *work: Work[Any], limit: int | None = None) -> Work[list[Any]]: ...
     def gather(self, *work: Any, limit: int | None = None) -> Work[Any]:
-        """All the results, in order. If one fails, all are stopped and undone, and it is raised."""
+        """All the results, in order. If one fails, all are stopped and undone, and it is raised.
+
+        `limit` is how many run at once, and holds for their undos too.
+        """
         return GroupWork(
             self._run, "gather", work, need=len(work), limit=limit, value=lambda r: [*r.values()]
         )
@@ -345,7 +403,11 @@ class Saga:
 
     @must_be_awaited
     async def commit(self) -> None:
-        """Pass the point of no return: from here on, a cancel is recorded and changes nothing."""
+        """Pass the point of no return: from here on, a cancel is recorded and changes nothing.
+
+        It raises inside a branch, or while other work is live. If the run fails afterwards, it
+        unwinds only if nothing can have acted since. Otherwise the earlier undos are held.
+        """
         run = self._run
         await run.before_end()
         await run.scheduler.until(lambda: True)  # Take in all that has arrived, a cancel above all.
@@ -375,6 +437,9 @@ class Saga:
         """Start the delegation's function again with this input, in a new history.
 
         It is the same run: it keeps its id, its ledger with all that it owes, and its deadline.
+
+        Call it outside any branch, once all work has ended. No `finally` runs, and local variables
+        are gone. Names stay taken.
         """
         await ask_to_continue(self._run, input)
 

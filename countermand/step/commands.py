@@ -35,6 +35,9 @@ async def run_command(
     has the last 1 MiB of its output, and the last 16 KiB of its errors.
 
     It gets `env`, or else the worker's variables less its secrets; and those named in `pass_env`.
+
+    A secret is a variable that the config names as one, that looks random, or that has a word such
+    as KEY or TOKEN in its name. The program is not sandboxed.
     """
     variables = _environment(env, pass_env)
     output, errors = bytearray(), bytearray()

@@ -29,15 +29,23 @@ class Effect:
     """What a tool does to the world, and so how each call of it is run."""
 
     undo: Callable[..., object] | None = None
-    """An activity that takes `Undo[arguments, result]`."""
+    """An activity that takes `Undo[arguments, result]`. Both are JSON, and the arguments are by
+    name, so a pydantic model can stand for them.
+    """
     read_only: bool = False
     irreversible: bool = False
     approve: conditions.Approve = False
-    """Ask a person before each call, or each for whose arguments this function is true."""
+    """Ask a person before each call, or each for whose arguments this function is true.
+
+    It takes any of them by name, or one dict of them all, and is not async. If it raises, the
+    person is asked.
+    """
     on_decline: OnDecline = "cancel"
     """A no cancels the run, or else the call gives a text that says so."""
     on_cancel: Literal["wait", "interrupt"] = "wait"
+    """By default a cancel waits for the call. `"interrupt"` ends an async one at once."""
     timeout: Duration | None = None
+    """A call that takes longer fails, and is undone."""
     undo_timeout: Duration | None = None
     undo_attempts: int | None = None
     in_workflow: bool = False

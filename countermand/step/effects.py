@@ -108,6 +108,21 @@ def effect(
     Inside a run, each call is in the ledger before it acts. Outside any run it is a plain call.
     The arguments named in `omit` are left out of the ledger, so they need not be JSON.
     With `approve` a person is asked first: always, or if that function of the arguments is true.
+
+    The function may be async or not, and keeps its signature and docstring. It must do all its work
+    before it returns. `self` and a framework's context are always left out of the ledger. What a
+    model wrote for an omitted argument is still in the record of its turn. The other options are
+    those of `Effect`.
+
+    - In a delegation's own code, the call runs as a step. You must await it, and the function must
+      be at the top of a module.
+    - Inside a step, each call has a `step_key()` of its own. After a cancel it raises
+      `asyncio.CancelledError`. If its caller is cancelled, as by `asyncio.wait_for`, it is undone;
+      a time-out of `concurrent.futures` cancels nothing, so there it stands. If it could not be
+      undone, the same call is refused.
+    - In an undo it is a plain call. In a process pool, or below a plain child workflow, it raises.
+    - A task keeps the context of the step that made it. So a consumer that serves many runs must
+      run each job in the context of the step that queued it.
     """
     what = Effect(
         undo=undo,

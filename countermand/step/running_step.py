@@ -22,7 +22,10 @@ current: ContextVar[Callable[[], "RunningStep"]] = ContextVar("countermand.step"
 
 
 class RunningStep:
-    """One attempt at a step. Its methods do not block, and may be called from any thread."""
+    """One attempt at a step. Its methods do not block, and may be called from any thread.
+
+    A retry replaces the step's output, and adds to its spend.
+    """
 
     def __init__(
         self,

@@ -104,6 +104,9 @@ class CountermandPlugin(SimplePlugin):
 
     The worker then serves the delegations, activities and adapters in `sources` (modules, packages,
     their names, or the things themselves) beside its own, and the queues that the stop path needs.
+
+    Other plugins may come before or after it, but it goes last in a `Replayer`. The worker runs 32
+    workflow tasks at once, unless you give it a limit or a tuner.
     """
 
     def __init__(

@@ -27,7 +27,7 @@ async def test_the_example_leaves_nothing_and_changes_the_address_once(fleet, bo
     names["refund"], names["charge_again"] = pair("refund")
     names["book_van"], names["cancel_van"] = pair("book_van")
     activities = [each for each in names.values() if callable(each)]
-    text = (ROOT / "docs/after-a-stop.md").read_text()
+    text = (ROOT / "docs/guides/after-a-stop.md").read_text()
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
     await fleet.serve(names["move"], *activities)
     outcome = await names["change_of_mind"](await asking(await fleet.start("move", "Rua Nova")))

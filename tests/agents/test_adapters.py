@@ -15,7 +15,9 @@ from tests.agents.job_service import JobService
 from tests.support.fleet import ROOT, eventually, shown, stops
 from tests.support.steps import recall
 
-SOURCE = re.search(r"```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.DOTALL)[1]
+SOURCE = re.search(
+    r"```python\n(.*?)```", (ROOT / "docs/guides/adapters.md").read_text(), re.DOTALL
+)[1]
 exec(SOURCE, manual := {"__name__": "jobs"})
 UNBLOCKED = threading.Event()
 

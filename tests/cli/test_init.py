@@ -24,7 +24,8 @@ def test_the_commands_in_its_readme_work(tmp_path):
     [block] = re.findall(r"```sh\n(.*?)```", (project / "README.md").read_text(), re.DOTALL)
     run, test = (shell(command, project) for command in block.splitlines())
     assert run.returncode == 0 and "canceled  clean" in run.stdout, run.stderr
-    assert "hold_seat  step  undone" in run.stdout and not [*(project / "seats").iterdir()]
+    assert "hold_seat  step  undone" in run.stdout
+    assert [seat.read_text() for seat in (project / "seats").iterdir()] == ["released"]
     assert test.returncode == 0 and "1 passed" in test.stdout, test.stdout
     assert shell(f"ruff check --config '{ROOT}/pyproject.toml' --ignore I", project).returncode == 0
 

@@ -79,7 +79,9 @@ async def test_a_run_with_no_artifacts_says_so(fleet, tmp_path):
 
 
 async def test_the_test_on_the_testing_page_passes(temporal, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/testing.md").read_text(), re.DOTALL
+    )
     [block] = [block for block in blocks if "temporal_server" in block]
     exec(block, names := {})
     await names["test_a_cancel_stops_the_analysts"](temporal, tmp_path)

@@ -15,7 +15,7 @@ from tests.support.fleet import ROOT
 
 
 @pytest.mark.heavy
-async def test_the_tutorial_ends_in_a_cancelled_and_undone_run(tmp_path):
+async def test_the_tutorial_stops_keeps_resumes_and_undoes(tmp_path):
     page = (ROOT / "docs/tutorial.md").read_text().replace("9001", str(free_port()))
     port = free_port()
     page = page.replace("dev outings", f"dev outings --temporal-port {port} --ui-port 0 --port 0")
@@ -38,6 +38,10 @@ async def test_the_tutorial_ends_in_a_cancelled_and_undone_run(tmp_path):
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGKILL)
-    assert shell.returncode == 0 and blocks("text") in printed
-    assert printed.index("held\n") < printed.index("released\n")
+    assert shell.returncode == 0
+    assert all(shown in printed for shown in re.findall(r"```text\n(.*?)```", page, re.DOTALL))
+    seats = re.findall(r"^\w+ (?:held|released)$", printed, re.MULTILINE)
+    assert seats[:2] == ["14C held", "14C released"]
+    assert sorted(seats[2:4]) == ["14C released", "15D held"]
+    assert sorted(seats[4:]) == ["14C released", "15D released"]
     assert "chunk 1" in next((tmp_path / "saved").rglob("*.partial.txt")).read_text()

@@ -1,7 +1,6 @@
 """Agents as a new user writes them, with no list of plugins, on workers in other processes."""
 
 import asyncio
-import re
 import sys
 
 import pytest
@@ -50,20 +49,6 @@ async def chat(saga: Saga) -> str:
     return await answer()
 """,
 }
-
-
-async def test_the_readmes_example_works_as_printed(fleet, model, tmp_path):
-    readme = (ROOT / "README.md").read_text()
-    (tmp_path / "trip.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
-    model.turns = [Turn(calls=[("reserve_car", {"city": "Lisbon"})]), Turn("It is", hold=True)]
-    await fleet.spawn("trip", cwd=tmp_path)
-    run = await fleet.start("plan", "A car in Lisbon")
-    await model.wait_for("chunk")
-    assert [car.read_text() for car in tmp_path.glob("*.car")] == ["Lisbon"]
-    await run.cancel()
-    outcome = await run.outcome()
-    await model.wait_for("disconnected")
-    assert outcome.clean and not list(tmp_path.glob("*.car"))
 
 
 async def test_a_model_named_by_a_string_is_imported_before_any_run(model):

@@ -83,6 +83,17 @@ class Messages:
     A run may have other loops beside the conversation's, such as one that writes a title. So a loop
     outside any branch comes first, and then one that is given a list. A loop within another's keeps
     no record.
+
+    What the model's step emits as `reply` is the partial text.
+
+    messages = [*await history(format="chat-completions"), {"role": "user", "content": text}]
+    with Messages("chat-completions", messages) as record:
+        reply = await saga.step(model, messages, on_cancel="interrupt", read_only=True)
+        record.add([reply])
+        for asked in reply["tool_calls"]:
+            with Messages.call(asked["id"], name, arguments) as call:
+                call.result = await saga.step(tool, arguments, undo=reverse)
+            record.add([{"role": "tool", "tool_call_id": asked["id"], "content": call.result}])
     """
 
     def __init__(

@@ -3,6 +3,12 @@
 Temporal's reset starts a run again from an earlier event. What the run had started since then is
 in no ledger of the new run, and goes on. So the new run puts it under a branch of its own, which
 it then winds down like any other that is no longer wanted.
+
+Steps get new keys, except the run's own that have no undo, so that those act once. The run fails if
+the point lies after a step that has since been undone, or while work that has since begun was
+waiting for its turn, or before a child delegation that would act twice. It cannot cancel a child
+delegation from before the point, so a later cancel settles unclean, and the follow-up stops that
+child.
 """
 
 from dataclasses import dataclass, field

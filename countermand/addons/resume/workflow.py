@@ -2,6 +2,12 @@
 
 Claims take no time, so the code runs on through all that it can reuse. Work that must really run
 waits until the code has gone quiet, and until all that nobody has claimed has been undone.
+
+A yes is reused even if the call that it allowed must run again. A child delegation, or a step with
+effect calls, that was cut short starts again and claims its own calls. Inside a step, a read-only
+call always runs, and so does one whose return type cannot restore its result. If an undo of the
+unclaimed work fails, the run fails and starts nothing. A run that is blocked stops with all still
+kept.
 """
 
 import asyncio

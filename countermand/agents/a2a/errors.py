@@ -1,4 +1,9 @@
-"""What an HTTP status or an error code says, in the same words for every dialect."""
+"""What an HTTP status or an error code says, in the same words for every dialect.
+
+Servers do not notice a repeated message. So a send is tried again only if it was never accepted:
+with no connection, a 429, or a 503 with Retry-After. A status such as 400, 401 or 404 proves that
+nobody acted. After any other, or a server's error, the task may exist.
+"""
 
 from typing import Any
 

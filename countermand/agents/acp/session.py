@@ -2,6 +2,9 @@
 
 It does no I/O and never waits: messages come in through `wire`, and `ending` says how the agent
 itself said that the turn ended.
+
+A context that begins with `acp-session:` is reopened, by `session/resume` or `session/load`. What
+the agent replays is not output, and the cost that it gives before the prompt is deducted.
 """
 
 from collections.abc import Callable, Mapping

@@ -1,4 +1,10 @@
-"""One run's connection to a server, which may keep state from each call to the next."""
+"""One run's connection to a server, which may keep state from each call to the next.
+
+It ends with its run, but stays while a parent may still undo its calls, and for `keep_session`
+while a follow-up needs it. It is lost if its process exits, its server ends it, its worker stops,
+or a result over stdio is too large. No undo is then sent, as it would act on other state, and the
+run's next call fails before a new session is made.
+"""
 
 import asyncio
 from typing import Protocol

@@ -4,6 +4,11 @@ The stream of the send gives output and progress as they come. Whenever it is si
 claims an end, the task is read back. A read-back ends the watch, unless the agent has no store or a
 stale one. A broken stream is not resumed: a subscription has no position to resume from, and makes
 some servers store chunks twice.
+
+If a stream shows an end, and the store does not know the task or has not moved, the stream is
+believed. If the store shows the task at work, the run is not clean. fasta2a takes an answer as a
+new task, so an answer whose reply is lost leaves the child unclean, unless the task's history shows
+that its agent takes answers in the same task.
 """
 
 import asyncio

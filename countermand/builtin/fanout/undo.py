@@ -59,6 +59,9 @@ async def send_undo(
     It returns when the agent has completed the task, and otherwise raises. It is sent from the
     `host` of the work that is being undone, and by default with that work's `cwd`. An MCP server
     gets it in the session that the run has with it.
+
+    If the run's tree has had several sessions with that server, the undo fails; give it to the call
+    itself instead.
     """
     call = Call(agent=agent, message=message, timeout=undo_messages.TIMEOUT)
     digest = hashlib.sha256(call.model_dump_json().encode()).hexdigest()[:8]

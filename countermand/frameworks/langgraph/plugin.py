@@ -43,6 +43,16 @@ class SagaPlugin(SimplePlugin):
 
     `effects` is by the names of tools, nodes and edges' functions, at any depth.
     `default_activity_options` are those of `workflow.execute_activity`.
+
+    - A node may take ten minutes. A cancel interrupts it if it is read-only or declares nothing.
+      With `Effect(in_workflow=True)` it is workflow code.
+    - `wrap_tool_call` middleware runs in a step called `tools`. Each call that it really makes is a
+      step of its own, and is repeated only after its undo.
+    - A node's `timeout`, `error_handler` and `retry_policy` work as in LangGraph. A handler gets an
+      `ApplicationError` whose `type` is the class's name.
+    - A `ToolMessage` with `status="error"` is a failure, and is undone before the model hears of
+      it. An exception that no handler or middleware catches ends the run.
+    - A model that is made inside a node keeps its client's own retries.
     """
 
     def __init__(

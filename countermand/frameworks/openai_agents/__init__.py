@@ -47,6 +47,12 @@ class SagaPlugin(OpenAIAgentsPlugin):
     `effects` is by the names of tools, which are checked against those of `agents`. A tool that
     runs as a step gets a copy of the run's context, if its `context_type` is given. `options` are
     those of `OpenAIAgentsPlugin`.
+
+    - A tool's result reaches the model as JSON, and so does a failure for good.
+    - A local shell, patch, custom or Nexus tool must say `Effect(in_workflow=True)`. A shell or an
+      MCP server that the provider runs must be `read_only`.
+    - Temporal's `temporal_mcp_server()` works with `mcp_servers=` and
+      `temporalio-openai-agents[mcp]`. A worker's runs may share one connection to it.
     """
 
     def __init__(

@@ -63,7 +63,18 @@ _ONLY_READ = (
 
 
 class SagaCapability(AbstractCapability[Any]):
-    """Makes a step of each model turn and tool call. `effects` is by the names of tools."""
+    """Makes a step of each model turn and tool call. `effects` is by the names of tools.
+
+    A tool's effect is the one under its name, else its function's `@effect`, else the one under
+    `"*"`. The agent needs a name. A sub-agent takes its effects from a capability of its own.
+
+    - An output function, or a tool of your own toolset class, must be `read_only`, `in_workflow` or
+      an `@effect`. `Tool(..., durable=False)` is workflow code too.
+    - A tool that runs as a child workflow is refused: use `delegate_tool`.
+    - An agent that a delegation builds names its model by a string, and has no
+      `TemporalDurability`, toolsets or `args_validator`.
+    - The model is told of a time-out or a dead worker. Any other exception ends the run.
+    """
 
     def __init__(self, effects: ByTool | None = None) -> None:
         self.effects = Effects(effects)

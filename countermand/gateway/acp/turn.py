@@ -3,6 +3,10 @@
 held       an earlier prompt is still at work; a cancel ends it with nothing started
 inserted   it is in the conversation, and its run is started; a cancel winds the run down
 ended      the run has settled, and the final updates have been sent
+
+A run that completes is `end_turn`, and one that is canceled for any reason is `cancelled`. A
+failure is error -32603 in version 1, and the stop reason `error` in version 2. None says whether
+the run is clean, so the last message and `_meta.countermand` do.
 """
 
 import asyncio

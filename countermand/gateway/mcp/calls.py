@@ -2,6 +2,9 @@
 
 A run belongs to the call that started it until a result gives the host its id. If the call is
 cancelled before then, so is the run. Afterwards the run goes on, whatever becomes of the host.
+
+In 2026-07-28 a dropped HTTP connection is a cancel. In 2025-11-25 the run goes on until the session
+ends. If the gateway stops, the call gives the id.
 """
 
 import asyncio

@@ -23,14 +23,14 @@ from countermand.model.values import Open, Reason, Record
 class Event(Record):
     """One thing that happened in a run's tree. Readers must expect new types.
 
-    state      the run's own `state` changed, perhaps with a `reason`
-    status     the `state`, `stop` or `effect` of the step or child at `source` changed
-    progress   `source` says `text`
-    artifact   `source` produced `chunk`
-    question   `source` asks `text`, perhaps with `choices`
-    call       a model's loop begins a `call` of a tool
-    result     that `call` has ended. None comes if it was stopped
-    outcome    the last event: the run has settled
+    - `state`: the run's own `state` changed, perhaps with a `reason`.
+    - `status`: the `state`, `stop` or `effect` of the step or child at `source` changed.
+    - `progress`: `source` says `text`.
+    - `artifact`: `source` produced `chunk`.
+    - `question`: `source` asks `text`, perhaps with `choices`.
+    - `call`: a model's loop begins a `call` of a tool.
+    - `result`: that `call` has ended. None comes if it was stopped.
+    - `outcome`: the last event. The run has settled.
     """
 
     type: Open[

@@ -8,7 +8,14 @@ from typing import Any
 
 
 class SimulatedACPAgent:
-    """`arguments` are steps and switches. Every process that runs `command` writes to `log`."""
+    """`arguments` are steps and switches. Every process that runs `command` writes to `log`.
+
+    `python -m countermand.testing.acp --help` lists them.
+
+    coder = SimulatedACPAgent(tmp_path / "log", "--on-cancel", "ignore", "write:a.txt=hi", "hang")
+    ... # start a run, with the agent {"acp": coder.command} await coder.reached("hang") await
+    run.cancel() await run.outcome() assert coder.received("session/cancel") and not coder.alive()
+    """
 
     def __init__(self, log: Path | str, *arguments: str) -> None:
         self.log = Path(log).absolute()

@@ -54,6 +54,11 @@ async def explore(
 
     With `resume`, each point has a cancel that keeps all instead. The run is then resumed and must
     complete, so `check` holds the world to what it asks of an undisturbed run.
+
+    A point has a name such as `fail after step east/charge`. One that its run did not come to, as
+    in a race's loser, is listed in `missed`. `answers` is by the paths of questions, and an
+    approval gets a yes unless it is named. With no `temporal`, a server is started. An async step
+    must not block the event loop while it waits for an effect call.
     """
     if not isinstance(delegation, Delegation):
         raise UsageError(f"explore() takes a @delegation itself, not {delegation!r}")

@@ -31,6 +31,8 @@ class ScriptedModel:
 
     As providers do, it refuses a call with no result, a result with no call and an empty message.
     Its log then has `failed`.
+
+    For a chat, set `choose` to a function that gives the turn for a request's messages.
     """
 
     def __init__(self, turns: Sequence[Turn] = (), *, port: int = 0) -> None:

@@ -122,7 +122,7 @@ def _task_is_true(run: Run, done: Deeds, child: Json, text: str, time: float) ->
     ended = child["stop"] in ("confirmed", "finished", "killed") or child["state"] == "completed"
     if ended and task.ended > time and (has_ids or not run.resets):
         yield f"{name} is called {child['stop'] or 'completed'}, but was still working"
-    # docs/guarantees.md states this: a false end that is forgotten before any read-back.
+    # The manual states this: a false end that is forgotten before any read-back.
     is_beyond_check = (
         done.node["manner"] == "lies-in-stream" and task.id in run.forgotten and not task.read_back
     )

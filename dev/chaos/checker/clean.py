@@ -66,7 +66,7 @@ def _keeps_any(run: Run, member: Json, time: float) -> bool:
 
 
 def _works_on(run: Run, done: Deeds, outcome: Json, time: float) -> bool:
-    """Each exception is one that docs/guarantees.md states."""
+    """Each exception is one that the manual states."""
     if done.node["on_cancel"] == "detach" or done.was_unheard:
         return False
     may_be_taken_for_dead = done.is_call or done.node["kind"] in AGENTS

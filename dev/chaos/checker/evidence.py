@@ -74,7 +74,7 @@ class Deeds:
 
     @property
     def was_unheard(self) -> bool:
-        """docs/guarantees.md states this: a run takes a silent worker for dead."""
+        """The manual states this: a run takes a silent worker for dead."""
         return self.node["kind"] == "late-hold" and any(work.was_unheard for work in self.work)
 
     @property

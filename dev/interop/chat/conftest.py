@@ -1,4 +1,4 @@
-"""The chat of `docs/chat.md`, with its code as printed, and its commands but for their ports."""
+"""The chat of the manual, with its code as printed, and its commands but for their ports."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,9 @@ TOKEN = "ann-token"
 
 
 def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/chat.md").read_text(), re.DOTALL)
+    return re.findall(
+        rf"```{language}\n(.*?)```", (ROOT / "docs/guides/chat.md").read_text(), re.DOTALL
+    )
 
 
 class Shop:
