@@ -31,6 +31,7 @@ QUIET = {
     "NO_GCE_CHECK": "true",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "FASTMCP_CHECK_FOR_UPDATES": "off",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "LANGSMITH_TRACING": "false",
     "LANGGRAPH_NO_VERSION_CHECK": "true",
     "OTEL_SDK_DISABLED": "true",
@@ -73,7 +74,17 @@ def conda_program(package: str, name: str) -> Path:
         channel = ["--override-channels", "-c", "conda-forge"]
         _run(conda, "create", "-q", "-y", "-p", str(folder / "env"), *channel, package)
 
-    return _built(package.replace("=", "-"), package.encode(), build) / "env/bin" / name
+    folder = package.replace("=", "-").rstrip("_*")
+    return _built(folder, package.encode(), build) / "env/bin" / name
+
+
+def made_file(name: str, python: Path, script: Path, *arguments: str) -> Path:
+    """The file that a script writes, whose path is its last argument."""
+
+    def build(folder: Path) -> None:
+        _run(str(python), str(script), *arguments, str(folder / name))
+
+    return _built(name, script.read_bytes() + repr(arguments).encode(), build) / name
 
 
 def _built(name: str, pins: bytes, build: Callable[[Path], None]) -> Path:
