@@ -75,7 +75,7 @@ async def joining(client: Client, key: Key, place: Place, task_queue: str) -> As
     The order of claims in history decides, so of two at once only one finds the conversation idle.
     """
     found = await read(client, key)
-    await _check_room(client, found.queue, place)
+    await check_room(client, found.queue, place)
     if found.task_queue not in (None, task_queue) and await _open(client, found.queue, place):
         raise Busy(
             f"the conversation {key.name} has a run open on the task queue {found.task_queue!r}; "
@@ -83,7 +83,7 @@ async def joining(client: Client, key: Key, place: Place, task_queue: str) -> As
         )
     await send(client, found, Change(claim=place), task_queue)
     try:
-        await _check_room(client, (await read(client, key)).queue, place)
+        await check_room(client, (await read(client, key)).queue, place)
         yield
     except WorkflowAlreadyStartedError:
         raise  # The place is that of a twin, or else it is passed over.
@@ -95,7 +95,7 @@ async def joining(client: Client, key: Key, place: Place, task_queue: str) -> As
         raise
 
 
-async def _check_room(client: Client, queue: Queue, place: Place) -> None:
+async def check_room(client: Client, queue: Queue, place: Place) -> None:
     name, ahead = queue.key.name, len(queue.past[-1:] + queue.ahead_of(place.run))
     if ahead > rules.PLACES:
         raise Busy(f"the conversation {name} is full; wait for its open run, or cancel that")

@@ -6,6 +6,7 @@ starts one run. A message that is tried again has a run for each try, and these 
 
 import asyncio
 import contextlib
+import time
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -15,7 +16,7 @@ from temporalio.client import WorkflowExecutionStatus
 
 from countermand.addons.conversations import queues
 from countermand.addons.conversations.client import latest_runs
-from countermand.addons.conversations.rules import Key
+from countermand.addons.conversations.rules import Key, Place
 from countermand.addons.viewers import client as viewers
 from countermand.client import cancels, rpc
 from countermand.client.client import Client, OtherOptions
@@ -224,9 +225,32 @@ class Conversation:
         # AG-UI's client sends no new message unless it says what became of each question.
         self._input_of(request.message)
         answers = [each for each in request.answers if not each.is_dismissed]
+        if answers:
+            await self._refuse_if_no_room(request, request.message, when_busy)
         answered = await self._answer(replace(request, answers=answers), run.id)
-        turn = await self.send(replace(request, answers=[]), when_busy)
+        try:
+            turn = await self.send(replace(request, answers=[]), when_busy)
+        except (HttpError, UsageError) as error:  # As when the last place has gone meanwhile.
+            if not answered.answered:
+                raise
+            why = f"the answers were given, but the message was not taken: {error}"
+            raise HttpError(409, why) from None
         return replace(turn, after=replace(answered, told=told))
+
+    async def _refuse_if_no_room(
+        self, request: ChatRequest, message: UserMessage, when_busy: WhenBusy
+    ) -> None:
+        tries = await self._tries_at(message)
+        origin = Origin(text=digest(message.text), request=request.id)
+        if await self._repeated(request, origin, tries):
+            return
+        temporal, id = self._client.temporal, self._run_id(message.id, len(tries))
+        place = Place(run=id, time=time.time(), when_busy=when_busy)
+        try:
+            await queues.check_room(temporal, (await queues.read(temporal, self._key)).queue, place)
+        except Busy as error:
+            why = f"neither the answers nor the message was taken, so send them apart: {error}"
+            raise HttpError(409, why) from None
 
     async def _has_a_new_message(self, request: ChatRequest, run: Described) -> bool:
         """Beside its answers. A page that has kept none of the reply ends in the run's own."""

@@ -2,6 +2,8 @@
 
 import pytest
 
+from countermand import Run
+from countermand.addons.conversations import rules
 from tests.gateway.chat.pages import refusal
 
 only_ag_ui = pytest.mark.parametrize("protocol", ["ag-ui"])
@@ -34,6 +36,45 @@ async def test_an_answer_with_a_message_shows_its_result_and_then_the_new_turn(c
     stream = await page.send(page.answering({question: True}) | {"messages": [page.message("c")]})
     assert stream.results == ["A", "It was stopped. Its effect: none.", "C"]
     assert stream.outcome["result"] == "a? b?|c" and book.log == ["+a", "+c"]
+
+
+@only_ag_ui
+@pytest.mark.parametrize("when_busy", ["reject", pytest.param("queue", marks=pytest.mark.heavy)])
+async def test_a_message_that_is_refused_takes_no_answer_with_it(
+    chats, book, monkeypatch, when_busy
+):
+    chats.config["when_busy"] = when_busy
+    page = await chats.page()
+    [question] = (await page.send("a?")).questions
+    monkeypatch.setattr(rules, "WAITING", 0)
+    book.hold("+a")
+    both = page.answering({question: True}) | {"messages": [page.message("b")]}
+    status, why = refusal(await page.post(both))
+    assert status == 409 and why.startswith("neither the answers nor the message was taken")
+    assert (await page.send(page.answering({question: False}))).ending == "cancelled"
+    assert not book.begun
+
+
+@only_ag_ui
+@pytest.mark.heavy
+async def test_a_refusal_says_so_if_the_last_place_went_as_the_answer_was_given(
+    chats, book, monkeypatch
+):
+    async def as_the_queue_fills(*arguments, **options):
+        monkeypatch.setattr(rules, "WAITING", 0)
+        name = await answer(*arguments, **options)
+        await book.reached("+a")
+        return name
+
+    page, answer = await chats.page(), Run.answer
+    [question] = (await page.send("a?")).questions
+    monkeypatch.setattr(Run, "answer", as_the_queue_fills)
+    book.hold("+a")
+    both = page.answering({question: True}) | {"messages": [page.message("b")]}
+    status, why = refusal(await page.post(both))
+    assert status == 409 and why.startswith("the answers were given, but the message was not")
+    book.release()
+    assert (await page.outcome())["result"] == "a?" and book.log == ["+a"]
 
 
 @only_ai_sdk
