@@ -154,6 +154,7 @@ class Effects:
         failure_in: Callable[[Any], str | None] | None = None,
         retry_policy: RetryPolicy | None = None,
         timeout: float | None = None,
+        max_silence: float | None = None,
     ) -> AsyncIterator[None]:
         """Around one call. `matching` is the type of its activity, or None if it has none.
 
@@ -182,6 +183,7 @@ class Effects:
                 retry_policy=retry_policy if effect.read_only else RetryPolicy(maximum_attempts=1),
                 on_cancel=effect.on_cancel,
                 timeout=effect.timeout or timeout,
+                max_silence=None if effect.timeout else max_silence,
                 undo_timeout=effect.undo_timeout,
                 undo_attempts=effect.undo_attempts,
             )

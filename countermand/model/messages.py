@@ -270,6 +270,8 @@ class StepHeader(Record):
     """The run's."""
     timeout: float | None = None
     """After how long the worker ends the attempt. Temporal's own time-out is a little later."""
+    max_silence: float | None = None
+    """The same, from when the worker last reached Temporal with a heartbeat of its own."""
     has_undo: bool = False
     function: str | None = None
     """The `@effect` function of which the step is one call."""

@@ -66,6 +66,7 @@ class _DeclaredOptions(TypedDict, total=False):
     independent: bool
     on_cancel: OnStepCancel
     timeout: Duration | None
+    max_silence: Duration | None
     undo_timeout: Duration | None
     undo_attempts: int | None
 

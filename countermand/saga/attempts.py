@@ -18,7 +18,7 @@ from temporalio.exceptions import (
 )
 from temporalio.worker import StartActivityInput
 
-from countermand.model import names
+from countermand.model import limits, names
 from countermand.model.calls import OnStepCancel
 from countermand.model.entry import StepEntry
 from countermand.model.messages import StepHeader
@@ -41,10 +41,14 @@ def activity_id(step: StepEntry) -> str:
 
 class Attempts:
     def __init__(
-        self, run: RunState, entry: StepEntry, on_cancel: OnStepCancel | None = None
+        self,
+        run: RunState,
+        entry: StepEntry,
+        on_cancel: OnStepCancel | None = None,
+        max_silence: float | None = None,
     ) -> None:
         self._run = run
-        self._on_cancel = on_cancel
+        self._on_cancel, self._max_silence = on_cancel, max_silence
         self._entry = entry
         self._task = workflow.info().get_current_history_length()
         self._withdrawn = False
@@ -70,6 +74,10 @@ class Attempts:
                 start.heartbeat_timeout = _INTERRUPTIBLE_SILENCE
             self._id = start.activity_id
             is_ours = entry.raw is None or start.task_queue in (None, run.scheduler.task_queue)
+            if self._max_silence and is_ours and start.heartbeat_timeout is None:
+                header.max_silence = self._max_silence
+                silence = self._max_silence + limits.ATTEMPT_SLACK
+                start.heartbeat_timeout = timedelta(seconds=silence)
             if shortest := min(filter(None, (timeout, start.heartbeat_timeout)), default=None):
                 self._shortest_time_out = shortest.total_seconds()
         return attach(header, start, is_ours)

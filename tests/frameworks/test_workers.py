@@ -48,6 +48,27 @@ async def answer():
 async def chat(saga: Saga) -> str:
     return await answer()
 """,
+    "langgraph": """
+from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
+from countermand.frameworks.langgraph import steps
+
+steps.MAX_SILENCE = 3
+
+@effect(undo=void)
+async def pay(amount: int) -> str:
+    "A cancel would wait for this one, and it has ten minutes."
+    await hold(amount)
+    if "DIES" in os.environ:
+        os._exit(1)
+    return "paid"
+
+teller = create_agent(ChatOpenAI(model="gpt-4o"), [pay, mail], name="teller")
+
+@delegation
+async def chat(saga: Saga) -> str:
+    return (await teller.ainvoke({"messages": "go"}))["messages"][-1].text
+""",
 }
 
 
@@ -84,6 +105,8 @@ async def test_a_tool_whose_worker_dies_is_undone_and_run_again(
     assert b"teller: no effect is declared for mail, so" in await dying.stderr.read()
 
     monkeypatch.syspath_prepend(tmp_path)
+    if framework == "langgraph":  # The module changes it.
+        monkeypatch.setattr("countermand.frameworks.langgraph.steps.MAX_SILENCE", 3)
     plugin = countermand.CountermandPlugin(name, config=fleet.config_file)
     temporal = await Client.connect(fleet.temporal.address, plugins=plugin.with_its_plugins())
     async with Worker(temporal, task_queue=fleet.queue):

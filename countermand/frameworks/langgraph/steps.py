@@ -31,6 +31,9 @@ from countermand.frameworks.turns import TURN_RETRIES, TURN_TIMEOUT
 
 QUESTIONS_PATCH = "countermand.graph-questions"
 
+MAX_SILENCE = 60.0
+"""A step has ten minutes, since any node may ask a model. A dead worker's is given up sooner."""
+
 _CONFIG = ("tags", "metadata", "recursion_limit", "max_concurrency")
 
 
@@ -197,7 +200,8 @@ class Steps:
             "start_to_close_timeout": _timeout(node),
             "retry_policy": _retries(node),
         }
-        options |= {**self.source.options, **node.options}
+        options |= (given := {**self.source.options, **node.options})
+        has_own_time = any(key.endswith("_to_close_timeout") for key in given) or _own_timeout(node)
         options.pop("execute_in", None)
         activity = f"{self.source.name}.{node.name}" if self.is_old else wire.ACTIVITY
 
@@ -212,6 +216,7 @@ class Steps:
                     function=function,
                     failure_in=lambda output: output.get("failure"),
                     attempts=getattr(_policy(node), "max_attempts", ATTEMPTS),
+                    max_silence=None if self.is_old or has_own_time else MAX_SILENCE,
                 )
             except ActivityError as error:
                 if (output := _output_in(error)) is None:
@@ -359,5 +364,8 @@ def _retries(node: Node) -> RetryPolicy:
 
 def _timeout(node: Node) -> timedelta:
     """LangGraph keeps a node's own time-out, inside the step."""
-    own = getattr(getattr(node.spec, "timeout", None), "run_timeout", None) or 0
-    return max(TURN_TIMEOUT, timedelta(seconds=own + 60))
+    return max(TURN_TIMEOUT, timedelta(seconds=_own_timeout(node) + 60))
+
+
+def _own_timeout(node: Node) -> float:
+    return getattr(getattr(node.spec, "timeout", None), "run_timeout", None) or 0

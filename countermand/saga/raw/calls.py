@@ -93,14 +93,19 @@ class RawCall:
         return cls(run, scope, entry, cancellation)
 
     def start_activity(
-        self, start: Start, send: Callable[[Start], Any], on_cancel: OnStepCancel | None = None
+        self,
+        start: Start,
+        send: Callable[[Start], Any],
+        on_cancel: OnStepCancel | None = None,
+        max_silence: float | None = None,
     ) -> Any:
         def arguments() -> list[Payload]:
             return workflow.payload_converter().to_payloads(start.args)
 
         def go(reused: RawValue | None) -> None:
             if reused is None:
-                self._send_activity(start, send, on_cancel)
+                attempts = Attempts(self._run, self.entry, on_cancel, max_silence)
+                self._send_activity(start, send, attempts)
             else:
                 self._returned(result := payloads.unpack(reused, start.ret_type))
                 self._result.end(result)
@@ -136,10 +141,9 @@ class RawCall:
             go(None)
 
     def _send_activity(
-        self, start: Start, send: Callable[[Start], Any], on_cancel: OnStepCancel | None
+        self, start: Start, send: Callable[[Start], Any], attempts: Attempts
     ) -> None:
         run, entry = self._run, self.entry
-        attempts = Attempts(run, entry, on_cancel)
         start = replace(
             start,
             activity_id=start.activity_id or activity_id(entry),

@@ -48,6 +48,7 @@ class Declaration:
         undo_timeout: Duration | None = None,
         undo_attempts: int | None = None,
         timeout: Duration | None = None,
+        max_silence: Duration | None = None,
         retry_policy: RetryPolicy | None = None,
         function: Callable[..., object] | None = None,
         failure_in: Callable[[Any], str | None] | None = None,
@@ -63,6 +64,7 @@ class Declaration:
         self._run, self._matching = run, matching
         self._name = check_name(name)[: limits.NAME_LENGTH - 8]
         self._timeout = time_limit("timeout", timeout)
+        self._max_silence = time_limit("max_silence", max_silence)
         self._used = False
         self.undo, self.on_cancel = undo, on_cancel
         self._irreversible = fields.get("irreversible", False)
@@ -142,7 +144,7 @@ class Declaration:
         # A worker on another queue may lack the plugin, and could not put segments together.
         if getattr(start, "task_queue", None) in (None, run.scheduler.task_queue):
             start = replace(start, headers={**start.headers, names.REPEATS: _MARK})
-        return call.start_activity(start, send, self.on_cancel)
+        return call.start_activity(start, send, self.on_cancel, self._max_silence)
 
 
 class _DeclaredCall(RawCall):

@@ -68,6 +68,10 @@ class _Heartbeats(ActivityOutboundInterceptor):
             self.details = details
             self._then()
 
+    def beat_unready(self) -> None:
+        """A cancel that this brings is held."""
+        self.next.heartbeat()
+
     async def keep_beating(self) -> None:
         info = activity.info()
         while info.heartbeat_timeout:
@@ -124,7 +128,8 @@ class _Attempt(ActivityInboundInterceptor):
             return await self._attempt(step, input)
         self._cancel, self._interruptible = canceller(self.next), step.on_cancel == "interrupt"
         # A framework may heartbeat for a tool, which must not be cut off for that.
-        self._heartbeats.muted = step.on_cancel == "wait" and not info.heartbeat_timeout
+        wants_them = info.heartbeat_timeout and not step.max_silence
+        self._heartbeats.muted = step.on_cancel == "wait" and not wants_them
         name = step_name(info.workflow_run_id or "", step.key)
         with self._state.registry.track(step.lineage, self._stop_if_cancelled, name) as self._live:
             try:
@@ -213,7 +218,11 @@ class _Attempt(ActivityInboundInterceptor):
 
     async def _within_time(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
         overrun = self._overrun = Overrun(self._client, step)
-        async with overrun.watched(), asyncio.timeout(step.timeout) as limit:
+        async with (
+            overrun.watched(),
+            asyncio.timeout(step.timeout) as limit,
+            overrun.showing_life(self._heartbeats.beat_unready, limit),
+        ):
             try:
                 with threads.tracked(overrun.threads):
                     result = await self._run(step, overrun, input)

@@ -11,11 +11,11 @@ import logging
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from temporalio import activity
-from temporalio.client import AsyncActivityHandle, Client
+from temporalio.client import AsyncActivityCancelledError, AsyncActivityHandle, Client
 from temporalio.converter import ActivitySerializationContext
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
@@ -76,6 +76,45 @@ class Overrun:
                     with contextlib.suppress(asyncio.CancelledError):
                         await asyncio.wait([ending])
 
+    @contextlib.asynccontextmanager
+    async def showing_life(
+        self, beat: Callable[[], None], limit: asyncio.Timeout
+    ) -> AsyncIterator[None]:
+        """If Temporal is out of reach, the attempt ends before the run can take it for dead."""
+        silence = self._step.max_silence
+        task = asyncio.create_task(self._show_life(silence, beat, limit)) if silence else None
+        try:
+            yield
+        finally:
+            if task is not None:
+                task.cancel()
+
+    async def _show_life(
+        self, silence: float, beat: Callable[[], None], limit: asyncio.Timeout
+    ) -> None:
+        pause = silence / 4
+        while (left := self._beat + silence - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    await asyncio.sleep(pause)
+                    sent = time.monotonic()
+                    beat()  # The SDK has a timer of its own, and says nothing of what arrives.
+                    is_heard = await self._is_heard()
+                    if is_heard and time.monotonic() < self._beat + silence:
+                        self._beat = sent
+                    pause = silence / 4 if is_heard else min(silence / 4, 1)
+        if not limit.expired():
+            limit.reschedule(asyncio.get_running_loop().time())
+
+    async def _is_heard(self) -> bool:
+        """An attempt that is cancelled, or whose run has closed, still has its time to finish."""
+        try:
+            with contextlib.suppress(AsyncActivityCancelledError):
+                await self._handle.heartbeat()
+        except RPCError as error:
+            return rpc.is_gone(error)
+        return True
+
     def is_timed_out(self) -> bool:
         return time.monotonic() >= min(self._due(), self._own_time_out() - _LEEWAY)
 
@@ -97,7 +136,8 @@ class Overrun:
             await self._handle.fail(ApplicationError(TIMED_OUT, type=kind, non_retryable=is_undo))
 
     def _own_time_out(self) -> float:
-        return self._began + (self._step.timeout or math.inf) + _LEEWAY
+        cut_off = self._beat + (self._step.max_silence or math.inf)
+        return min(self._began + (self._step.timeout or math.inf), cut_off) + _LEEWAY
 
     def _due(self) -> float:
         """The first of its time-outs."""
