@@ -1,5 +1,7 @@
 # Each target does its own set-up: a venv, the pinned dependencies and the Temporal CLI.
-DEMO ?= research
+# MODEL names a model at OPENAI_BASE_URL. It may cost money, so only the command line can set it.
+MODEL =
+DEMO ?= $(if $(MODEL)$(filter command,$(origin OPENAI_BASE_URL)),supervisor,research)
 ONLY ?= not rare
 BIN := .venv/bin
 # CLI_DIR is a folder with another `temporal` to use.
@@ -11,8 +13,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo:
 	@test -f dev/demos/$(DEMO).py || { echo "error: DEMO must be supervisor, research, trip, resume or code_race" >&2; exit 2; }
+	@test -z "$(MODEL)" -o $(DEMO) = supervisor || { echo "error: only DEMO=supervisor takes a MODEL" >&2; exit 2; }
 	@dev/scripts/setup demo
-	@$(BIN)/python -m dev.demos.$(DEMO)
+	@$(BIN)/python -m dev.demos.$(DEMO) $(if $(MODEL),--model "$(MODEL)")
 
 # The tests mostly wait, so there are more processes than most machines have cores.
 test: setup

@@ -28,8 +28,10 @@ class Reservation(BaseModel):
 
 
 @cache
-def _model() -> httpx.AsyncClient:
-    return httpx.AsyncClient(timeout=60)
+def http_client() -> httpx.AsyncClient:
+    """It follows no redirect, and a local model's key goes through no proxy."""
+    local = dict.fromkeys(("all://127.0.0.1", "all://localhost", "all://[::1]"))
+    return httpx.AsyncClient(timeout=httpx.Timeout(120, connect=10), mounts=local)
 
 
 @activity.defn
@@ -47,12 +49,14 @@ async def model(conversation: Conversation) -> Json:
     # The model counts tokens only at the end, which a turn that is cut off never reaches.
     step.spend(tokens=len(conversation.model_dump_json()) // 4, estimated=True)
     async with aconnect_sse(
-        _model(), "POST", f"{url}/chat/completions", json=request, headers=headers
+        http_client(), "POST", f"{url}/chat/completions", json=request, headers=headers
     ) as stream:
         stream.response.raise_for_status()
         async for event in stream.aiter_sse():
             chunk = {} if event.data == "[DONE]" else json.loads(event.data)
-            for delta in (choice["delta"] for choice in chunk.get("choices", ())):
+            if failure := chunk.get("error"):
+                raise RuntimeError(f"the model failed as it wrote: {failure}")
+            for delta in (choice.get("delta", {}) for choice in chunk.get("choices") or ()):
                 if words := delta.get("content"):
                     text += words
                     step.emit("reply", words)

@@ -68,12 +68,14 @@ async def watch(run: countermand.Run, *meanwhile: Awaitable[object]) -> counterm
     return outcome
 
 
-def perform(demo: Callable[[], Awaitable[bool]]) -> None:
+def perform(demo: Callable[[], Awaitable[bool]], seconds: float = 120) -> None:
     async def main() -> bool:
-        async with asyncio.timeout(120):
+        async with asyncio.timeout(seconds):
             return await demo()
 
     try:
         sys.exit(0 if asyncio.run(main()) else 1)
     except countermand.CountermandError as error:
         sys.exit(f"error: {error}")
+    except TimeoutError:
+        sys.exit(f"error: the demo did not end within {seconds:.0f} s")
