@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import countermand
@@ -24,6 +25,8 @@ from tests.upgrades.recorder import Recorder
 PACKAGE = Path(countermand.__file__).parent
 _NEVER_STARTED = {names.LIVENESS}
 """Served only for what an earlier version left open."""
+_LATER_SCENES = {(0, 3): "tests.upgrades.scenes_of_0_3"}
+"""By the first version that can play them."""
 
 
 def source_of(package):
@@ -34,9 +37,11 @@ def names_in_use():
     source = "".join(source_of(PACKAGE).values())
     defined = re.findall(r"(?:workflow\.defn\(name=|define\()names\.(\w+)", source)
     ids = [id for name, id in vars(names).items() if name.endswith("PATCH")]
+    # The frameworks cannot import `names`, so each has its ids beside its code.
+    ids += re.findall(r'^\w+_PATCH = "(countermand\.[^"]+)"', source, re.MULTILINE)
     return {
         # Those that begin with the first have its marker, and none of their own.
-        "patches": sorted(id for id in ids if not id.startswith(f"{names.PATCH}.")),
+        "patches": sorted({id for id in ids if not id.startswith(f"{names.PATCH}.")}),
         "workflows": sorted({getattr(names, name) for name in defined} - _NEVER_STARTED),
     }
 
@@ -44,6 +49,7 @@ def names_in_use():
 async def play(last, folder, server, model):
     delegations.undos_may_end.clear()
     delegations.lingering_may_end.clear()
+    model.choose = None
     with tempfile.TemporaryDirectory() as store:
         async with SimulatedAgent(when=scenes.WHEN) as agent, asyncio.timeout(300):
             config = {
@@ -66,7 +72,11 @@ async def play(last, folder, server, model):
 async def record(folder):
     logs.configure(level="error")
     folder.mkdir(exist_ok=True)
-    (folder / recordings.NAMES).write_text(json.dumps(names_in_use(), indent=2) + "\n")
+    if not (listed := folder / recordings.NAMES).exists():
+        listed.write_text(json.dumps(names_in_use(), indent=2) + "\n")
+    for first, module in _LATER_SCENES.items():
+        if tuple(map(int, folder.name.split("."))) >= first:
+            import_module(module)
     async with local_temporal(ui_port=None) as server, ScriptedModel() as model:
         os.environ.update(recordings.environment(model.url))
         try:
@@ -83,6 +93,8 @@ def main():
     parser.add_argument("--loaded", action="store_true", help="do not take the code from git")
     options = parser.parse_args()
     version, folder = options.version, recordings.RECORDED / options.version
+    if not re.fullmatch(r"\d+\.\d+\.\d+", version):
+        parser.error("a version is three numbers, such as 0.3.0")
     if version == "0.1.0":
         parser.error("the scenes need the features of 0.2.0 or later")
     if version in releases.COMMITS:

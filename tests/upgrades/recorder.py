@@ -10,13 +10,18 @@ import tempfile
 from functools import partial
 
 from temporalio.client import Client
+from temporalio.service import RPCError
 
-from countermand.client.history.reader import History
 from countermand.model import names
 from countermand.model.outcome import outcome_of
 from countermand.worker.serve import connect_for, running
 from tests.support.fleet import ROOT, eventually, shown
 from tests.upgrades import delegations
+
+try:
+    from countermand.client.history.reader import History
+except ImportError:  # The code is that of 0.2.0.
+    from countermand.client.history import History
 
 
 class Recorder:
@@ -47,8 +52,9 @@ class Recorder:
         """Wait for an event of this kind, such as `timer_started`."""
 
         async def check():
-            events = (await self.client.temporal.get_workflow_handle(id).fetch_history()).events
-            return sum(each.HasField(f"{event}_event_attributes") for each in events) >= count
+            with contextlib.suppress(RPCError):  # It has yet to start.
+                events = (await self.client.temporal.get_workflow_handle(id).fetch_history()).events
+                return sum(each.HasField(f"{event}_event_attributes") for each in events) >= count
 
         await eventually(check)
 
@@ -64,9 +70,9 @@ class Recorder:
         await run.outcome()
         await self.save(f"{name}-canceled", run.id)
 
-    async def save(self, name, id):
+    async def save(self, name, id, execution=None):
         temporal = self.client.temporal
-        handle = temporal.get_workflow_handle(id)
+        handle = temporal.get_workflow_handle(id, run_id=execution)
         while True:  # Until the history has stood still for as long as it takes to read it twice.
             history = await handle.fetch_history()
             described = await handle.describe()
@@ -76,6 +82,8 @@ class Recorder:
                 break
         memo = await described.memo_value(names.OUTCOME, None)
         found = await self.client.run(id).artifacts() if memo else None
+        if found:  # A client adds a conversation's messages, which no history holds.
+            found = found[: len(memo["artifacts"])]
         self.recordings[name] = {
             "id": id,
             "module": self._module,
@@ -88,6 +96,17 @@ class Recorder:
     async def save_tree(self, name, id):
         for depth, level in enumerate(("root", "middle", "leaf")):
             await self.save(f"{name}-{level}", id + "/relay" * depth)
+
+    async def executions(self, id):
+        """Those of a workflow that has continued as new, from its first."""
+        found, get = [], partial(self.client.temporal.get_workflow_handle, id)
+        execution = (await get().describe()).raw_info.first_run_id
+        while execution:
+            found.append(execution)
+            last = (await get(run_id=execution).fetch_history()).events[-1]
+            continued = last.workflow_execution_continued_as_new_event_attributes
+            execution = continued.new_execution_run_id
+        return found
 
     async def follow_up_of(self, run):
         handle = self.client.temporal.get_workflow_handle(run.id)

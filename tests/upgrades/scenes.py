@@ -1,17 +1,18 @@
-"""Each scene brings some runs to the states that are worth recording."""
+"""Each scene brings some runs to the states that are worth recording.
+
+0.2.0 can play these. A scene that needs more goes in the file of the first version that has it.
+"""
 
 import asyncio
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
-from unittest.mock import patch
 
 from countermand.client.rpc import until_closed
 from countermand.gateway.app import Gateway, serving
 from countermand.model import limits, names
 from countermand.testing import Behaviour, Turn
-from countermand.worker.tasks import watches
 from tests.gateway import harness
 from tests.support.fleet import effects, eventually, reset, shown
 from tests.upgrades import changed, delegations
@@ -28,10 +29,10 @@ SCENES = {}
 """By the name of a recording that shows that the scene has been played."""
 
 
-def scene(last, has_own_workers=False):
+def scene(last, has_own_workers=False, module=delegations):
     def add(play):
         async def served(recorder):
-            async with recorder.serving():
+            async with recorder.serving(module):
                 await play(recorder)
 
         SCENES[last] = play if has_own_workers else served
@@ -373,14 +374,6 @@ async def webhook(recorder):
         await client.run(task["id"]).answer("this one")
         await until_closed(client.temporal.get_workflow_handle(hook))
         await recorder.save("webhook-completed", hook)
-
-
-@scene("renewed-canceled")
-async def renewed(recorder):
-    with patch.object(watches, "PACES", ((0.5, 100), (0.5, 300))):
-        run = await recorder.guided(delegations.errand, "waits", id="renewed")
-        await recorder.has(run.id, "activity_task_completed", 2)
-        await recorder.cancel(run, "renewed")
 
 
 async def model_loop(framework, recorder):

@@ -53,7 +53,8 @@ def config(tmp_path_factory):
         for digest, content in read(store).items():
             (tmp_path / digest[:2]).mkdir(exist_ok=True)
             (tmp_path / digest[:2] / digest).write_bytes(base64.b64decode(content))
-    return load({"agents": {"agent": {"a2a": "http://127.0.0.1:1"}}, "store": {"folder": tmp_path}})
+    agents = {"agent": {"a2a": "http://127.0.0.1:1"}, "shop": {"mcp": "http://127.0.0.1:1"}}
+    return load({"agents": agents, "store": {"folder": tmp_path}})
 
 
 def client_with(history, config):
