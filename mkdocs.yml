@@ -10,6 +10,8 @@ theme:
   features: [navigation.sections, navigation.footer, content.code.copy]
   palette: {primary: blue grey}
 
+extra_css: [wide.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 4}
@@ -33,7 +35,7 @@ plugins:
             separate_signature: true
             merge_init_into_class: true
             members_order: source
-            filters: ["!^_", "!^model_config$"]
+            filters: ["!^_", "!^(model_config|at_least|total|earlier)$"]
             docstring_section_style: list
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
 

@@ -81,10 +81,13 @@ class ChildTools(ABC, Generic[T]):
     def mcp_tools(self, agent: str, listing: Listing, **declared: Unpack[Declarations]) -> list[T]:
         """The tools of an MCP server in the config. `listing` is what `probe --json` printed.
 
-        Keyword Args: undos: For each tool, an activity, or the name of a tool that gets the same
-        arguments. read_only: The names of tools that change nothing. irreversible: Those that
-        cannot be undone. approve: Those to ask a person about, or each name with a condition.
-        on_decline: With `"continue"`, the model is told of a no. only: The tools to offer.
+        Keyword Args:
+            undos: For each tool, an activity, or the name of a tool that gets the same arguments.
+            read_only: The names of tools that change nothing.
+            irreversible: Those that cannot be undone.
+            approve: Those to ask a person about, or each name with a condition.
+            on_decline: With `"continue"`, the model is told of a no.
+            only: The tools to offer.
         """
         return [*map(self.as_tool, server_tools(agent, listing, self.block, **declared))]
 

@@ -88,9 +88,11 @@ def delegation(
 
     If it is stopped for one of the reasons in `keep_on`, all that has completed is kept.
 
-    Keyword Args: name: What clients call it. By default the function's name. deadline: The run is
-    cancelled after this long. grace: How long children get to stop, 30 s by default. budget: US
-    dollars, or a `Budget`, for the whole tree.
+    Keyword Args:
+        name: What clients call it. By default the function's name.
+        deadline: The run is cancelled after this long.
+        grace: How long children get to stop, 30 s by default.
+        budget: US dollars, or a `Budget`, for the whole tree.
     """
     try:
         options = Options(**defaults)

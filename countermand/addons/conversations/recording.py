@@ -86,14 +86,15 @@ class Messages:
 
     What the model's step emits as `reply` is the partial text.
 
-    messages = [*await history(format="chat-completions"), {"role": "user", "content": text}]
-    with Messages("chat-completions", messages) as record:
-        reply = await saga.step(model, messages, on_cancel="interrupt", read_only=True)
-        record.add([reply])
-        for asked in reply["tool_calls"]:
-            with Messages.call(asked["id"], name, arguments) as call:
-                call.result = await saga.step(tool, arguments, undo=reverse)
-            record.add([{"role": "tool", "tool_call_id": asked["id"], "content": call.result}])
+        messages = [*await history(format="chat-completions"), {"role": "user", "content": text}]
+        with Messages("chat-completions", messages) as record:
+            reply = await saga.step(model, messages, on_cancel="interrupt", read_only=True)
+            record.add([reply])
+            for asked in reply["tool_calls"]:
+                with Messages.call(asked["id"], name, arguments) as call:
+                    call.result = await saga.step(tool, arguments, undo=reverse)
+                said = {"role": "tool", "tool_call_id": asked["id"], "content": call.result}
+                record.add([said])
     """
 
     def __init__(

@@ -40,9 +40,9 @@ class Behaviour:
     artifact: str = "result"
     output: Literal["artifact", "status", "history", "messages"] = "artifact"
     """
-    status      chunks go as status messages, and the artifact is made only on completion
-    history     the same with no artifact, and the last status says only that the task is over
-    messages    chunks go as whole messages
+    - `status`: chunks go as status messages, and the artifact is made only on completion
+    - `history`: the same with no artifact, and the last status says only that the task is over
+    - `messages`: chunks go as whole messages
     """
     reasoning: str | None = None
     """A part that is marked as reasoning, before the first chunk."""
@@ -54,12 +54,12 @@ class Behaviour:
 
     then: Then = "complete"
     """
-    complete, fail, reject   end so
-    ask, ask-auth            ask `question`, write the answer as a last chunk, and complete;
-                             `release` stands for a sign-in elsewhere
-    wait                     idle until `release`, then complete
-    run                      go on writing chunks until `release`, then complete
-    message                  make no task: reply with the chunks in a direct message
+    - `complete`, `fail`, `reject`: end so
+    - `ask`, `ask-auth`: ask `question`, write the answer as a last chunk, and complete.
+      `release` stands for a sign-in elsewhere
+    - `wait`: idle until `release`, then complete
+    - `run`: go on writing chunks until `release`, then complete
+    - `message`: make no task: reply with the chunks in a direct message
     """
     question: str = "Which one?"
     unclean: str | None = None
@@ -67,16 +67,16 @@ class Behaviour:
 
     on_cancel: OnCancel = "stop"
     """
-    stop                    stop at once
-    stop-slowly             reply `working`, and work on for `stop_delay` seconds
-    stop-with-error         stop, and reply with an internal error
-    stop-silently           stop, and never reply
-    stop-when-asked-again   keep working the first time
-    complete                complete instead, and reply so
-    block                   reply only when the work has ended by itself
-    keep-working            reply `canceled`, keep working, and read back as `working`
-    pretend                 read back as `canceled` too, and keep working in secret
-    the rest                keep working, and reply with that error or not at all
+    - `stop`: stop at once
+    - `stop-slowly`: reply `working`, and work on for `stop_delay` seconds
+    - `stop-with-error`: stop, and reply with an internal error
+    - `stop-silently`: stop, and never reply
+    - `stop-when-asked-again`: keep working the first time
+    - `complete`: complete instead, and reply so
+    - `block`: reply only when the work has ended by itself
+    - `keep-working`: reply `canceled`, keep working, and read back as `working`
+    - `pretend`: read back as `canceled` too, and keep working in secret
+    - the rest: keep working, and reply with that error or not at all
     """
     stop_delay: float = 0.5
 
@@ -91,10 +91,10 @@ class Behaviour:
         "rejected",
     ] = "prompt"
     """
-    late                      the task starts, and the reply waits for `reply_delay` or `reply_now`
-    never, dropped            the task starts, and the connection stays silent or breaks
-    internal-error, http-424  the task starts, and the reply is an error
-    rate-limited, rejected    no task starts; the first is a 429, once for each message
+    - `late`: the task starts; the reply waits for `reply_delay` or `reply_now`
+    - `never`, `dropped`: the task starts, and the connection stays silent or breaks
+    - `internal-error`, `http-424`: the task starts, and the reply is an error
+    - `rate-limited`, `rejected`: no task starts; the first is a 429, once for each message
     """
     reply_delay: float = 10
     listed_after: float = 0
@@ -112,20 +112,20 @@ class Behaviour:
         "buffered",
     ] = "whole"
     """
-    hangs, ends-early, breaks   after the first chunk it goes silent, closes, or is cut off
-    no-end                      it closes without the last status
-    repeats                     it sends every chunk twice
-    lies                        after the first chunk it says `completed`, and closes
-    json-lines                  it has one JSON object on each line, and is not SSE
-    buffered                    all of it comes at once, at the end
+    - `hangs`, `ends-early`, `breaks`: after the first chunk it goes silent, closes, or is cut off
+    - `no-end`: it closes without the last status
+    - `repeats`: it sends every chunk twice
+    - `lies`: after the first chunk it says `completed`, and closes
+    - `json-lines`: it has one JSON object on each line, and is not SSE
+    - `buffered`: all of it comes at once, at the end
     """
     read: Literal["whole", "doubled", "dropped", "not-found", "silence", "no-store", "stale"] = (
         "whole"
     )
     """
-    doubled, dropped    once it has ended, the task shows its last chunk twice, or no artifact
-    not-found, silence  once it has been asked to stop, a read gets that
-    no-store, stale     every read gives not found, or the task as it began
+    - `doubled`, `dropped`: once it has ended, the task shows its last chunk twice, or no artifact
+    - `not-found`, `silence`: once it has been asked to stop, a read gets that
+    - `no-store`, `stale`: every read gives not found, or the task as it began
     """
     broken: Literal["no", "html", "truncated", "unknown-state", "endless"] = "no"
     """Spoils the stream after its first event, a plain reply to the send, and every read of the

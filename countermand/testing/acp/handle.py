@@ -12,9 +12,12 @@ class SimulatedACPAgent:
 
     `python -m countermand.testing.acp --help` lists them.
 
-    coder = SimulatedACPAgent(tmp_path / "log", "--on-cancel", "ignore", "write:a.txt=hi", "hang")
-    ... # start a run, with the agent {"acp": coder.command} await coder.reached("hang") await
-    run.cancel() await run.outcome() assert coder.received("session/cancel") and not coder.alive()
+        coder = SimulatedACPAgent(tmp_path / "log", "--on-cancel", "ignore", "hang")
+        ...  # start a run, with the agent {"acp": coder.command}
+        await coder.reached("hang")
+        await run.cancel()
+        await run.outcome()
+        assert coder.received("session/cancel") and not coder.alive()
     """
 
     def __init__(self, log: Path | str, *arguments: str) -> None:
