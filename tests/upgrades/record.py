@@ -35,7 +35,9 @@ def source_of(package):
 
 def names_in_use():
     source = "".join(source_of(PACKAGE).values())
-    defined = re.findall(r"(?:workflow\.defn\(name=|define\()names\.(\w+)", source)
+    defined = re.findall(
+        r"(?:workflow\.defn|service_workflow|define)\(\s*(?:name=)?names\.(\w+)", source
+    )
     ids = [id for name, id in vars(names).items() if name.endswith("PATCH")]
     # The frameworks cannot import `names`, so each has its ids beside its code.
     ids += re.findall(r'^\w+_PATCH = "(countermand\.[^"]+)"', source, re.MULTILINE)

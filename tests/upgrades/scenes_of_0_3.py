@@ -12,7 +12,7 @@ from countermand.addons.conversations.rules import Key
 from countermand.addons.viewers.client import Viewer
 from countermand.client.repairs import late_reports
 from countermand.client.rpc import until_closed
-from countermand.model import names
+from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.messages import CancelRequest, Execution
 from countermand.model.outcome import SETTLED
@@ -20,7 +20,8 @@ from countermand.saga import children
 from countermand.testing import Turn
 from countermand.worker.tasks import watches
 from tests.support.fleet import effects, eventually, reset, shown
-from tests.upgrades import chats, delegations
+from tests.upgrades import delegations
+from tests.upgrades import delegations_of_0_3 as programs
 from tests.upgrades.recorder import is_guided
 from tests.upgrades.scenes import SCENES, is_asking, scene
 
@@ -38,9 +39,9 @@ async def renewed(recorder):
         await recorder.cancel(run, "renewed")
 
 
-@scene("effects-canceled", module=chats)
+@scene("effects-canceled", module=programs)
 async def effect_functions(recorder):
-    run = await recorder.client.start(chats.counter, id="effects")
+    run = await recorder.client.start(programs.counter, id="effects")
     await shown(run, is_asking)
     await recorder.save("effect-asks-in-a-step", run.id)
     await run.answer({"answer": "yes", "arguments": {"amount": 60}})
@@ -49,14 +50,26 @@ async def effect_functions(recorder):
     await recorder.cancel(run, "effects")
 
 
+@scene("unattended-canceled", module=programs)
+async def steps_that_temporal_gives_up(recorder):
+    run = await recorder.guided(programs.unattended, id="unattended", grace=1)
+    await recorder.cancel(run, "unattended")
+
+
+@scene("abridged-canceled")
+async def memo_too_large_for_the_listing(recorder):
+    run = await recorder.guided(delegations.bulky, "x" * limits.MEMO_BYTES, id="abridged")
+    await recorder.cancel(run, "abridged")
+
+
 async def on_tour(recorder, id, last="waits", **options):
-    run = await recorder.client.start(chats.tour, last, id=id, **options)
+    run = await recorder.client.start(programs.tour, last, id=id, **options)
     await answer(run, "yes")
     await shown(run, is_guided)
     return run
 
 
-@scene("undone-follow-up", module=chats)
+@scene("undone-follow-up", module=programs)
 async def keep_and_undo(recorder):
     run = await on_tour(recorder, "kept")
     await run.cancel(by="recorder", keep=["card", "leg"])
@@ -65,7 +78,7 @@ async def keep_and_undo(recorder):
     await run.undo("leg", by="recorder")
     await recorder.save("kept-undone-follow-up", await recorder.follow_up_of(run))
 
-    run = await recorder.client.start(chats.tour, "quick", id="over-budget", budget="0.10")
+    run = await recorder.client.start(programs.tour, "quick", id="over-budget", budget="0.10")
     await run.outcome()
     await recorder.save("kept-on-budget", run.id)
 
@@ -79,7 +92,7 @@ async def keep_and_undo(recorder):
     await recorder.save("undone-follow-up", follow_up)
 
 
-@scene("resumed-again-completed", module=chats)
+@scene("resumed-again-completed", module=programs)
 async def resumes(recorder):
     first = await on_tour(recorder, "to-resume")
     await first.cancel(by="recorder", keep=True)
@@ -97,13 +110,13 @@ async def resumes(recorder):
     await recorder.save("resumed-again-completed", third.id)
 
 
-@scene("turn-after-rewind", module=chats)
+@scene("turn-after-rewind", module=programs)
 async def conversation(recorder):
     client, save = recorder.client, recorder.save
     queue = client.temporal.get_workflow_handle(Key(delegation="chat", name="chat").id)
 
     def say(id, text, **options):
-        return client.start(chats.chat, text, id=id, conversation="chat", **options)
+        return client.start(programs.chat, text, id=id, conversation="chat", **options)
 
     await (await say("turn-first", "slow")).outcome()
     await save("turn-first", "turn-first")

@@ -25,6 +25,7 @@ from countermand.saga.legacy import Liveness
 from countermand.saga.services import Courier
 from countermand.settings.config import load
 from countermand.settings.converter import extend
+from tests.upgrades.record import names_in_use
 from tests.upgrades.recordings import (
     NAMES,
     NAMESPACE,
@@ -155,6 +156,13 @@ def test_the_recordings_hold_every_patch_and_workflow_type_of_their_version(vers
     wanted = json.loads((RECORDED / version / NAMES).read_text())
     assert wanted["patches"] and set(wanted["patches"]) - patches == set()
     assert wanted["workflows"] and set(wanted["workflows"]) - workflows == set()
+
+
+def test_the_recorder_still_finds_each_name_that_a_version_had():
+    found = names_in_use()
+    for listed in RECORDED.glob(f"*/{NAMES}"):
+        for kind, had in json.loads(listed.read_text()).items():
+            assert set(had) - set(found[kind]) <= {names.LIVENESS}
 
 
 async def test_a_journal_in_a_later_format_is_refused_and_not_misread(config):

@@ -1,9 +1,14 @@
 """The user's code in the recorded histories, from 0.3.0 on. To change it is to strand them."""
 
-from temporalio import activity
+import contextlib
+from datetime import timedelta
 
-from countermand import Messages, Saga, Undo, delegation, effect, history
-from tests.upgrades.delegations import dismiss, leg, release, reserve, side_trip
+from temporalio import activity, workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError
+
+from countermand import Messages, Saga, StepFailed, Undo, delegation, effect, history
+from tests.upgrades.delegations import dismiss, leg, linger, release, reserve, side_trip
 
 
 @activity.defn
@@ -38,6 +43,22 @@ async def counter(saga: Saga) -> None:
     await refund(5)
     await saga.step(clerk, 80, read_only=True)
     await refund(90)
+    await saga.delegate("agent", "waits", name="guide")
+
+
+@delegation
+async def unattended(saga: Saga) -> None:
+    once, second = RetryPolicy(maximum_attempts=1), timedelta(seconds=1)
+    with saga.as_step("untaken", retry_policy=once), contextlib.suppress(ActivityError):
+        await workflow.execute_activity(
+            reserve,
+            "untaken",
+            task_queue="nobody",
+            schedule_to_start_timeout=second,
+            start_to_close_timeout=second,
+        )
+    with contextlib.suppress(StepFailed):
+        await saga.step(linger, "silent", heartbeat_timeout=1, retry_policy=once)
     await saga.delegate("agent", "waits", name="guide")
 
 
