@@ -81,6 +81,7 @@ class Recorder:
             if len((await handle.fetch_history()).events) == len(history.events):
                 break
         memo = await described.memo_value(names.OUTCOME, None)
+        memo = memo if memo and "format" in memo else None  # A large one is only in history.
         found = await self.client.run(id).artifacts() if memo else None
         if found:  # A client adds a conversation's messages, which no history holds.
             found = found[: len(memo["artifacts"])]
