@@ -10,10 +10,8 @@ from functools import partial
 from importlib import import_module
 
 from countermand.client.rpc import until_closed
-from countermand.gateway.app import Gateway, serving
 from countermand.model import limits, names
 from countermand.testing import Behaviour, Turn
-from tests.gateway import harness
 from tests.support.fleet import effects, eventually, reset, shown
 from tests.upgrades import changed, delegations
 from tests.upgrades.recorder import is_guided
@@ -361,6 +359,10 @@ async def stranded(recorder):
 
 @scene("webhook-completed")
 async def webhook(recorder):
+    # 0.2.0 has this scene recorded, and its gateway elsewhere.
+    from countermand.gateway.app import Gateway, serving
+    from tests.gateway import harness
+
     client, receiver = recorder.client, harness.Receiver()
     async with receiver.server, harness.client() as http:
         client.config.gateway.webhooks.append(receiver.server.url)
