@@ -14,7 +14,7 @@ from typing import Any
 from mcp import types
 
 from countermand.adapters import NotStarted, Task
-from countermand.agents.mcp.connection import CANCELLED, Connection, ErrorReply, NoAnswer
+from countermand.agents.mcp.connection import CANCELLED, Connection, ErrorReply, NeverLeft, NoAnswer
 from countermand.agents.mcp.exchange import Exchange
 from countermand.agents.mcp.pool import Pool
 from countermand.agents.mcp.results import progress_text, task_of
@@ -60,7 +60,7 @@ class ToolCall:
         self._connection: Connection | None = None
         self._exchange = Exchange(self.status)
         self._keeps_session: bool | None = None
-        self._is_told = self._asks_for_task = self._fails_whole = False
+        self._is_told = self._asks_for_task = self._fails_whole = self._has_requested = False
         self.is_read_only = self._is_durable = self._may_be_a_task = False
         self._is_at_work = False
         """False before the call is sent, and while a stateless one waits for its answers."""
@@ -181,12 +181,19 @@ class ToolCall:
         return await self._request(connection, params)
 
     async def _request(self, connection: Connection, params: Json) -> Json:
+        is_first, self._has_requested = not self._has_requested, True
         self._is_at_work = True
         self._replied.clear()
         connection.listeners.pop(self._exchange.id, None)
         self._exchange = Exchange(self.status)
         connection.listeners[self._exchange.id] = self._on_progress
-        return await connection.request("tools/call", params, self._exchange)
+        try:
+            return await connection.request("tools/call", params, self._exchange)
+        except NeverLeft:
+            if is_first and not self.is_read_only:
+                self._is_at_work = False
+                self._sent.clear()
+            raise
 
     async def _tell(self, connection: Connection) -> None:
         """A notification may name neither a call that is to be a task, nor one that is over."""

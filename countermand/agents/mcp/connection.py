@@ -14,7 +14,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from countermand.agents.mcp import sdk
 from countermand.agents.mcp.exchange import Exchange, current, during
-from countermand.agents.mcp.http import Endpoint
+from countermand.agents.mcp.http import Endpoint, never_left
 from countermand.agents.mcp.negotiation import NEW, OLD, negotiate
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.mcp.status import Status
@@ -40,6 +40,10 @@ logger = logging.getLogger(__name__)
 
 class NoAnswer(Exception):
     """The server may have taken the request, and may be working on it still."""
+
+
+class NeverLeft(NoAnswer):
+    """The request surely did not reach the server."""
 
 
 class ErrorReply(Exception):
@@ -270,4 +274,5 @@ class Connection:
         is_worded = isinstance(error, MCPError | CountermandError)
         said = str(error) if is_worded else self.scrubber.describe(error)
         fault = self.process.fault if self.process else exchange.fault
-        return NoAnswer(self.scrubbed(fault or said))
+        kind = NeverLeft if never_left(error, exchange) else NoAnswer
+        return kind(self.scrubbed(fault or said))

@@ -22,6 +22,8 @@ class Exchange:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     status: int = 200
     """Over HTTP. The SDK's errors do not tell it."""
+    has_reply: bool = False
+    """Over HTTP, the head of one has come."""
     fault: str | None = None
     retry_after: float = 0
 

@@ -15,6 +15,12 @@ _SESSION = "mcp-session-id"
 _DELETE_SECONDS = 2.0
 
 
+def never_left(error: BaseException, request: exchange.Exchange) -> bool:
+    """No connection was made. After a reply, that would only be of one to resume its stream."""
+    no_connection = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+    return no_connection and not request.has_reply
+
+
 class Endpoint:
     def __init__(self, settings: MCPSettings) -> None:
         self.has_session = False
@@ -51,6 +57,7 @@ class Endpoint:
 
     async def _inspect(self, response: httpx2.Response) -> None:
         status, headers = response.status_code, response.headers
+        exchange.current().has_reply = True
         if response.request.method != "POST" or status == 202:
             return
         self.has_session |= response.is_success and _SESSION in headers

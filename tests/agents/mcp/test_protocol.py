@@ -365,3 +365,35 @@ async def test_a_process_that_outstays_its_input_gets_sigterm_first(tmp_path):
     script = f"trap ': > {told}; exit' TERM; {shlex.join([*SHOP, str(log)])}; sleep 600 & wait"
     await survey("a", MCPSettings(mcp=["sh", "-c", script]))
     assert told.exists()
+
+
+@pytest.mark.parametrize("arrives", [False, True])
+async def test_a_call_that_got_no_connection_was_not_made_and_one_cut_off_may_have_been(arrives):
+    async def resumable(_):
+        async def events():
+            yield "id: 1\nretry: 10\ndata:\n\n"
+            has_replied.set()
+            await asyncio.Future()
+
+        return StreamingResponse(events(), media_type="text/event-stream")
+
+    server, has_replied = Scripted(OLD), asyncio.Event()
+    async with contextlib.AsyncExitStack() as stack:
+        site = await stack.enter_async_context(Loopback(server))
+        stack.push_async_callback((client := MCPAdapter(MCPSettings(mcp=site.url))).aclose)
+        client.open_session(Session(id="run"))
+        await end_of(client, await start(client))
+        if arrives:
+            server.replies["tools/call"] = resumable
+            id = await start(client)
+            await has_replied.wait()
+            await site.__aexit__()
+            with pytest.raises(NoEvidence):
+                await end_of(client, id)
+            return
+        await site.__aexit__()
+        await asyncio.sleep(0.05)  # For the client to see that its idle connection has closed.
+        with contextlib.suppress(NotStarted):  # If the refusal comes at once.
+            id = await start(client)
+            assert (await end_of(client, id)).state == "failed"
+            assert client.made(id, None).is_unchanged
