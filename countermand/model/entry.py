@@ -28,6 +28,7 @@ from countermand.model.values import (
     Record,
     Session,
     Spend,
+    UnseenAttempt,
 )
 
 Kind = Literal["delegation", "branch", "group", "step", "agent", "question"]
@@ -201,6 +202,8 @@ class ActionEntry(Entry):
     """An operator said to run its undo, whatever holds it."""
     unseen: bool = False
     """Temporal stopped waiting for an attempt at this step, and nobody saw that attempt end."""
+    unseen_attempts: list[UnseenAttempt] = Field(default_factory=list)
+    """All such attempts, or none if any cannot be traced. See `unseen.py`."""
     refused: bool = False
     """The agent turned it down, so its undo, which has no key, could only reverse other work."""
 

@@ -9,6 +9,7 @@ from countermand.model.entry import ActionEntry, Entry, RunEntry, StepEntry, Tas
 from countermand.model.ledger import Ledger, Snapshot
 from countermand.model.messages import Notice
 from countermand.model.transcript import Chunk
+from countermand.model.unseen import note_unseen
 from countermand.model.values import Spend
 
 _UNPLACED = "its answer got no reply, and may have begun a task"
@@ -32,7 +33,8 @@ def apply_report(ledger: Ledger, report: Report) -> list[Chunk]:
         ledger.change(entry, undo_spend=entry.undo_spend | {report.undo_run: spend})
         return []
     if isinstance(entry, ActionEntry) and (report.unseen or report.overruns):
-        ledger.change(entry, unseen=entry.unseen or report.unseen)
+        if report.unseen:
+            note_unseen(ledger, entry)
         note_overruns(ledger, entry, report.overruns)
         return []
     if isinstance(entry, TaskEntry):

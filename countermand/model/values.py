@@ -94,6 +94,14 @@ class Identity(Record):
     labels: dict[str, str] = Field(default_factory=dict)
 
 
+class UnseenAttempt(Record):
+    """How to trace an attempt that nobody saw end: its worker, or the history that names that."""
+
+    worker: str | None = None
+    run: str | None = None
+    execution: str | None = None
+
+
 class Reason(Record):
     """Why work was stopped, and who asked."""
 

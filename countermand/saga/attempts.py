@@ -23,6 +23,8 @@ from countermand.model.calls import OnStepCancel
 from countermand.model.entry import StepEntry
 from countermand.model.messages import StepHeader
 from countermand.model.tracebacks import place_in
+from countermand.model.unseen import note_unseen
+from countermand.model.values import UnseenAttempt
 from countermand.saga import patches
 from countermand.saga.run import RunState
 from countermand.saga.scheduler import explain
@@ -56,6 +58,9 @@ class Attempts:
         self._shortest_time_out = float("inf")
         self._all_seen_at = workflow.time()
         """When it was last known that no worker had an attempt."""
+        self._traced_at = float("-inf")
+        """The same, but for attempts that the ledger has traced."""
+        self._has_one_attempt = False
 
     def prepare(self, start: Start) -> Start:
         """The same start, with what its worker needs to end an attempt."""
@@ -72,7 +77,8 @@ class Attempts:
         if isinstance(start, StartActivityInput):
             if entry.interrupt and start.heartbeat_timeout is None:
                 start.heartbeat_timeout = _INTERRUPTIBLE_SILENCE
-            self._id = start.activity_id
+            self._id, policy = start.activity_id, start.retry_policy
+            self._has_one_attempt = policy is not None and policy.maximum_attempts == 1
             is_ours = entry.raw is None or start.task_queue in (None, run.scheduler.task_queue)
             if self._max_silence and is_ours and start.heartbeat_timeout is None:
                 header.max_silence = self._max_silence
@@ -94,8 +100,11 @@ class Attempts:
 
         # If it is waiting for a retry, the cancel wipes out why the last attempt failed.
         def checked(check: asyncio.Future[Any]) -> None:
-            if check.result():
-                self._run.ledger.change(self._entry, unseen=True)
+            if isinstance(worker := check.result(), str) and patches.is_on(names.TRACE_PATCH):
+                note_unseen(self._run.ledger, self._entry, [UnseenAttempt(worker=worker)])
+                self._traced_at = asked_at
+            elif check.result():
+                note_unseen(self._run.ledger, self._entry)
             elif check.result() is not None:
                 self._all_seen_at = asked_at
             activity.cancel()
@@ -119,7 +128,8 @@ class Attempts:
         """Enter the end in the ledger, and give its cause."""
         ledger, entry = self._run.ledger, self._entry
         cause = error.cause if isinstance(error, ActivityError) else error
-        unseen = _was_unseen(cause) and self._minds_unseen()
+        if _was_unseen(cause) and self._minds_unseen():
+            self._note_unseen(cause)
         if isinstance(cause, ApplicationError) and cause.type in (names.TIMED_OUT, names.OVERRAN):
             cause = error.__cause__ = TimeoutError(
                 cause.message, type=TimeoutType.START_TO_CLOSE, last_heartbeat_details=()
@@ -130,17 +140,35 @@ class Attempts:
             ledger.move(entry, "unsent" if had_no_effect else "canceled")
         elif entry.told and isinstance(cause, CancelledError | asyncio.CancelledError):
             # Temporal does not say whether an earlier attempt ran, so it may have happened.
-            ledger.move(entry, "unsent" if self._withdrawn else "canceled")
+            is_unsent = self._withdrawn or self._was_untaken(cause)
+            ledger.move(entry, "unsent" if is_unsent else "canceled")
             is_in_doubt = _was_between_attempts(cause) and self._may_have_timed_out()
-            if is_in_doubt and patches.is_on(names.UNSEEN_PATCH):
-                ledger.change(entry, unseen=True)
+            is_traced = workflow.time() < self._traced_at + self._shortest_time_out
+            if is_in_doubt and patches.is_on(names.UNSEEN_PATCH) and not is_traced:
+                note_unseen(ledger, entry)
         elif isinstance(cause, ApplicationError) and cause.type == names.NO_EFFECT:
             ledger.move(entry, "failed" if entry.begun else "unsent", error=cause.message)
+        elif self._was_untaken(cause):
+            ledger.move(entry, "unsent", error=explain(error))
         else:
-            ledger.move(entry, "failed", error=explain(error), unseen=entry.unseen or unseen)
+            ledger.move(entry, "failed", error=explain(error))
             if isinstance(cause, ApplicationError) and cause.failure is not None:
                 ledger.change(entry, error_at=place_in(cause.failure.stack_trace))
         return cause
+
+    def _note_unseen(self, cause: BaseException | None) -> None:
+        info = workflow.info()
+        is_traced = isinstance(cause, TimeoutError) and patches.is_on(names.TRACE_PATCH)
+        last = UnseenAttempt(run=info.workflow_id, execution=info.run_id)
+        note_unseen(self._run.ledger, self._entry, [last] * is_traced)
+
+    def _was_untaken(self, cause: BaseException | None) -> bool:
+        """Whether Temporal ended it while its only attempt was still waiting for a worker."""
+        entry = self._entry
+        found_none = isinstance(cause, TimeoutError) and cause.type == TimeoutType.SCHEDULE_TO_START
+        was_waiting = found_none or (cause is not None and _was_between_attempts(cause))
+        is_first = self._has_one_attempt and not (entry.begun or entry.unseen)
+        return was_waiting and is_first and not entry.undo and patches.is_on(names.UNTAKEN_PATCH)
 
 
 def was_stopped(error: BaseException | None) -> bool:

@@ -135,6 +135,7 @@ class FollowUp:
             self._early.append(reports)
         else:
             self._state.agents.take(reports)
+            self._state.recovery.mind_overruns()
 
     @workflow.signal(name=names.EFFECT, unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
     async def effect(self, call: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from countermand.model.outcome import unclean
 from countermand.model.values import Reason
 from countermand.saga import patches
 from countermand.saga.loop import Loop
+from countermand.saga.unseen import UnseenAttempts
 
 HORIZON = 7 * 86400.0
 """For how long unconfirmed children are asked again, and failed undos tried again, unprompted."""
@@ -37,6 +38,8 @@ class Recovery:
         self._keys: set[str] = set()
         self._began = workflow.time()
         self._reading = 0
+        self._unseen = UnseenAttempts(loop.scheduler)
+        self._keeps_asking = True
         for entry in entries:
             self._keys.add(entry.key)
             if self._ledger.owns(entry) and isinstance(entry, ActionEntry):
@@ -76,8 +79,17 @@ class Recovery:
 
     def _keep_asking(self) -> None:
         now = workflow.time()
-        if self.ask() and (age := now - self._began) < HORIZON:
+        age = now - self._began
+        self._keeps_asking = self.ask() and age < HORIZON
+        if self._keeps_asking:
             self._scheduler.at(now + pause_at(age), self._keep_asking)
+
+    def mind_overruns(self) -> None:
+        """A worker that has just told of one may die before it can tell of its end."""
+        overrunning = (each for each in self._ledger.owned(ActionEntry) if each.is_overrunning)
+        if not self._keeps_asking and self._unseen.worth_asking(overrunning):
+            self._keeps_asking = True
+            self._scheduler.post(self._keep_asking)
 
     def ask(self) -> bool:
         """Ask once more after all that has not been seen to end. False if there is nothing."""
@@ -97,7 +109,8 @@ class Recovery:
             self.read_children()
             for child in workflows:
                 self._look(names.CHECK_WORKFLOW, child.plain(), partial(self._checked, child))
-        return bool(tasks or workflows or children)
+        self._unseen.ask(attempted := self._unseen.worth_asking(faults))
+        return bool(tasks or workflows or children or attempted)
 
     def _children(self) -> list[RunEntry]:
         return list(filter(self._covers, recovery.unsettled_children(self._ledger)))
@@ -132,4 +145,5 @@ class Recovery:
     def is_idle(self) -> bool:
         owned = self._ledger.owned(ActionEntry)
         is_undoing = any(entry.undo_state == "running" for entry in reversed(owned))
-        return not (self._reading or is_undoing or any(map(self._agents.is_stopping, owned)))
+        is_asking = self._reading or self._unseen.is_asking
+        return not (is_asking or is_undoing or any(map(self._agents.is_stopping, owned)))

@@ -11,6 +11,7 @@ from pathlib import Path
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
+from countermand.agents.processes import worker_records
 from countermand.agents.processes.tree import ProcessTree
 from countermand.agents.secrets.scrubber import of_this_process
 from countermand.agents.secrets.variables import gives_access
@@ -88,7 +89,10 @@ def _environment(env: Mapping[str, str] | None, pass_env: Sequence[str]) -> dict
             for name, value in os.environ.items()
             if not (gives_access(name, value) or of_this_process.holds_a_secret(value))
         }
-    return {**{name: os.environ[name] for name in pass_env}, **env}
+    # By this, another worker can tell that the command has outlived its own.
+    mark = {worker_records.VARIABLE: os.environ.get(worker_records.VARIABLE, "")}
+    passed = {name: os.environ[name] for name in pass_env}
+    return {**passed, **env, **(mark if activity.in_activity() else {})}
 
 
 def _keep(kept: bytearray, size: int) -> Callable[[bytes], None]:

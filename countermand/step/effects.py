@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json, to_jsonable_python
 from temporalio import activity, workflow
 
+from countermand.agents.processes import worker_records
 from countermand.model import names
 from countermand.model.errors import UsageError, describe
 from countermand.model.inputs.durations import Duration
@@ -84,7 +85,7 @@ recorder: ContextVar[Recorder | None] = ContextVar("countermand.recorder")
 declared_here: dict[str, Declared] = {}
 """By id, every such function that this process has defined."""
 _workers: list[object] = []
-_WORKER = "COUNTERMAND_WORKER_PID"
+_WORKER = worker_records.VARIABLE
 """Tells a process of a step's pool, forked or spawned, that it is not outside any run."""
 
 

@@ -58,6 +58,7 @@ from countermand.worker.steps.attempts import AttemptInterceptor
 from countermand.worker.stop import StopActivity
 from countermand.worker.tasks import send_records
 from countermand.worker.tasks.pool import AgentPool
+from countermand.worker.witness import process_is_gone
 
 logger = logging.getLogger(__name__)
 
@@ -150,6 +151,7 @@ class CountermandPlugin(SimplePlugin):
         store.note_delegations(client.data_converter, found.delegations)
         agents = AgentPool(self._config, self._make_agent)
         state = WorkerState(client, config["task_queue"], self._config, agents, ADD_ONS)
+        config["identity"] = state.name.added_to(config.get("identity") or client.identity)
         config["interceptors"] = [
             *config["interceptors"],
             UiSummary(),
@@ -295,8 +297,8 @@ def _side_workers(main: WorkerConfig, state: WorkerState) -> list[list[Worker]]:
             polls=10,
             workflows=[Liveness, Courier, *workflows],
         ),
-        _side_worker(main, names.host_queue(control, host), agents),
-        _side_worker(main, state.own_queue, [*agents, state.watches.renew]),
+        _side_worker(main, names.host_queue(control, host), [*agents, process_is_gone]),
+        _side_worker(main, state.own_queue, [*agents, state.watches.renew, state.witness.ended]),
     ]
     return [first, last]
 

@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
-import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from temporalio.client import Client
 
+from countermand.agents.processes import worker_records
 from countermand.client.history.reader import History
 from countermand.client.history.tree import RunTree
 from countermand.model import names
 from countermand.model.ledger import Ledger
 from countermand.model.lineage import RootRun
 from countermand.model.messages import Batch
+from countermand.model.unseen import WorkerName
 from countermand.saga.run import RunHooks
 from countermand.settings.config import Config
 from countermand.worker.registry import Registry
@@ -24,8 +26,11 @@ from countermand.worker.tasks.early_stops import EarlyStops
 from countermand.worker.tasks.pool import AgentPool
 from countermand.worker.tasks.sessions import SessionKeeper
 from countermand.worker.tasks.watches import Watches
+from countermand.worker.witness import Witness
 
 _CATCH_UP = 3.0
+
+_numbers = itertools.count()
 
 
 class WorkerHooks:
@@ -83,7 +88,9 @@ class WorkerState:
         self.agents = agents
         self.activities: dict[str | None, Callable[..., Any]] = {}
         """By name, those that it serves on its own task queue."""
-        self.own_queue = names.holder_queue(task_queue, f"{host}-{uuid.uuid4().hex[:8]}")
+        self.name = WorkerName(host, worker_records.own_name(), f"{next(_numbers) % 2**16:04x}")
+        self.own_queue = names.holder_queue(task_queue, str(self.name))
+        self.witness = Witness()
         self.registry = Registry(client)
         self.watches = Watches(client, self.own_queue)
         self.early_stops = EarlyStops()

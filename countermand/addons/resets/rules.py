@@ -18,7 +18,8 @@ from countermand.model.entry import ActionEntry, Entry, RunEntry, StepEntry, Tas
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ORPHANED
 from countermand.model.reports import note_overruns
-from countermand.model.values import Reason
+from countermand.model.unseen import note_unseen
+from countermand.model.values import Reason, UnseenAttempt
 
 BRANCH = "before-reset"
 REASON = Reason(code=ORPHANED, note="its run was reset to before it")
@@ -46,7 +47,7 @@ def take_over(
             if isinstance(ours, ActionEntry) and isinstance(theirs, ActionEntry):
                 note_overruns(ledger, ours, theirs.overruns)
                 if ledger.owns(ours) and _leaves_an_attempt(theirs) and is_on(names.UNSEEN_PATCH):
-                    ledger.change(ours, unseen=True)
+                    note_unseen(ledger, ours, _attempts_left(old, theirs, is_on))
             continue
         entry = _made_ready(old, theirs, stop_by)
         entry.behind_commit |= barrier is not None and theirs.order <= barrier
@@ -140,6 +141,13 @@ def _leaves_an_attempt(entry: ActionEntry) -> bool:
     """Temporal hands the step out again, and only an undo would account for the old attempt."""
     is_activity = isinstance(entry, StepEntry) and entry.raw in (None, "activity")
     return is_activity and entry.undo is None and (entry.phase == "running" or entry.unseen)
+
+
+def _attempts_left(old: Ledger, theirs: ActionEntry, is_on: names.IsOn) -> list[UnseenAttempt]:
+    if (theirs.unseen and not theirs.unseen_attempts) or not is_on(names.TRACE_PATCH):
+        return []
+    pending = UnseenAttempt(run=old.root.owner, execution=old.root.execution)
+    return theirs.unseen_attempts + [pending] * (theirs.phase == "running")
 
 
 def _is_in_own_scope(ledger: Ledger, entry: Entry) -> bool:

@@ -30,21 +30,21 @@ _DURABLE = "durable"
 _prune_at = 0.0
 
 
-def _root() -> Path:
-    root = Path(tempfile.gettempdir(), f"countermand-acp-{os.getuid()}")
-    root.mkdir(mode=0o700, exist_ok=True)
+def root() -> Path:
+    top = Path(tempfile.gettempdir(), f"countermand-acp-{os.getuid()}")
+    top.mkdir(mode=0o700, exist_ok=True)
     # Whoever can write here can make a live agent pass for a stopped one.
-    info = root.lstat()
+    info = top.lstat()
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o022:
-        raise PermissionError(f"{root} is not a folder of this user alone; remove it or set TMPDIR")
-    return root
+        raise PermissionError(f"{top} is not a folder of this user alone; remove it or set TMPDIR")
+    return top
 
 
 class ExitRecord:
     """The folder of the task with this key. Raises OSError if this host has no place for it."""
 
     def __init__(self, key: str) -> None:
-        self.folder = _root() / hashlib.sha256(key.encode()).hexdigest()[:40]
+        self.folder = root() / hashlib.sha256(key.encode()).hexdigest()[:40]
 
     def claim(self) -> bool:
         """Make the folder. False if the task was started on this host before."""
@@ -124,7 +124,7 @@ async def prune_if_due() -> None:
 
 def prune() -> None:
     """Remove the records of trees that have been gone for a week."""
-    for folder in _root().iterdir():
+    for folder in root().iterdir():
         with suppress(OSError):
             if folder.is_symlink() and not folder.exists():
                 folder.unlink()

@@ -110,9 +110,18 @@ class _Attempt(ActivityInboundInterceptor):
             return await super().execute_activity(input)
         header = PayloadConverter.default.from_payload(input.headers[names.STEP])
         step = StepHeader.model_validate(header)
+        with self._state.witness.attempt_at(step.key, self._goes_on):
+            return await self._if_it_counts(step, input)
+
+    def _goes_on(self) -> bool:
+        return self._overrun is not None and bool(self._overrun.threads or self._overrun.is_lost)
+
+    async def _if_it_counts(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
+        info = activity.info()
         if info.attempt > 1 and not step.has_undo:
             await self._report_last_attempt(step)
-        if not info.is_local and time.time() > info.started_time.timestamp() + limits.ATTEMPT_SLACK:
+        is_late = time.time() > info.started_time.timestamp() + limits.ATTEMPT_SLACK
+        if not info.is_local and (is_late or self._state.witness.has_called_ended(step.key)):
             await self._refuse_if_given_up()
         if info.is_local:
             return await self._step(step, input)
@@ -217,7 +226,7 @@ class _Attempt(ActivityInboundInterceptor):
                 helper.cancel()
 
     async def _within_time(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
-        overrun = self._overrun = Overrun(self._client, step)
+        overrun = self._overrun = Overrun(self._client, step, self._state.name)
         async with (
             overrun.watched(),
             asyncio.timeout(step.timeout) as limit,

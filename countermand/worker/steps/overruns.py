@@ -26,6 +26,7 @@ from countermand.model import limits, names
 from countermand.model.calls import Report
 from countermand.model.errors import Unavailable, describe
 from countermand.model.messages import Execution, StepHeader
+from countermand.model.unseen import WorkerName
 from countermand.step.threads import Threads
 
 TIMED_OUT = "activity StartToClose timeout"
@@ -42,11 +43,14 @@ _tasks: set[asyncio.Task[None]] = set()
 class Overrun:
     """Watches the current attempt."""
 
-    def __init__(self, client: Client, step: StepHeader) -> None:
+    def __init__(self, client: Client, step: StepHeader, worker: WorkerName) -> None:
         info = activity.info()
         self.threads: Threads = set()
         """What the attempt has running in threads, which no cancel of its task can stop."""
+        self.is_lost = False
+        """It has left something running whose end this worker will not see."""
         self._client, self._step, self._info = client, step, info
+        self._worker = worker
         self._handle = _handle_of_activity(client)
         self._began = self._beat = time.monotonic()
         self._is_told = False
@@ -60,18 +64,17 @@ class Overrun:
         _watch_from_a_thread()
         _watched.add(self)
         watching = asyncio.create_task(self._watch())
-        is_lost = False
         try:
             yield
         except ApplicationError as error:
-            is_lost = error.type == names.OVERRAN
+            self.is_lost = error.type == names.OVERRAN
             raise
         finally:
             _watched.discard(self)
             watching.cancel()
             is_late = self._step.has_undo and time.monotonic() > self._due()
-            if is_lost or is_late or self._is_told or self.threads:
-                ending = _in_background(self._report_end(is_lost, is_late))
+            if self.is_lost or is_late or self._is_told or self.threads:
+                ending = _in_background(self._report_end(is_late))
                 while not ending.done():
                     with contextlib.suppress(asyncio.CancelledError):
                         await asyncio.wait([ending])
@@ -156,13 +159,14 @@ class Overrun:
             await asyncio.sleep(min(left, 3600))
         await self.give_up()
 
-    async def _report_end(self, is_lost: bool, is_late: bool) -> None:
+    async def _report_end(self, is_late: bool) -> None:
         if self.threads:
             await asyncio.wait(self.threads, timeout=_LEEWAY)
-        if is_lost or self.threads:
+        if self.is_lost:
+            await self._report(has_ended=False, ends_with_worker=False)
+        elif self.threads:
             await self._report(has_ended=False)
-            if not is_lost:
-                _in_background(self._outlast_threads())
+            _in_background(self._outlast_threads())
         elif is_late or self._is_told:
             await self._report(has_ended=True)
 
@@ -171,10 +175,11 @@ class Overrun:
             await asyncio.wait(self.threads)
         await self._report(has_ended=True)
 
-    async def _report(self, has_ended: bool) -> None:
+    async def _report(self, has_ended: bool, ends_with_worker: bool = True) -> None:
         info = self._info
         kind = names.UNDO_ATTEMPT if self._step.is_undo else ""
         attempt = f"{kind}{info.workflow_run_id}/{info.scheduled_time.timestamp()}/{info.attempt}"
+        attempt = self._worker.added_to(attempt) if ends_with_worker else attempt
         report = Report(key=self._step.key, overruns={attempt: has_ended})
         await send_late(self._client, info.workflow_id or "", names.REPORTS, [report.plain()])
 

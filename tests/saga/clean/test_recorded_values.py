@@ -164,7 +164,7 @@ async def test_a_worker_that_gets_a_run_back_holds_to_what_another_did_meanwhile
     for turn in itertools.count():
         before = await shown(run, lambda o, text=str(turn): text in [q.text for q in o.questions])
         events = (await handle.fetch_history()).events
-        workers = "".join(e.workflow_task_completed_event_attributes.identity for e in events)
+        workers = "".join(e.workflow_task_completed_event_attributes.identity[:1] for e in events)
         if len(list(itertools.groupby(workers))) > 3:
             break
         await temporal.workflow_service.reset_sticky_task_queue(to_any_worker)
