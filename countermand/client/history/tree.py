@@ -11,11 +11,12 @@ from countermand.client.history import follow_ups
 from countermand.client.history.reader import History
 from countermand.client.queries import executions
 from countermand.client.rpc import describe, follow_up_id, is_gone
-from countermand.model import recovery
+from countermand.model import journal, recovery
 from countermand.model.entry import Entry, RunEntry
 from countermand.model.errors import Unavailable
 from countermand.model.ledger import Ledger
 from countermand.model.messages import ChildSnapshot, Execution, Followed
+from countermand.model.outcome import unclean
 
 _AT_ONCE = 8
 WAS_RESET = "its run was reset"
@@ -37,6 +38,8 @@ class RunTree:
     """The ids of those of its own that were read, in order."""
     followed: dict[str, Followed] = field(default_factory=dict)
     """For each run of the tree: whose follow-up is open, or would be started for an order."""
+    unread: dict[str, str] = field(default_factory=dict)
+    """A warning for each run of the tree whose follow-up's ledger the store cannot give."""
 
     @property
     def closed(self) -> bool:
@@ -90,6 +93,9 @@ async def _with_follow_ups(client: Client, tree: RunTree, followed: Followed) ->
         if ledger := await read_follow_up(follow_up):
             tree.ledger = ledger
             tree.follow_ups.append(follow_up.run)
+        elif follow_up.outage or follow_up.has_lost:
+            tree.history.has_lost |= follow_up.has_lost
+            _note_unread(tree, followed.run)
         tree.outage = tree.outage or follow_up.outage
         if not follow_up.has_completed:
             return
@@ -97,6 +103,15 @@ async def _with_follow_ups(client: Client, tree: RunTree, followed: Followed) ->
         followed = Followed(
             run=followed.run, execution=follow_up.execution, follow_up=follow_up.run
         )
+
+
+def _note_unread(tree: RunTree, run: str) -> None:
+    """The follow-up may have begun an undo, or heard of an attempt that still runs."""
+    ledger, lacking = tree.ledger, f"the store lacks what the follow-up of {run} took over"
+    tree.unread[run] = f"{lacking}, so this Outcome may be out of date; restore the store's files"
+    journal.warn(ledger, tree.unread[run])
+    if not unclean(ledger, ledger.root):
+        journal.note_gap(ledger, lacking)
 
 
 async def read_past_retention(client: Client, follow_up: str) -> RunTree | None:
@@ -127,6 +142,9 @@ async def _with_children(client: Client, tree: RunTree) -> RunTree:
             tree.executions |= below.executions
             tree.followed |= below.followed
             tree.outage = tree.outage or below.outage
+            tree.unread |= below.unread
+            for warning in below.unread.values():
+                journal.warn(tree.ledger, warning)
             if below.ledger.root.stranded:
                 tree.ledger.root.stranded += below.ledger.root.stranded
                 tree.ledger.root.warnings += below.ledger.root.warnings

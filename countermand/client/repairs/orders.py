@@ -13,7 +13,7 @@ from countermand.client.history.reader import History
 from countermand.client.history.tree import WAS_RESET, RunTree, read_follow_up, read_tree
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names, recovery
-from countermand.model.errors import UsageError, clip
+from countermand.model.errors import Lost, UsageError, clip
 from countermand.model.messages import Execution, Followed, Handover, Repair
 from countermand.model.outcome import unclean
 from countermand.model.views.markdown import code
@@ -142,6 +142,8 @@ async def _give(client: temporal.Client, tree: RunTree, path: str | None, repair
     for owner in dict.fromkeys([entry.owner for entry in entries] + root):
         if owner not in tree.executions:
             raise UsageError(f"give this order to the run that it belongs to, {owner}")
+        if owner in tree.unread:  # No worker could replay that follow-up, so it would never answer.
+            raise Lost(tree.unread[owner])
         run = tree.followed.get(owner) or Execution(run=owner, execution=tree.executions[owner])
         repair.keys = [entry.key for entry in entries if entry.owner == owner]
         if unclean(ledger, ledger.root):

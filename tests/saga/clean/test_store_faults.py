@@ -1,5 +1,6 @@
 """A stop never depends on the store."""
 
+import asyncio
 import shutil
 
 import pytest
@@ -163,3 +164,34 @@ async def test_a_result_that_cannot_be_read_is_never_taken_for_none(fleet, tmp_p
     for read in (long.outcome, long.show):
         with pytest.raises(Unavailable, match="completed and is clean, but its result is lost"):
             await read()
+
+
+@delegation
+async def upload(saga: Saga) -> None:
+    await saga.step(act, "upload" * 50_000, name="upload", undo=revert)
+
+
+@pytest.mark.heavy
+async def test_a_follow_up_that_has_lost_its_ledger_is_not_passed_over_in_silence(
+    fleet, book, tmp_path
+):
+    book.failing.add("-" + "upload" * 50_000)
+    async with fleet.serving(upload):
+        run = await fleet.start(upload)
+        assert (await run.outcome()).clean
+        before = set((tmp_path / "store").glob("??/*"))
+        assert not (await run.undo()).clean
+    files = {file: file.read_bytes() for file in set((tmp_path / "store").glob("??/*")) - before}
+    for file in files:
+        file.unlink()
+    outcome = await run.show()
+    assert not outcome.clean and "may be out of date" in outcome.warnings[-1]
+    with pytest.raises(Unavailable, match="restore the store"):
+        await asyncio.wait_for(run.retry(), 20)
+
+    for file, content in files.items():
+        file.write_bytes(content)
+    book.failing.clear()
+    await fleet.serve(upload)
+    outcome = await run.retry()
+    assert (outcome.clean, outcome.warnings, effects(outcome)) == (True, None, {"upload": "undone"})
