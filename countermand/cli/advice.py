@@ -55,13 +55,20 @@ def _stands(scope: Outcome | Child) -> bool:
     return "kept" in effects or any(map(_stands, scope.children))
 
 
+def _when_stranded(outcome: Outcome, stranded: list[str]) -> list[str]:
+    lines = [
+        "It goes on once it has a worker that can replay it. Or stop and undo it from its "
+        f"ledger: countermand wind-down {quote(run)}"
+        for run in stranded[:_MOST]
+    ]
+    if outcome.id in stranded and outcome.state != "canceling" and not outcome.committed:
+        lines.append(f"To go on in today's code: countermand resume {quote(outcome.id)}")
+    return lines
+
+
 def _while_open(outcome: Outcome, run: str) -> list[str]:
     if outcome.stranded:
-        return [
-            "Deploy code that can replay it, and it goes on. Or stop and undo it from its ledger: "
-            f"countermand wind-down {quote(stranded)}"
-            for stranded in outcome.stranded[:_MOST]
-        ]
+        return _when_stranded(outcome, outcome.stranded)
     lines = []
     for question in outcome.questions[:_MOST]:
         to = f" --to {quote(question.name)}" if len(outcome.questions) > 1 else ""

@@ -28,7 +28,9 @@ async def cancel_all(client: "Client", json: bool, **arguments: Any) -> int:
     async def warn_if_unserved() -> None:
         with translated(client.temporal):
             if await ask_workers(client.temporal, client.task_queue, "") is None:
-                output.warn_no_worker(client.task_queue, "the cancel will take effect")
+                await output.warn_no_worker(
+                    client, client.task_queue, "the cancel will take effect"
+                )
 
     receipt, _ = await asyncio.gather(
         client.cancel_all(door="cli", progress=progress, **arguments),

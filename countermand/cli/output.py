@@ -119,7 +119,15 @@ def exit_code(outcome: "Outcome", cancelled: bool = False) -> int:
     return FAILED if outcome.state == "failed" else OK
 
 
-def warn_no_worker(task_queue: str, what: str) -> None:
+async def warn_no_worker(client: "Client", task_queue: str, what: str) -> None:
+    from countermand.client import versions
+    from countermand.client.rpc import translated
+
+    with translated(client.temporal):
+        why = (await versions.routing(client.temporal, task_queue)).why_unserved()
+    if why is not None:
+        note(f"warning: {what} once it has a worker, but {why}")
+        return
     note(
         f"warning: no worker is polling the task queue {task_queue!r}; {what} "
         "once `countermand worker` is up"
@@ -127,6 +135,7 @@ def warn_no_worker(task_queue: str, what: str) -> None:
 
 
 async def warn_if_unserved(client: "Client", id: str, what: str, closed_too: bool = False) -> None:
+    from countermand.client import versions
     from countermand.client.namespace import ask_workers
     from countermand.client.rpc import translated
 
@@ -134,4 +143,11 @@ async def warn_if_unserved(client: "Client", id: str, what: str, closed_too: boo
         run = await client.temporal.get_workflow_handle(id).describe()
         needs_one = closed_too or run.close_time is None
         if needs_one and await ask_workers(client.temporal, run.task_queue, "") is None:
-            warn_no_worker(run.task_queue, what)
+            await warn_no_worker(client, run.task_queue, what)
+        elif run.close_time is None and versions.pinned_to(run):
+            gone = (await versions.routing(client.temporal, run.task_queue)).strands(run)
+            if gone is not None:
+                note(
+                    f"warning: {id} is pinned to the version {versions.name_of(gone)}, which has "
+                    f"no worker; see `countermand show {id}`"
+                )

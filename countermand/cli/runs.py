@@ -59,7 +59,7 @@ def start(
         )
         output.document({"id": run.id, "delegation": name}) if json else output.say(run.id)
         if not served:
-            output.warn_no_worker(client.task_queue, "the run will begin")
+            await output.warn_no_worker(client, client.task_queue, "the run will begin")
         return output.OK
 
     output.execute(main())

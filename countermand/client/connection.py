@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from temporalio import client as temporal
 from temporalio.client import WorkflowExecutionDescription
 
-from countermand.client import attributes, namespace
+from countermand.client import attributes, namespace, versions
 from countermand.client.rpc import translated
 from countermand.model import names
 from countermand.model.errors import UsageError
@@ -78,6 +78,9 @@ class Connection:
             raise UsageError(f"{name!r} is not the name of a delegation")
         with translated(self.temporal):
             fault = await namespace.ask_workers(self.temporal, self.task_queue, name, *input)
+            routing = await versions.routing(self.temporal, self.task_queue) if fault else None
+        if routing and routing.current and routing.others():
+            fault = f"{fault}; so says the current version, {versions.name_of(routing.current)}"
         if fault:
             raise UsageError(fault)
         self._checked.add(name)

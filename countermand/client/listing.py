@@ -7,9 +7,14 @@ from datetime import UTC, datetime
 from typing import Literal, get_args
 
 from pydantic import Field
-from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
+from temporalio.client import (
+    Client,
+    WorkflowExecution,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+)
 
-from countermand.client import namespace
+from countermand.client import namespace, versions
 from countermand.client.cancels import status_of
 from countermand.client.history import delays, executions, follow_ups
 from countermand.client.history.executions import was_reset
@@ -114,9 +119,18 @@ async def runs(client: Client, wanted: Filter) -> AsyncIterator[Listed]:
 async def stuck(client: Client, task_queue: str | None = None) -> list[Listed]:
     """The open runs that are not getting on. Temporal can say so only of one run at a time."""
 
+    routings: dict[str, versions.Routing] = {}
+
+    async def has_lost_its_version(run: WorkflowExecutionDescription) -> bool:
+        if versions.pinned_to(run) is None:
+            return False
+        if run.task_queue not in routings:
+            routings[run.task_queue] = await versions.routing(client, run.task_queue)
+        return routings[run.task_queue].strands(run) is not None
+
     async def check(run: WorkflowExecution) -> Listed | None:
         now = await describe(client, run.id, run.run_id)
-        if now is None or not delays.may_need_attention(now):
+        if now is None or not (delays.may_need_attention(now) or await has_lost_its_version(now)):
             return None
         ledger = (await read_tree(client, run.id, run.run_id)).ledger
         found = await delays.delays(client, now, ledger)

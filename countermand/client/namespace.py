@@ -1,24 +1,20 @@
 """What a client can learn of the namespace and of the workers behind a task queue."""
 
-import time
 from datetime import timedelta
 from typing import Any
 
-from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.namespace.v1 import NamespaceInfo
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client, WorkflowQueryFailedError
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
+from countermand.client import versions
 from countermand.client.rpc import is_gone, translated
 from countermand.model import names
 from countermand.saga.visibility import KEYS
 from countermand.settings import visibility_reads
 
-# A poll lasts a minute, and Temporal goes on listing a poller for minutes after its last.
-_POLL_SECONDS = 75
 _QUERY_WAIT = timedelta(seconds=3)
 
 
@@ -28,20 +24,8 @@ async def info(client: Client) -> NamespaceInfo:
 
 
 async def pollers(client: Client, task_queue: str, workflows: bool = True) -> list[str]:
-    """The identities of the workers that have polled the queue of late."""
-    kinds = TaskQueueType
-    reply = await client.workflow_service.describe_task_queue(
-        DescribeTaskQueueRequest(
-            namespace=client.namespace,
-            task_queue=TaskQueue(name=task_queue),
-            task_queue_type=(
-                kinds.TASK_QUEUE_TYPE_WORKFLOW if workflows else kinds.TASK_QUEUE_TYPE_ACTIVITY
-            ),
-        ),
-        retry=True,
-    )
-    since = time.time() - _POLL_SECONDS
-    return [each.identity for each in reply.pollers if each.last_access_time.seconds > since]
+    """The identities of the workers that have polled the queue of late, and get new work."""
+    return (await versions.routing(client, task_queue, workflows)).taking_new_runs()
 
 
 async def ask_workers(client: Client, task_queue: str, name: str, *value: Any) -> str | None:

@@ -247,9 +247,11 @@ def watch_queue(task_queue: str) -> str:
     return f"{task_queue}.watch"
 
 
-def host_queue(task_queue: str, host: str | None) -> str:
-    """The part of a queue that only the workers of one host serve."""
-    return task_queue if host is None else fitted(f"{task_queue}@{host}")
+def host_queue(task_queue: str, host: str | None, version: str | None = None) -> str:
+    """The part of a queue that only the workers of one host serve, or of one version there."""
+    if host is None:
+        return task_queue
+    return fitted(f"{task_queue}@{host}" + (f"/{version}" if version else ""))
 
 
 def holder_queue(task_queue: str, worker: str) -> str:

@@ -33,14 +33,14 @@ def orphan(ledger: Ledger, how: str, closed_at: float) -> None:
             ledger.change(entry, undo_state="held")
 
 
-def strand(ledger: Ledger, failure: str, cancels: list[CancelRequest]) -> None:
-    """Describe an open run whose workflow task fails."""
+def strand(ledger: Ledger, why: str, cancels: list[CancelRequest]) -> None:
+    """Describe an open run that no worker can take further."""
     root = ledger.root
     apply_unseen(ledger, cancels)
     actions = only(ActionEntry, ledger.entries.values())
     owed = sum(each.undo is not None and entry_status.is_unclean(each) for each in actions)
     undos = f"; undos owed: {owed}" if root.reason is not None else ""
-    journal.warn(ledger, f"{root.owner} is stranded, for its workflow task fails: {failure}{undos}")
+    journal.warn(ledger, f"{root.owner} is stranded, for {why}{undos}")
     ledger.change(root, stranded=[root.owner])
 
 

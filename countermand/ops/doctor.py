@@ -16,13 +16,14 @@ from temporalio.service import RPCError, TLSConfig
 from countermand.adapters import Adapter
 from countermand.addons.bulk.blocks import BlockReader
 from countermand.agents.mcp.settings import MCPSettings
-from countermand.client import listing, listing_lag, namespace
+from countermand.client import listing, listing_lag, namespace, versions
 from countermand.client.client import Client
 from countermand.client.rpc import is_gone, translated
 from countermand.model import names
 from countermand.model.errors import CountermandError, Lost, Unavailable, describe
 from countermand.model.values import Part, Record
 from countermand.saga.visibility import KEYS, LABELS, type_name
+from countermand.settings import visibility_reads
 from countermand.settings.config import Config
 from countermand.settings.converter import discard, fetch, store_part
 from countermand.settings.store import stores_of
@@ -57,7 +58,7 @@ async def _fleet(connect: Callable[[], Awaitable[Client]]) -> list[Check]:
         return [first]
     queue = client.task_queue
     answer = asyncio.ensure_future(namespace.ask_workers(client.temporal, queue, ""))
-    return [first] + await asyncio.gather(
+    checks = await asyncio.gather(
         _check("server version", _server_version(client)),
         _check("search attributes", _search_attributes(client)),
         _check(f"workflows on {queue}", _pollers(client, queue, answer, workflows=True)),
@@ -65,11 +66,13 @@ async def _fleet(connect: Callable[[], Awaitable[Client]]) -> list[Check]:
             _check(f"activities on {name}", _pollers(client, name, answer, workflows=False))
             for name in (queue, names.control_queue(queue), names.watch_queue(queue))
         ),
+        _check("versions", _versions(client)),
         _check("sweep", _schedule(client)),
         _check("store", _store(client)),
         _check("open runs", _open_runs(client), 2 * _PATIENCE),
         _check("blocks", _blocks(client)),
     )
+    return [first, *(each for each in checks if each.detail or not each.ok)]
 
 
 async def _check(name: str, check: Awaitable[str], patience: float = _PATIENCE) -> Check:
@@ -130,7 +133,11 @@ def add_command(server: str, name: str, keys: Sequence[SearchAttributeKey[Any]])
 async def _pollers(
     client: Client, queue: str, answer: Awaitable[str | None], workflows: bool
 ) -> str:
-    if not (found := await namespace.pollers(client.temporal, queue, workflows)):
+    routing = await versions.routing(client.temporal, queue, workflows)
+    found = routing.taking_new_runs()
+    if (why := routing.why_unserved()) and not (found and await asyncio.shield(answer) is not None):
+        raise Unavailable(why)
+    if not found:
         raise Unavailable("no worker is polling; start one with `countermand worker`")
     # Temporal goes on listing a worker that has stopped, so one must also answer.
     who = ", ".join(sorted(found))
@@ -139,6 +146,19 @@ async def _pollers(
             f"no worker answers, though {who} polled of late; start one with `countermand worker`"
         )
     return f"a worker answers; polled of late by {who}"
+
+
+async def _versions(client: Client) -> str:
+    """Nothing, where Worker Versioning is not in use."""
+    routing = await versions.routing(client.temporal, client.task_queue)
+    if routing.current is None and not routing.others():
+        return ""
+    said = [f"{versions.name_of(routing.current) if routing.current else 'none'} is current"]
+    for each in routing.others():
+        count = await visibility_reads.count(client.temporal, routing.query_for_pinned_to(each))
+        ramping = " is ramping and" * (each == routing.ramping)
+        said.append(f"{versions.name_of(each)}{ramping} has open pinned runs: {count}")
+    return "; ".join(said)
 
 
 async def _schedule(client: Client) -> str:

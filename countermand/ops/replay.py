@@ -21,10 +21,11 @@ from temporalio.worker import (
 )
 
 from countermand.builtin import served
-from countermand.client import listing_lag
+from countermand.client import listing_lag, versions
 from countermand.client.client import Client
+from countermand.client.history.reader import History
 from countermand.client.queries import quoted
-from countermand.client.rpc import check_id, translated
+from countermand.client.rpc import check_id, describe, translated
 from countermand.model import names
 from countermand.model.entry import ActionEntry, Entry, entry_of
 from countermand.model.errors import clip
@@ -116,6 +117,16 @@ class ReplayCheck:
     async def check(self, history: WorkflowHistory) -> Replayed:
         name = history.events[0].workflow_execution_started_event_attributes.workflow_type.name
         return Replayed(history.workflow_id, name, await self._problem(name, history))
+
+    async def check_if_pinned(self, client: Client, history: WorkflowHistory) -> Replayed | None:
+        """This code will not replay a pinned run. But its follow-up would need the undos."""
+        temporal, id = client.temporal, history.workflow_id
+        with translated(temporal, id):
+            run = await describe(temporal, id)
+            if run is None or versions.pinned_to(run) is None:
+                return None
+            ledger = (await History(temporal, id, run.run_id).read()).ledger
+        return Replayed(id, run.workflow_type, next(self._missing(ledger), None))
 
     async def _problem(self, name: str, history: WorkflowHistory) -> str | None:
         self.ledger = self._capture.instance = None

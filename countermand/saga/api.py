@@ -434,15 +434,16 @@ class Saga:
             run.ledger.change(scope, committed=run.scopes.count + 1)
 
     @must_be_awaited
-    async def continue_as_new(self, input: Any = None) -> NoReturn:
+    async def continue_as_new(self, input: Any = None, *, upgrade: bool = False) -> NoReturn:
         """Start the delegation's function again with this input, in a new history.
 
         It is the same run: it keeps its id, its ledger with all that it owes, and its deadline.
+        With `upgrade`, a pinned run goes on in the current version, and is then pinned to that.
 
         Call it outside any branch, once all work has ended. No `finally` runs, and local variables
         are gone. Names stay taken.
         """
-        await ask_to_continue(self._run, input)
+        await ask_to_continue(self._run, input, upgrade)
 
     @must_be_awaited
     async def host(self) -> str:

@@ -16,6 +16,7 @@ from countermand.model.winddown import owes_undo
 from countermand.saga import patches, payloads
 
 _NOT_CARRIED = (names.JOURNAL, names.VALUES)
+_UPGRADE = workflow.ContinueAsNewVersioningBehavior.AUTO_UPGRADE
 
 
 def continued() -> Continued | None:
@@ -44,7 +45,7 @@ def is_out_of_room(ledger: Ledger) -> bool:
     return root.settled_at is not None and any(entry.undo_retry for entry in owned)
 
 
-def go_on(ledger: Ledger, rest: dict[str, Any], count: int = 0) -> NoReturn:
+def go_on(ledger: Ledger, rest: dict[str, Any], count: int = 0, upgrade: bool = False) -> NoReturn:
     """The next execution's one argument is `rest`, with the ledger under the key `ledger`."""
     before = continued()
     about = Continued(
@@ -57,4 +58,5 @@ def go_on(ledger: Ledger, rest: dict[str, Any], count: int = 0) -> NoReturn:
     workflow.continue_as_new(
         payloads.pack({**rest, "ledger": ledger.snapshot().plain()}),
         memo={**memo, names.CONTINUED: about.plain()},
+        initial_versioning_behavior=_UPGRADE if upgrade else None,
     )

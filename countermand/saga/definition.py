@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar, overload
 
 from pydantic import ValidationError
 from temporalio import workflow
-from temporalio.common import RawValue
+from temporalio.common import RawValue, VersioningBehavior
 
 from countermand.model.errors import UsageError, describe
 from countermand.model.inputs.durations import Duration
@@ -16,6 +16,7 @@ from countermand.model.values import Budget
 from countermand.saga import payloads
 from countermand.saga.api import Saga
 from countermand.saga.delegation import Delegation
+from countermand.saga.versioning import Behavior, read_behavior
 from countermand.saga.workflow import DelegationWorkflow
 
 Input = TypeVar("Input")
@@ -24,7 +25,9 @@ Result = TypeVar("Result")
 _numbers = itertools.count(1)
 
 
-def define(name: str | None, base: type, run: Any, **attributes: object) -> type:
+def define(
+    name: str | None, base: type, run: Any, behavior: VersioningBehavior, **attributes: object
+) -> type:
     """Make a workflow class; with no name, one that takes every type that has no other.
 
     The sandbox imports a workflow's class by its name, so each gets a name in this module, which
@@ -38,7 +41,7 @@ def define(name: str | None, base: type, run: Any, **attributes: object) -> type
         class_name, (base,), {"run": workflow.run(run), "__module__": __name__, **attributes}
     )
     globals()[class_name] = cls
-    return workflow.defn(dynamic=True)(cls) if name is None else workflow.defn(name=name)(cls)
+    return workflow.defn(name=name, dynamic=name is None, versioning_behavior=behavior)(cls)
 
 
 def catch_all() -> type:
@@ -47,7 +50,7 @@ def catch_all() -> type:
     async def run(self: DelegationWorkflow, values: Sequence[RawValue]) -> RawValue:
         return await self.execute(tuple(values))
 
-    return define(None, DelegationWorkflow, run)
+    return define(None, DelegationWorkflow, run, VersioningBehavior.PINNED)
 
 
 class _Decorator(Protocol):
@@ -75,6 +78,7 @@ def delegation(
     grace: Duration | None = None,
     budget: Budget | Decimal | float | str | None = None,
     keep_on: Collection[str] = (),
+    versioning_behavior: Behavior = VersioningBehavior.UNSPECIFIED,
 ) -> _Decorator: ...
 def delegation(
     function: Any = None,
@@ -82,6 +86,7 @@ def delegation(
     *,
     name: str | None = None,
     keep_on: Collection[str] = (),
+    versioning_behavior: Behavior = VersioningBehavior.UNSPECIFIED,
     **defaults: Any,
 ) -> Any:
     """Make `async def name(saga, input)` a delegation. A start may override the limits.
@@ -93,11 +98,15 @@ def delegation(
         deadline: The run is cancelled after this long.
         grace: How long children get to stop, 30 s by default.
         budget: US dollars, or a `Budget`, for the whole tree.
+        versioning_behavior: Under Worker Versioning, a `"pinned"` run stays on the version that
+            began it, and an `"auto-upgrade"` run moves to the current one. By default the worker
+            decides. A worker with no version takes no notice of it.
     """
     try:
         options = Options(**defaults)
     except ValidationError as error:
         raise UsageError(f"@delegation: {describe(error)}") from None
+    behavior = read_behavior(versioning_behavior)
 
     def decorate(function: Any) -> Delegation[Any, Any]:
         async def run(
@@ -105,8 +114,8 @@ def delegation(
         ) -> RawValue:
             return await self.execute((value, *more))
 
-        made: Delegation[Any, Any] = Delegation(function, name, options, keep_on)
-        made.workflow = define(made.name, DelegationWorkflow, run, delegation=made)
+        made: Delegation[Any, Any] = Delegation(function, name, options, keep_on, behavior)
+        made.workflow = define(made.name, DelegationWorkflow, run, behavior, delegation=made)
         return made
 
     return decorate if function is None else decorate(function)

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
-from temporalio.common import RawValue
+from temporalio.common import RawValue, VersioningBehavior
 
 from countermand.model import names
 from countermand.model.errors import UsageError, describe
@@ -31,10 +31,12 @@ class Delegation(Generic[Input, Result]):
         name: str | None,
         defaults: Options,
         keep_on: Collection[str] = (),
+        versioning_behavior: VersioningBehavior = VersioningBehavior.UNSPECIFIED,
     ) -> None:
         self.function = function
         self.name = check_name(name or getattr(function, "__name__", ""))
         self.defaults = defaults
+        self.versioning_behavior = versioning_behavior
         if isinstance(keep_on, str) or not all(isinstance(code, str) for code in keep_on):
             raise UsageError('keep_on is a list of reasons, such as ["budget-exceeded"]')
         self.keep_on = sorted(keep_on)

@@ -26,6 +26,7 @@ from countermand.saga.loop import Loop
 from countermand.saga.recovery import HORIZON, READING, Recovery, pause_at
 from countermand.saga.scheduler import Scheduler
 from countermand.saga.sends import AgentDispatch
+from countermand.saga.versioning import service_workflow
 
 
 class FollowUpState:
@@ -116,7 +117,7 @@ class FollowUpState:
         await self.scheduler.until(self.recovery.is_idle)
 
 
-@workflow.defn(name=names.FOLLOW_UP)
+@service_workflow(names.FOLLOW_UP)
 class FollowUp:
     def __init__(self) -> None:
         self._state: FollowUpState | None = None
@@ -226,7 +227,7 @@ async def _inherit(run: dict[str, Any]) -> Any:
     return payloads.unpack(inherited)
 
 
-@workflow.defn(name=names.SWEEP)
+@service_workflow(names.SWEEP)
 class Sweep:
     """Gives a follow-up to each run that closed without settling, and returns their ids."""
 

@@ -10,6 +10,7 @@ from temporalio.exceptions import ActivityError, TimeoutError
 from countermand.model import names
 from countermand.saga import patches
 from countermand.saga.scheduler import Scheduler
+from countermand.saga.versioning import service_workflow
 
 
 def derived_id(fitted: str, long: str) -> str:
@@ -45,7 +46,7 @@ class Tips:
         return 0
 
 
-@workflow.defn(name=names.LIVENESS, sandboxed=False)
+@service_workflow(names.LIVENESS, sandboxed=False)
 class Liveness:
     """A worker of 0.2.0 listed its watches in one heartbeat to this. Nothing starts it now."""
 

@@ -153,6 +153,8 @@ class RunState:
         if delegation is not None:
             scheduler.recorded.read(replays.at_start(), self.ledger)
         self.activations = Activations(partial(scheduler.recorded.read, ledger=self.ledger))
+        self.upgrades = False
+        """Whether its next execution is to be on the current version."""
         self.next_start: dict[str, Any] | None = None
         """Once its code has asked to continue as new, this has the `input`."""
         self.scopes = Scopes(scheduler)

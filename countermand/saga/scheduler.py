@@ -32,6 +32,8 @@ class Scheduler:
         ledger.moment = workflow.info().get_current_history_length
         self.grace = grace
         self.task_queue = workflow.info().task_queue
+        self.pinned_to: str | None = None
+        """The version of a pinned run's worker."""
         self.urgent: deque[Send] = deque()
         """Stops and undos."""
         self.forward: deque[Send] = deque()
@@ -174,7 +176,7 @@ class Scheduler:
         if entry.host is None:
             return {"task_queue": task_queue}
         return {
-            "task_queue": names.host_queue(task_queue, entry.host),
+            "task_queue": names.host_queue(task_queue, entry.host, self.pinned_to),
             "schedule_to_start_timeout": timedelta(seconds=limits.HOST_WAIT),
         }
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any, ClassVar
 
 from temporalio import workflow
-from temporalio.common import RawValue, RetryPolicy
+from temporalio.common import RawValue, RetryPolicy, VersioningBehavior
 from temporalio.exceptions import FailureError
 
 from countermand.model import names
@@ -18,6 +18,7 @@ from countermand.saga import patches
 from countermand.saga.definition import define
 from countermand.saga.delegation import Delegation
 from countermand.saga.scheduler import has_closed, patiently
+from countermand.saga.versioning import service_workflow
 from countermand.saga.workflow import unknown_delegation
 
 _SECOND_CALL = 5.0
@@ -27,7 +28,7 @@ _QUICK_RETRIES = RetryPolicy(
 
 
 class _Catalog:
-    """Closes at once. A query on it is then answered by any worker, from the code that it has."""
+    """Closes at once. A query on it is then answered by any worker of the current version."""
 
     delegations: ClassVar[dict[str, Delegation[Any, Any]]]
 
@@ -55,10 +56,13 @@ def catalog(delegations: Sequence[Delegation[Any, Any]]) -> type:
     async def run(self: _Catalog) -> None:
         pass
 
-    return define(names.CATALOG, _Catalog, run, delegations={d.name: d for d in delegations})
+    by_name = {each.name: each for each in delegations}
+    return define(
+        names.CATALOG, _Catalog, run, VersioningBehavior.AUTO_UPGRADE, delegations=by_name
+    )
 
 
-@workflow.defn(name=names.WITHDRAWN)
+@service_workflow(names.WITHDRAWN)
 class Withdrawn:
     """Holds the id of a run that was cancelled before it started. Its memo has the Outcome."""
 
@@ -75,7 +79,7 @@ class Withdrawn:
         await workflow.wait_condition(lambda: False)
 
 
-@workflow.defn(name=names.SUPERSEDE)
+@service_workflow(names.SUPERSEDE)
 class Supersede:
     """Gives one key to one run at a time: the newest, once the one before it can undo no more."""
 
@@ -144,7 +148,7 @@ async def tell(run: str, signal: str, *arguments: object) -> None:
         await workflow.get_external_workflow_handle(run).signal(signal, args=arguments)
 
 
-@workflow.defn(name=names.COURIER, sandboxed=False)
+@service_workflow(names.COURIER, sandboxed=False)
 class Courier:
     """Keeps reports for a run that was reset, until the run knows the work that they are about."""
 

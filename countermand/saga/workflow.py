@@ -154,7 +154,7 @@ class DelegationWorkflow:
         await run.loop.drive(lambda: run.is_over() or run.is_to_continue())
         if not run.is_over():
             run.loop.flush()
-            continuation.go_on(run.ledger, run.next_start or {}, run.scopes.count)
+            continuation.go_on(run.ledger, run.next_start or {}, run.scopes.count, run.upgrades)
         await self._settle()
         if root.verdict == "canceled":
             raise asyncio.CancelledError

@@ -125,6 +125,19 @@ def on_failed_task(worker: Worker, then: Callable[[str, str], object]) -> None:
     inner._handle_activation = handle_activation
 
 
+def send_no_versioning_behavior(worker: Worker) -> None:
+    """For a worker with no version. Temporal would refuse each task of a workflow that has one."""
+    bridge: Any = worker._bridge_worker
+    complete = bridge.complete_workflow_activation
+
+    async def complete_without(completion: WorkflowActivationCompletion) -> None:
+        if completion.HasField("successful"):
+            completion.successful.ClearField("versioning_behavior")
+        await complete(completion)
+
+    bridge.complete_workflow_activation = complete_without
+
+
 @dataclass(frozen=True)
 class Activation:
     """The SDK is about to run a workflow's code, or to evict it from the cache."""

@@ -12,7 +12,7 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand.client import cancels, listing_lag
+from countermand.client import cancels, listing_lag, versions
 from countermand.client.client import file_claim
 from countermand.client.history import follow_ups, memos
 from countermand.client.history.attempts import find_pending, last_worker, was_unseen
@@ -112,6 +112,8 @@ class ControlActivities:
         """A run's ledger, once it has closed and so can no longer act on it."""
         client, run = activity.client(), Followed.model_validate(execution)
         with heartbeats():
+            if self._state.is_versioned:
+                await _unpin_follow_up(client)
             await follow_ups.add(client, activity.info().workflow_id or "", self._task_queue)
             own = None if run.follow_up else run.execution
             for each in self._state.hooks:
@@ -200,6 +202,15 @@ class ControlActivities:
         if failure is not None:
             raise failure
         return found
+
+
+async def _unpin_follow_up(client: Client) -> None:
+    try:
+        await versions.drop_inherited_pin(client, await describe_own_run(client))
+    except RPCError as error:  # Its undos matter more.
+        _warn(
+            "a follow-up may stay pinned to its run's version", activity.info().workflow_id, error
+        )
 
 
 async def hand_over(state: WorkerState, history: History, handover: Handover) -> dict[str, Any]:

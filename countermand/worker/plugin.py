@@ -49,7 +49,7 @@ from countermand.settings import config as settings
 from countermand.settings import store
 from countermand.settings.converter import extend, extended, for_our_messages
 from countermand.step import effects
-from countermand.worker import _sdk, legacy, namespace, replays
+from countermand.worker import _sdk, legacy, namespace, replays, versioning
 from countermand.worker.attend import AttendActivity
 from countermand.worker.control import ControlActivities, collect
 from countermand.worker.discovery import Found, Source, discover
@@ -158,6 +158,9 @@ class CountermandPlugin(SimplePlugin):
             CallInterceptor(),
             AttemptInterceptor(client, state, config["graceful_shutdown_timeout"]),
         ]
+        if (deployment := config.get("deployment_config")) and deployment.use_worker_versioning:
+            config["interceptors"] = [*config["interceptors"], versioning.PinnedRuns(deployment)]
+            state.is_versioned = True
         metrics.objectives[config["task_queue"]] = self._config.objective
         own: list[Callable[..., Any]] = [*(config.get("activities") or ()), collect]
         own += [*served.activities(self._config), effects.run_as_step]
@@ -232,6 +235,8 @@ class CountermandPlugin(SimplePlugin):
         state = [i.state for i in config["interceptors"] if isinstance(i, AttemptInterceptor)][-1]
         self._warn_of_lacking_plugins(worker.config())
         _sdk.set_deadlock_time(worker, _DEADLOCK_SECONDS)
+        if not state.is_versioned:
+            _sdk.send_no_versioning_behavior(worker)
         stages: list[list[Worker]] = []
         tasks: list[asyncio.Future[None]] = []
         async with contextlib.AsyncExitStack() as stack:
@@ -244,7 +249,10 @@ class CountermandPlugin(SimplePlugin):
                     namespace.prepared(config["client"], config["task_queue"], self._config)
                 )
                 await stack.enter_async_context(state.kept_current())
+                await versioning.log_if_not_current(state.client, config)
                 stages = _side_workers(config, state)
+                for each in () if state.is_versioned else itertools.chain(*stages):
+                    _sdk.send_no_versioning_behavior(each)
                 tasks = [asyncio.ensure_future(w.run()) for stage in stages for w in stage]
                 tasks.append(asyncio.ensure_future(next(worker)))
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -284,10 +292,15 @@ def _side_workers(main: WorkerConfig, state: WorkerState) -> list[list[Worker]]:
     controls = agents + ControlActivities(state).all()
     controls += [activity for each in state.hooks for activity in each.control_activities()]
     workflows = [workflow for each in state.hooks for workflow in each.control_workflows]
+    local: WorkerConfig = {**main, "deployment_config": versioning.outside_the_version(main)}
+
+    def on_host(shared: str) -> list[str]:
+        return versioning.host_queues(main, shared, host)
+
     first = [
         _side_worker(main, watch, watching, polls=4, heartbeat=_WATCH_HEARTBEAT),
-        _side_worker(main, names.host_queue(watch, host), agents, heartbeat=_WATCH_HEARTBEAT),
-        _host_worker(main, names.host_queue(queue, host)),
+        *(_side_worker(local, q, agents, heartbeat=_WATCH_HEARTBEAT) for q in on_host(watch)),
+        *(_host_worker(local, q) for q in on_host(queue)),
     ]
     last = [
         _side_worker(
@@ -297,8 +310,8 @@ def _side_workers(main: WorkerConfig, state: WorkerState) -> list[list[Worker]]:
             polls=10,
             workflows=[Liveness, Courier, *workflows],
         ),
-        _side_worker(main, names.host_queue(control, host), [*agents, process_is_gone]),
-        _side_worker(main, state.own_queue, [*agents, state.watches.renew, state.witness.ended]),
+        *(_side_worker(local, q, [*agents, process_is_gone]) for q in on_host(control)),
+        _side_worker(local, state.own_queue, [*agents, state.watches.renew, state.witness.ended]),
     ]
     return [first, last]
 
@@ -321,6 +334,7 @@ def _side_worker(
         workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
         interceptors=main["interceptors"],
         identity=send_records.identity(main["identity"], main["client"]),
+        deployment_config=main["deployment_config"],
         max_concurrent_activities=_UNLIMITED,
         activity_task_poller_behavior=PollerBehaviorSimpleMaximum(polls),
         max_heartbeat_throttle_interval=timedelta(seconds=heartbeat),
@@ -338,6 +352,7 @@ def _host_worker(main: WorkerConfig, task_queue: str) -> Worker:
         shared_state_manager=main["shared_state_manager"],
         interceptors=main["interceptors"],
         identity=main["identity"],
+        deployment_config=main["deployment_config"],
         max_concurrent_activities=main["max_concurrent_activities"],
         activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
         default_heartbeat_throttle_interval=main["default_heartbeat_throttle_interval"],

@@ -12,14 +12,14 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import client as temporal
-from temporalio.worker import Worker
+from temporalio.worker import Worker, WorkerDeploymentConfig
 
 from countermand.adapters import Adapter
 from countermand.client.client import Client, connect_temporal
 from countermand.model.errors import CountermandError, UsageError
 from countermand.saga.definition import catch_all
 from countermand.settings.config import ConfigSource, load
-from countermand.worker import logs
+from countermand.worker import logs, versioning
 from countermand.worker.discovery import Plugin, Source, discover
 from countermand.worker.plugin import CountermandPlugin
 
@@ -34,16 +34,21 @@ def serve(
     config: ConfigSource = None,
     adapters: Sequence[type[Adapter]] = (),
     plugins: Sequence[Plugin] = (),
+    deployment_config: WorkerDeploymentConfig | None = None,
 ) -> None:
     """Be a worker for these modules, packages or delegations, until SIGTERM or Ctrl-C.
 
-    It uses the Temporal plugins that those modules hold, as well as `plugins`.
+    It uses the Temporal plugins that those modules hold, as well as `plugins`. With no
+    `deployment_config`, it has a version if TEMPORAL_DEPLOYMENT_NAME and TEMPORAL_WORKER_BUILD_ID
+    are set, and its runs are then pinned by default.
     """
     served = [*plugins, *sources, *adapters]
 
     async def main() -> None:
         logs.configure(metrics=os.environ.get(logs.METRICS_VARIABLE))
-        await serve_until_stopped(await connect_for(served, task_queue, config), served)
+        deployment = deployment_config or versioning.deployment()
+        client = await connect_for(served, task_queue, config)
+        await serve_until_stopped(client, served, deployment_config=deployment)
 
     gc.set_threshold(50_000)
     try:

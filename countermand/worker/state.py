@@ -85,6 +85,7 @@ class WorkerState:
     ) -> None:
         self.client, self.task_queue, self.config = client, task_queue, config
         self.host = host = config.host or socket.gethostname()
+        self.is_versioned = False
         self.agents = agents
         self.activities: dict[str | None, Callable[..., Any]] = {}
         """By name, those that it serves on its own task queue."""

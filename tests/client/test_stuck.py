@@ -10,7 +10,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
 from countermand import Saga, Undo, delegation
-from countermand.client.history import delays
+from countermand.client import versions
 from countermand.model.tracebacks import place_in
 from tests.support.fleet import eventually, shown
 from tests.support.steps import do
@@ -91,7 +91,7 @@ async def far_away(saga: Saga) -> None:
 
 
 async def test_work_that_no_worker_takes_names_its_task_queue(fleet, book, monkeypatch):
-    monkeypatch.setattr(delays, "UNTAKEN_SECONDS", 1)
+    monkeypatch.setattr(versions, "UNTAKEN_SECONDS", 1)
     client = await fleet.client()
     run = await client.start(far_away)
     outcome = await shown(run, warns(f"no worker has taken the workflow task of {run.id}"))

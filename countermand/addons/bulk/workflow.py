@@ -13,6 +13,7 @@ from countermand.model import names
 from countermand.model.lineage import RootRun
 from countermand.model.messages import CancelRequest
 from countermand.saga.run import RunHooks
+from countermand.saga.versioning import service_workflow
 
 _PAUSES = (0, 2, 10, 60)
 """One of Temporal's shards may list its runs after the others, so the list is read again."""
@@ -23,7 +24,7 @@ checks: defaultdict[tuple[str, str], list[Callable[[RootRun], bool]]] = defaultd
 """By namespace and task queue: whether a worker in this process is sure that a run may begin."""
 
 
-@workflow.defn(name=names.BULK_CANCEL, sandboxed=False)
+@service_workflow(names.BULK_CANCEL, sandboxed=False)
 class BulkCancelWorkflow:
     """It goes on, whatever becomes of its caller."""
 
@@ -66,7 +67,7 @@ class BlockCheck(RunHooks):
                 self.run.request(request)
 
 
-@workflow.defn(name=names.BLOCKS, sandboxed=False)
+@service_workflow(names.BLOCKS, sandboxed=False)
 class Blocks:
     """Readers take the blocks from its input and its signals. It only keeps its history short."""
 

@@ -23,9 +23,10 @@ from countermand.saga.recovery import READING
 from countermand.saga.run import RunHooks, RunState
 from countermand.saga.scheduler import patiently
 from countermand.saga.services import tell
+from countermand.saga.versioning import service_workflow
 
 
-@workflow.defn(name=names.CONVERSATION, sandboxed=False)
+@service_workflow(names.CONVERSATION, sandboxed=False)
 class Conversation:
     """Each execution passes one turn on. It never ends, or it could not tell that it has a past."""
 
@@ -131,7 +132,7 @@ class TakingTurns(RunHooks):
         return self._earlier
 
 
-@workflow.defn(name=names.REWIND, sandboxed=False)
+@service_workflow(names.REWIND, sandboxed=False)
 class Rewind:
     """It takes a turn like a run, so none begins meanwhile, and leaves a shorter copy behind."""
 

@@ -9,9 +9,9 @@ from temporalio.service import RPCError
 
 from countermand.addons.feed import client as feed
 from countermand.addons.feed.rules import FeedEntry
-from countermand.client import cancels
+from countermand.client import cancels, versions
 from countermand.client.connection import ClientHooks
-from countermand.client.history.tree import RunTree, read_tree
+from countermand.client.history.tree import RunTree, read_tree, stranded_children
 from countermand.model import names, recovery
 from countermand.model.entry import RunEntry, TaskEntry, WorkflowEntry, only
 from countermand.model.errors import clip
@@ -25,8 +25,8 @@ class PassOnIfStranded(ClientHooks):
         self, client: Client, run: WorkflowExecutionDescription, cancel: CancelRequest | None
     ) -> None:
         """A worker does the same at the task's next failure, but that may be minutes away."""
-        if cancel is None or may_be_stranded(run):
-            with contextlib.suppress(RPCError):
+        with contextlib.suppress(RPCError):
+            if cancel is None or may_be_stranded(run) or await _has_lost_its_version(client, run):
                 await stop_if_stranded(client, run.id, run.run_id, cancel)
 
 
@@ -37,17 +37,25 @@ def may_be_stranded(run: WorkflowExecutionDescription) -> bool:
     return task.attempt > 1 or is_slow
 
 
+async def _has_lost_its_version(client: Client, run: WorkflowExecutionDescription) -> bool:
+    if versions.pinned_to(run) is None:
+        return False
+    return (await versions.routing(client, run.task_queue)).strands(run) is not None
+
+
 async def stop_if_stranded(
     client: Client, run: str, execution: str, recorded: CancelRequest | None = None
 ) -> None:
     """A cancel that is `recorded` during a workflow task shows in history only after that task."""
     known = await read_tree(client, run, execution)
-    if known.history.failure is not None and not known.closed:
+    if known.is_stranded:
         recovery.apply_unseen(known.ledger, [recorded] if recorded else [])
         if (reason := known.ledger.root.reason) is not None and not known.ledger.root.to_keep:
             entry = FeedEntry(reason=reason, execution=execution)
             await feed.write(client, known.history.task_queue, entry)  # Only it can reach a step.
         await stop_children(client, known)
+        for child in await stranded_children(client, known):
+            await stop_if_stranded(client, child.execution.run, child.execution.execution)
 
 
 async def stop_children(client: Client, known: RunTree) -> None:

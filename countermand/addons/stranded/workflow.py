@@ -1,4 +1,4 @@
-"""Stops the agents of a run that is cancelled and cannot act on it, as its workflow task fails."""
+"""Stops the agents of a run that is cancelled and cannot act on it."""
 
 import asyncio
 import contextlib
@@ -13,13 +13,14 @@ from temporalio.exceptions import ActivityError
 from countermand.model import limits, names
 from countermand.model.entry import TaskEntry
 from countermand.model.messages import Batch, Job, Stops
+from countermand.saga.versioning import service_workflow
 
 _BATCH = 25
 """So few that an argument stays out of the store, whatever its reason says."""
 _HOLDER_WAIT = timedelta(seconds=5)
 
 
-@workflow.defn(name=names.STOP_STRANDED, sandboxed=False)
+@service_workflow(names.STOP_STRANDED, sandboxed=False)
 class StopStranded:
     """What the agents say goes to the run. Its undos wait until it is mended or swept."""
 

@@ -8,11 +8,12 @@ from temporalio.exceptions import FailureError
 
 from countermand.addons.viewers.rules import SECOND_CHANCE, Presence, Viewers
 from countermand.model import names
+from countermand.saga.versioning import service_workflow
 
 _EVENTS = 1000
 
 
-@workflow.defn(name=names.VIEWERS, sandboxed=False)
+@service_workflow(names.VIEWERS, sandboxed=False)
 class CancelUnviewed:
     """It is started together with its first signal, and again by any that finds it closed."""
 

@@ -9,6 +9,7 @@ from temporalio.exceptions import ActivityError, CancelledError
 
 from countermand.model import names
 from countermand.model.values import Part, Record
+from countermand.saga.versioning import service_workflow
 
 _KEEP_TRYING = timedelta(hours=24)
 SILENCES = (15, 100, 300)
@@ -29,7 +30,7 @@ class News(Record):
     final: bool = False
 
 
-@workflow.defn(name=names.WEBHOOK)
+@service_workflow(names.WEBHOOK)
 class Webhook:
     """Posts the task whenever it asks something new, and once it has settled."""
 

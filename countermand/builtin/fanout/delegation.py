@@ -38,7 +38,7 @@ class AgentCheck:
                 raise NoEffect(self._config.unknown_agent(agent))
 
 
-@delegation(name=undo.NAME)
+@delegation(name=undo.NAME, versioning_behavior="auto-upgrade")
 async def fanout(saga: Saga, job: Job) -> dict[str, Result]:
     """Send messages to several agents, and wait for all of them, the first, or a quorum.
 

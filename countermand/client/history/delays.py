@@ -14,15 +14,14 @@ from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.converter import ActivitySerializationContext
 
-from countermand.client import rpc
+from countermand.client import rpc, versions
 from countermand.client.history.tree import RunTree
 from countermand.model import names
 from countermand.model.errors import clip, describe
 from countermand.model.ledger import Ledger
 from countermand.model.tracebacks import place_in
 
-UNTAKEN_SECONDS = 10
-"""A task that has waited this long has no worker, or none with room for it."""
+_MOMENT = 1
 _FAILURES_OF_NOTE = 3
 _MOST = 10
 
@@ -57,7 +56,7 @@ async def in_tree(client: Client, tree: RunTree, root: WorkflowExecutionDescript
 async def delays(client: Client, run: WorkflowExecutionDescription, ledger: Ledger) -> list[Delay]:
     """Those that need attention come first. `ledger` is that of any tree which the run is in."""
     pending = sorted(run.raw_description.pending_activities, key=lambda each: -each.attempt)
-    found = list(_of_workflow_task(run, ledger))
+    found = await _of_versions(client, run) or list(_of_workflow_task(run, ledger))
     for queue, waiting in _untaken_by_queue(run).items():
         more = f" and {len(waiting) - 1} more" if len(waiting) > 1 else ""
         what = _name(waiting[0], run.id, ledger) + more
@@ -69,10 +68,24 @@ async def delays(client: Client, run: WorkflowExecutionDescription, ledger: Ledg
     return found
 
 
+async def _of_versions(client: Client, run: WorkflowExecutionDescription) -> list[Delay]:
+    """Where the workers that are up are not those that Temporal has the run's task for."""
+    if (waited := versions.waited(run)) < _MOMENT:
+        return []
+    routing = await versions.routing(client, run.task_queue)
+    if versions.pinned_to(run) not in (None, routing.current):
+        return []
+    is_served = routing.workers(routing.current, waited > versions.UNTAKEN_SECONDS)
+    why = None if is_served else routing.why_unserved()
+    return [Delay(f"{run.id} waits for a worker, because {why}")] if why else []
+
+
 def _of_workflow_task(run: WorkflowExecutionDescription, ledger: Ledger) -> Iterator[Delay]:
     if not run.raw_description.HasField("pending_workflow_task"):
         return
     task = run.raw_description.pending_workflow_task
+    if run.id in ledger.root.stranded and task.attempt <= 1 and versions.pinned_to(run):
+        return  # The warning that it is stranded has said why.
     if not task.HasField("started_time") and _is_long_ago(task.scheduled_time):
         yield Delay(
             _no_worker(f"the workflow task of {run.id}", task.scheduled_time, run.task_queue)
@@ -104,7 +117,7 @@ def _is_untaken(pending: PendingActivityInfo) -> bool:
 
 
 def _is_long_ago(then: Timestamp) -> bool:
-    return 0 < then.seconds < time.time() - UNTAKEN_SECONDS
+    return 0 < then.seconds < time.time() - versions.UNTAKEN_SECONDS
 
 
 def _no_worker(what: str, since: Timestamp, queue: str) -> str:

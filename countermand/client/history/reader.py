@@ -84,6 +84,8 @@ class History:
         """Set if something was left out that the store may yet give."""
         self.has_lost = False
         """Something was left out that it never will."""
+        self.is_versioned = False
+        """Worker Versioning has a say in where it runs."""
         self._just_reset = False
         self._children: dict[str | None, Entry] = {}
         self._client = client
@@ -214,6 +216,9 @@ class History:
         elif what == "workflow_task_completed_event_attributes":
             self.failure, self.cancels, self._just_reset = None, [], False
             self._effect_calls = []
+            self.is_versioned |= bool(getattr(event, what).versioning_behavior)
+        elif what == "workflow_execution_options_updated_event_attributes":
+            self.is_versioned |= getattr(event, what).HasField("versioning_override")
         elif what == "workflow_task_failed_event_attributes":
             self._task_failed(event)
         elif what == "workflow_execution_cancel_requested_event_attributes":
@@ -243,6 +248,9 @@ class History:
         started = event.workflow_execution_started_event_attributes
         self._type, self._queue = started.workflow_type.name, started.task_queue.name
         self.first_execution = started.first_execution_run_id
+        self.is_versioned = started.HasField("inherited_pinned_version") or started.HasField(
+            "versioning_override"
+        )
         if names.LINK in started.memo.fields:
             self._memo[names.LINK] = await self.decode(started.memo.fields[names.LINK])
             parent = started.parent_workflow_execution

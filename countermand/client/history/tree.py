@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from countermand.client import versions
 from countermand.client.history import follow_ups
 from countermand.client.history.reader import History
 from countermand.client.queries import executions
@@ -34,6 +35,8 @@ class RunTree:
     """Set if any of their histories left out something that the store may yet give."""
 
     is_past_retention: bool = False
+    is_stranded: bool = False
+    """Its own workflow is open, and cannot act."""
     follow_ups: list[str] = field(default_factory=list)
     """The ids of those of its own that were read, in order."""
     followed: dict[str, Followed] = field(default_factory=dict)
@@ -79,11 +82,32 @@ async def read_tree(client: Client, run: str, execution: str | None = None) -> R
     history = await History(client, run, execution).read()
     assert history.execution is not None
     tree = RunTree(history.ledger, history, {run: history.execution}, history.outage)
-    if history.failure is not None and not tree.closed:
-        recovery.strand(tree.ledger, history.failure, history.cancels)
+    if not tree.closed and (why := await _why_stranded(client, history)):
+        tree.is_stranded = True
+        recovery.strand(tree.ledger, why, history.cancels)
     if tree.closed:  # Even a clean run has a follow-up, if a worker had late news of it.
         await _with_follow_ups(client, tree, Followed(run=run, execution=history.execution))
     return await _with_children(client, tree)
+
+
+async def _why_stranded(client: Client, history: History) -> str | None:
+    if history.failure is not None:
+        return f"its workflow task fails: {history.failure}"
+    run = await describe(client, history.run, history.execution) if history.is_versioned else None
+    if run is None or run.close_time is not None or versions.pinned_to(run) is None:
+        return None
+    gone = (await versions.routing(client, run.task_queue)).strands(run)
+    return gone and f"it is pinned to the version {versions.name_of(gone)}, which has no worker"
+
+
+async def stranded_children(client: Client, tree: RunTree) -> list[RunTree]:
+    """Those of the run's own child delegations that a cancel of it would cancel."""
+    found = [
+        await read_child(client, child)
+        for child in recovery.unsettled_children(tree.ledger)
+        if child.run_id in tree.ledger.root.stranded and child.on_cancel == "cancel"
+    ]
+    return [each for each in found if each and each.is_stranded]
 
 
 async def _with_follow_ups(client: Client, tree: RunTree, followed: Followed) -> None:

@@ -54,7 +54,7 @@ async def resume(
         if (newer := tree.ledger.root.resumed_by) and await describe(client, newer):
             return Forecast(answer="too-late") if dry_run else newer
         order.new_run = await _new_run(connection, run, tree, changes)
-        if tree.history.failure is not None and not tree.closed:
+        if tree.is_stranded:
             await _check_key(connection, run, order, dry_run)
             if tree.ledger.root.is_committed:
                 raise UsageError(f"{id} cannot be resumed: it has committed")

@@ -10,7 +10,13 @@ from temporalio.service import RPCError
 from countermand.client.connection import Connection
 from countermand.client.history import earlier_runs, follow_ups
 from countermand.client.history.reader import History
-from countermand.client.history.tree import WAS_RESET, RunTree, read_follow_up, read_tree
+from countermand.client.history.tree import (
+    WAS_RESET,
+    RunTree,
+    read_follow_up,
+    read_tree,
+    stranded_children,
+)
 from countermand.client.rpc import describe, follow_up_id, is_gone
 from countermand.model import names, recovery
 from countermand.model.errors import Lost, UsageError, clip
@@ -61,22 +67,28 @@ async def follow_up(
 
 
 async def wind_down(connection: Connection, run: str, by: str | None) -> None:
-    """End a run whose workflow task fails, and give it a follow-up."""
+    """End a stranded run, and give it a follow-up."""
     known = await read_tree(client := connection.temporal, run)
     if not known.closed:
-        if known.history.failure is None:
+        if not known.is_stranded:
             below = ", ".join(known.ledger.root.stranded)
             advice = f"give this command {below}" if below else "use `countermand cancel`"
             raise UsageError(f"{run} is not stranded; {advice}")
-        handle = client.get_workflow_handle(run, run_id=known.execution.execution)
-        for each in connection.hooks:
-            await each.after_cancel(client, await handle.describe(), None)
-        await handle.terminate(
-            reason="it was stranded" + (f", and {by} wound it down" if by else "")
-        )
+        await _end_stranded(connection, known, by)
     elif known.ledger.root.unclean != recovery.UNSWEPT:
         return
     await follow_up(client, known.execution, known.history.task_queue)
+
+
+async def _end_stranded(connection: Connection, known: RunTree, by: str | None) -> None:
+    """And its children that are stranded too. Its follow-up then gives each of them one."""
+    client = connection.temporal
+    handle = client.get_workflow_handle(known.execution.run, run_id=known.execution.execution)
+    for each in connection.hooks:
+        await each.after_cancel(client, await handle.describe(), None)
+    for child in await stranded_children(client, known):
+        await _end_stranded(connection, child, by)
+    await handle.terminate(reason="it was stranded" + (f", and {by} wound it down" if by else ""))
 
 
 async def order(

@@ -10,7 +10,7 @@ from countermand.saga.run import RunState
 from countermand.saga.work.step import pack_argument
 
 
-async def ask_to_continue(run: RunState, input: object) -> NoReturn:
+async def ask_to_continue(run: RunState, input: object, upgrade: bool) -> NoReturn:
     """The workflow continues once its loop has gone quiet. Only a cancel wakes this again."""
     ledger, delegation = run.ledger, run.delegation
     assert delegation is not None
@@ -33,6 +33,7 @@ async def ask_to_continue(run: RunState, input: object) -> NoReturn:
         run.overflow(f"it has had over {limits.CARRIED:,} steps and children; start another run")
     run.scopes.list_unused()
     run.scopes.closed.add(run.root.key)
+    run.upgrades = upgrade
     run.next_start = {"input": payloads.as_json(argument)}
     await run.scheduler.until(lambda: run.root.reason)
     raise asyncio.CancelledError

@@ -1,0 +1,1 @@
+from tests.versioning.deployments import deployment  # noqa: F401
