@@ -16,9 +16,10 @@ pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture
-async def lost(fleet, deployment, agent, monkeypatch):
+async def lost(fleet, deployment, agent, monkeypatch, request):
     """A run of v1, whose child has a task at work. v2 is current, and v1 has stopped."""
-    fleet.config["sweep_every"] = 1
+    door = getattr(request.node, "callspec", None) and request.node.callspec.params["door"]
+    fleet.config["sweep_every"] = int(door == "temporal")  # Only then must a worker find it.
     client = await fleet.client()
     await deployment.deploy("v1")
     run = await asking(client, "trip", "a")
@@ -56,17 +57,18 @@ async def test_resume_takes_it_to_the_current_version(fleet, deployment, lost, a
 
 
 @pytest.mark.rare
-@pytest.mark.parametrize("door", ["client", "temporal"])
+@pytest.mark.parametrize("door", ["client", "temporal", None])
 async def test_a_cancel_stops_its_agents_and_wind_down_runs_its_undos(
     fleet, lost, agent, book, door
 ):
-    await (lost if door == "client" else await fleet.handle(lost)).cancel()
-    await eventually(lambda: not agent.working)
+    if door is not None:
+        await (lost if door == "client" else await fleet.handle(lost)).cancel()
+        await eventually(lambda: not agent.working)
     outcome = await lost.show()
     assert not outcome.clean and not outcome.settled and len(book.log) == 3
     await lost.wind_down()
     await shown(lost, lambda outcome: outcome.clean)
-    assert book.log[3:] == ["-a.file v2", "-a.seat v2", "-a v2"]
+    assert book.log[3:] == ["-a.file v2", "-a.seat v2", "-a v2"] and not agent.working
 
 
 @pytest.mark.rare

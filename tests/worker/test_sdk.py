@@ -14,7 +14,7 @@ from datetime import timedelta
 import pytest
 from temporalio import activity, workflow
 from temporalio.client import WorkflowFailureError
-from temporalio.common import RetryPolicy
+from temporalio.common import RetryPolicy, VersioningBehavior
 from temporalio.converter import ExternalStorage
 from temporalio.exceptions import CancelledError
 from temporalio.worker import (
@@ -117,6 +117,20 @@ def worker_on(client, queue=None, runner=UnsandboxedWorkflowRunner, **options):
 async def start(client, worker, what, signal="go"):
     options = {"id": uuid.uuid4().hex, "task_queue": worker.task_queue, "start_signal": signal}
     return await client.start_workflow(Probe.run, what, **options)
+
+
+@workflow.defn(versioning_behavior=VersioningBehavior.AUTO_UPGRADE, sandboxed=False)
+class Upgrading:
+    @workflow.run
+    async def run(self) -> str:
+        return "done"
+
+
+async def test_a_worker_with_no_version_can_run_a_workflow_that_has_a_behaviour(client):
+    worker = Worker(client, task_queue=(id := uuid.uuid4().hex), workflows=[Upgrading])
+    _sdk.send_no_versioning_behavior(worker)
+    async with worker, asyncio.timeout(30):
+        assert await client.execute_workflow(Upgrading.run, id=id, task_queue=id) == "done"
 
 
 def test_a_definition_gives_its_name():

@@ -17,10 +17,17 @@ from countermand.client.history.tree import (
     read_tree,
     stranded_children,
 )
-from countermand.client.rpc import describe, follow_up_id, is_gone
+from countermand.client.rpc import describe, follow_up_id, in_parallel, is_gone
 from countermand.model import names, recovery
 from countermand.model.errors import Lost, UsageError, clip
-from countermand.model.messages import Execution, Followed, Handover, Repair
+from countermand.model.messages import (
+    ORPHANED,
+    CancelRequest,
+    Execution,
+    Followed,
+    Handover,
+    Repair,
+)
 from countermand.model.outcome import unclean
 from countermand.model.views.markdown import code
 from countermand.saga import priorities
@@ -81,13 +88,21 @@ async def wind_down(connection: Connection, run: str, by: str | None) -> None:
 
 
 async def _end_stranded(connection: Connection, known: RunTree, by: str | None) -> None:
-    """And its children that are stranded too. Its follow-up then gives each of them one."""
+    """Children that are stranded too go first, for its undos would not wait for an orphan's."""
     client = connection.temporal
     handle = client.get_workflow_handle(known.execution.run, run_id=known.execution.execution)
+    stranded = await stranded_children(client, known)
+    children = [each.execution.run for each in stranded if not each.ledger.root.is_committed]
+    if children:  # So that its own agents stop meanwhile.
+        await handle.signal(names.CANCEL, CancelRequest(code=ORPHANED, by=by).plain())
     for each in connection.hooks:
         await each.after_cancel(client, await handle.describe(), None)
-    for child in await stranded_children(client, known):
-        await _end_stranded(connection, child, by)
+
+    async def end(child: str) -> None:
+        await wind_down(connection, child, by)
+        await order(connection, child, "retry", None, by)
+
+    await in_parallel(end, children)
     await handle.terminate(reason="it was stranded" + (f", and {by} wound it down" if by else ""))
 
 
