@@ -9,7 +9,6 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.deployment.v1 import WorkerDeploymentVersion as RawVersion
 from temporalio.api.enums.v1 import TaskQueueType, VersioningBehavior, WorkerVersioningMode
 from temporalio.api.taskqueue.v1 import PollerInfo, TaskQueue
-from temporalio.api.workflow.v1 import WorkflowExecutionOptions
 from temporalio.api.workflowservice.v1 import (
     DescribeTaskQueueRequest,
     UpdateWorkflowExecutionOptionsRequest,
@@ -128,19 +127,16 @@ def waited(run: WorkflowExecutionDescription) -> float:
     return time.time() - task.scheduled_time.ToNanoseconds() / 1e9
 
 
-async def drop_inherited_pin(client: Client, child: WorkflowExecutionDescription) -> None:
-    """Temporal gives a child workflow the override with which an operator has moved its parent."""
-    if child.parent_id and child.raw_info.versioning_info.versioning_override.HasField("pinned"):
-        await client.workflow_service.update_workflow_execution_options(
-            UpdateWorkflowExecutionOptionsRequest(
-                namespace=client.namespace,
-                workflow_execution=WorkflowExecution(workflow_id=child.id, run_id=child.run_id),
-                workflow_execution_options=WorkflowExecutionOptions(),
-                update_mask=FieldMask(paths=["versioning_override"]),
-                identity=client.identity,
-            ),
-            retry=True,
-        )
+async def unpin(client: Client, workflow: WorkflowExecutionDescription) -> None:
+    """Send it to the current version, now and from now on."""
+    request = UpdateWorkflowExecutionOptionsRequest(
+        namespace=client.namespace,
+        workflow_execution=WorkflowExecution(workflow_id=workflow.id, run_id=workflow.run_id),
+        update_mask=FieldMask(paths=["versioning_override"]),
+        identity=client.identity,
+    )
+    request.workflow_execution_options.versioning_override.auto_upgrade = True
+    await client.workflow_service.update_workflow_execution_options(request, retry=True)
 
 
 def name_of(version: Version) -> str:

@@ -41,7 +41,9 @@ def define(
         class_name, (base,), {"run": workflow.run(run), "__module__": __name__, **attributes}
     )
     globals()[class_name] = cls
-    return workflow.defn(name=name, dynamic=name is None, versioning_behavior=behavior)(cls)
+    if name is None:
+        return workflow.defn(dynamic=True, versioning_behavior=behavior)(cls)
+    return workflow.defn(name=name, versioning_behavior=behavior)(cls)
 
 
 def catch_all() -> type:

@@ -205,8 +205,10 @@ class ControlActivities:
 
 
 async def _unpin_follow_up(client: Client) -> None:
+    """Temporal gives it the override with which an operator has moved its run."""
     try:
-        await versions.drop_inherited_pin(client, await describe_own_run(client))
+        if versions.pinned_to(own := await describe_own_run(client)):
+            await versions.unpin(client, own)
     except RPCError as error:  # Its undos matter more.
         _warn(
             "a follow-up may stay pinned to its run's version", activity.info().workflow_id, error

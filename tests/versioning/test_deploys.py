@@ -81,6 +81,7 @@ async def test_a_pinned_run_is_stopped_and_undone_by_its_own_version(
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_a_follow_up_and_a_later_undo_go_to_the_current_version(fleet, deployment, book):
     client = await fleet.client()
     await deployment.deploy("v1")
@@ -103,6 +104,7 @@ async def test_a_follow_up_and_a_later_undo_go_to_the_current_version(fleet, dep
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_the_first_deploy_says_what_it_lacks_and_takes_over_open_runs(
     fleet, deployment, book, monkeypatch
 ):

@@ -1,5 +1,7 @@
 """A run that is pinned to a version whose workers are gone is stranded, and can be rescued."""
 
+import asyncio
+
 import pytest
 from google.protobuf.field_mask_pb2 import FieldMask
 from temporalio.api.common.v1 import WorkflowExecution
@@ -9,10 +11,33 @@ from temporalio.common import PinnedVersioningOverride
 
 from countermand import UsageError
 from countermand.client import versions
+from countermand.model import names
 from tests.support.fleet import eventually, shown
 from tests.versioning.test_deploys import asking, checks, until_none_is_pinned
 
 pytestmark = pytest.mark.heavy
+
+
+def forget(gone, monkeypatch):
+    workers = versions.Routing.workers
+
+    def without_waiting(self, version, *more):
+        """Temporal goes on listing a worker that has stopped, and we believe it for 75 s."""
+        return [] if version == gone else workers(self, version, *more)
+
+    monkeypatch.setattr(versions.Routing, "workers", without_waiting)
+
+
+async def pin(client, id, version):
+    override = PinnedVersioningOverride(version)._to_proto()
+    await client.temporal.workflow_service.update_workflow_execution_options(
+        UpdateWorkflowExecutionOptionsRequest(
+            namespace=client.temporal.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=id),
+            workflow_execution_options=WorkflowExecutionOptions(versioning_override=override),
+            update_mask=FieldMask(paths=["versioning_override"]),
+        )
+    )
 
 
 @pytest.fixture
@@ -29,13 +54,7 @@ async def lost(fleet, deployment, agent, monkeypatch, request):
     with pytest.raises(UsageError, match="is not stranded"):
         await run.wind_down()
     await deployment.stop("v1")
-    workers, gone = versions.Routing.workers, deployment.version("v1")
-
-    def without_waiting(self, version, *more):
-        """Temporal goes on listing a worker that has stopped, and we believe it for 75 s."""
-        return [] if version == gone else workers(self, version, *more)
-
-    monkeypatch.setattr(versions.Routing, "workers", without_waiting)
+    forget(deployment.version("v1"), monkeypatch)
     return run
 
 
@@ -89,17 +108,31 @@ async def test_the_follow_up_of_a_run_that_was_moved_by_hand_is_not_pinned(fleet
     await deployment.deploy("v1")
     run = await asking(client, "errand", "a")
     await deployment.deploy("v2")
-    override = PinnedVersioningOverride(deployment.version("v1"))._to_proto()
-    await client.temporal.workflow_service.update_workflow_execution_options(
-        UpdateWorkflowExecutionOptionsRequest(
-            namespace=client.temporal.namespace,
-            workflow_execution=WorkflowExecution(workflow_id=run.id),
-            workflow_execution_options=WorkflowExecutionOptions(versioning_override=override),
-            update_mask=FieldMask(paths=["versioning_override"]),
-        )
-    )
+    await pin(client, run.id, deployment.version("v1"))
     book.failing.add("-a v1")
     await run.cancel()
     assert not (await run.outcome()).clean and "-a v1" in book.begun
     assert (await run.retry()).clean and book.log == ["+a v1", "-a v2"]
     await until_none_is_pinned(client, deployment.version("v1"))
+
+
+@pytest.mark.rare
+async def test_a_follow_up_does_not_stay_with_a_version_that_has_no_worker(
+    fleet, deployment, book, monkeypatch
+):
+    fleet.config["sweep_every"] = 1
+    client = await fleet.client()
+    await deployment.deploy("v1")
+    run = await asking(client, "trip", "a")
+    book.failing.add("-a v1")
+    await run.cancel()
+    await run.outcome()
+    assert not (await run.retry()).clean
+    execution = (await (await fleet.handle(run)).describe()).run_id
+    await pin(client, names.follow_up_id(run.id, execution), deployment.version("v1"))
+    await deployment.deploy("v2")
+    assert not (await run.retry()).clean and "-a v2" not in book.begun
+    await deployment.stop("v1")
+    forget(deployment.version("v1"), monkeypatch)
+    async with asyncio.timeout(60):
+        assert (await run.retry()).clean and book.log == ["+a v1", "-a v2"]

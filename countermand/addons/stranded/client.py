@@ -70,13 +70,14 @@ async def stop_children(client: Client, known: RunTree) -> None:
         grace = known.history.handover().grace
         stops = Stops(owner=known.execution, task_queue=task_queue, grace=grace, tasks=tasks)
         stops.identity = ledger.root.identity
+        principal = stops.identity.principal if stops.identity else None
         with contextlib.suppress(WorkflowAlreadyStartedError):
             await bypassing_store(client).start_workflow(
                 names.STOP_STRANDED,
                 stops.plain(),
                 id=names.stop_stranded_id(known.execution.execution),
                 task_queue=names.control_queue(task_queue),
-                priority=priorities.of(stops.identity and stops.identity.principal, urgent=True),
+                priority=priorities.of(principal, urgent=True),
             )
     for child in unwanted:
         knows = isinstance(child, RunEntry) and child.cause is not None

@@ -5,13 +5,13 @@ import logging
 
 from temporalio.client import Client
 
+from countermand.addons.stranded import lost_versions
 from countermand.addons.stranded.client import stop_children, stop_if_stranded
 from countermand.addons.stranded.workflow import StopStranded
-from countermand.client import rpc, versions
+from countermand.client import rpc
 from countermand.client.history.tree import RunTree
 from countermand.client.repairs import orphans
 from countermand.model.errors import describe
-from countermand.settings import visibility_reads
 from countermand.worker.state import WorkerHooks, WorkerState
 
 logger = logging.getLogger(__name__)
@@ -35,27 +35,9 @@ class StrandedRuns(WorkerHooks):
     async def keep_current(self) -> None:
         async with asyncio.TaskGroup() as checks:
             if self.state.is_versioned and self.state.config.sweep_every:
-                checks.create_task(self._look_for_lost_versions())
+                checks.create_task(lost_versions.keep_looking(self.state))
             while True:
                 checks.create_task(self._check(*await self._failed.get()))
-
-    async def _look_for_lost_versions(self) -> None:
-        """No task of a run fails while its version has no worker, so nothing else would tell."""
-        client, seen = self.state.client, dict[str, int]()
-        while True:
-            await asyncio.sleep(max(self.state.config.sweep_every, 1))
-            try:
-                query = (await versions.routing(client, self.state.task_queue)).query_for_stranded()
-                runs = [run async for run in visibility_reads.workflows(client, query)]
-                seen = {run.run_id: seen.get(run.run_id, 0) for run in runs}
-                for run in filter(orphans.is_ours, runs):
-                    now = await rpc.describe(client, run.id, run.run_id)
-                    if now and versions.waited(now) and now.history_length > seen[run.run_id]:
-                        await stop_if_stranded(client, run.id, run.run_id)
-                        seen[run.run_id] = now.history_length
-            except Exception as error:
-                fields = {"error": describe(error)}
-                logger.warning("pinned runs were not looked at", extra={"fields": fields})
 
     async def _check(self, id: str, execution: str) -> None:
         client = self.state.client

@@ -97,7 +97,9 @@ async def _why_stranded(client: Client, history: History) -> str | None:
     if run is None or run.close_time is not None or versions.pinned_to(run) is None:
         return None
     gone = (await versions.routing(client, run.task_queue)).strands(run)
-    return gone and f"it is pinned to the version {versions.name_of(gone)}, which has no worker"
+    if gone is None:
+        return None
+    return f"it is pinned to the version {versions.name_of(gone)}, which has no worker"
 
 
 async def stranded_children(client: Client, tree: RunTree) -> list[RunTree]:
