@@ -46,7 +46,7 @@ def _send_to(handler: logging.Handler, level: str, metrics: str | None = None) -
     # These log each request's URL and, when debugging, its headers.
     for name in ("httpx", "httpcore", "botocore", "urllib3"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    logging.getLogger("temporalio.worker").setLevel(logging.WARNING)
+    logging.getLogger("temporalio.worker").setLevel(max(logging.WARNING, logging.root.level))
     workflow.logger.workflow_info_on_message = False
     activity.logger.activity_info_on_message = False
     # Temporal's core writes to stdout unless it is told otherwise.

@@ -96,7 +96,11 @@ async def test_work_that_no_worker_takes_names_its_task_queue(fleet, book, monke
     run = await client.start(far_away)
     outcome = await shown(run, warns(f"no worker has taken the workflow task of {run.id}"))
     assert repr(fleet.queue) in outcome.warnings[0]
-    assert run.id in [each.id for each in await client.runs(needs_attention=True)]
+
+    async def is_listed():
+        return run.id in [each.id for each in await client.runs(needs_attention=True)]
+
+    await eventually(is_listed)
     await fleet.serve(far_away)
     outcome = await shown(run, warns("no worker has taken card"))
     assert f"'{fleet.queue}@gone'" in outcome.warnings[0]

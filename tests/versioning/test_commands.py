@@ -98,7 +98,7 @@ async def test_a_deploy_with_runs_open_and_a_version_that_is_stopped_too_soon(
 
     assert (await ours("replay two --json")).json["pinned"] == 2
     assert "2 of 2 stay on the version" in (await ours("replay two")).err
-    await ours("replay two --id a", code=1)
+    assert "Traceback" not in (await ours("replay two --id a", code=1)).err
     version = {"TEMPORAL_DEPLOYMENT_NAME": "trips", "TEMPORAL_WORKER_BUILD_ID": "v2"}
     await fleet.spawn("two", cwd=tmp_path, env=version)
     await eventually(lambda: temporal(f"{make_current} v2 --yes"))
