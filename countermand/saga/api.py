@@ -196,6 +196,7 @@ class Saga:
                 keys.
             failure_in: Given the activity's result, it gives a text if that is no success. The step
                 then fails, and is undone.
+            max_silence: In seconds. The step is given up once its worker has been silent so long.
             undeclared: It has one attempt, and reads `unknown` once it is wound down.
             function: The step is one call of this `@effect` function, which is not recorded again.
         """
