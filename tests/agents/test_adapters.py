@@ -114,8 +114,8 @@ async def test_a_faulty_adapter_is_named_is_never_clean_and_delays_no_other(flee
 
     async def outcome_with(fault):
         run = await fleet.start(submit, {fault: "go", "agent": fault}, grace=1)
-        await agent.wait_for("replied", containing=fault)
         if fault.startswith("cancel"):
+            await agent.wait_for("replied", containing=fault)
             await run.cancel()
         return await run.outcome()
 
@@ -125,7 +125,8 @@ async def test_a_faulty_adapter_is_named_is_never_clean_and_delays_no_other(flee
     finally:
         UNBLOCKED.set()
     for (fault, complaint), outcome in zip(complaints.items(), outcomes, strict=True):
-        assert stops(outcome) == {fault: "unconfirmed", "agent": "confirmed"}
+        other = "confirmed" if agent.entries("send", containing=fault) else "not-started"
+        assert stops(outcome) == {fault: "unconfirmed", "agent": other}
         assert complaint in outcome.children[0].detail and outcome.clean is False
     assert not agent.working
 

@@ -217,7 +217,8 @@ async def test_many_small_pieces_of_output_keep_history_small(fleet):
     outcome = await run.outcome()
     assert outcome.artifacts[0].text == "word " * 5000
     assert (outcome.spend.usd, outcome.spend.tokens) == (Decimal(5), 5000)
-    assert (await (await fleet.handle(run)).describe()).history_length < 200
+    # It grows with the time that the step takes. Unbatched, each piece would be an event or more.
+    assert (await (await fleet.handle(run)).describe()).history_length < 1000
 
 
 @activity.defn

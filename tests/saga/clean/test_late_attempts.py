@@ -1,6 +1,7 @@
 """An attempt that a frozen worker has taken can act long after Temporal has given it up."""
 
 import asyncio
+import contextlib
 from datetime import timedelta
 
 import pytest
@@ -151,8 +152,11 @@ async def test_a_worker_that_wakes_late_begins_nothing_for_a_run_that_has_closed
     over = asyncio.Event()
 
     async def frozen(attempt):
-        await activity.client().get_workflow_handle(activity.info().workflow_id).terminate()
-        await asyncio.sleep(limits.ATTEMPT_SLACK)
+        handle = activity.client().get_workflow_handle(activity.info().workflow_id)
+        waking = asyncio.gather(handle.terminate(), asyncio.sleep(limits.ATTEMPT_SLACK + 0.1))
+        while not waking.done():
+            with contextlib.suppress(asyncio.CancelledError):  # A worker command's.
+                await asyncio.wait([waking])
         try:
             return await attempt()
         finally:

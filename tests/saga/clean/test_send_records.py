@@ -1,6 +1,7 @@
 """A send that no worker began to make is known not to have left. No other is."""
 
 import asyncio
+import contextlib
 from datetime import timedelta
 
 import pytest
@@ -36,7 +37,8 @@ class Stall(Interceptor):
                     return await super().execute_activity(input)
                 stall.began.set()
                 while not stall.over.is_set():
-                    await asyncio.wait([asyncio.ensure_future(stall.over.wait())])
+                    with contextlib.suppress(asyncio.CancelledError):  # Nor would a cancel arrive.
+                        await stall.over.wait()
                 result = await super().execute_activity(input)
                 stall.ended.set()
                 return result
