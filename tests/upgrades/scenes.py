@@ -210,7 +210,7 @@ async def superseded_and_unclean(recorder):
     await recorder.save("superseded-unclean-follow-up", follow_up)
     await recorder.save("supersede-second-holder", holder)
     await recorder.save("superseding", newer.id)
-    await older.retry()
+    await older.retry(force=True)
     await recorder.save("superseded-unclean-follow-up-retried", follow_up)
     newest = await recorder.client.start(delegations.stay, "card", id="newest", supersede="address")
     await shown(newer, lambda outcome: effects(outcome)["card"] == "undoing")
@@ -235,7 +235,7 @@ async def failures(recorder):
 
 @scene("between-attempts-canceled")
 async def time_outs(recorder):
-    run = await recorder.guided(delegations.overdue, id="timed-out")
+    run = await recorder.guided(delegations.overdue, id="timed-out", grace=1)
     await recorder.cancel(run, "timed-out")
     await recorder.has(follow_up := await recorder.follow_up_of(run), "workflow_task_completed", 2)
     await recorder.save("timed-out-follow-up", follow_up)
