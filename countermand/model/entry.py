@@ -40,6 +40,7 @@ Label = Annotated[str, Field(min_length=1, max_length=200)]
 
 E = TypeVar("E", bound="Entry")
 
+_DECLARED = get_args(Declared)
 UNDO_TIMEOUT = 30.0
 UNDO_ATTEMPTS = 5
 
@@ -211,7 +212,7 @@ class ActionEntry(Entry):
     @classmethod
     def _from_options(cls, given: Any) -> Any:
         """Code declares it with one option for each, and up to 0.2.0 it was stored so."""
-        said = [each for each in get_args(Declared) if isinstance(given, dict) and given.get(each)]
+        said = [*filter(given.get, _DECLARED)] if isinstance(given, dict) else ()
         return {**given, "declared": said[0]} if said else given
 
     @property

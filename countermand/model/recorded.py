@@ -58,9 +58,8 @@ class Recorded:
         # Another worker may have sent, with values of its own, what this one had only entered.
         for entry in ledger.subtree(ledger.root)[1:]:
             if written := self._entries.pop(entry.key, None):
-                self._hold_to(
-                    entry, written, [name for name in (*_FACTS, "cwd") if name in written]
-                )
+                facts = [name for name in (*_FACTS, "cwd") if name in written]
+                self._hold_to(entry, entry.model_validate(written), facts)
 
     def restore(self, entry: Entry) -> str | None:
         """Give a new entry what it had. If the code now does other work here, say so."""
@@ -72,7 +71,7 @@ class Recorded:
             return f"the run started {was.name} where this code starts {entry.name}"
         facts = _FACTS + _OF_A_QUESTION * (entry.kind == "question") + ("name",) * is_renamed
         facts += ("cwd",) * ("cwd" in written)  # Version 0.2.0 did not write it.
-        self._hold_to(entry, written, facts)
+        self._hold_to(entry, was, facts)
         return None
 
     def was_asked(self, key: str, tool: str, number: int) -> bool | None:
@@ -100,8 +99,8 @@ class Recorded:
                 )
         return None
 
-    def _hold_to(self, entry: Entry, written: dict[str, Any], facts: Iterable[str]) -> None:
-        was, fields = entry.model_validate(written), type(entry).model_fields
+    def _hold_to(self, entry: Entry, was: Entry, facts: Iterable[str]) -> None:
+        fields = type(entry).model_fields
         differing = [n for n in facts if n in fields and getattr(entry, n) != getattr(was, n)]
         if isinstance(was, TaskEntry) and "conversation" in differing:
             was.context_id = was.conversation

@@ -14,18 +14,19 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from temporalio import activity
 from temporalio.api.enums.v1 import CommandType
+from temporalio.bridge import worker as bridge_worker
 from temporalio.bridge.proto.workflow_activation import (
     RemoveFromCache,
     WorkflowActivation,
     WorkflowActivationJob,
 )
 from temporalio.bridge.proto.workflow_completion import WorkflowActivationCompletion
-from temporalio.converter import StorageDriverStoreContext
+from temporalio.converter import DataConverter, StorageDriverStoreContext, _extstore
 from temporalio.worker import (
     UnsandboxedWorkflowRunner,
     Worker,
@@ -33,7 +34,7 @@ from temporalio.worker import (
     WorkflowInstanceDetails,
     WorkflowRunner,
 )
-from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, _importer, _restrictions
 
 from countermand.model import limits, names
 from countermand.saga.workflow import DelegationWorkflow
@@ -283,6 +284,8 @@ def _digest(act: WorkflowActivation) -> bytes:
 
 def our_runner(runner: WorkflowRunner, passed_through: Iterable[str]) -> WorkflowRunner:
     """A runner of the user's own class is left to make its instances as it likes."""
+    _skip_needless_passes()
+    _shorten_type_checks()
     if type(runner) is UnsandboxedWorkflowRunner:
         return _Unsandboxed()
     if not isinstance(runner, SandboxedWorkflowRunner):
@@ -396,3 +399,56 @@ def _ends(evict: Callable[[], object], inner: Any) -> bool:
 
     threading.Thread(target=run, daemon=True).start()
     return ended.result()
+
+
+# Shorter ways to the same result. They apply to every worker in the process.
+
+
+@cache
+def _skip_needless_passes() -> None:
+    """With a store, the SDK walks through each activation twice and each answer three times, and
+    builds converters for every payload, though nearly all are too small to be stored.
+    """
+    bridge: Any = bridge_worker
+    decode, encode = bridge.decode_activation, bridge.encode_completion
+    marks = (
+        _extstore._REFERENCE_ENCODING,
+        _extstore._REFERENCE_MESSAGE_TYPE,
+        _extstore._REFERENCE_MARKER_KEY.encode(),
+    )
+
+    async def decode_if_needed(act: Any, converter: DataConverter, **options: Any) -> Any:
+        if converter.payload_codec is None:
+            content = act.SerializeToString()
+            if not any(mark in content for mark in marks):
+                return _extstore.StorageOperationMetrics()
+        return await decode(act, converter, **options)
+
+    async def encode_if_needed(
+        completion: WorkflowActivationCompletion, converter: DataConverter, **options: Any
+    ) -> Any:
+        if converter.payload_codec is None and (storage := converter.external_storage):
+            parts = completion.successful.commands or [completion]
+            if all(part.ByteSize() < storage.payload_size_threshold for part in parts):
+                return _extstore.StorageOperationMetrics()
+        return await encode(completion, converter, **options)
+
+    bridge.decode_activation, bridge.encode_completion = decode_if_needed, encode_if_needed
+
+
+@cache
+def _shorten_type_checks() -> None:
+    """The sandbox takes each `isinstance` through five calls, in case it is given a proxy.
+
+    A framework that checks every message at every turn spends a quarter of a replay there.
+    """
+    proxy = _restrictions._RestrictedProxy
+
+    class TypeCheck(_importer._ThreadLocalCallable[..., bool]):
+        def __call__(self, value: Any, kind: Any, /) -> bool:
+            if type(value) is proxy or type(kind) is proxy:
+                return self.current(value, kind)
+            return self.orig(value, kind)
+
+    for name in ("isinstance", "issubclass"):
+        _importer._get_thread_local_builtin(name).__class__ = TypeCheck

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import threading
 import uuid
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
@@ -23,6 +24,7 @@ from temporalio.worker import (
     UnsandboxedWorkflowRunner,
     Worker,
 )
+from temporalio.worker._command_aware_visitor import CommandAwarePayloadVisitor
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from countermand.saga._sdk import Activations, activity_name
@@ -91,6 +93,11 @@ class Probe:
             await workflow.execute_activity(
                 beats, start_to_close_timeout=HOUR, cancellation_type=waits
             )
+        if what == "checks types":
+            date = __import__("datetime").date
+            day = date(2020, 1, 1)
+            checks = isinstance(day, date), issubclass(date, date), isinstance(what, date)
+            return f"{type(date).__name__} {checks}"
         while what == "swallows":
             with contextlib.suppress(BaseException):
                 await asyncio.sleep(3600)
@@ -272,6 +279,35 @@ async def test_the_store_is_told_that_a_payload_is_of_our_workflow(client, runne
     async with worker_on(storing, runner=runner) as worker:
         assert await (await start(client, worker, "ends")).result() == "ends"
     assert targets and all(isinstance(target, store.Marked) for target in targets)
+
+
+@pytest.mark.parametrize(("size", "walks"), [(10, []), (5000, ["Activation", "Completion"])])
+async def test_payloads_are_walked_through_only_if_one_is_or_may_be_stored(
+    client, tmp_path, monkeypatch, size, walks
+):
+    roots, visit = defaultdict(set), CommandAwarePayloadVisitor.visit
+
+    async def noting(self, functions, root):
+        roots[root.run_id].add(
+            "Completion" if "Completion" in type(root).__name__ else "Activation"
+        )
+        await visit(self, functions, root)
+
+    monkeypatch.setattr(CommandAwarePayloadVisitor, "visit", noting)
+    folder = store.Folder(tmp_path).used_from(store.Namespace("default", client.service_client))
+    storage = ExternalStorage([folder], payload_size_threshold=1000)
+    storing = with_converter(client, replace(client.data_converter, external_storage=storage))
+    async with worker_on(storing) as worker:
+        run = await start(storing, worker, "x" * size)
+        assert await run.result() == "x" * size
+    assert sorted(roots[run.result_run_id]) == walks
+    assert max(event.ByteSize() for event in (await run.fetch_history()).events) < 1000
+
+
+async def test_a_type_check_sees_through_the_sandboxs_proxies(client):
+    async with worker_on(client, runner=SandboxedWorkflowRunner) as worker:
+        run = await start(client, worker, "checks types")
+        assert await run.result() == "_RestrictedProxy (True, True, False)"
 
 
 @pytest.mark.heavy

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from langchain_core.messages import BaseMessage, convert_to_messages, messages_from_dict
@@ -14,6 +15,9 @@ from countermand import Messages
 from countermand.frameworks.langgraph import wire
 
 _WHOLE = {"AIMessageChunk": "ai"}
+_ALL_OF = attrgetter(
+    "__class__", "__dict__", "__pydantic_extra__", "__pydantic_private__", "__pydantic_fields_set__"
+)
 
 
 async def history(default: Sequence[Any] | None = None) -> list[BaseMessage]:
@@ -58,12 +62,17 @@ class Record:
         if self._seen and not known:
             return  # A subgraph's own.
         pairs = [*zip(ids, now, strict=True)]
-        changed = {id: each for id, each in pairs if self._own.get(id, each) != each}
+        changed = {id: each for id, each in pairs if _differ(self._own.get(id, each), each)}
         new = dict(pairs[max(known, default=-1) + 1 :])
         self.messages.add(_as_json([e for e in changed.values() if e.id]), replacing=True)
         self.messages.add(_as_json([*new.values()]))
         self._own |= {id: each.model_copy() for id, each in (changed | new).items()}
         self._seen |= new.keys()
+
+
+def _differ(one: BaseMessage, other: BaseMessage) -> bool:
+    """It is asked of every message at every turn, and a message's own `!=` is slow."""
+    return bool(_ALL_OF(one) != _ALL_OF(other) and one != other)
 
 
 def _channel(state: Any) -> Any:
