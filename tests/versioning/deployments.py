@@ -61,10 +61,16 @@ def program(build):
         await saga.continue_as_new(number + 1, upgrade=await saga.ask("Upgrade?") == "yes")
 
     @delegation
+    async def files(saga: Saga, count: int) -> None:
+        await saga.ask("Go?")
+        host = await saga.host()
+        await saga.gather(*(do(saga, f"file{n}", host=host) for n in range(count)))
+
+    @delegation
     async def tour(saga: Saga) -> str:
         return build
 
-    found = [reserve, release, leg, trip, errand, rounds, *[tour] * (build != "v1")]
+    found = [reserve, release, leg, trip, errand, rounds, files, *[tour] * (build != "v1")]
     return {getattr(each, "name", None) or each.__name__: each for each in found}
 
 

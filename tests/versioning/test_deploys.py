@@ -162,6 +162,17 @@ async def test_replay_asks_only_for_the_undos_of_a_pinned_run(fleet, deployment)
     assert "need its undo 'release'" in (await lacking.check_if_pinned(client, pinned)).problem
 
 
+@pytest.mark.heavy
+@pytest.mark.rare
+async def test_a_pinned_runs_work_on_a_host_goes_to_its_own_version_there(fleet, deployment, book):
+    await deployment.deploy("v1")
+    run = await asking(await fleet.client(), "files", 20)
+    await deployment.deploy("v2")
+    await run.answer("yes")
+    await run.outcome()
+    assert set(book.log) == {f"+file{n} v1" for n in range(20)}
+
+
 async def test_a_worker_with_no_version_ignores_the_behaviour(fleet, book):
     await fleet.serve(*program("v1").values())
     run = await asking(await fleet.client(), "rounds", 1)
