@@ -15,7 +15,7 @@ from countermand.model import names
 from tests.support.fleet import eventually, shown
 from tests.versioning.test_deploys import asking, checks, until_none_is_pinned
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.rare]
 
 
 def forget(gone, monkeypatch):
@@ -75,7 +75,6 @@ async def test_resume_takes_it_to_the_current_version(fleet, deployment, lost, a
     )
 
 
-@pytest.mark.rare
 @pytest.mark.parametrize("door", ["client", "temporal", None])
 async def test_a_cancel_stops_its_agents_and_wind_down_runs_its_undos(
     fleet, lost, agent, book, door
@@ -90,7 +89,6 @@ async def test_a_cancel_stops_its_agents_and_wind_down_runs_its_undos(
     assert book.log[3:] == ["-a.file v2", "-a.seat v2", "-a v2"] and not agent.working
 
 
-@pytest.mark.rare
 async def test_it_goes_on_when_a_worker_of_its_version_is_back(
     deployment, lost, agent, book, monkeypatch
 ):
@@ -102,7 +100,6 @@ async def test_it_goes_on_when_a_worker_of_its_version_is_back(
     assert book.log[3:] == ["-a.file v1", "-a.seat v1", "-a v1"]
 
 
-@pytest.mark.rare
 async def test_the_follow_up_of_a_run_that_was_moved_by_hand_is_not_pinned(fleet, deployment, book):
     client = await fleet.client()
     await deployment.deploy("v1")
@@ -116,7 +113,6 @@ async def test_the_follow_up_of_a_run_that_was_moved_by_hand_is_not_pinned(fleet
     await until_none_is_pinned(client, deployment.version("v1"))
 
 
-@pytest.mark.rare
 async def test_a_follow_up_does_not_stay_with_a_version_that_has_no_worker(
     fleet, deployment, book, monkeypatch
 ):
