@@ -17,6 +17,7 @@ from dev.benchmarks import (
     long_runs,
     mcp_first_call,
     own_network,
+    replays,
     report,
     restarts,
     trials,
@@ -28,7 +29,7 @@ from dev.benchmarks.shapes import SHAPES
 PARTS = (
     *("latency", "frameworks", "idle", "slots", "kill", "throughput"),
     *("effects", "resume", "scale", "bulk", "actions", "waiting", "mcp", "start-up"),
-    *("restart", "loops", "chats"),
+    *("restart", "replay", "loops", "chats"),
 )
 
 
@@ -63,6 +64,7 @@ async def measure(part: str, given: argparse.Namespace) -> trials.Figures:
             "loops": lambda: long_runs.loops(arena, given.turns or [50, 500], given.framework),
             "chats": lambda: chats.chats(arena, (given.turns or [200])[0], given.framework),
             "restart": lambda: restarts.first_undo(arena, 2 * given.steps),
+            "replay": lambda: replays.cpu_of_replay(arena, given.steps),
             "scale": lambda: trials.scale(arena),
             "bulk": lambda: trials.bulk(arena),
             "mcp": lambda: mcp_first_call.first_call(arena, given.rounds),
@@ -78,7 +80,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--calls", type=int, default=50, help="in each run of `effects`")
     parser.add_argument(
-        "--steps", type=int, default=1000, help="in `resume`; `restart` has twice it"
+        "--steps", type=int, default=1000, help="in `resume` and `replay`; `restart` has twice it"
     )
     parser.add_argument("--turns", type=int, action="append", help="of `loops`; default: 50, 500")
     parser.add_argument("--framework", default="", help="only the `loops` with this in their name")

@@ -95,6 +95,8 @@ def others(figures: Figures) -> str:
     if runs := figures.get("throughput"):
         compare("Runs a second; tuned", runs[OURS]["rate"], runs[TUNED]["rate"], 1)
         compare("History events in a run; tuned", runs[OURS]["events"], runs[TUNED]["events"])
+        for who, ms in runs[OURS]["cpu"].items():
+            compare(f"CPU for a run, ms: {who}; tuned", ms, runs[TUNED]["cpu"][who])
     if calls := figures.get("effects"):
         for key, what in (("ms", "ms"), ("events", "history events")):
             label = f"An effect call inside a step, {what}; a plain step"
@@ -110,6 +112,9 @@ def others(figures: Figures) -> str:
         label = f"First undo of {restart['steps']:,} steps after a restart, s"
         compare(f"{label}; hand-written", restart["ours"], restart["plain"], 1)
         compare(f"{label}; its replay alone", restart["ours"], restart["replayer"], 1)
+    if replay := figures.get("replay"):
+        label = f"A replay of {replay['steps']:,} steps, s of CPU; hand-written"
+        compare(label, replay["ours"], replay["plain"], 1)
     for name, loop in figures.get("loops", {}).items():
         label = f"{name}: kB in the store; in the final conversation"
         compare(label, loop["store"] / 1000, loop["conversation"] / 1000)

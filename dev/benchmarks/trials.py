@@ -1,12 +1,14 @@
 """The measurements. A cancel is timed by the agents' own log."""
 
 import asyncio
+import os
 import random
 import resource
 import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
@@ -133,9 +135,12 @@ async def _both(arena: Arena, measure: Callable[[Contender], Awaitable[Any]]) ->
     return figures
 
 
+def _cpu_of(pid: int) -> float:
+    return sum(psutil.Process(pid).cpu_times()[:2])
+
+
 def _cpu(contender: Contender) -> float:
-    pids = (contender.arena.server_pid, contender.workers[0].pid)
-    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+    return _cpu_of(contender.arena.server_pid) + _cpu_of(contender.workers[0].pid)
 
 
 async def idle(arena: Arena) -> Figures:
@@ -190,6 +195,7 @@ async def throughput(arena: Arena, rounds: int) -> Figures:
     contenders = [await enter(arena, name) for name in (OURS, TUNED)]
     arena.agent.behaviour = Behaviour(chunks=1)
     rates: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    cpu: dict[str, dict[str, float]] = {name: defaultdict(float) for name in rates}
     events = {}
 
     async def five(contender: Contender) -> list[str]:
@@ -200,17 +206,24 @@ async def throughput(arena: Arena, rounds: int) -> Figures:
             ids.append(run.id)
         return ids
 
-    for _ in range(rounds + 1):
+    for round in range(rounds + 1):
         for contender in contenders:
-            began = time.monotonic()
+            pids = {"worker": contender.workers[0].pid, "server": arena.server_pid}
+            pids["caller and agents"] = os.getpid()
+            before, began = {who: _cpu_of(pid) for who, pid in pids.items()}, time.monotonic()
             ids = await asyncio.gather(*(five(contender) for _ in range(20)))
             rates[contender.name].append(100 / (time.monotonic() - began))
+            await asyncio.sleep(1)
+            for who, pid in pids.items() if round else ():
+                cpu[contender.name][who] += 1000 * (_cpu_of(pid) - before[who]) / (100 * rounds)
             runs = [await arena.temporal.get_workflow_handle(each[-1]).describe() for each in ids]
             events[contender.name] = statistics.median(run.history_length for run in runs)
-            await asyncio.sleep(1)
     for contender in contenders:
         await contender.close()
-    return {n: {"rate": statistics.median(r[1:]), "events": events[n]} for n, r in rates.items()}
+    return {
+        name: {"rate": statistics.median(each[1:]), "events": events[name], "cpu": cpu[name]}
+        for name, each in rates.items()
+    }
 
 
 async def effect_calls(arena: Arena, rounds: int, count: int) -> Figures:
