@@ -13,6 +13,8 @@ from starlette.responses import StreamingResponse
 
 from countermand import ConfigError, Saga, delegation
 from countermand.adapters import Adapter, Task
+from countermand.client import listing_lag
+from countermand.settings import visibility_reads
 from countermand.testing import Behaviour, SimulatedACPAgent
 from countermand.testing.loopback import Loopback
 from countermand.worker.tasks import pool
@@ -92,7 +94,8 @@ def start(fleet, who, message, delegation=errand):
 
 async def assert_no_secret_in_histories(fleet):
     temporal = (await fleet.client()).temporal
-    async for run in temporal.list_workflows(f"TaskQueue = '{fleet.queue}'"):
+    await listing_lag.catch_up_to_now(temporal)
+    async for run in visibility_reads.workflows(temporal, f"TaskQueue = '{fleet.queue}'"):
         history = await temporal.get_workflow_handle(run.id, run_id=run.run_id).fetch_history()
         assert not any(b"s3cret" in event.SerializeToString() for event in history.events)
 

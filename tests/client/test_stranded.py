@@ -7,6 +7,7 @@ import pytest
 from temporalio import activity
 
 from countermand import Saga, UsageError, delegation
+from countermand.client import listing_lag
 from countermand.step import effects
 from countermand.testing import Behaviour
 from tests.support import steps
@@ -69,6 +70,7 @@ async def test_its_agents_and_steps_stop_and_one_command_runs_its_undos(
     await agent.wait_for("canceled")
     await eventually(lambda: "churn ended" in book.log)
     await shown(run, lambda outcome: outcome.stranded and outcome.children[0].state == "canceled")
+    await listing_lag.until_listed((await fleet.client()).temporal, run.id)
     show, listing, doctor = await asyncio.gather(
         fleet.cli("show", run.id), fleet.cli("ls", "--needs-attention"), fleet.cli("doctor")
     )

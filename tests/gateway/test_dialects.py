@@ -2,7 +2,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from countermand.client import namespace
+from countermand.client import attributes
 from countermand.testing import Behaviour
 from tests.gateway.harness import message, ours, result, state
 
@@ -96,9 +96,10 @@ async def test_tasks_send_answers_a_delegation_that_takes_no_input(site, first):
 
 @pytest.mark.parametrize("has_labels", [True, False])
 async def test_a_context_lists_tasks_whose_ids_were_chosen(site, first, has_labels, monkeypatch):
-    interview = await site.agent("interview")
     if not has_labels:
-        monkeypatch.setattr(namespace, "has_labels", AsyncMock(return_value=False))
+        known = attributes.Registered(keys=True, labels=False)
+        monkeypatch.setattr(attributes, "registered", AsyncMock(return_value=known))
+    interview = await site.agent("interview")
     chosen = await interview.rpc("tasks/send", **first("hi"))
     await interview.rpc("tasks/send", **first("hi", id=f"{chosen['id']}-2", sessionId="other"))
     derived = await interview.send("hi", contextId="session")

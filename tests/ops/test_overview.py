@@ -90,8 +90,10 @@ async def test_the_audit_has_every_door_each_answer_each_undo_and_each_repair(fl
 
 @pytest.mark.heavy
 async def test_ls_filters_with_the_workers_down(fleet, agent, book):
+    ours = {"test": fleet.queue}
+
     async def listed(**filters):
-        runs = await (await fleet.client()).runs(**filters, limit=10_000)
+        runs = await (await fleet.client()).runs(**filters, labels=ours)
         return {r.id.removeprefix(fleet.queue): r for r in runs if r.id.startswith(fleet.queue)}
 
     async def lists(expected, **filters):
@@ -104,7 +106,7 @@ async def test_ls_filters_with_the_workers_down(fleet, agent, book):
     worker = await fleet.serve(errand)
     ids = ("-open", "-clean", "-dirty", "-mended", "-orphan", "-stuck")
     open_, clean, dirty, mended, orphan, stuck = await asyncio.gather(
-        *(under_way(fleet, id=fleet.queue + id) for id in ids)
+        *(under_way(fleet, id=fleet.queue + id, labels=ours) for id in ids)
     )
     await clean.cancel("tidy")
     await clean.outcome()

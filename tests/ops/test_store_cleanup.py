@@ -54,8 +54,10 @@ async def hold(saga: Saga, given: dict) -> None:
 @pytest.fixture
 async def temporal(tmp_path):
     """A server of the test's own, and one that lasts, so that its workers record it."""
+    # Each clean-up waits out the listing's lag, and these tests make dozens.
+    quick = arguments("history.visibilityProcessorMaxPollRPS=20")
     async with local_temporal(
-        ui_port=None, database=tmp_path / "temporal.db", arguments=arguments()
+        ui_port=None, database=tmp_path / "temporal.db", arguments=quick
     ) as server:
         yield server
 
@@ -168,6 +170,15 @@ async def test_a_value_that_comes_into_use_during_a_clean_up_survives(fleet, mon
     assert (await clean(temporal, older_than=3600)).removed.values == 0
     assert (await fetch(temporal.data_converter, part)).text == "again"
     assert [path.parent.name for path in files(fleet).values()] != ["set-aside"]
+
+
+async def test_a_value_of_a_run_that_is_listed_late_is_kept(fleet, late_listing):
+    temporal = (await fleet.client()).temporal
+    part = await unused(temporal)
+    late_listing.seconds = 1.5
+    await (await fleet.client()).start(hold, {"part": part})
+    report = await clean(temporal, older_than=0)
+    assert (report.kept.values, report.set_aside.values) == (1, 0)
 
 
 async def test_runs_go_on_while_all_is_set_aside_again_and_again(fleet, book):

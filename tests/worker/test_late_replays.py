@@ -8,6 +8,7 @@ import pytest
 from temporalio import workflow
 
 from countermand import Saga, delegation
+from countermand.client import listing_lag
 from countermand.worker import late_replays
 from tests.support import talks
 from tests.support.fleet import eventually, shown
@@ -51,7 +52,9 @@ async def late(fleet):
 async def test_a_late_replay_is_shown_and_counts(fleet, book):
     try:
         run = await late(fleet)
-        listed = await (await fleet.client()).runs(needs_attention=True)
+        client = await fleet.client()
+        await listing_lag.until_listed(client.temporal, run.id)
+        listed = await client.runs(needs_attention=True)
     finally:
         may_replay.set()
     assert "slow to replay" in next(each.trouble for each in listed if each.id == run.id)

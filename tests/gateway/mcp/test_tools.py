@@ -7,6 +7,7 @@ from jsonschema import validate
 from mcp import MCPError
 
 import countermand
+from countermand.client import listing_lag
 from countermand.ops.local_server import free_port
 from tests.gateway.mcp.hosts import Progress, said
 
@@ -69,6 +70,7 @@ async def test_a_bad_call_is_told_its_fault_and_starts_nothing(hosts, era, fleet
         with pytest.raises(MCPError, match="max_body_bytes"):
             await host.call_tool("relay", {"text": "x" * 2**20})
     temporal = (await fleet.client()).temporal
+    await listing_lag.catch_up_to_now(temporal)
     assert (await temporal.count_workflows(f"TaskQueue = '{fleet.queue}'")).count == 0
 
 
