@@ -10,7 +10,7 @@ from dev import worker_commands
 from dev.demos.bank import Bank
 from tests.support.fleet import Fleet
 from tests.support.listings import late_listing, throttled_listing  # noqa: F401
-from tests.support.server import arguments
+from tests.support.server import QUICK_DELETES, arguments
 from tests.support.steps import book  # noqa: F401
 
 # Nothing that the developer has configured may reach a test.
@@ -21,10 +21,6 @@ os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
 os.environ.setdefault("GOGC", "400")
 gc.set_threshold(50_000)
 
-# Temporal deletes a workflow only once these have passed its closing. By default they take 30 s.
-QUICK_DELETES = tuple(
-    f'history.{queue}ProcessorUpdateAckInterval="200ms"' for queue in ("transfer", "visibility")
-)
 # Each test leaves several task queues behind, and Temporal would spend time on all of them.
 CHEAP_QUEUES = (
     *(f"metrics.breakdownBy{tag}=false" for tag in ("TaskQueue", "Partition", "BuildID")),

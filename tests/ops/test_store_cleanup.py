@@ -24,7 +24,7 @@ from countermand.settings.store import Folder, segments, stores_of
 from countermand.testing import Behaviour, local_temporal
 from tests.support import talks
 from tests.support.fleet import Fleet, eventually
-from tests.support.server import arguments
+from tests.support.server import QUICK_DELETES, arguments
 from tests.support.steps import ask, do
 
 pytestmark = pytest.mark.heavy
@@ -55,7 +55,7 @@ async def hold(saga: Saga, given: dict) -> None:
 async def temporal(tmp_path):
     """A server of the test's own, and one that lasts, so that its workers record it."""
     # Each clean-up waits out the listing's lag, and these tests make dozens.
-    quick = arguments("history.visibilityProcessorMaxPollRPS=20")
+    quick = arguments("history.visibilityProcessorMaxPollRPS=20", *QUICK_DELETES)
     async with local_temporal(
         ui_port=None, database=tmp_path / "temporal.db", arguments=quick
     ) as server:

@@ -9,6 +9,10 @@ PRODUCTION = (
     "history.visibilityProcessorMaxPollRPS=1",
     "history.visibilityTaskBatchSize=5000",
 )
+# Temporal deletes a workflow only once these have passed its closing. By default they take 30 s.
+QUICK_DELETES = tuple(
+    f'history.{queue}ProcessorUpdateAckInterval="200ms"' for queue in ("transfer", "visibility")
+)
 
 
 def arguments(*settings):
