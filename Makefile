@@ -9,7 +9,7 @@ export PATH := $(if $(CLI_DIR),$(abspath $(CLI_DIR)):)$(CURDIR)/.venv/bin:$(CURD
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test heavy interop soak chaos fuzz bench lint docs setup
+.PHONY: demo test heavy interop soak chaos campaign fuzz bench lint docs setup
 
 demo:
 	@test -f dev/demos/$(DEMO).py || { echo "error: DEMO must be supervisor, research, trip, resume or code_race" >&2; exit 2; }
@@ -32,6 +32,9 @@ soak: setup
 
 chaos: setup
 	$(BIN)/python -m dev.chaos $(CHAOS)
+
+campaign: setup
+	$(BIN)/python -m dev.chaos.campaign $(CAMPAIGN)
 
 fuzz: setup
 	$(BIN)/python -m dev.fuzz $(FUZZ)

@@ -13,9 +13,9 @@ from pathlib import Path
 from countermand import CountermandError
 from countermand.worker import logs
 from dev.chaos.bugs import BUGS
-from dev.chaos.conductor import Findings, Piece, conduct
+from dev.chaos.conductor import AT_ONCE, Findings, Piece, conduct
 from dev.chaos.faults import faketime
-from dev.chaos.plans import RESETS, SEQUELS
+from dev.chaos.plans import HTTP_CALLS, RESETS, SEQUELS
 from dev.chaos.program.node import FRAMEWORKS
 
 _SHOWN = 30
@@ -52,6 +52,15 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--agents", type=float, default=1, help="draw agents and loops with this times their weight"
     )
+    parser.add_argument(
+        "--http-calls",
+        type=float,
+        default=HTTP_CALLS,
+        help="the share, of the tasks that would go well, to make MCP calls over HTTP",
+    )
+    parser.add_argument(
+        "--at-once", type=int, default=AT_ONCE, help="runs; give fewer on a busy machine"
+    )
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument(
         "--bug",
@@ -60,6 +69,7 @@ def _arguments() -> argparse.Namespace:
         help=f"put this in the workers, to see the checker fail: {', '.join(BUGS)}",
     )
     parser.add_argument("--keep", action="store_true", help="keep the evidence even if all is well")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write the findings as JSON")
     given = parser.parse_args()
     if given.runs is None:
         given.runs = 8 if given.bug else 80 if given.quick else 1000
@@ -67,7 +77,7 @@ def _arguments() -> argparse.Namespace:
         given.frameworks = () if given.bug else FRAMEWORKS[:1] if given.quick else FRAMEWORKS
     if given.faults is None:
         given.faults = 14 if given.quick else given.runs // 10
-    if min(given.runs, given.workers, given.pieces) < 1 or given.faults < 0:
+    if min(given.runs, given.workers, given.pieces, given.at_once) < 1 or given.faults < 0:
         parser.error("give at least one run, piece and worker, and no fewer than 0 faults")
     return given
 
@@ -97,6 +107,8 @@ def main() -> int:
             tuple(given.frameworks),
             given.agents,
             given.sequels,
+            given.http_calls,
+            given.at_once,
         )
         folder = Path(tempfile.mkdtemp(prefix="countermand-chaos-"))
         say(f"seed {seed}: {piece.runs} runs, {piece.faults} faults, in {folder}")
@@ -107,10 +119,9 @@ def main() -> int:
             say(f"{len(found)} violations; the logs, the evidence and Temporal's database are kept")
         else:
             shutil.rmtree(folder)
-    for counts in (findings.faults, findings.tally, findings.endings):
-        print()
-        for name, count in sorted(counts.items()):
-            print(f"{count:6}  {name}")
+    if given.save:
+        given.save.write_text(findings.model_dump_json())
+    print(findings.summary())
     print(f"\n{len(findings.violations)} violations in {time.monotonic() - began:.0f}s")
     return int(bool(findings.violations))
 

@@ -20,7 +20,7 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import WorkflowExecutionStatus, WorkflowHandle
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand import Outcome, Run, TooLate, Unavailable, UsageError
+from countermand import CountermandError, Outcome, Run, TooLate, Unavailable, UsageError
 from countermand.model.names import fitted
 from countermand.model.outcome import walk
 from dev.chaos.checker.evidence import ALL, INHERITED, NEWER
@@ -71,6 +71,7 @@ class Caller:
             "returned": {},
             "started_by_release": [],
             "forced_at": None,
+            "lost_files": False,
             "stages": [],
         }
         self._stage = self.record
@@ -92,11 +93,18 @@ class Caller:
         """Those of the latest stage."""
         return self._stage["readings"]  # type: ignore[no-any-return]
 
+    @property
+    def can_lose_files(self) -> bool:
+        """A sequel would only be refused."""
+        is_unclean = bool(self.readings) and not self.readings[-1]["outcome"]["clean"]
+        return (self.is_open or is_unclean) and self._script.sequel is None
+
     async def attend(self, tally: Counter[str]) -> None:
         async with asyncio.TaskGroup() as tasks:
             await insist(self._start)
             self.is_open = True
             answering = tasks.create_task(self._answer_all(tally))
+            rescuing = tasks.create_task(self._rescue(tally))
             settling = tasks.create_task(self._read(self.run.outcome))
             self._stages_by_id.append((self.id, self.record))
             await self._await_moment(settling, self._script.after)
@@ -115,7 +123,23 @@ class Caller:
             if sequel:
                 await self._go_on(sequel, tally)
             answering.cancel()
+            rescuing.cancel()
         self.is_open = False
+
+    async def _rescue(self, tally: Counter[str]) -> None:
+        while True:
+            await asyncio.sleep(3)
+            tally["runs wound down for a lost file"] += await self.wind_down_if_stranded()
+
+    async def wind_down_if_stranded(self) -> int:
+        """As an operator must, since no worker can replay a run whose history lacks a file."""
+        if not self.record["lost_files"]:
+            return 0
+        stranded = (await insist(self.run.show)).stranded or ()
+        for id in stranded:
+            with contextlib.suppress(CountermandError, RPCError, TimeoutError):
+                await asyncio.wait_for(self._fleet.client.run(id).wind_down(), 2)
+        return len(stranded)
 
     async def _choose_what_to_keep(self, sequel: Sequel, tally: Counter[str]) -> None:
         self._keep = sequel.keep == "all"
@@ -217,10 +241,12 @@ class Caller:
 
     async def look_again(self) -> None:
         """Read the Outcome with its follow-up laid over it."""
+        await self.wind_down_if_stranded()
         await self._read(self.run.show)
 
     async def retry(self) -> None:
         """A superseded run is first asked without force, to which no undo may yield."""
+        await self.wind_down_if_stranded()
         force = self.is_superseded and self._was_retried
         self._was_retried = True
         if force and self.record["forced_at"] is None:

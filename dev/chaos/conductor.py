@@ -7,12 +7,13 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from typing import Any
 
 import httpx
+from pydantic import BaseModel
 
 from dev.chaos import checker, plans
 from dev.chaos.bugs import BUGS
@@ -24,7 +25,7 @@ from dev.chaos.fleet import Fleet
 from dev.chaos.program.node import Kind
 from dev.chaos.world.world import World
 
-_AT_ONCE = 50
+AT_ONCE = 50
 _SLOW = 90
 """Seconds after which a run no longer counts among those."""
 _PATIENCE = 180
@@ -51,6 +52,8 @@ class Piece:
     agents: float = 1
     """How many times their usual weight the agents have."""
     sequels: float = plans.SEQUELS
+    http_calls: float = plans.HTTP_CALLS
+    at_once: int = AT_ONCE
 
     @property
     def old_runs(self) -> int:
@@ -60,24 +63,37 @@ class Piece:
         if self.bug:
             return BUGS[self.bug].needs_a_sequel
         # Those of the last runs would meet no fault, and keep the piece waiting.
-        return self.sequels * (number < self.runs - min(self.runs // 4, _AT_ONCE))
+        return self.sequels * (number < self.runs - min(self.runs // 4, self.at_once))
 
     def scripts(self) -> list[plans.Script]:
         how = self.resets, self.frameworks, self.agents
+        http_calls = 0 if self.bug else self.http_calls
         drawn = (
-            plans.draw(self.seed, n, n < self.old_runs, *how, self._sequels_at(n))
+            plans.draw(self.seed, n, n < self.old_runs, *how, self._sequels_at(n), http_calls)
             for n in itertools.count()
         )
         fit = filter(BUGS[self.bug].shows_in, drawn) if self.bug else drawn
         return list(itertools.islice(fit, self.runs))
 
 
-@dataclass
-class Findings:
-    tally: Counter[str] = field(default_factory=Counter)
-    faults: Counter[str] = field(default_factory=Counter)
-    endings: Counter[str] = field(default_factory=Counter)
-    violations: list[str] = field(default_factory=list)
+class Findings(BaseModel):
+    tally: Counter[str] = Counter()
+    faults: Counter[str] = Counter()
+    endings: Counter[str] = Counter()
+    violations: list[str] = []
+
+    def add(self, other: "Findings") -> None:
+        self.tally += other.tally
+        self.faults += other.faults
+        self.endings += other.endings
+        self.violations += other.violations
+
+    def summary(self) -> str:
+        return "\n".join(
+            line
+            for counts in (self.faults, self.tally, self.endings)
+            for line in ("", *(f"{count:6}  {name}" for name, count in sorted(counts.items())))
+        )
 
 
 async def conduct(
@@ -108,6 +124,7 @@ async def conduct(
     findings.violations += [f"seed {piece.seed}, {violation}" for violation in violations]
     findings.endings += checker.endings(json.loads(evidence))
     findings.tally["runs"] += len(callers)
+    findings.tally.update("runs whose files were lost" for c in callers if c.record["lost_files"])
 
 
 def _evidence(callers: Sequence[Caller], fleet: Fleet) -> dict[str, Any]:
@@ -128,7 +145,7 @@ async def _storm(
 ) -> None:
     """The faults are spread over the runs, not over time, so a slow machine gets as many."""
     dealer = Faults(fleet, callers, piece.seed, findings.faults)
-    room, turns = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_FAULTS_AT_ONCE)
+    room, turns = asyncio.Semaphore(piece.at_once), asyncio.Semaphore(_FAULTS_AT_ONCE)
     dealt, attending = 0, []
 
     async def make_room(run: asyncio.Task[None]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import shutil
 import signal
 from collections import Counter, defaultdict
@@ -14,6 +15,7 @@ from temporalio.service import RPCError
 
 from countermand import CountermandError
 from countermand.model.names import feed_id
+from countermand.testing import SimulatedAgent
 from dev.chaos.callers import Caller
 from dev.chaos.fleet import RELEASED, Fleet, Process
 from dev.chaos.worker import DEAD_FEED, FULL_STORE
@@ -59,6 +61,7 @@ class Faults:
         if fleet.has_folder:
             self._all["store full"] = partial(self._switch, FULL_STORE)
             self._all["store missing"] = self._hide_store
+            self._all["store loses files for good"] = self._lose_files
 
     async def inject(self, number: int) -> None:
         """Faults are dealt like cards: one of each kind, then three more kills of a worker."""
@@ -169,14 +172,42 @@ class Faults:
                 file.replace(place)
             shutil.rmtree(aside)
 
+    async def _lose_files(self, dice: Random) -> None:
+        """Most files of up to three open or unclean runs. A file is known by the labels in it."""
+        async with self._busy["store"]:
+            files = defaultdict[str, list[Path]](list)
+            for file in (self._fleet.folder / "store").glob("??/[0-9a-f]*"):
+                with contextlib.suppress(FileNotFoundError):
+                    for name in set(re.findall(rb"(run-\d+):", file.read_bytes())):
+                        files[name.decode()].append(file)
+            exposed = [c for c in self._callers if c.can_lose_files and c.record["name"] in files]
+            for caller in dice.sample(exposed, min(len(exposed), 3)):
+                theirs = files[caller.record["name"]]
+                caller.record["lost_files"] = True
+                for file in dice.sample(theirs, max(1, len(theirs) * 3 // 4)):
+                    file.unlink(missing_ok=True)
+
     # The other sides
 
     async def _cut_agent(self, dice: Random, forget: bool = False) -> None:
-        async with self._busy[agent := dice.choice(list(self._world.agents.values()))]:
+        """The MCP server goes with it."""
+        agent, seconds = dice.choice(list(self._world.agents.values())), dice.choice([0.2, 2, 6])
+        await asyncio.gather(self._cut_a2a(agent, seconds, forget), self._cut_mcp(seconds, forget))
+
+    async def _cut_mcp(self, seconds: float, forget: bool) -> None:
+        async with self._busy[server := self._world.http_tools]:
+            await server.go_offline()
+            if forget:
+                server.forget()
+            await asyncio.sleep(seconds)
+            await server.__aenter__()
+
+    async def _cut_a2a(self, agent: SimulatedAgent, seconds: float, forget: bool) -> None:
+        async with self._busy[agent]:
             await agent.go_offline()
             if forget:
                 self._world.forget(agent)
-            await asyncio.sleep(dice.choice([0.2, 2, 6]))
+            await asyncio.sleep(seconds)
             await agent.go_online()
 
     async def _throttle(self, dice: Random) -> None:

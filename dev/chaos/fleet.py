@@ -169,6 +169,7 @@ class Fleet:
         agents = self.world.settings()
         if self.is_old:  # It refuses a key that it does not know.
             del agents["tools"]["stateless"], agents["tools"]["undo_after_error"]
+            del agents["old-era"], agents["new-era"]
         settings = {"agents": agents, "sweep_every": 10}
         settings |= {"store": {"folder": "store"}} if self.has_folder else {}
         (config := self.folder / "countermand.yaml").write_text(json.dumps(settings))

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from dev.chaos.program.delegations import THREAD_TIMEOUT
 from dev.chaos.program.node import FRAMEWORKS, Kind, Node
+from dev.chaos.world import http_tools
 from dev.chaos.world.manners import MANNERS, SIMULATED
 
 T = TypeVar("T")
@@ -30,6 +31,8 @@ RESETS = 0.07
 """The share of runs that are reset."""
 SEQUELS = 0.4
 """Of the runs that the client cancels or that are left alone, the share that have a sequel."""
+HTTP_CALLS = 0.15
+"""Of the brisk tasks of A2A agents, in runs with no sequel: the share that become MCP calls."""
 _NOT_SURE_TO_END = ("none", "terminate-child", "cancel-child", "budget")
 
 _BALLAST = 200_000
@@ -141,6 +144,7 @@ def draw(
     frameworks: Sequence[Kind] = (),
     agents: float = 1,
     sequels: float = SEQUELS,
+    http_calls: float = HTTP_CALLS,
 ) -> Script:
     """An `old` script is one that 0.2.0 can run, and is right about.
 
@@ -170,7 +174,22 @@ def draw(
         script.reset = dice.choice([0, dice.random()])
     if ending != "gateway":
         script.options = _options(dice, script, number)
+    if not (old or sequel):
+        _call_over_http(Random(f"{seed}/{number}/http"), script, http_calls, endless)
     return script
+
+
+def _call_over_http(dice: Random, script: Script, share: float, endless: bool) -> None:
+    """These take the place of tasks that would go well, so no other mishap gets rarer."""
+    manners = [each for each in http_tools.MANNERS if endless or not each.startswith("endless")]
+    for node in script.plan.walk():
+        is_plain = node.agent in SIMULATED and node.manner == "brisk" and node.on_cancel != "detach"
+        if is_plain and dice.random() < share:
+            node.agent = dice.choices(http_tools.AGENTS, [3, 1])[0]
+            node.manner = dice.choice(manners) if dice.random() < 0.6 else "brisk"
+            # The server's log cannot tell the undos of two calls in one session apart.
+            may_be = node.undo and node.agent == "old-era" and script.reset is None
+            node.undo_is_a_call = may_be and dice.random() < 0.5
 
 
 def _sequel(dice: Random) -> Sequel:

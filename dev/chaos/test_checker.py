@@ -1,13 +1,14 @@
 """The checker fails when a promise is really broken."""
 
+import math
 import pkgutil
 from types import SimpleNamespace
 
 import pytest
 
 from dev.chaos.bugs import BUGS
-from dev.chaos.checker import claims
-from dev.chaos.checker.evidence import Deeds, Work
+from dev.chaos.checker import claims, leftovers, losses
+from dev.chaos.checker.evidence import ANSWER, FILES, SESSION, Deeds, Work
 from dev.chaos.conductor import Findings, Piece, conduct
 
 pytestmark = pytest.mark.timeout(900)
@@ -49,3 +50,47 @@ def test_a_false_end_is_excused_only_if_no_read_could_find_it_out(
     run = SimpleNamespace(resets=0, forgotten=forgotten)
     complaints = list(claims._task_is_true(run, done, child, text="", time=2))
     assert complaints == ([] if is_excused else ["task is called completed, but had not completed"])
+
+
+def unclean(steps=(), children=()):
+    return {"clean": False, "steps": list(steps), "children": list(children), "artifacts": []}
+
+
+def call(**fields):
+    return {"name": "task-1", "kind": "mcp", "task_id": "id", "steps": [], "children": [], **fields}
+
+
+@pytest.mark.parametrize(
+    ("outcome", "excuse"),
+    [
+        (unclean([{"name": "lost-ledger", "effect": "attempted"}]), FILES),
+        (
+            unclean(
+                [{"name": "a", "effect": "undo-failed", "detail": "the store has lost its input"}]
+            ),
+            FILES,
+        ),
+        (unclean(children=[call(stop="unconfirmed", detail="no evidence")]), f"{ANSWER}task-1"),
+        (unclean(children=[call(stop=None, effect="undo-failed", detail="")]), f"{SESSION}task-1"),
+    ],
+)
+def test_a_loss_is_an_excuse_only_if_it_really_happened(outcome, excuse):
+    assert not list(leftovers.unfinished(outcome, {excuse}, is_old=False))
+    assert list(leftovers.unfinished(outcome, set(), is_old=False))
+
+
+def test_a_lost_ledger_does_not_excuse_an_agent_that_works_on():
+    task = {
+        "kind": "task",
+        "agent": "streams",
+        "on_cancel": "cancel",
+        "undo": False,
+        "manner": "endless",
+    }
+    outcome = unclean([{"name": "lost-ledger"}])
+    for ended, is_caught in ((1, False), (math.inf, True)):
+        done = Deeds(task, work=[Work("id", 0, ended, completed=False, text="", read_back=False)])
+        run = SimpleNamespace(
+            lost_files=True, readings=[(outcome, 2)], deeds={"task-1": done}, logs_end=3
+        )
+        assert bool(list(losses.nothing_is_lost_in_silence(run))) == is_caught

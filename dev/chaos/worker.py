@@ -13,6 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from countermand.addons.feed.client import FeedReader
+from countermand.model import limits
 from countermand.settings.store import Folder
 from countermand.worker import logs
 from countermand.worker.serve import connect_for, serve_until_stopped
@@ -22,6 +23,8 @@ from dev.chaos.program import adapter, delegations, effects, loops
 DEAD_FEED, FULL_STORE = "feed-is-dead", "store-is-full"
 """While a file of this name is beside the config, every worker has that fault."""
 _DRAIN = 3
+_STORE_WAIT = 30
+"""Few workers here live for as long as one would wait for a missing file."""
 
 
 def _obey_switches(folder: Path) -> None:
@@ -52,6 +55,7 @@ def _loops() -> list[ModuleType]:
 
 async def main(bugs: list[str]) -> None:
     logs.configure()
+    limits.STORE_WAIT = _STORE_WAIT
     sources = [delegations, adapter, effects, *_loops()]
     client = await connect_for(sources, None, None)
     _obey_switches(Path(os.environ["COUNTERMAND_CONFIG"]).parent)

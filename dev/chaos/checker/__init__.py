@@ -7,8 +7,10 @@ it was made, and must still be true at the end.
 from collections import Counter
 from collections.abc import Iterator
 
-from dev.chaos.checker import after_stop, claims, clean, leftovers
+from dev.chaos.checker import after_stop, claims, clean, leftovers, losses
 from dev.chaos.checker.evidence import Json, Run, runs_in
+
+NEEDLESSLY = "left for a person, though all was stopped and undone"
 
 
 def violations(evidence: Json) -> list[str]:
@@ -29,7 +31,7 @@ def endings(evidence: Json) -> Counter[str]:
             counts["clean" if first.outcome["clean"] else "clean later"] += 1
             continue
         in_vain = not any(clean.loose_in_fact(run, last.outcome, run.logs_end))
-        left = "left for a person" + ", though all was stopped and undone" * in_vain
+        left = NEEDLESSLY if in_vain else "left for a person"
         cause = min(leftovers.causes(last.outcome, run.lost, run.is_old), default="no cause")
         counts.update([left, f"{left}: {cause}"])
     return counts
@@ -55,4 +57,5 @@ def _check(run: Run) -> Iterator[str]:
                 *after_stop.each_effect_has_one_owner(run, reading),
             )
             yield from (f"clean, but {fault}" for fault in faults)
+    yield from losses.nothing_is_lost_in_silence(run)
     yield from leftovers.unfinished(run.readings[-1].outcome, run.lost, run.is_old)

@@ -15,6 +15,7 @@ from dev.chaos.checker.evidence import (
     name_of,
     ref_in,
 )
+from dev.chaos.checker.losses import says_that_output_is_missing
 
 _MAY_BEGIN_AGAIN = ("resends", "forks")
 
@@ -82,6 +83,7 @@ def each_item_is_true(run: Run, reading: Reading) -> Iterator[str]:
         for artifact in reading.outcome["artifacts"]
         if artifact["name"] == "result"
     }
+    lacks_output = says_that_output_is_missing(run, reading.outcome)
     for name, done in run.deeds.items():
         effects = [item.get("effect") for _, item in declared[name]]
         if effects.count("undone") > done.undone(reading.time) and not done.was_unheard:
@@ -100,14 +102,17 @@ def each_item_is_true(run: Run, reading: Reading) -> Iterator[str]:
             yield f"{name} is said to have had no effect, but had one"
         for path, child in declared[name] if done.is_task else ():
             if INHERITED not in path:  # It was judged in the run that sent it.
-                yield from _task_is_true(run, done, child, output.get(path, ""), reading.time)
+                text = None if lacks_output else output.get(path, "")
+                yield from _task_is_true(run, done, child, text, reading.time)
 
 
 def _has_undo(node: Json) -> bool:
     return bool(node["kind"].endswith("hold") or node["kind"] in ("tool", "task"))
 
 
-def _task_is_true(run: Run, done: Deeds, child: Json, text: str, time: float) -> Iterator[str]:
+def _task_is_true(
+    run: Run, done: Deeds, child: Json, text: str | None, time: float
+) -> Iterator[str]:
     name = child["name"]
     if child["stop"] == "not-started" and len(done.work) > done.resumes and not run.resets:
         yield f"{name} is called not-started, but was started"
@@ -129,6 +134,6 @@ def _task_is_true(run: Run, done: Deeds, child: Json, text: str, time: float) ->
     if has_ids and child["state"] == "completed" and not (task.completed or is_beyond_check):
         yield f"{name} is called completed, but had not completed"
     is_whole = ended and task.id not in run.forgotten
-    is_right = text == task.text if is_whole else task.text.startswith(text)
+    is_right = text is None or (text == task.text if is_whole else task.text.startswith(text))
     if has_ids and done.node["manner"] != "bulky" and not is_right:
         yield f"the output of {name} is {text!r}, but the agent wrote {task.text!r}"

@@ -21,6 +21,11 @@ ALL = ""
 """The name of a plan's root."""
 INHERITED = "before-resume"
 """The branch in which an Outcome lists what its run has inherited and not reused."""
+FILES = "its files"
+ANSWER, SESSION, STREAM = "the answer of ", "the session of ", "the stream of "
+"""What a run may have lost. These three are followed by the name of an MCP call."""
+_TO_BE_ASKED = 15
+"""Seconds after which a follow-up has asked a worker for a late answer that it holds."""
 _TO_BE_HEARD = 3
 """Seconds that a worker may need to connect again, or to tell a run of a thread's end."""
 
@@ -33,10 +38,15 @@ class Work(NamedTuple):
     text: str
     read_back: bool
     ref: str = ""
+    was_told: bool = False
     was_unheard: bool = False
     """Its worker could not speak to Temporal for some of its life."""
     is_lost: bool = False
     """The same, and that worker has died."""
+    is_unanswered: bool = False
+    """It is an MCP call over HTTP whose answer no worker got, or lived to pass on."""
+    may_lack_session: bool = False
+    """Since it began, its server has been cut off, or its worker has been away."""
 
 
 class Reading(NamedTuple):
@@ -125,6 +135,8 @@ class Run:
     """Those of them that a worker of 0.2.0 started."""
     forced_at: float | None
     """When an operator forced the undos of a superseded run."""
+    lost_files: bool
+    """The store has lost some of its files for good."""
     readings: list[Reading]
     forgotten: set[str]
     logs_end: float
@@ -153,8 +165,18 @@ class Run:
 
     @property
     def lost(self) -> set[str]:
-        """The ids of forgotten tasks, and the names of steps whose threads' workers died."""
-        return self.forgotten | {name for name, done in self.deeds.items() if done.is_lost}
+        """The ids of forgotten tasks, the names of steps whose threads' workers died, and more."""
+        lost = self.forgotten | {name for name, done in self.deeds.items() if done.is_lost}
+        for name, done in self.deeds.items():
+            if done.node["agent"] in ("old-era", "new-era"):
+                lost |= {STREAM + name} if done.node["agent"] == "new-era" else set()
+                # A call may be lost on its way, also when a reset makes it for the second time.
+                may_be_lost = len(done.work) <= self.resets
+                if may_be_lost or any(work.is_unanswered for work in done.work):
+                    lost.add(ANSWER + name)
+                if may_be_lost or any(work.may_lack_session for work in done.work):
+                    lost |= {SESSION + name} if done.node["undo_is_a_call"] else set()
+        return lost | ({FILES} if self.lost_files else set())
 
 
 def _stages_of(record: Json, shared: Json) -> list[Run]:
@@ -193,12 +215,21 @@ def runs_in(evidence: Json) -> list[Run]:
             for since, until in away
         )
         fields["is_lost"] = fields["was_unheard"] and any(until == math.inf for _, until in away)
+        if work["is_over_http"]:
+            fields |= _of_an_mcp_call(work, away, evidence["mcp_outages"])
         for done in deeds(work["label"], work["began"]):
             done.work.append(Work(**fields, ref=ref_in(work["label"])))
     for arrived, time, kind, key in evidence["bank"]:
         for done in deeds(key, time):
             _book(done, arrived, time, kind, key)
     return runs
+
+
+def _of_an_mcp_call(work: Json, away: list[tuple[float, float]], outages: list[float]) -> Json:
+    died = min((since for since, until in away if until == math.inf), default=math.inf)
+    is_disturbed = any(work["began"] < time for time in (*outages, *(until for _, until in away)))
+    is_unanswered = work["is_unanswered"] or died < work["ended"] + _TO_BE_ASKED
+    return {"is_unanswered": is_unanswered, "may_lack_session": is_disturbed}
 
 
 def _book(done: Deeds, arrived: float, time: float, kind: str, key: str) -> None:

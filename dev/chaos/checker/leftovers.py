@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from dev.chaos.checker.evidence import Json, items, node_at
+from dev.chaos.checker.evidence import ANSWER, FILES, SESSION, STREAM, Json, items, node_at
 
 _UNCLEAN = ("running", "unknown", "undo-due", "undoing", "undo-failed", "undo-held")
+_HUNG_UP = "MCP does not say whether a cancelled tool has stopped"
 _CAUSES = {
     "send lost": "a send was lost, and no look-up found it",
     "its message was sent again": "a message was sent twice",
@@ -16,11 +17,17 @@ _CAUSES = {
 
 def causes(outcome: Json, lost: set[str], is_old: bool) -> set[str]:
     found = {cause for path, item in items(outcome) if (cause := _cause(path, item, lost, is_old))}
+    if _has_lost_its_follow_up(outcome, lost):
+        return {"the store lost the ledger of its follow-up"}
     effects = {item.get("effect") for _, item in items(outcome)}
     # Its letter is the one step that comes after a commit.
     return found | (
         {"it failed after its commit"} if {"irreversible", "undo-held"} <= effects else set()
     )
+
+
+def _has_lost_its_follow_up(outcome: Json, lost: set[str]) -> bool:
+    return FILES in lost and any("the follow-up of" in w for w in outcome.get("warnings") or ())
 
 
 def _cause(path: str, item: Json, lost: set[str], is_old: bool) -> str | None:
@@ -32,6 +39,10 @@ def _cause(path: str, item: Json, lost: set[str], is_old: bool) -> str | None:
     # An agent's step is overdue for as long as one of its calls is.
     is_agents = name.endswith(".act") and any(each.startswith(name[:-3]) for each in lost)
     detail = item.get("detail") or ""
+    if FILES in lost and (name == "lost-ledger" or "the store has lost its input" in detail):
+        return "the store lost a value that an undo needs"
+    if item.get("kind") == "mcp" and (cause := _of_an_mcp_call(name, item, lost)):
+        return cause
     has_died = name in lost or is_agents or detail.startswith("WorkerShutdown")
     if has_died and "still running past its time" in detail:
         return "a worker died while its thread was overdue"
@@ -45,9 +56,20 @@ def _cause(path: str, item: Json, lost: set[str], is_old: bool) -> str | None:
     return None
 
 
+def _of_an_mcp_call(name: str, item: Json, lost: set[str]) -> str | None:
+    detail = item["detail"] or ""
+    # In the new era, to cancel is to hang up, even on an answer that is on its way.
+    is_unanswered = ANSWER + name in lost or (STREAM + name in lost and _HUNG_UP in detail)
+    if item["stop"] == "unconfirmed" and is_unanswered and "ConnectError" not in detail:
+        return "an MCP call over HTTP got no answer"
+    if item.get("effect") == "undo-failed" and SESSION + name in lost:
+        return "an MCP session was lost before its undo"
+    return None
+
+
 def unfinished(outcome: Json, lost: set[str], is_old: bool) -> Iterator[str]:
     """What the follow-up should have finished by itself."""
-    if outcome["clean"]:
+    if outcome["clean"] or _has_lost_its_follow_up(outcome, lost):
         return
     excused = bool(causes(outcome, lost, is_old))
     for path, item in items(outcome):

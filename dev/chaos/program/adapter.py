@@ -1,5 +1,6 @@
-"""An adapter for the job service, and its credentials."""
+"""An adapter for the job service, and the agents' credentials."""
 
+import os
 from collections import Counter
 from typing import Any
 
@@ -17,6 +18,11 @@ def token(principal: str | None, labels: dict[str, str], agent: str) -> dict[str
     if principal == "unlucky" and _asked[principal] % 3 == 0:
         raise ConnectionError
     return {"Authorization": f"Bearer {principal}"}
+
+
+def worker(principal: str | None, labels: dict[str, str], agent: str) -> dict[str, str]:
+    """So the MCP server knows whose call it has."""
+    return {"X-Worker": str(os.getpid())}
 
 
 class Jobs(Adapter):

@@ -33,6 +33,7 @@ _DOES_NOT_REPLAY = "DOES_NOT_REPLAY" in os.environ
 _LIMIT = timedelta(seconds=ATTEMPT)
 _ONCE, _THRICE = RetryPolicy(maximum_attempts=1), RetryPolicy(maximum_attempts=3)
 _RAW = ("activity", "local-activity", "workflow")
+_MCP = ("tools", "old-era", "new-era")
 _FAILURES = (WorkFailed, ActivityError, ChildWorkflowError)
 
 Kept = list[str]
@@ -150,11 +151,12 @@ def _work(saga: Saga, node: Node) -> Work[Any]:
         case "task":
             text = f"{node.mark} {node.manner}"
             message: Any = {"tool": "work", "arguments": {"order": text}}
+            undo: Any = message | {"tool": "release"} if node.undo_is_a_call else recall
             return saga.delegate(
                 node.agent,
-                message if node.agent == "tools" else text,
+                message if node.agent in _MCP else text,
                 name=name,
-                undo=recall if node.undo else None,
+                undo=undo if node.undo else None,
                 undo_timeout=ATTEMPT,
                 on_cancel=node.on_cancel,
             )

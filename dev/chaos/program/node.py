@@ -60,6 +60,8 @@ class Node(BaseModel):
     seconds: float = 0
     """How long a step or one of Temporal's own calls works."""
     undo: bool = True
+    undo_is_a_call: bool = False
+    """The undo of a tool's call is another, which needs the same session."""
     adopt: bool | None = None
     """What a child is given, if anything. With False, its effects are meant to stand."""
     limit: int | None = None

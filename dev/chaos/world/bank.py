@@ -62,6 +62,11 @@ class UnreliableBank(Bank):
             return Response(status_code=503)
         return await super()._serve(request)
 
+    def note_letter(self, key: str) -> None:
+        """For an undo that another side has carried out."""
+        self.log.append(("letter", key))
+        self.times.append((time.time(), time.time()))
+
     def _apply(self, kind: str, key: str, body: dict[str, Any]) -> bool:
         if kind in _BOARD:
             self.log.append((kind, key))

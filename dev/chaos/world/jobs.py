@@ -48,7 +48,7 @@ class JobService(Loopback):
         return id
 
     def _cancel(self, job: Job) -> None:
-        job.cancelled = True
+        job.cancelled = job.work.was_told = True
         if job.manner != "endless-deaf":
             job.end("canceled")
 

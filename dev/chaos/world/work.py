@@ -25,8 +25,14 @@ class Work:
     text: str = ""
     read_back: bool = False
     """A simulated agent was asked for the task after it had written something."""
+    was_told: bool = False
+    """A task with an id got a cancel."""
     pid: int | None = None
-    """For a thread, an `@effect` call or a model's answer, its worker."""
+    """For a thread, an `@effect` call or a model's answer, its worker. Also for the next."""
+    is_over_http: bool = False
+    """It is an MCP call."""
+    is_unanswered: bool = False
+    """Its caller will never be sent an answer."""
 
     @property
     def goes_on(self) -> bool:

@@ -14,6 +14,7 @@ from dev.chaos.program import adapter
 from dev.chaos.program.delegations import GRACE
 from dev.chaos.world import coder, tools
 from dev.chaos.world.bank import UnreliableBank
+from dev.chaos.world.http_tools import HttpTools
 from dev.chaos.world.jobs import JobService
 from dev.chaos.world.manners import BEHAVIOURS, SIMULATED
 from dev.chaos.world.model import Model
@@ -28,6 +29,7 @@ class World:
         self.bank = UnreliableBank(dice, tally)
         self.agents = {name: SimulatedAgent(self._manner, **how) for name, how in SIMULATED.items()}
         self.jobs = JobService(self._work)
+        self.http_tools = HttpTools(self._work, self.bank.note_letter)
         self.model = Model(self._work)
         self.work_log = WorkLog(self._work)
         self.forgotten: list[str] = []
@@ -40,7 +42,7 @@ class World:
 
     async def __aenter__(self) -> Self:
         sides: list[Any] = [self.bank, self.jobs, self.model, self.work_log, *self.agents.values()]
-        for side in sides:
+        for side in (*sides, self.http_tools):
             await self._stack.enter_async_context(side)
         self._stack.callback(asyncio.create_task(self._tire()).cancel)
         return self
@@ -56,7 +58,14 @@ class World:
         for name in ("streams", "polled"):
             simulated[name]["lost_task"] = "ended"
         env = {"WORK_LOG_PORT": str(self.work_log.port)}
+        over_http: dict[str, Any] = {
+            "undo_after_error": ["work"],
+            "credentials": f"{adapter.__name__}:worker",
+            "cancel_timeout": 2,
+        }
         return simulated | {
+            "old-era": over_http | {"mcp": f"{self.http_tools.url}/old", "version": "2025-11-25"},
+            "new-era": over_http | {"mcp": f"{self.http_tools.url}/new"},
             "resends": simulated["streams"] | {"lost_send": "resend"},
             "jobs": {
                 "jobs": {"url": self.jobs.url},
@@ -110,6 +119,9 @@ class World:
             for job in self.jobs.jobs.values():
                 if job.cancelled and time.time() - job.work.began > _LONGEST_DEFIANCE:
                     job.end("completed")
+            for call in self.http_tools.calls:
+                if call.cancelled and time.time() - call.work.began > _LONGEST_DEFIANCE:
+                    call.end(completed=True)
 
     def forget(self, agent: SimulatedAgent) -> None:
         """As a restart does to an agent that keeps its tasks in memory."""
@@ -120,7 +132,7 @@ class World:
 
     @property
     def has_threads(self) -> bool:
-        return any(work.pid and work.goes_on for work in self._work)
+        return any(work.pid and work.goes_on and not work.is_over_http for work in self._work)
 
     def calm(self) -> None:
         self.bank.faults = {}
@@ -131,6 +143,8 @@ class World:
                 task.stop("completed")
         for job in self.jobs.jobs.values():
             job.end("completed")
+        for call in self.http_tools.calls:
+            call.end(completed=True)
 
     def logs(self) -> dict[str, Any]:
         tasks: dict[str | None, Work] = {}
@@ -141,6 +155,8 @@ class World:
                 tasks[entry.task_id].text += entry.detail[:100]
             elif entry.kind == "get":
                 tasks[entry.task_id].read_back = bool(tasks[entry.task_id].text)
+            elif entry.kind == "cancel" and entry.task_id in tasks:
+                tasks[entry.task_id].was_told = True
             elif entry.kind == "completed":
                 tasks[entry.task_id].completed = True
             elif entry.kind == "stopped":
@@ -151,4 +167,5 @@ class World:
                 (*at, *entry) for at, entry in zip(self.bank.times, self.bank.log, strict=True)
             ],
             "forgotten": self.forgotten,
+            "mcp_outages": self.http_tools.outages,
         }
