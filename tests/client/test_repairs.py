@@ -5,6 +5,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 import pytest
+from temporalio import workflow
 from temporalio.client import (
     Schedule,
     ScheduleActionStartWorkflow,
@@ -16,6 +17,7 @@ from activities.trip import Order, authorize_card
 from compensations.trip import void_card
 from countermand import Saga, UsageError, delegation
 from countermand.model import names
+from countermand.saga.recovery import Recovery
 from countermand.testing import Behaviour
 from tests.support.fleet import effects, eventually, shown, stops
 from tests.support.steps import ask, do, recall
@@ -193,3 +195,21 @@ async def test_a_sweep_ends_only_once_the_listing_has_caught_up(fleet, book, lat
     await book.reached("+b")
     await (await fleet.handle(run)).terminate()
     assert await (await fleet.client()).sweep() == [run.id]
+
+
+@delegation
+async def doomed(saga: Saga) -> None:
+    await do(saga, "card")
+    raise RuntimeError("it fails")
+
+
+@pytest.mark.filterwarnings("ignore::temporalio.workflow.UnfinishedUpdateHandlersWarning")
+async def test_a_retry_that_comes_as_the_follow_up_closes_is_no_error(fleet, book, monkeypatch):
+    """So it can while a child's follow-up tells its parent's that it is done."""
+    monkeypatch.setattr(workflow, "all_handlers_finished", lambda: True)
+    monkeypatch.setattr(Recovery, "is_idle", lambda _: False)
+    book.failing.add("-card")
+    run = await fleet.start(doomed)
+    assert not (await run.outcome()).clean
+    book.failing.clear()
+    assert (await run.retry()).clean

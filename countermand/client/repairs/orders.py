@@ -33,6 +33,7 @@ from countermand.model.views.markdown import code
 from countermand.saga import priorities
 
 CUT_SHORT = (temporal.WorkflowExecutionStatus.TERMINATED, temporal.WorkflowExecutionStatus.CANCELED)
+_CLOSED_MEANWHILE = "AcceptedUpdateCompletedWorkflow"
 
 
 async def follow_up(
@@ -188,8 +189,12 @@ async def send(client: temporal.Client, run: Execution, update: str, argument: o
         await follow_up(client, run, kept.task_queue)
     try:
         await client.get_workflow_handle(id).execute_update(update, argument)
+    # A follow-up closes only when there is nothing left to mend.
+    except temporal.WorkflowUpdateFailedError as error:
+        if getattr(error.cause, "type", None) != _CLOSED_MEANWHILE:
+            raise
     except RPCError as error:
-        if not is_gone(error):  # A follow-up closes only when there is nothing left to mend.
+        if not is_gone(error):
             raise
 
 
