@@ -232,7 +232,7 @@ class CountermandPlugin(SimplePlugin):
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         """If any worker fails, all stop: to take work and be unable to stop it would be worse."""
         config = worker.config(active_config=True)
-        state = [i.state for i in config["interceptors"] if isinstance(i, AttemptInterceptor)][-1]
+        state = state_of(worker)
         self._warn_of_lacking_plugins(worker.config())
         _sdk.set_deadlock_time(worker, _DEADLOCK_SECONDS)
         if not state.is_versioned:
@@ -255,6 +255,7 @@ class CountermandPlugin(SimplePlugin):
                     _sdk.send_no_versioning_behavior(each)
                 tasks = [asyncio.ensure_future(w.run()) for stage in stages for w in stage]
                 tasks.append(asyncio.ensure_future(next(worker)))
+                state.is_set_up = True
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 # A worker that never ran would leave whoever shuts it down waiting for ever.
@@ -264,6 +265,11 @@ class CountermandPlugin(SimplePlugin):
                     watches = state.watches.drain(config["graceful_shutdown_timeout"])
                     await asyncio.gather(*(each.shutdown() for each in stage), watches)
             await asyncio.gather(*tasks)
+
+
+def state_of(worker: Worker) -> WorkerState:
+    interceptors = worker.config(active_config=True)["interceptors"]
+    return [each.state for each in interceptors if isinstance(each, AttemptInterceptor)][-1]
 
 
 class _Replayed:

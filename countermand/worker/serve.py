@@ -21,7 +21,7 @@ from countermand.saga.definition import catch_all
 from countermand.settings.config import ConfigSource, load
 from countermand.worker import logs, versioning
 from countermand.worker.discovery import Plugin, Source, discover
-from countermand.worker.plugin import CountermandPlugin
+from countermand.worker.plugin import CountermandPlugin, state_of
 
 DRAIN = 30.0
 
@@ -79,7 +79,8 @@ async def serve_until_stopped(
     stop = asyncio.Event()
     with on_signals(stop.set):
         async with running(client, sources, drain, workflows=[catch_all()], **options) as worker:
-            while not worker.is_running:  # It sets its namespace up first, which can fail.
+            # It sets its namespace up first. If that fails, it runs for a moment only to stop.
+            while not (worker.is_running and state_of(worker).is_set_up):
                 await asyncio.sleep(0.01)
             served = sorted(discover(sources).delegations)
             fields = {"task_queue": client.task_queue, "delegations": served}

@@ -92,6 +92,7 @@ class WorkerState:
         self.name = WorkerName(host, worker_records.own_name(), f"{next(_numbers) % 2**16:04x}")
         self.own_queue = names.holder_queue(task_queue, str(self.name))
         self.witness = Witness()
+        self.is_set_up = False
         self.registry = Registry(client)
         self.watches = Watches(client, self.own_queue)
         self.early_stops = EarlyStops()

@@ -5,8 +5,12 @@ import json
 import signal
 
 import pytest
+from temporalio.worker import Worker
 
+from countermand import Unavailable
 from countermand.testing import Behaviour
+from countermand.worker import namespace
+from countermand.worker.serve import serve_until_stopped
 from dev.demos.bank import Fault
 from tests.support.fleet import eventually, shown, stops
 
@@ -79,3 +83,15 @@ async def test_a_run_that_no_worker_knows_fails_with_the_cause(fleet):
     await fleet.spawn(SERVED)
     done = await fleet.cli("show", started.out.strip(), "--wait", "--json")
     assert done.code == 1 and "no delegation called 'purchse'" in done.json["error"]
+
+
+async def test_a_worker_that_fails_to_start_never_says_that_it_is_up(fleet, monkeypatch):
+    async def cut_off(*_):
+        raise Unavailable("Temporal has gone")
+
+    monkeypatch.setattr(namespace, "_prepare", cut_off)
+    monkeypatch.setattr(Worker, "is_running", True)  # As it is, for as long as it takes to stop.
+    said = []
+    with pytest.raises(Unavailable):
+        await serve_until_stopped(await fleet.client(), [SERVED], ready=said.append)
+    assert not said
