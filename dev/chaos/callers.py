@@ -104,7 +104,7 @@ class Caller:
             await insist(self._start)
             self.is_open = True
             answering = tasks.create_task(self._answer_all(tally))
-            rescuing = tasks.create_task(self._rescue(tally))
+            rescuing = tasks.create_task(self._rescue())
             settling = tasks.create_task(self._read(self.run.outcome))
             self._stages_by_id.append((self.id, self.record))
             await self._await_moment(settling, self._script.after)
@@ -126,20 +126,18 @@ class Caller:
             rescuing.cancel()
         self.is_open = False
 
-    async def _rescue(self, tally: Counter[str]) -> None:
+    async def _rescue(self) -> None:
         while True:
             await asyncio.sleep(3)
-            tally["runs wound down for a lost file"] += await self.wind_down_if_stranded()
+            await self._wind_down_if_stranded()
 
-    async def wind_down_if_stranded(self) -> int:
+    async def _wind_down_if_stranded(self) -> None:
         """As an operator must, since no worker can replay a run whose history lacks a file."""
         if not self.record["lost_files"]:
-            return 0
-        stranded = (await insist(self.run.show)).stranded or ()
-        for id in stranded:
+            return
+        for id in (await insist(self.run.show)).stranded or ():
             with contextlib.suppress(CountermandError, RPCError, TimeoutError):
                 await asyncio.wait_for(self._fleet.client.run(id).wind_down(), 2)
-        return len(stranded)
 
     async def _choose_what_to_keep(self, sequel: Sequel, tally: Counter[str]) -> None:
         self._keep = sequel.keep == "all"
@@ -241,12 +239,12 @@ class Caller:
 
     async def look_again(self) -> None:
         """Read the Outcome with its follow-up laid over it."""
-        await self.wind_down_if_stranded()
+        await self._wind_down_if_stranded()
         await self._read(self.run.show)
 
     async def retry(self) -> None:
         """A superseded run is first asked without force, to which no undo may yield."""
-        await self.wind_down_if_stranded()
+        await self._wind_down_if_stranded()
         force = self.is_superseded and self._was_retried
         self._was_retried = True
         if force and self.record["forced_at"] is None:

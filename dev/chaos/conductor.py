@@ -35,6 +35,8 @@ _LATE = 4
 """Seconds for what a clean run may have left on its way to arrive."""
 _MENDING = 120
 """Seconds of calm that the follow-ups get."""
+_STORE_WAIT = 180
+"""Seconds more if files were lost. Each worker waits for them, and is asked once a minute."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,8 @@ async def conduct(
         callers = [Caller(script, fleet, world, http) for script in piece.scripts()]
         await _storm(piece, fleet, callers, findings, say)
         say("calm: waiting for the follow-ups")
-        await _mend(callers, fleet, 0 if piece.bug else _MENDING)
+        has_lost = any(caller.record["lost_files"] for caller in callers)
+        await _mend(callers, fleet, 0 if piece.bug else _MENDING + _STORE_WAIT * has_lost)
         evidence = json.dumps(_evidence(callers, fleet))
     (folder / "evidence.json").write_text(evidence)
     violations = checker.violations(json.loads(evidence))

@@ -157,7 +157,7 @@ def _work(saga: Saga, node: Node) -> Work[Any]:
                 message if node.agent in _MCP else text,
                 name=name,
                 undo=undo if node.undo else None,
-                undo_timeout=ATTEMPT,
+                undo_timeout=ATTEMPT * (3 if node.undo_is_a_call else 1),  # That takes a run.
                 on_cancel=node.on_cancel,
             )
         case "child":
