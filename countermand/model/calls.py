@@ -143,6 +143,8 @@ class Report(Record):
     """The work was stopped for a cancel that its run has yet to see."""
     unseen: bool = False
     """This is of a step: an attempt passed its time-out, and nobody saw it end."""
+    workers: list[str] = Field(default_factory=list)
+    """With `unseen`: those that had the attempts so far, if all are known."""
     overruns: dict[str, bool] = Field(default_factory=dict)
     """Attempts at a step or an undo that went on past their time, and whether each has ended."""
     attempt: AttemptSpend | None = None

@@ -9,7 +9,7 @@ from countermand.model.entry import ActionEntry, Entry, RunEntry, StepEntry, Tas
 from countermand.model.ledger import Ledger, Snapshot
 from countermand.model.messages import Notice
 from countermand.model.transcript import Chunk
-from countermand.model.unseen import note_unseen
+from countermand.model.unseen import held_by, note_unseen
 from countermand.model.values import Spend
 
 _UNPLACED = "its answer got no reply, and may have begun a task"
@@ -34,7 +34,7 @@ def apply_report(ledger: Ledger, report: Report) -> list[Chunk]:
         return []
     if isinstance(entry, ActionEntry) and (report.unseen or report.overruns):
         if report.unseen:
-            note_unseen(ledger, entry)
+            note_unseen(ledger, entry, held_by(report.workers))
         note_overruns(ledger, entry, report.overruns)
         return []
     if isinstance(entry, TaskEntry):

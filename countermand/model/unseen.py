@@ -5,7 +5,7 @@ knows of them all, so one that cannot be traced to a worker empties `unseen_atte
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 from countermand.model.entry import ActionEntry
@@ -37,6 +37,10 @@ class WorkerName(NamedTuple):
         return marked if len(marked.encode()) <= _IDENTITY_BYTES else text
 
 
+def held_by(workers: Iterable[str]) -> list[UnseenAttempt]:
+    return [UnseenAttempt(worker=worker) for worker in dict.fromkeys(workers)]
+
+
 def note_unseen(ledger: Ledger, entry: ActionEntry, attempts: Sequence[UnseenAttempt] = ()) -> None:
     """Give no `attempts` for one that cannot be traced."""
     known = entry.unseen_attempts
@@ -45,15 +49,17 @@ def note_unseen(ledger: Ledger, entry: ActionEntry, attempts: Sequence[UnseenAtt
     ledger.change(entry, unseen=True, unseen_attempts=both if is_traced else [])
 
 
-def trace(ledger: Ledger, entry: ActionEntry, attempt: UnseenAttempt, worker: str | None) -> None:
-    """Note which worker had it. None is that history does not say, and "" that none had."""
+def trace(
+    ledger: Ledger, entry: ActionEntry, attempt: UnseenAttempt, workers: list[str] | None
+) -> None:
+    """Note the workers that a history names. None is that it does not name them all."""
     if attempt not in entry.unseen_attempts:
         return
-    if worker is None:
+    if workers is None:
         note_unseen(ledger, entry)
         return
-    if worker:
-        note_unseen(ledger, entry, [UnseenAttempt(worker=worker)])
+    if workers:
+        note_unseen(ledger, entry, held_by(workers))
     _strike(ledger, entry, attempt)
 
 

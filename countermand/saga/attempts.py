@@ -23,7 +23,7 @@ from countermand.model.calls import OnStepCancel
 from countermand.model.entry import StepEntry
 from countermand.model.messages import StepHeader
 from countermand.model.tracebacks import place_in
-from countermand.model.unseen import note_unseen
+from countermand.model.unseen import held_by, note_unseen
 from countermand.model.values import UnseenAttempt
 from countermand.saga import patches
 from countermand.saga.run import RunState
@@ -100,8 +100,8 @@ class Attempts:
 
         # If it is waiting for a retry, the cancel wipes out why the last attempt failed.
         def checked(check: asyncio.Future[Any]) -> None:
-            if isinstance(worker := check.result(), str) and patches.is_on(names.TRACE_PATCH):
-                note_unseen(self._run.ledger, self._entry, [UnseenAttempt(worker=worker)])
+            if isinstance(workers := check.result(), list) and patches.is_on(names.TRACE_PATCH):
+                note_unseen(self._run.ledger, self._entry, held_by(workers))
                 self._traced_at = asked_at
             elif check.result():
                 note_unseen(self._run.ledger, self._entry)

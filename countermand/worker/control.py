@@ -15,7 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from countermand.client import cancels, listing_lag, versions
 from countermand.client.client import file_claim
 from countermand.client.history import follow_ups, memos
-from countermand.client.history.attempts import find_pending, last_worker, was_unseen
+from countermand.client.history.attempts import find_pending, was_unseen
 from countermand.client.history.executions import was_reset
 from countermand.client.history.reader import History
 from countermand.client.history.tree import RunTree, read_child, read_tree, snapshot_of
@@ -29,9 +29,9 @@ from countermand.model.outcome import unclean
 from countermand.model.values import Part
 from countermand.settings.converter import store_failure, store_part
 from countermand.step.context import heartbeats
+from countermand.worker import takers
 from countermand.worker.state import WorkerState
 from countermand.worker.steps.attempts import describe_own_run
-from countermand.worker.witness import find_workers
 
 _AT_ONCE = 10
 
@@ -58,7 +58,7 @@ class ControlActivities:
             self.find_orphans,
             self.check_workflow,
             self.check_attempts,
-            find_workers,
+            takers.find_workers,
         ]
 
     @activity.defn(name=names.CANCEL_SELF)
@@ -167,8 +167,8 @@ class ControlActivities:
         return end.plain()
 
     @activity.defn(name=names.CHECK_ATTEMPTS)
-    async def check_attempts(self, activity_id: str) -> str | bool | None:
-        """Whether an attempt has ended unseen: its worker, if that is known.
+    async def check_attempts(self, activity_id: str) -> list[str] | bool | None:
+        """Whether an attempt has ended unseen: the workers that may have one, if known.
 
         None if one is with a worker, and still may.
         """
@@ -176,7 +176,7 @@ class ControlActivities:
         if pending is None:
             return False
         if was_unseen(pending.last_failure):
-            return last_worker(pending) or True
+            return takers.of_pending(activity.info().workflow_run_id, pending) or True
         is_waiting = pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
         return False if is_waiting else None
 

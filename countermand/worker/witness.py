@@ -1,17 +1,13 @@
-"""A worker's answers to `saga/unseen.py`: who had an attempt, and whether it is over."""
+"""A worker's answers to `saga/unseen.py`: whether an attempt is over."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 
 from temporalio import activity
-from temporalio.service import RPCError
 
 from countermand.agents.processes import worker_records
-from countermand.client.history import attempts
-from countermand.client.rpc import is_gone
 from countermand.model import names
-from countermand.step.context import heartbeats
 
 _REMEMBERED = 10_000
 
@@ -51,15 +47,3 @@ class Witness:
 @activity.defn(name=names.IS_GONE)
 async def process_is_gone(process: str) -> bool:
     return await asyncio.to_thread(worker_records.is_gone, process)
-
-
-@activity.defn(name=names.FIND_WORKERS)
-async def find_workers(run: str, execution: str, keys: list[str]) -> dict[str, str]:
-    handle = activity.client().get_workflow_handle(run, run_id=execution)
-    try:
-        with heartbeats():
-            return await attempts.last_workers(handle, set(keys))
-    except RPCError as error:
-        if is_gone(error):
-            return {}
-        raise

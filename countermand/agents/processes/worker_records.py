@@ -1,13 +1,16 @@
-"""What any worker on a host can learn of another's process: that it is gone, with its children.
+"""What a worker can learn of another on its host: which attempts it took, and that it is gone.
 
 Each process leaves a file that says which it is. A missing file proves nothing, and nor does one
-from another boot or another container. This needs Linux's /proc.
+from another boot or another container. To see that a process is gone needs Linux's /proc.
 """
 
 import functools
+import hashlib
 import os
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +21,8 @@ from countermand.agents.processes import exit_records
 VARIABLE = "COUNTERMAND_WORKER_PID"
 """A worker sets this, and what it starts inherits it."""
 _KEPT = 1000
+_SLOTS, _SLOT, _DIGEST = 16_384, 256, 32
+"""The table of attempts has a fixed size. A newer one may take the place of an older."""
 
 
 class _Process(NamedTuple):
@@ -61,6 +66,37 @@ def is_gone(name: str) -> bool:
         return not (_remains(record.process) or _remains(record.process))
     except (OSError, ValueError):
         return False
+
+
+def note_attempt(attempt: str, worker: str) -> None:
+    name = worker.encode()
+    if len(line := _digest(attempt, name) + name) <= _SLOT:
+        with suppress(OSError), _table(attempt) as table:
+            table.write(line.ljust(_SLOT, b"\0"))
+
+
+def worker_of(attempt: str) -> str | None:
+    """None if no worker of this host has noted it, or the note is gone."""
+    with suppress(OSError), _table(attempt) as table:
+        line = table.read(_SLOT)
+        if line[:_DIGEST] == _digest(attempt, name := line[_DIGEST:].rstrip(b"\0")):
+            return name.decode()
+    return None
+
+
+@contextmanager
+def _table(attempt: str) -> Iterator[FileIO]:
+    """At the place of this attempt."""
+    if os.name != "posix":
+        raise OSError("this system has no folder for records")
+    file = os.open(exit_records.root() / "attempts", os.O_RDWR | os.O_CREAT, 0o600)
+    with FileIO(file, "r+") as table:
+        table.seek(int.from_bytes(_digest(attempt, b"")) % _SLOTS * _SLOT)
+        yield table
+
+
+def _digest(attempt: str, worker: bytes) -> bytes:
+    return hashlib.sha256(attempt.encode() + b"\0" + worker).digest()
 
 
 def _remains(worker: _Process) -> bool:

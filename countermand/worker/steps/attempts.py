@@ -34,6 +34,7 @@ from countermand.model.tracebacks import cut_cycle
 from countermand.settings import store
 from countermand.step import effects, threads
 from countermand.step.context import undone_entry
+from countermand.worker import takers
 from countermand.worker._sdk import canceller, offer_cancel
 from countermand.worker.registry import KnownCancel, LiveWork, step_name
 from countermand.worker.state import WorkerState
@@ -118,6 +119,8 @@ class _Attempt(ActivityInboundInterceptor):
 
     async def _if_it_counts(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
         info = activity.info()
+        if not (step.has_undo or info.is_local):
+            takers.note_own(self._state.name)
         if info.attempt > 1 and not step.has_undo:
             await self._report_last_attempt(step)
         is_late = time.time() > info.started_time.timestamp() + limits.ATTEMPT_SLACK
@@ -263,8 +266,9 @@ class _Attempt(ActivityInboundInterceptor):
         return await (blocking.giving_way(run) if is_async and effects.any_is_sync() else run())
 
     async def _report_unseen(self, step: StepHeader) -> None:
-        report = Report(key=step.key, unseen=True)
-        await send(self._client, activity.info().workflow_id or "", names.REPORTS, [report.plain()])
+        info, report = activity.info(), Report(key=step.key, unseen=True)
+        report.workers = takers.before(info.workflow_run_id, info.activity_id, info.attempt) or []
+        await send(self._client, info.workflow_id or "", names.REPORTS, [report.plain()])
 
 
 def _is_shutting_down() -> bool:

@@ -196,5 +196,6 @@ async def test_a_retry_that_cannot_report_a_time_out_leaves_that_to_the_next(
 
     monkeypatch.setattr(attempts._Attempt, "_report_unseen", cut_off_at_first)
     await fleet.serve(paying, interceptors=[Around("declined", frozen_at_first)])
-    outcome = await (await fleet.start(paying)).outcome()
+    outcome = await (run := await fleet.start(paying)).outcome()
     assert (outcome.clean, effects(outcome)) == (False, {"declined": "unknown"})
+    assert not (await run.retry()).clean  # The second's worker cannot speak for the first's.

@@ -94,17 +94,28 @@ async def twice(saga: Saga) -> None:
     await saga.step(act, "work", timeout=0.2, retry_policy=policy)
 
 
+@pytest.mark.parametrize("second", ["fails", "is unseen too"])
+@pytest.mark.parametrize("is_noted", [True, False], ids=["on this host", "elsewhere"])
 @pytest.mark.heavy
-async def test_the_word_of_the_last_attempts_worker_does_not_cover_the_attempt_before(
-    fleet, book, little_slack
+async def test_an_earlier_attempt_is_over_only_if_its_worker_is_known(
+    fleet, book, little_slack, is_noted, second
 ):
-    async def held_up(attempt):
-        await thawed.wait()
+    async def with_no_word(attempt):
+        is_first = activity.info().attempt == 1
+        try:
+            return await attempt() if is_noted or not is_first else None
+        finally:
+            if is_first or second != "fails":
+                await thawed.wait()
 
     thawed = asyncio.Event()
-    await fleet.serve(twice, interceptors=[Around("act", held_up)])
-    await (run := await fleet.start(twice)).outcome()
-    assert await asked_again(run, "act") == (False, "unknown")
+    book.failing.add("+work")
+    await fleet.serve(twice, interceptors=[Around("act", with_no_word)])
+    assert not (await (run := await fleet.start(twice)).outcome()).clean
+    if is_noted:
+        assert effects(await shown(run, lambda outcome: outcome.clean)) == {"act": "attempted"}
+    else:
+        assert await asked_again(run, "act") == (False, "unknown")
     thawed.set()
 
 
