@@ -157,7 +157,7 @@ async def viewers(recorder):
 
     async def viewed(id):
         run = await recorder.guided(delegations.errand, "waits", id=id)
-        viewer, beside = Viewer(client, id, cancel), f"{names.VIEWERS}/{id}"
+        viewer, beside = Viewer(client, id, cancel, None), f"{names.VIEWERS}/{id}"
         await recorder.has(beside, "timer_started")
         return run, viewer, client.temporal.get_workflow_handle(beside)
 
@@ -166,7 +166,7 @@ async def viewers(recorder):
     viewer.drop(3600)
     await viewer.recorded(60)
     await recorder.save("viewers-dropped", beside.id)
-    viewer = Viewer(client, run.id, cancel)
+    viewer = Viewer(client, run.id, cancel, None)
     await recorder.has(beside.id, "workflow_execution_signaled", 3)
     viewer.drop(0.5)
     await run.outcome()

@@ -35,17 +35,11 @@ class Server:
     def forget(self):
         self._seen = self._log.stat().st_size
 
-    def _news(self):
-        return self._log.read_bytes()[self._seen :].decode(errors="replace")
-
-    async def has_begun(self):
-        await eventually(lambda: "processing task" in self._news(), 300)
-
     async def ended(self):
         """What the log says of each request since `forget`, once all of them have ended."""
 
         def read():
-            log, found = self._news(), []
+            log, found = self._log.read_bytes()[self._seen :].decode(errors="replace"), []
             for task in re.findall(r"task (\d+) \| processing task", log):
                 end = re.search(rf"task {task} \| stop processing: n_tokens = (\d+)", log)
                 if end is None:

@@ -53,11 +53,16 @@ async def test_ctrl_c_stops_the_readmes_first_example(fleet, model, tmp_path):
     readme = (ROOT / "README.md").read_text()
     (tmp_path / "trip.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
     arguments = ("run", "trip:plan", "--input", '"A car in Lisbon"')
-    process = await fleet.process(*arguments, cwd=tmp_path)
-    await model.has_begun()
+    process = await fleet.process(*arguments, cwd=tmp_path, stderr=asyncio.subprocess.PIPE)
+    said = b""
+    while b"+ reply" not in said:
+        more = await process.stderr.read(4096)
+        assert more, said.decode()
+        said += more
     process.send_signal(signal.SIGINT)
     out = (await process.communicate())[0].decode()
-    assert "canceled  clean" in out and await was_cut_short(model), out
+    assert "canceled  clean" in out and "model/reply  partial" in out, out
+    assert await was_cut_short(model)
 
 
 async def test_the_demo_cancels_a_model_that_calls_no_tool(model):
