@@ -30,9 +30,11 @@ def step_key() -> str:
     """This step's idempotency key: the same on every attempt, and unique across runs.
 
     Its undo finds the same in `Undo.step_key`. An undo, and each call of an `@effect`
-    function, has a key of its own.
+    function, has a key of its own. So has such a call outside any run, as in a unit test.
     """
     if not activity.in_activity():
+        if key := effect_key.get():
+            return key
         raise UsageError("step_key() and current_step() are for use inside an activity")
     info = activity.info()
     is_numbered = info.activity_id.isdigit()  # By Temporal, from 1 in each workflow.

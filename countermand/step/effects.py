@@ -6,6 +6,7 @@ import functools
 import inspect
 import multiprocessing
 import os
+import uuid
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
@@ -26,7 +27,7 @@ from countermand.saga.work.effect import EffectWork
 from countermand.saga.workflow import current_saga
 from countermand.step import approvals, callers
 from countermand.step.approvals import Approval, Declined, Request
-from countermand.step.context import NoEffect
+from countermand.step.context import NoEffect, keyed
 from countermand.step.declarations import Declared, Effect
 from countermand.step.parameters import Parameters
 
@@ -212,7 +213,8 @@ def _wrapper(declared: Declared, tells_models: bool = True) -> Callable[..., Any
         if workflow.in_workflow():
             return await _as_step(declared, bind(*args, **kwargs))
         if (found := _recorder_for(declared.name)) is None:
-            return await function(*args, **kwargs)
+            with _plain_call():
+                return await function(*args, **kwargs)
         given = bind(*args, **kwargs)
         return for_the_caller(given, await found.call(declared, given))
 
@@ -221,7 +223,8 @@ def _wrapper(declared: Declared, tells_models: bool = True) -> Callable[..., Any
             body = functools.partial(_as_step, declared, bind(*args, **kwargs))
             return MethodCall(current_saga()._run, declared.name, body)
         if (found := _recorder_for(declared.name)) is None:
-            return function(*args, **kwargs)
+            with _plain_call():
+                return function(*args, **kwargs)
         given = bind(*args, **kwargs)
         return for_the_caller(given, found.call_sync(declared, given))
 
@@ -238,6 +241,11 @@ def _wrapper(declared: Declared, tells_models: bool = True) -> Callable[..., Any
 
     is_sync = not inspect.iscoroutinefunction(function)
     return call_sync if is_sync else call
+
+
+def _plain_call() -> contextlib.AbstractContextManager[None]:
+    """Nothing records it, but its code may still ask for a key."""
+    return contextlib.nullcontext() if activity.in_activity() else keyed(str(uuid.uuid4()))
 
 
 def _recorder_for(name: str) -> Recorder | None:

@@ -17,7 +17,7 @@ from temporalio.client import WorkflowHandle, WorkflowQueryFailedError
 from temporalio.common import RetryPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from countermand import NoEffect, Saga, Undo, UsageError, delegation, effect, step_key
+from countermand import NoEffect, Saga, Undo, UsageError, current_step, delegation, effect, step_key
 from tests.support import steps
 from tests.support.fleet import effects, eventually, reset, shown
 
@@ -225,6 +225,21 @@ async def test_a_call_that_has_lost_its_context_does_not_act(fleet, book):
 
     outcome = await (await start(fleet, code)).outcome()
     assert "inn was not run" in outcome.error and book.begun == []
+
+
+async def test_outside_any_run_each_call_has_a_key_of_its_own():
+    @effect(irreversible=True)
+    def blocking() -> tuple[str, str]:
+        return step_key(), current_step().key
+
+    @effect(irreversible=True)
+    async def waiting() -> str:
+        return step_key()
+
+    first, second = blocking(), blocking()
+    assert first[0] == first[1] and len({first[0], second[0], await waiting()}) == 3
+    with pytest.raises(UsageError):
+        step_key()
 
 
 async def test_outside_any_run_it_is_the_plain_function():
