@@ -176,6 +176,7 @@ LOOP_RECORD_PATCH = "countermand.loop-record"
 FAILED_VALUE_PATCH = "countermand.failed-value"
 OMIT_PATCH = "countermand.omit"
 SMALL_MEMO_PATCH = "countermand.small-memo"
+LEFT_ATTEMPTS_PATCH = "countermand.left-attempts"
 
 IsOn = Callable[[str], bool]
 """Whether the change with this id applies. Only in a replay of older code is that ever false."""

@@ -38,7 +38,7 @@ class Recovery:
         self._keys: set[str] = set()
         self._began = workflow.time()
         self._reading = 0
-        self._unseen = UnseenAttempts(loop.scheduler)
+        self._unseen = UnseenAttempts(loop.scheduler, self._give_up_on)
         self._keeps_asking = True
         for entry in entries:
             self._keys.add(entry.key)
@@ -109,8 +109,10 @@ class Recovery:
             self.read_children()
             for child in workflows:
                 self._look(names.CHECK_WORKFLOW, child.plain(), partial(self._checked, child))
-        self._unseen.ask(attempted := self._unseen.worth_asking(faults))
-        return bool(tasks or workflows or children or attempted)
+        is_closed = ledger.root.settled_at is not None and ledger.root.execution is not None
+        left = self._unseen.left_in_flight(faults) if is_closed else []
+        self._unseen.ask(attempted := self._unseen.worth_asking(faults), left)
+        return bool(tasks or workflows or children or attempted or left)
 
     def _children(self) -> list[RunEntry]:
         return list(filter(self._covers, recovery.unsettled_children(self._ledger)))

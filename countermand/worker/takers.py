@@ -51,6 +51,8 @@ def of_pending(execution: str | None, pending: PendingActivityInfo) -> Workers:
     id, identity = pending.activity_id, pending.last_worker_identity
     if pending.state != PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED:
         return _up_to(execution, id, pending.attempt, identity, pending.last_failure)
+    if pending.HasField("last_failure") and not was_unseen(pending.last_failure):
+        return before(execution, id, pending.attempt - 1)
     return _up_to(execution, id, pending.attempt - 1, identity) if pending.attempt > 1 else []
 
 

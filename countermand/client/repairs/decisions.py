@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -25,6 +26,8 @@ from countermand.model.views.forecast import Forecast
 
 SAME_INPUT: Any = object()
 _GLANCE = 0.2
+_PATIENCE = 90.0
+"""For a stranded run to get clean. A step whose worker has vanished may take its whole time-out."""
 
 
 async def undo(connection: Connection, id: str, order: Order, dry_run: bool) -> Forecast:
@@ -205,7 +208,8 @@ async def _stop_stranded(
     for each in connection.hooks:
         await each.after_cancel(client, run, cancel)
     await orders.wind_down(connection, run.id, decision.by)
-    while _is_getting_clean(await at_rest(client, run)):
+    until = time.monotonic() + _PATIENCE
+    while _is_getting_clean(await at_rest(client, run)) and time.monotonic() < until:
         await asyncio.sleep(_GLANCE)
 
 
