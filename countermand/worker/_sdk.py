@@ -77,8 +77,13 @@ def canceller(inbound: Any) -> Callable[[], None]:
     return cancel
 
 
-def offer_cancel(inbound: Any, takes: Callable[[Callable[[], object]], bool]) -> None:
-    """A workflow's cancel of this activity is first offered to `takes`, to deliver later."""
+def offer_cancel(
+    inbound: Any, takes: Callable[[Callable[[], object]], bool], if_closed: bool = False
+) -> None:
+    """A workflow's cancel of this activity is first offered to `takes`, to deliver later.
+
+    With `if_closed`, so is the cancel that a heartbeat brings once the workflow has closed.
+    """
     running, loop = _running_activity(inbound), asyncio.get_running_loop()
     cancel, holder = running.cancel, running.cancellation_details
 
@@ -89,7 +94,8 @@ def offer_cancel(inbound: Any, takes: Callable[[Callable[[], object]], bool]) ->
             holder.details = why
             loop.call_soon(partial(cancel, **options))
 
-        if options.get("cancelled_by_request") and why and why.cancel_requested and takes(deliver):
+        is_asked = options.get("cancelled_by_request") and why and why.cancel_requested
+        if (is_asked or (if_closed and why and why.not_found)) and takes(deliver):
             holder.details = None
         else:
             cancel(**options)

@@ -10,6 +10,7 @@ from temporalio.common import RetryPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
 from countermand import Saga, delegation
+from countermand.worker.steps import attempts, overruns
 from tests.support import steps
 from tests.support.fleet import effects, eventually, shown
 
@@ -35,13 +36,31 @@ async def calling(saga: Saga) -> None:
         await workflow.execute_activity(tool, "a", start_to_close_timeout=timedelta(hours=1))
 
 
-async def test_a_cancel_still_waits_for_it_long_past_its_silence(fleet, book, monkeypatch):
+@pytest.fixture
+def beats(monkeypatch):
     async def counted(*arguments):
-        beats.append(None)
+        sent.append(None)
         await heartbeat(*arguments)
 
-    beats, heartbeat = [], AsyncActivityHandle.heartbeat
+    sent, heartbeat = [], AsyncActivityHandle.heartbeat
     monkeypatch.setattr(AsyncActivityHandle, "heartbeat", counted)
+    return sent
+
+
+@pytest.mark.rare
+async def test_it_is_not_cut_off_when_its_run_has_closed(fleet, book, beats):
+    book.hold("+a")
+    await fleet.serve(calling, tool, steps.revert)
+    run = await fleet.start(calling)
+    await book.reached("+a")
+    await (await fleet.handle(run)).terminate()
+    await eventually(lambda: len(beats) > 15 or book.log)
+    book.release()
+    assert (await eventually(lambda: book.log))[0] == "+a"
+
+
+@pytest.mark.rare
+async def test_a_cancel_still_waits_for_it_long_past_its_silence(fleet, book, beats):
     book.hold("+a")
     await fleet.serve(calling, tool, steps.revert)
     run = await fleet.start(calling, grace="1h")
@@ -61,7 +80,10 @@ async def test_a_worker_that_cannot_reach_temporal_ends_it_before_the_undo(
     async def unreachable(*_):
         raise RPCError("no route", RPCStatusCode.UNAVAILABLE, b"")
 
-    monkeypatch.setattr(AsyncActivityHandle, "heartbeat", unreachable)
+    for call in ("heartbeat", "fail"):
+        monkeypatch.setattr(AsyncActivityHandle, call, unreachable)
+    monkeypatch.setattr(overruns, "send_late", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(attempts._Heartbeats, "beat_unready", lambda _: None)
     book.hold("+a")
     await fleet.serve(calling, tool, steps.revert)
     outcome = await (await fleet.start(calling)).outcome()

@@ -129,7 +129,7 @@ class _Attempt(ActivityInboundInterceptor):
         if info.is_local:
             return await self._step(step, input)
         with contextlib.closing(HeldCancel(self._is_ready, self._drain)) as self._held:
-            offer_cancel(self.next, self._held.takes)
+            offer_cancel(self.next, self._held.takes, if_closed=bool(step.max_silence))
             return await self._step(step, input)
 
     async def _step(self, step: StepHeader, input: ExecuteActivityInput) -> Any:
