@@ -2,10 +2,13 @@
 
 import asyncio
 import threading
+from datetime import timedelta
 from itertools import takewhile
 
 import pytest
 from temporalio import activity
+from temporalio.client import WorkflowHandle
+from temporalio.service import RPCError, RPCStatusCode
 
 from countermand import ChildFailed, Saga, StepFailed, delegation
 from countermand.addons.feed import client as feed
@@ -358,3 +361,29 @@ async def test_entries_that_come_at_once_share_signals_and_each_is_read(fleet):
     assert [entry async for entry, _ in reader.read(wait=False)] == entries
     described = await temporal.get_workflow_handle(names.feed_id(fleet.queue)).describe()
     assert described.history_length < 10
+
+
+async def test_a_burst_reaches_the_feed_though_it_has_slowed_temporal(fleet, monkeypatch):
+    temporal, signal = (await fleet.client()).temporal, WorkflowHandle.signal
+
+    async def slowed(self, name, *, args, rpc_timeout):
+        if rpc_timeout < timedelta(seconds=3):
+            await asyncio.sleep(0)  # The rest of the burst comes meanwhile.
+            raise RPCError("timeout expired", RPCStatusCode.DEADLINE_EXCEEDED, b"")
+        await signal(self, name, args=args, rpc_timeout=rpc_timeout)
+
+    reader = feed.FeedReader(temporal, fleet.queue)
+    assert not [each async for each in reader.read(wait=False)]
+    monkeypatch.setattr(WorkflowHandle, "signal", slowed)
+    entries = [FeedEntry(reason=Reason(code="test"), execution=str(n)) for n in range(50)]
+    await asyncio.gather(*(feed.write(temporal, fleet.queue, each) for each in entries))
+    assert [entry async for entry, _ in reader.read(wait=False)] == entries
+
+
+async def test_a_feed_that_hangs_lets_every_writer_go(fleet, monkeypatch):
+    temporal = (await fleet.client()).temporal
+    monkeypatch.setattr(feed, "_LONGEST_WAIT", 0.1)
+    monkeypatch.setattr(WorkflowHandle, "signal", lambda *_, **__: asyncio.Event().wait())
+    entries = [FeedEntry(reason=Reason(code="test"), execution=str(n)) for n in range(250)]
+    async with asyncio.timeout(20):
+        await asyncio.gather(*(feed.write(temporal, fleet.queue, each) for each in entries))

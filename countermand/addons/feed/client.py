@@ -33,6 +33,9 @@ _EVENTS = 2000
 _LIFETIME = timedelta(days=1)
 """So that the feed of a task queue which has no workers left goes away."""
 _WRITE_WAIT = timedelta(seconds=1)
+_WAIT_AN_ENTRY = timedelta(milliseconds=100)
+"""A burst of cancels slows Temporal, and the runs of a write that is given up are told last."""
+_LONGEST_WAIT = 30.0
 _AT_ONCE = 100
 _LOOK_BACK = 10
 
@@ -56,13 +59,19 @@ async def write(client: Client, task_queue: str, entry: FeedEntry) -> None:
     outbox, plain = _outboxes.setdefault(key, _Outbox()), entry.plain()
     outbox.entries[id(plain)] = plain
     try:
-        async with outbox.lock:
+        async with asyncio.timeout(_LONGEST_WAIT), outbox.lock:
             while id(plain) in outbox.entries:
+                wait = _WRITE_WAIT + _WAIT_AN_ENTRY * (len(outbox.entries) - 1)
                 some = [outbox.entries.pop(each) for each in [*outbox.entries][:_AT_ONCE]]
-                with contextlib.suppress(RPCError):
+                try:
                     await client.get_workflow_handle(names.feed_id(task_queue)).signal(
-                        names.FEED_ENTRY, args=some, rpc_timeout=_WRITE_WAIT
+                        names.FEED_ENTRY, args=some, rpc_timeout=wait
                     )
+                except RPCError:
+                    if len(some) == 1 and outbox.entries:  # It was the first of a burst.
+                        outbox.entries = {id(plain): plain, **outbox.entries}
+    except TimeoutError:
+        pass
     finally:
         outbox.entries.pop(id(plain), None)
 
