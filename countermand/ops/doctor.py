@@ -102,8 +102,10 @@ async def _server_version(client: Client) -> str:
     needed = f"Countermand needs {'.'.join(map(str, OLDEST_SERVER))} or later"
     if not (found := re.match(r"(\d+)\.(\d+)", info.server_version)):
         return f"the server does not say; {needed}"
-    if (int(found[1]), int(found[2])) < OLDEST_SERVER:
+    if (version := (int(found[1]), int(found[2]))) < OLDEST_SERVER:
         raise Unavailable(f"{info.server_version}, and {needed}; upgrade the server")
+    if version < (1, 31):
+        needed += ", and 1.31 for Worker Versioning and to put stops and undos first"
     return f"{info.server_version}; {needed}"
 
 

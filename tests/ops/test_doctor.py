@@ -23,6 +23,7 @@ async def test_a_server_that_is_too_old_fails(fleet, monkeypatch, version, ok):
     monkeypatch.setattr(WorkflowService, "get_system_info", system_info)
     check = await doctor._check("", doctor._server_version(client))
     assert check.ok == ok and version in check.detail and "1.28" in check.detail
+    assert ("Worker Versioning" in check.detail) == (version == "1.28.0")
 
 
 class S3:
