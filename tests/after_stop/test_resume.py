@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 from temporalio import activity
 
-from countermand import Budget, Saga, UsageError, delegation, effect
+from countermand import Budget, Saga, Undo, UsageError, delegation, effect
 from countermand.addons.resume import worker
 from countermand.model.outcome import walk
 from countermand.testing import Behaviour
@@ -314,6 +314,23 @@ async def test_a_resumed_run_is_replayed_as_it_ran(fleet, book):
     await fleet.serve(*SERVED)
     await new.cancel()
     assert (await new.outcome()).clean and book.standing == set("bcdei")
+
+
+async def test_reused_work_keeps_the_undo_that_it_was_done_with(fleet, book, monkeypatch):
+    @activity.defn
+    async def elsewhere(undo: Undo) -> None:
+        await book.write("-elsewhere")
+
+    await fleet.serve(*SERVED, elsewhere)
+    old = await asking(await started(fleet, "a", "tool:b", "wait"))
+    await old.cancel(keep=True)
+    await old.outcome()
+    monkeypatch.setattr(script, "revert", elsewhere)
+    new = await asking(await old.resume())
+    await new.cancel()
+    outcome = await new.outcome()
+    assert outcome.clean and reused(outcome) == {"a", "b"}
+    assert book.log == ["+a", "+b", "-b", "-a"]
 
 
 async def test_it_rescues_a_stranded_run(fleet, book, monkeypatch):

@@ -245,10 +245,10 @@ def may_repeat(old: ActionEntry, new: ActionEntry, mark: str | None) -> bool:
 
 
 def reuse(ledger: Ledger, new: Entry, old: Entry) -> None:
-    """Today's code says how it is undone, unless that says nothing."""
+    """It keeps its undo, for one that today's code names may fit only what today's code does."""
     names = _OF_A_RESULT
     if isinstance(old, ActionEntry) and isinstance(new, ActionEntry) and old.undo is not None:
-        names = names | (_UNDO | {"declared"} if new.undo is None else {"result"})
+        names = names | ({"input", "result"} if new.undo == old.undo else _UNDO | {"declared"})
     fields = {name: getattr(old, name) for name in sorted(names & type(old).model_fields.keys())}
     # Undos go by the order in which things really happened.
     ledger.change(new, **fields, reused=True, order=old.order or new.order)
