@@ -18,7 +18,7 @@ def next_steps(outcome: Outcome) -> list[str]:
         return [stored] * references + _after_a_stop(outcome, run)
     lines = []
     if outcome.reason and outcome.reason.code == ORPHANED:
-        lines.append("The sweep winds an orphan down. To have it do so now: countermand sweep")
+        lines.append("Workers wind an orphan down. If that has not begun: countermand sweep")
     found = faults(outcome)
     for path, fault in found[:_MOST]:
         retry = f"countermand retry {run} {quote(path)}"
