@@ -155,7 +155,8 @@ async def test_by_agent_it_reaches_whole_trees_and_a_block_fails_sends(fleet, ag
     assert {task.message: task.working for task in agent.tasks} == {"other": False, "spared": True}
 
 
-async def test_a_selector_that_is_empty_or_misspelt_is_refused(fleet, agent, book):
+async def test_a_selector_that_is_empty_or_misspelt_is_refused(fleet, agent, book, monkeypatch):
+    monkeypatch.setattr("countermand.addons.bulk.selectors._SPELLING_SECONDS", 120)
     await working(fleet, "spared", labels=ACME)
     client = await fleet.client()
 
