@@ -333,6 +333,15 @@ async def test_reused_work_keeps_the_undo_that_it_was_done_with(fleet, book, mon
     assert book.log == ["+a", "+b", "-b", "-a"]
 
 
+async def test_nor_does_an_undo_in_new_code_reverse_what_was_irreversible(fleet, book, monkeypatch):
+    old = await stopped(fleet, "mail:a", "wait")
+    perform = script.perform
+    monkeypatch.setattr(script, "perform", lambda saga, word: perform(saga, word.split(":")[-1]))
+    new = await asking(await old.resume())
+    await new.cancel()
+    assert effects(await new.outcome())["a"] == "irreversible" and book.log == ["+a"]
+
+
 async def test_it_rescues_a_stranded_run(fleet, book, monkeypatch):
     async with fleet.serving(*SERVED):
         old = await asking(await started(fleet, "a", "b", "wait"))

@@ -247,8 +247,11 @@ def may_repeat(old: ActionEntry, new: ActionEntry, mark: str | None) -> bool:
 def reuse(ledger: Ledger, new: Entry, old: Entry) -> None:
     """It keeps its undo, for one that today's code names may fit only what today's code does."""
     names = _OF_A_RESULT
-    if isinstance(old, ActionEntry) and isinstance(new, ActionEntry) and old.undo is not None:
-        names = names | ({"input", "result"} if new.undo == old.undo else _UNDO | {"declared"})
+    if isinstance(old, ActionEntry) and isinstance(new, ActionEntry):
+        if new.undo != old.undo and (old.undo is not None or old.is_irreversible):
+            names = names | _UNDO | {"declared"}
+        elif old.undo is not None:
+            names = names | {"input", "result"}
     fields = {name: getattr(old, name) for name in sorted(names & type(old).model_fields.keys())}
     # Undos go by the order in which things really happened.
     ledger.change(new, **fields, reused=True, order=old.order or new.order)
