@@ -5,6 +5,10 @@ from shlex import quote
 from countermand.model.messages import ORPHANED
 from countermand.model.outcome import Child, Outcome, faults, waiting_on
 
+_UNKNOWN = (
+    "what it left is not known. If it may still be running, wait: any undo follows its end. "
+    "Otherwise, once you have checked:"
+)
 _MOST = 8
 
 
@@ -31,7 +35,7 @@ def next_steps(outcome: Outcome) -> list[str]:
                 "undoing": f"{path}: its undo is under way.",
                 "undo-due": f"{path}: its undo is about to run.",
                 "running": f"{path}: it is being stopped.",
-            }.get(fault, f"{path}: what it left is not known. Once you have checked: {resolve}")
+            }.get(fault, f"{path}: {_UNKNOWN} {resolve}")
         )
     return lines + [f"And {len(found) - _MOST} more."] * (len(found) > _MOST)
 

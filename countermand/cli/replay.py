@@ -51,8 +51,9 @@ def replay(
             )
         if broken:
             output.note(
-                f"{len(broken)} of {len(results)} do not replay as they ran; put the change behind "
-                "workflow.patched(), and draw ids and times from temporalio.workflow or in a step"
+                f"this code cannot take over {len(broken)} of {len(results)}; keep the undos and "
+                "agents that they need, put other changes behind workflow.patched(), and draw ids "
+                "and times from temporalio.workflow or in a step"
             )
         elif results:
             output.note(f"{len(results) - pinned} replayed; this code can take over")

@@ -74,7 +74,7 @@ class Run:
 
         The work that `keep` names, or with True all work, is not undone if it completes.
         With `before_start`, an id that has not been used is taken, and a later start does no work.
-        `door` is for the audit. `stop_by`, in Unix time, can shorten the grace.
+        `door` tells the audit how the cancel came. `stop_by`, in Unix time, can shorten the grace.
         """
         request = CancelRequest.read(
             {"code": reason, "by": by, "note": note, "door": door, "stop_by": stop_by}
