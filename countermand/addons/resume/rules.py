@@ -28,6 +28,7 @@ from countermand.model.entry import (
     only,
 )
 from countermand.model.ledger import Ledger
+from countermand.model.names import FANOUT_UNDO
 from countermand.model.questions import APPROVAL
 from countermand.model.transcript import Chunk
 from countermand.model.values import Record, Spend
@@ -248,10 +249,12 @@ def reuse(ledger: Ledger, new: Entry, old: Entry) -> None:
     """It keeps its undo, for one that today's code names may fit only what today's code does."""
     names = _OF_A_RESULT
     if isinstance(old, ActionEntry) and isinstance(new, ActionEntry):
-        if new.undo != old.undo and (old.undo is not None or old.is_irreversible):
+        is_a_message = old.undo == FANOUT_UNDO  # Its text is in the input.
+        is_other = new.undo != old.undo or (is_a_message and new.input != old.input)
+        if is_other and (old.undo is not None or old.is_irreversible):
             names = names | _UNDO | {"declared"}
         elif old.undo is not None:
-            names = names | {"input", "result"}
+            names = names | {"result"}
     fields = {name: getattr(old, name) for name in sorted(names & type(old).model_fields.keys())}
     # Undos go by the order in which things really happened.
     ledger.change(new, **fields, reused=True, order=old.order or new.order)
