@@ -1,12 +1,13 @@
 """A resumed run reuses what stands, undoes what it does not ask for again, and repeats nothing."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass
 
 import pytest
 from temporalio import activity
 
-from countermand import Budget, Saga, Undo, UsageError, delegation, effect
+from countermand import Budget, ChildFailed, Saga, Undo, UsageError, delegation, effect
 from countermand.addons.resume import worker
 from countermand.model.outcome import walk
 from countermand.testing import Behaviour
@@ -88,6 +89,30 @@ async def test_no_result_is_reused_whose_effect_was_undone(fleet, book):
     outcome = await finished(await old.resume())
     assert book.log[before:] == ["-f", "-d", "+c", "+d", "+e", "+f"]
     assert reused(outcome) == {"a", "call"}
+
+
+@delegation
+async def gives_up(saga: Saga, word: str) -> None:
+    with contextlib.suppress(ChildFailed):
+        await saga.branch(script.each, [word, "fail"])
+    await script.perform(saga, "b")
+
+
+@delegation
+async def above_it(saga: Saga, word: str) -> None:
+    await saga.delegate(gives_up, word)
+    await saga.ask("Go on?")
+
+
+@pytest.mark.parametrize("word", ["child:a", "calls:a"])
+@pytest.mark.parametrize("keep", [False, True])
+async def test_nor_is_one_that_a_child_had_undone_for_itself(fleet, book, word, keep):
+    await fleet.serve(*SERVED, gives_up, above_it)
+    old = await asking(await fleet.start(above_it, word))
+    await old.cancel(keep=keep)
+    await old.outcome()
+    await asking(await old.resume())
+    assert book.log == ["+a", "-a", "+b", *["-b", "+a", "-a", "+b"] * (not keep)]
 
 
 async def test_a_child_and_a_step_that_were_cut_short_go_on_from_their_own_work(fleet, book):

@@ -133,8 +133,13 @@ def is_cut_short(entry: Entry) -> bool:
 
 
 def is_whole(ledger: Ledger, entry: Entry) -> bool:
-    """Whether its result still holds: nothing that it left standing has been undone."""
-    below = only(ActionEntry, filter(ledger.owns, ledger.subtree(entry)[1:]))
+    """Whether its result still holds: nothing that it left standing has been undone.
+
+    What a child delegation leaves standing passes to an owner above it, which need not be the root.
+    """
+    subtree = ledger.subtree(entry)
+    within = {each.run_id for each in only(RunEntry, subtree)}
+    below = [each for each in only(ActionEntry, subtree[1:]) if each.owner not in within]
     latest = {each.parent: each.attempt for each in sorted(below, key=lambda e: e.attempt or 0)}
     return not any(
         each.phase == "completed" and each.error is None and not is_reusable(each)
