@@ -144,10 +144,8 @@ async def warn_if_unserved(client: "Client", id: str, what: str, closed_too: boo
         needs_one = closed_too or run.close_time is None
         if needs_one and await ask_workers(client.temporal, run.task_queue, "") is None:
             await warn_no_worker(client, run.task_queue, what)
-        elif run.close_time is None and versions.pinned_to(run):
-            gone = (await versions.routing(client.temporal, run.task_queue)).strands(run)
-            if gone is not None:
-                note(
-                    f"warning: {id} is pinned to the version {versions.name_of(gone)}, which has "
-                    f"no worker; see `countermand show {id}`"
-                )
+        elif run.close_time is None and (gone := await versions.lost_by(client.temporal, run)):
+            note(
+                f"warning: {id} is pinned to the version {versions.name_of(gone)}, which has "
+                f"no worker; see `countermand show {id}`"
+            )

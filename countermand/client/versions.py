@@ -81,10 +81,8 @@ class Routing:
         if self.current is None:
             problem = "no version is current, so versioned workers get no work. Run"
         else:
-            build = f"--deployment-name {quote(self.current.deployment_name)}"
-            build += f" --build-id {quote(self.current.build_id)}"
             problem = f"the current version, {name_of(self.current)}, has no worker. "
-            problem += f"Start one with `countermand worker {build}`"
+            problem += f"Start one with `countermand worker {_options_for(self.current)}`"
             if not others:
                 return problem
             problem += ", or run"
@@ -108,6 +106,13 @@ async def routing(client: Client, task_queue: str, workflows: bool = True) -> Ro
         _read, (info.current_deployment_version, info.ramping_deployment_version)
     )
     return Routing(task_queue, current, ramping, list(reply.pollers))
+
+
+async def lost_by(client: Client, run: WorkflowExecutionDescription) -> Version | None:
+    """The version that strands the run. Temporal is asked only about one that is pinned."""
+    if pinned_to(run) is None:
+        return None
+    return (await routing(client, run.task_queue)).strands(run)
 
 
 def pinned_to(run: WorkflowExecutionDescription) -> Version | None:
@@ -145,8 +150,12 @@ def name_of(version: Version) -> str:
 
 
 def command_to_make_current(version: Version) -> str:
+    return f"{_SET_CURRENT} {_options_for(version)}"
+
+
+def _options_for(version: Version) -> str:
     name, build = quote(version.deployment_name), quote(version.build_id)
-    return f"{_SET_CURRENT} --deployment-name {name} --build-id {build}"
+    return f"--deployment-name {name} --build-id {build}"
 
 
 def _read(raw: RawVersion) -> Version | None:

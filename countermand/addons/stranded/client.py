@@ -26,7 +26,7 @@ class PassOnIfStranded(ClientHooks):
     ) -> None:
         """A worker does the same at the task's next failure, but that may be minutes away."""
         with contextlib.suppress(RPCError):
-            if cancel is None or may_be_stranded(run) or await _has_lost_its_version(client, run):
+            if cancel is None or may_be_stranded(run) or await versions.lost_by(client, run):
                 await stop_if_stranded(client, run.id, run.run_id, cancel)
 
 
@@ -35,12 +35,6 @@ def may_be_stranded(run: WorkflowExecutionDescription) -> bool:
     task = run.raw_description.pending_workflow_task
     is_slow = task.HasField("started_time") and time.time() - task.started_time.seconds > 2
     return task.attempt > 1 or is_slow
-
-
-async def _has_lost_its_version(client: Client, run: WorkflowExecutionDescription) -> bool:
-    if versions.pinned_to(run) is None:
-        return False
-    return (await versions.routing(client, run.task_queue)).strands(run) is not None
 
 
 async def stop_if_stranded(

@@ -94,10 +94,9 @@ async def _why_stranded(client: Client, history: History) -> str | None:
     if history.failure is not None:
         return f"its workflow task fails: {history.failure}"
     run = await describe(client, history.run, history.execution) if history.is_versioned else None
-    if run is None or run.close_time is not None or versions.pinned_to(run) is None:
+    if run is None or run.close_time is not None:
         return None
-    gone = (await versions.routing(client, run.task_queue)).strands(run)
-    if gone is None:
+    if (gone := await versions.lost_by(client, run)) is None:
         return None
     return f"it is pinned to the version {versions.name_of(gone)}, which has no worker"
 

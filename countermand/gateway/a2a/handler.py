@@ -222,8 +222,9 @@ class Handler(RequestHandler):
         temporal = self._client.temporal
         run = await temporal.get_workflow_handle(view.outcome.id).describe()
         given = view.origin.input or await executions.first_input(temporal, run)
-        texts = await memos.given(temporal, run, names.A2A_PARTS)
-        return inputs.as_sent(given[0], texts) if given else None
+        if not given:
+            return None
+        return inputs.as_sent(given[0], await memos.given(temporal, run, names.A2A_PARTS))
 
 
 @contextlib.contextmanager
