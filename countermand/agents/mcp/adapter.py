@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from countermand.adapters import Adapter, NoEvidence, NotStarted, Request, Task
-from countermand.agents.mcp.call import OUTLIVES, ToolCall
+from countermand.agents.mcp.call import OUTLIVES, READ_ONLY, UNDOABLE, ToolCall
 from countermand.agents.mcp.connection import GONE, NoAnswer
 from countermand.agents.mcp.pool import Pool
 from countermand.agents.mcp.session import Session
@@ -21,10 +21,8 @@ from countermand.agents.runtime.concurrency import cancel_all
 from countermand.agents.runtime.json_values import Json
 from countermand.model import values
 
-READ_ONLY = "read-only:"
-UNDOABLE = ("undoable:", "undoable-task:")
-"""Its undo is safe however far it got."""
-_TASK = ("task:", UNDOABLE[1])
+_TASK = ("task:", "undoable-task:")
+SAFE_TO_UNDO = (UNDOABLE, _TASK[1])
 _REMEMBERED = 60.0
 """How long an ended call can still be read."""
 _REMEMBERED_DEFERRED = 86400.0
@@ -107,18 +105,14 @@ class MCPAdapter(Adapter):
         except NotStarted:
             if key not in self._ids:  # Or else `find` has named it, and a read says why it ended.
                 raise
-        id = UNDOABLE[0] + key if call.undo_is_safe else key
-        id = READ_ONLY + key if tool in self.settings.read_only else id
         if call.task and call.outlives_worker:
-            id = _TASK[call.undo_is_safe] + call.task.id
-        id = self._ids.setdefault(key, id)
-        self._calls[id] = call
-        return id
+            return self._name(key, call, _TASK[call.undo_is_safe] + call.task.id)
+        return self._name(key, call, call.id)
 
     async def find(self, key: str) -> str | None:
-        if key in self._calls:
-            return self._ids.setdefault(key, key)
-        return key if self._record(key) else None
+        if call := self._calls.get(key):
+            return self._name(key, call, call.id)
+        return next(filter(self._record, (READ_ONLY + key, UNDOABLE + key, key)), None)
 
     async def read(self, task_id: str) -> Task:
         if call := self._call(task_id):
@@ -127,7 +121,7 @@ class MCPAdapter(Adapter):
             return call.status.read()
         if task_id.startswith(READ_ONLY):
             return Task(state="failed", detail=f"{_LOST}; the call is not repeated")
-        if (record := self._record(task_id.removeprefix(UNDOABLE[0]))) is None:
+        if (record := self._record(task_id.removeprefix(UNDOABLE))) is None:
             raise NoEvidence("no worker holds the call any more, and MCP cannot look one up")
         if not record.gone:
             raise ConnectionError(f"{_LOST}, and the server's process is not known to be gone")
@@ -160,10 +154,15 @@ class MCPAdapter(Adapter):
             session.close()
         await self._pool.aclose()
 
+    def _name(self, key: str, call: ToolCall, id: str) -> str:
+        id = self._ids.setdefault(key, id)
+        self._calls[id] = call
+        return id
+
     def _call(self, id: str) -> ToolCall | None:
         if id.startswith(_TASK) and id not in self._calls:
             call = ToolCall(self.settings, self._pool, id)
-            call.resume(id.partition(":")[2], undo_is_safe=id.startswith(UNDOABLE))
+            call.resume(id.partition(":")[2], undo_is_safe=id.startswith(SAFE_TO_UNDO))
             self._keep(id, call)
         return self._calls.get(id)
 
@@ -172,8 +171,9 @@ class MCPAdapter(Adapter):
             for id in (key, self._ids.pop(key, key)):
                 if self._calls.get(id) is call:
                     del self._calls[id]
-            if record := self._record(key):
-                record.unshare()
+            for name in (key, call.id):
+                if record := self._record(name):
+                    record.unshare()
 
         def forget_later(_: object) -> None:
             delay = _REMEMBERED_DEFERRED if call.was_deferred else _REMEMBERED

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from countermand.adapters import Request
 from countermand.agents.adapter import AdapterCalls
 from countermand.agents.base import Emit, Reports
-from countermand.agents.mcp.adapter import READ_ONLY, UNDOABLE, MCPAdapter, SessionRequest
-from countermand.agents.mcp.call import ToolCall
+from countermand.agents.mcp.adapter import SAFE_TO_UNDO, MCPAdapter, SessionRequest
+from countermand.agents.mcp.call import READ_ONLY, ToolCall
 from countermand.agents.mcp.connection import GONE
 from countermand.agents.mcp.settings import MCPSettings
 from countermand.agents.runtime.agent import RemoteAgent
@@ -123,7 +123,7 @@ class MCPAgent(RemoteAgent):
     def _judge_undo(self, call: Call, made: ToolCall | None, end: Report) -> None:
         """The undo has no key, so after a call that did nothing it would reverse other work."""
         id = end.task_id or call.task_id or ""
-        undo_is_safe = made.undo_is_safe if made else id.startswith(UNDOABLE)
+        undo_is_safe = made.undo_is_safe if made else id.startswith(SAFE_TO_UNDO)
         end.refused = not undo_is_safe or bool(made and not made.was_sent)
         is_unchanged = made.is_unchanged if made else id.startswith(READ_ONLY)
         if end.refused and call.has_undo and not is_unchanged:

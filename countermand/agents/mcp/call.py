@@ -28,6 +28,8 @@ from countermand.agents.runtime.concurrency import cancel_all
 from countermand.agents.runtime.json_values import Json, fields
 from countermand.model.errors import clip, describe
 
+READ_ONLY, UNDOABLE = "read-only:", "undoable:"
+"""How the id of a call begins if it changes nothing, or its undo is safe however far it got."""
 OUTLIVES = "the server's process is gone, but it said that its work goes on without it"
 _NOT_TRUSTED = (
     "its task reads cancelled, which in MCP 2025-11-25 it may do while its work goes on; if this "
@@ -42,6 +44,7 @@ _ROUND_SECONDS = 0.1
 
 class ToolCall:
     def __init__(self, settings: MCPSettings, pool: Pool, key: str) -> None:
+        self.id = key
         self.status = Status()
         self.task: ServerTask | None = None
         self.session: Session | None = None
@@ -71,6 +74,7 @@ class ToolCall:
         self.is_read_only = tool in self._settings.read_only
         self.undo_is_safe = tool in self._settings.undo_after_error
         self._fails_whole = tool in self._settings.unchanged_after_error
+        self.id = (READ_ONLY if self.is_read_only else UNDOABLE * self.undo_is_safe) + self._key
         if self.session:
             self.session.calls.add(self)
         self._begin(self._call(tool, arguments))
@@ -212,7 +216,8 @@ class ToolCall:
         self._may_be_a_task = connection.may_run_as_task(tool)
         self._is_durable = fields(fields(tool.meta).get("countermand")).get("durable") is True
         if process := connection.process:
-            ExitRecord(self._key).share(process.record)
+            for name in dict.fromkeys((self.id, self._key)):  # A look-up has only the key.
+                ExitRecord(name).share(process.record)
             if self._is_durable:
                 process.record.mark_durable()
 

@@ -1,12 +1,17 @@
 """An undo has no key, so it follows only a call that is known to have done its work."""
 
+import asyncio
 import contextlib
 import os
 import signal
+import uuid
 
 import pytest
 
-from countermand import ChildFailed, Saga, delegation
+from countermand import ChildFailed, Part, Saga, delegation
+from countermand.adapters import Request
+from countermand.agents.mcp.adapter import MCPAdapter
+from countermand.agents.mcp.settings import MCPSettings
 from tests.agents.mcp.servers import tool
 from tests.support.fleet import eventually, shown
 
@@ -95,3 +100,39 @@ async def test_a_call_that_never_answered_is_unknown_unless_its_undo_is_safe(
     assert (older.exists(), outcome.clean) == (not is_safe, is_safe)
     assert outcome.children[0].effect == ("undone" if is_safe else "unknown")
     assert is_safe or "undo_after_error" in outcome.children[0].detail
+
+
+@pytest.mark.parametrize(
+    ("listed", "effect"),
+    [("undo_after_error", "undone"), ("read_only", "attempted"), (None, "unknown")],
+)
+async def test_the_config_holds_for_a_call_whose_worker_was_lost_before_it_gave_an_id(
+    fleet, shop, tmp_path, listed, effect
+):
+    served = await shop(stateless=True, **({listed: ["slow"]} if listed else {}))
+    (older := tmp_path / "older").touch()
+    worker = await fleet.spawn(
+        __name__, "tests.agents.mcp.never_named", "tests.support.soon_missed"
+    )
+    run = await (await fleet.client()).start(create, {"tool": "slow", "path": str(older)})
+    await eventually(lambda: served.entries("start"))
+    worker.kill()
+    await fleet.serve(create)
+    outcome = await run.outcome()
+    assert (outcome.children[0].effect, older.exists()) == (effect, effect != "undone")
+    assert outcome.clean == (effect != "unknown") and len(served.entries("start")) == 1
+
+
+async def test_a_look_up_that_overtakes_the_start_gives_the_id_that_the_start_would(
+    shop, fleet, tmp_path
+):
+    await shop(stateless=True, undo_after_error=["slow"])
+    adapter = MCPAdapter(MCPSettings.model_validate(fleet.config["agents"]["server"]))
+    message = [Part(data=tool("slow", path=str(tmp_path / "made")))]
+    early, late = uuid.uuid4().hex, uuid.uuid4().hex
+    async with contextlib.aclosing(adapter):
+        starting = asyncio.create_task(adapter.start(Request(early, message, "run")))
+        await asyncio.sleep(0)
+        found = await adapter.find(early)
+        assert not starting.done() and await starting == found
+        assert await adapter.start(Request(late, message, "run")) == found.replace(early, late)
