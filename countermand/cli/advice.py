@@ -4,6 +4,7 @@ from shlex import quote
 
 from countermand.model.messages import ORPHANED
 from countermand.model.outcome import Child, Outcome, faults, waiting_on
+from countermand.model.text import some
 
 _UNKNOWN = (
     "what it left is not known. If it may still be running, wait: any undo follows its end. "
@@ -79,8 +80,7 @@ def _while_open(outcome: Outcome, run: str) -> list[str]:
         value = "|".join(question.choices) or "TEXT"
         lines.append(f"Waiting for an answer: countermand answer {run} {value}{to}")
     if waiting := waiting_on(outcome):
-        more = f" and {len(waiting) - _MOST} more" if len(waiting) > _MOST else ""
-        lines.append(f"Waiting on {', '.join(waiting[:_MOST])}{more}.")
+        lines.append(f"Waiting on {some(waiting, _MOST)}.")
     lines.append(f"To wait for the end: countermand show {run} --wait")
     if outcome.state != "canceling" and not outcome.committed:
         lines.append(f"To stop it: countermand cancel {run}")

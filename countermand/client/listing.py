@@ -51,6 +51,7 @@ class Listed(Record):
     clean: bool | None
     reason: str | None
     started: datetime
+    """For a run that has passed retention, this is when its follow-up started."""
     canceling_since: datetime | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     trouble: str | None = None

@@ -10,10 +10,9 @@ from countermand.model.errors import UsageError, clip
 from countermand.model.ledger import Ledger
 from countermand.model.messages import CLIENT_REQUESTED, Order
 from countermand.model.outcome import unclean
+from countermand.model.text import some
 from countermand.model.values import Decision, Keep, Reason
 from countermand.model.views.forecast import Forecast, Left
-
-_MOST_NAMED = 20
 
 
 def stop(
@@ -42,18 +41,13 @@ def find_all(ledger: Ledger, paths: list[str]) -> list[Entry]:
             known = [ledger.path(e) for e in ledger.subtree(ledger.root)[1:] if _is_work(e)]
             raise UsageError(
                 f"{ledger.root.owner} has started nothing called {clip(path, 200)!r}; "
-                f"it has started: {_some(known) or 'nothing yet'}"
+                f"it has started: {some(known) or 'nothing yet'}"
             )
     return [entry for entry in found if entry]
 
 
 def _is_work(entry: Entry) -> bool:
     return entry.kind not in ("group", "question") and entry.phase not in ("queued", "unsent")
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def check(ledger: Ledger, order: Order) -> None:
@@ -72,7 +66,7 @@ def check(ledger: Ledger, order: Order) -> None:
         raise UsageError(f"{run} {cannot} until the sweep, or `wind-down`, has seen to it")
     if faults := [ledger.path(entry) or run for entry in unclean(ledger, root)]:
         raise UsageError(
-            f"{run} {cannot} until it is clean; see to {_some(faults)} with `retry` or `resolve`"
+            f"{run} {cannot} until it is clean; see to {some(faults)} with `retry` or `resolve`"
         )
     for child in only(RunEntry, ledger.entries.values()) if verb == "resume" else ():
         if child.is_committed and child.phase != "completed":
@@ -130,7 +124,7 @@ def undo(ledger: Ledger, order: Order, now: float) -> None:
         ledger.change(entry, reason=reason, keep=False, released=order.force and is_guarded)
         ledger.change(entry, wound_down=entry.declared == "undeclared")
     if left:
-        named = _some([f"{each.name} ({each.why})" for each in left])
+        named = some([f"{each.name} ({each.why})" for each in left])
         journal.warn(ledger, f"what cannot be undone still stands: {named}")
     note(ledger, decision.model_copy(update={"time": now}))
 

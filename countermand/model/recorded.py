@@ -12,6 +12,7 @@ from typing import Any
 from countermand.model.entry import ActionEntry, Entry, TaskEntry, entry_of
 from countermand.model.journal import Write
 from countermand.model.ledger import Ledger, Page
+from countermand.model.text import some
 from countermand.model.transcript import Chunk
 from countermand.model.values import Spend
 
@@ -146,7 +147,7 @@ class Recorded:
 
     def warnings(self, ledger: Ledger) -> list[str]:
         changed = [key for key, computed in self.computed.items() if "input" in computed]
-        paths = ", ".join(ledger.path(ledger.entries[key]) for key in changed[:5])
+        paths = some([ledger.path(ledger.entries[key]) for key in changed], 5)
         warning = (
             f"on a replay, its code computed another argument for {paths}: undos get the one that "
             "was really given, but the code has gone on with the other"

@@ -1,4 +1,4 @@
-"""Keeps text from users and agents from acting on whatever displays it."""
+"""Makes text from users and agents fit to display: harmless to what shows it, and short."""
 
 
 def plain(text: str, lines: bool = False) -> str:
@@ -14,3 +14,9 @@ def plain(text: str, lines: bool = False) -> str:
         else char.encode("unicode_escape").decode()
         for char in text
     )
+
+
+def some(names: list[str], most: int = 20) -> str:
+    """The first few, and how many more there are."""
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")

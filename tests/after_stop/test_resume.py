@@ -9,6 +9,7 @@ from temporalio import activity
 
 from countermand import Budget, ChildFailed, Saga, Undo, UsageError, delegation, effect
 from countermand.addons.resume import worker
+from countermand.client.repairs import decisions
 from countermand.model.outcome import walk
 from countermand.testing import Behaviour
 from tests.after_stop import script
@@ -380,6 +381,26 @@ async def test_it_rescues_a_stranded_run(fleet, book, monkeypatch):
     await shown(new, lambda outcome: reused(outcome) == {"a", "b"})
     await finished(new)
     assert book.log == ["+a", "+b"]
+
+
+async def test_a_stranded_run_is_not_resumed_while_a_step_of_it_may_be_at_work(
+    fleet, book, monkeypatch
+):
+    monkeypatch.setattr(decisions, "_PATIENCE", 0.5)
+    book.hold("+b")
+    await fleet.serve(*SERVED, max_cached_workflows=0)
+    old = await started(fleet, "a", "b", "wait")
+    await book.reached("+b")
+    each = script.each
+    monkeypatch.setattr(script, "each", lambda saga, words: each(saga, ["yes?", *words]))
+    await (await fleet.handle(old)).signal("anything")
+    await shown(old, lambda outcome: outcome.stranded)
+    with pytest.raises(UsageError, match="until it is clean; see to b"):
+        await old.resume()
+    assert book.log == ["+a"] and (await old.show()).resumed_by is None
+    book.release()
+    await shown(old, lambda outcome: outcome.clean)
+    assert book.standing == {"a"} and (await old.resume()).id != old.id
 
 
 @pytest.mark.parametrize("which", ["old", "new"])

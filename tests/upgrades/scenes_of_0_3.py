@@ -56,6 +56,17 @@ async def steps_that_temporal_gives_up(recorder):
     await recorder.cancel(run, "unattended")
 
 
+@scene("left-and-ended-follow-up")
+async def steps_of_a_terminated_run_that_end_before_their_time(recorder):
+    run = await recorder.client.start(delegations.in_flight, 3600, id="left-and-ended")
+    await shown(run, lambda outcome: len(outcome.steps) == 3)
+    await recorder.handle(run).terminate()
+    delegations.lingering_may_end.set()
+    await run.retry()
+    await shown(run, lambda outcome: outcome.clean)
+    await recorder.save("left-and-ended-follow-up", await recorder.follow_up_of(run))
+
+
 @scene("abridged-canceled")
 async def memo_too_large_for_the_listing(recorder):
     run = await recorder.guided(delegations.bulky, "x" * limits.MEMO_BYTES, id="abridged")

@@ -5,7 +5,7 @@ import re
 from countermand.model.errors import clip
 from countermand.model.messages import Options
 from countermand.model.outcome import Child, Outcome, waiting_on
-from countermand.model.text import plain
+from countermand.model.text import plain, some
 
 _MOST_LINES = 60
 """The UI sends the whole text in a URL."""
@@ -37,8 +37,7 @@ def summary(outcome: Outcome) -> str:
         blocks += [f"{word} {code(run)}"] if run else []
     blocks += [f"Asks {code(each.name)}: {code(each.text)}" for each in outcome.questions[:10]]
     if not outcome.settled and (waiting := waiting_on(outcome)):
-        more = f" and {len(waiting) - 10} more" if len(waiting) > 10 else ""
-        blocks.append(f"Waiting on {', '.join(map(code, waiting[:10]))}{more}")
+        blocks.append(f"Waiting on {some([code(each) for each in waiting], 10)}")
     if (timing := outcome.timing).settle_ms is not None:
         missed = f" (too slow to {' and '.join(timing.missed)})" if timing.missed else ""
         blocks.append(f"Stopped in {timing.stop_ms} ms, settled in {timing.settle_ms} ms{missed}")

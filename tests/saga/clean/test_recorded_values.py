@@ -66,6 +66,20 @@ async def test_an_undo_gets_the_argument_that_its_step_had(fleet, book, how):
     assert f"another argument for {step.name}" in outcome.warnings[0]
 
 
+@delegation
+async def many_bookings(saga: Saga) -> None:
+    for _ in range(7):
+        await saga.step(act, ref(), undo=revert)
+    await saga.ask("Go on?")
+
+
+async def test_the_warning_counts_the_steps_that_it_does_not_name(fleet, book):
+    async with restarting(fleet, many_bookings) as run:
+        await asking(run)
+    await run.cancel()
+    assert " and 2 more: undos get" in (await run.outcome()).warnings[0]
+
+
 async def test_an_undo_that_a_deploy_has_dropped_still_runs(fleet, book):
     async with restarting(fleet, booking, "plain") as run:
         await asking(run)
