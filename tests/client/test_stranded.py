@@ -5,6 +5,8 @@ from datetime import timedelta
 
 import pytest
 from temporalio import activity
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueRequest
 
 from countermand import Saga, UsageError, delegation
 from countermand.client import listing_lag
@@ -92,3 +94,31 @@ async def test_with_no_feed_its_agents_stop_and_the_old_code_finishes_it(agent, 
     outcome = await run.outcome()
     assert (outcome.state, outcome.clean, book.standing) == ("canceled", True, set())
     assert outcome.children[0].stop == "confirmed"
+
+
+@delegation
+async def changed_while_asking(saga: Saga) -> None:
+    if DEPLOYED["version"] == 2:
+        await asyncio.sleep(1)
+    await do(saga, "card")
+    await saga.ask("Go on?")
+
+
+async def test_it_is_known_though_the_old_worker_died_holding_its_task(fleet, book):
+    """Temporal then has a time-out for the first attempt, and nothing for the later ones."""
+    DEPLOYED["version"], client = 1, await fleet.client()
+    run, temporal = client.run(fleet.queue), client.temporal
+    async with fleet.serving(changed_while_asking):
+        quickly = {"task_queue": fleet.queue, "task_timeout": timedelta(seconds=1)}
+        handle = await temporal.start_workflow("changed_while_asking", id=run.id, **quickly)
+        await shown(run, lambda outcome: outcome.questions)
+    await handle.signal("anything")
+    poll = PollWorkflowTaskQueueRequest(
+        namespace=temporal.namespace, task_queue=TaskQueue(name=fleet.queue)
+    )
+    assert (await temporal.workflow_service.poll_workflow_task_queue(poll)).attempt == 1
+
+    DEPLOYED["version"] = 2
+    await fleet.serve(changed_while_asking)
+    await shown(run, lambda outcome: outcome.stranded)
+    assert (await run.wind_down()).clean and book.log == ["+card", "-card"]

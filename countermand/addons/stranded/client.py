@@ -39,8 +39,8 @@ def may_be_stranded(run: WorkflowExecutionDescription) -> bool:
 
 async def stop_if_stranded(
     client: Client, run: str, execution: str, recorded: CancelRequest | None = None
-) -> None:
-    """A cancel that is `recorded` during a workflow task shows in history only after that task."""
+) -> bool:
+    """Whether it is. A cancel `recorded` during a workflow task is in history only after it."""
     known = await read_tree(client, run, execution)
     if known.is_stranded:
         recovery.apply_unseen(known.ledger, [recorded] if recorded else [])
@@ -50,6 +50,7 @@ async def stop_if_stranded(
         await stop_children(client, known)
         for child in await stranded_children(client, known):
             await stop_if_stranded(client, child.execution.run, child.execution.execution)
+    return known.is_stranded
 
 
 async def stop_children(client: Client, known: RunTree) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowExecutionDescription
 
 from countermand.addons.stranded import lost_versions
 from countermand.addons.stranded.client import stop_children, stop_if_stranded
@@ -11,6 +11,7 @@ from countermand.addons.stranded.workflow import StopStranded
 from countermand.client import rpc
 from countermand.client.history.tree import RunTree
 from countermand.client.repairs import orphans
+from countermand.model import names
 from countermand.model.errors import describe
 from countermand.worker.state import WorkerHooks, WorkerState
 
@@ -24,6 +25,8 @@ class StrandedRuns(WorkerHooks):
         super().__init__(state)
         self._failed: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
         self._turns = asyncio.Semaphore(4)
+        self._signaled: set[str] = set()
+        """Once each, or a task that always times out before it fails would fill its history."""
 
     async def stop_without_store(self, client: Client, known: RunTree) -> None:
         await stop_children(client, known)
@@ -43,8 +46,22 @@ class StrandedRuns(WorkerHooks):
         client = self.state.client
         try:
             async with self._turns:
-                if (run := await rpc.describe(client, id, execution)) and orphans.is_ours(run):
-                    await stop_if_stranded(client, id, execution)
+                run = await rpc.describe(client, id, execution)
+                if run is None or not orphans.is_ours(run):
+                    return
+                if not await stop_if_stranded(client, id, execution):
+                    await self._have_failure_recorded(run)
         except Exception as error:
             fields = {"error": describe(error)}
             logger.warning("a stranded run was not read", extra={"fields": fields})
+
+    async def _have_failure_recorded(self, run: WorkflowExecutionDescription) -> None:
+        """History tells only of a task's first attempt, which may have died with its worker.
+
+        Any new event makes the next attempt a first one again.
+        """
+        if run.raw_description.pending_workflow_task.attempt <= 1 or run.run_id in self._signaled:
+            return
+        handle = self.state.client.get_workflow_handle(run.id, run_id=run.run_id)
+        await handle.signal(names.REPORTS, [])
+        self._signaled.add(run.run_id)
