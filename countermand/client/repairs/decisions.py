@@ -17,7 +17,7 @@ from countermand.client.repairs import orders
 from countermand.client.rpc import describe, follow_up_id, is_gone, until_closed
 from countermand.model import decisions, entry_status, names, recovery
 from countermand.model.entry import ActionEntry, StepEntry
-from countermand.model.errors import UnknownRun, UsageError
+from countermand.model.errors import Lost, Unavailable, UnknownRun, UsageError
 from countermand.model.errors import describe as describe_error
 from countermand.model.messages import CancelRequest, NewRun, Options, Order
 from countermand.model.outcome import unclean
@@ -71,8 +71,10 @@ async def resume(
             return decisions.foresee_resume(tree.ledger)
         if await _give(client, run, tree, order):
             break
-    ledger = (await at_rest(client, run)).ledger
+    ledger = (tree := await at_rest(client, run)).ledger
     if ledger.root.resumed_by is None:
+        if why := tree.outage or tree.unread.get(id):
+            raise Unavailable(f"{id} may have been resumed; to find out, resume it again: {why}")
         decisions.check(ledger, order)
         raise UsageError(f"{id}: {(ledger.root.warnings or ['it was not resumed'])[-1]}")
     return ledger.root.resumed_by
@@ -94,6 +96,8 @@ async def _describe(client: Client, id: str, order: Order) -> WorkflowExecutionD
 def _check(tree: RunTree, order: Order) -> None:
     if tree.outage is not None:
         raise tree.outage
+    if why := tree.unread.get(tree.history.run):
+        raise Lost(why)
     if not tree.closed:
         tree.ledger.root.settled_at = None
     decisions.check(tree.ledger, order)

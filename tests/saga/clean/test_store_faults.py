@@ -7,6 +7,8 @@ import pytest
 from temporalio import activity
 
 from countermand import Saga, Unavailable, delegation
+from countermand.client.repairs import decisions
+from countermand.client.rpc import describe
 from countermand.model import limits, names
 from countermand.testing import Behaviour
 from tests.support import steps
@@ -173,7 +175,7 @@ async def upload(saga: Saga) -> None:
 
 @pytest.mark.heavy
 async def test_a_follow_up_that_has_lost_its_ledger_is_not_passed_over_in_silence(
-    fleet, book, tmp_path
+    fleet, book, tmp_path, monkeypatch
 ):
     book.failing.add("-" + "upload" * 50_000)
     async with fleet.serving(upload):
@@ -188,6 +190,9 @@ async def test_a_follow_up_that_has_lost_its_ledger_is_not_passed_over_in_silenc
     assert not outcome.clean and "may be out of date" in outcome.warnings[-1]
     with pytest.raises(Unavailable, match="restore the store"):
         await asyncio.wait_for(run.retry(), 20)
+    monkeypatch.setattr(limits, "STORE_WAIT", 0)
+    with pytest.raises(Unavailable, match="restore the store"):
+        await asyncio.wait_for(run.undo(), 20)
 
     for file, content in files.items():
         file.write_bytes(content)
@@ -195,3 +200,35 @@ async def test_a_follow_up_that_has_lost_its_ledger_is_not_passed_over_in_silenc
     await fleet.serve(upload)
     outcome = await run.retry()
     assert (outcome.clean, outcome.warnings, effects(outcome)) == (True, None, {"upload": "undone"})
+
+
+@delegation
+async def upload_and_ask(saga: Saga) -> None:
+    await upload.function(saga)
+    await saga.ask("Go on?")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("is_for_good", [False, True])
+async def test_a_resume_that_cannot_be_read_back_is_not_called_refused(
+    fleet, book, tmp_path, monkeypatch, is_for_good
+):
+    async def give_and_lose_the_store(*order):
+        is_given = await give(*order)
+        await eventually(lambda: describe(temporal, f"{run.id}-resumed"))
+        store.rename(aside)
+        return is_given
+
+    give, temporal = decisions._give, (await fleet.client()).temporal
+    store, aside = tmp_path / "store", tmp_path / "aside"
+    run = await fleet.start(upload_and_ask)
+    await shown(run, lambda outcome: outcome.questions)
+    await run.cancel(keep=True)
+    await run.outcome()
+    with monkeypatch.context() as patch:
+        patch.setattr(decisions, "_give", give_and_lose_the_store)
+        patch.setattr(limits, "STORE_WAIT", 0 if is_for_good else 120)
+        with pytest.raises(Unavailable, match="may have been resumed"):
+            await run.resume()
+    shutil.copytree(aside, store, dirs_exist_ok=True)
+    assert (await run.resume()).id == f"{run.id}-resumed" and len(book.log) == 1
