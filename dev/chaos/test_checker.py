@@ -79,6 +79,16 @@ def test_a_loss_is_an_excuse_only_if_it_really_happened(outcome, excuse):
     assert list(leftovers.unfinished(outcome, set(), is_old=False))
 
 
+@pytest.mark.parametrize(
+    ("is_old", "id", "is_excused"),
+    [(True, "id", True), (True, "undoable:id", False), (False, "id", False)],
+)
+def test_only_a_call_of_the_release_may_lack_what_the_config_says(is_old, id, is_excused):
+    lost = call(task_id=id, stop="killed", effect="unknown", detail="list it in undo_after_error")
+    found = list(leftovers.unfinished(unclean(children=[lost]), set(), is_old))
+    assert bool(found) != is_excused
+
+
 def test_a_lost_ledger_does_not_excuse_an_agent_that_works_on():
     task = {
         "kind": "task",

@@ -59,9 +59,13 @@ def _starts(run: Run, outcome: Json) -> Counter[str]:
 
 
 def what_is_reused_stood(run: Run, reading: Reading) -> Iterator[str]:
-    """Even if the run has undone it since."""
+    """Even if the run has undone it since. A reused scope also lists the tasks that it gave up."""
     declared = by_name(reading.outcome)
     for name, _ in _undoable(run) if run.is_resumed else ():
-        is_reused = any(item.get("reused") for _, item in declared[name] if "effect" in item)
+        is_reused = any(
+            item.get("reused") and not ("/" in path and item.get("state") in ("failed", "canceled"))
+            for path, item in declared[name]
+            if "effect" in item
+        )
         if is_reused and not run.earlier[-1].deeds[name].standing(math.inf):
             yield f"{name} was reused, though it did not stand"

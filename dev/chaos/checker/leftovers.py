@@ -49,6 +49,10 @@ def _cause(path: str, item: Json, lost: set[str], is_old: bool) -> str | None:
     # Its history does not say whether the error was one to retry.
     if is_old and item.get("effect") == "undo-failed" and "tries it again" not in detail:
         return "an undo failed before the upgrade"
+    # The config under which it was made had no `undo_after_error`, so its id does not say it.
+    is_unmarked = is_old and not (item.get("task_id") or "").startswith("undoable")
+    if is_unmarked and item.get("effect") == "unknown" and "undo_after_error" in detail:
+        return "an MCP call that was made before the upgrade gave no result"
     if item.get("effect") == "unknown" and item["name"].startswith(("letter", "mail")):
         return "an irreversible step failed"
     if item.get("kind") not in ("branch", "delegation"):
