@@ -246,8 +246,8 @@ class ToolCall:
                 await self._stop()
             await cancel_all([self._work])
             end, why = self._answer(is_stopped)
-            is_reusable = end is not None and not is_stopped
             process = self._connection and self._connection.process
+            is_reusable = not (end is None or is_stopped or (process and self._broke_off(end)))
             if process and (self._needs_exit(end) if self.session else not is_reusable):
                 end = await self._end_process(process, end, why, is_stopped)
             elif end is None and not is_stopped and not self.task and self._connection:
@@ -357,6 +357,11 @@ class ToolCall:
         code = getattr(self._work.exception(), "code", None)
         is_invalid = code in (types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEADER_MISMATCH)
         return not (is_invalid or self._fails_whole)
+
+    def _broke_off(self, end: Task) -> bool:
+        """A tool that has timed out, say, may have left a thread at work."""
+        has_failed = end.state == "failed" and self.was_sent
+        return has_failed and not self.is_read_only and self._may_have_begun()
 
     async def _end_process(
         self, process: ServerProcess, end: Task | None, why: str, is_stopped: bool

@@ -128,9 +128,11 @@ class Session:
         note("stop", self.page)
 
     def do_create(self, id, given):
+        note("create")
         Path(given["path"]).touch(exist_ok=False)
 
     def do_delete(self, id, given):
+        note("delete")
         Path(given["path"]).unlink()
 
     def do_echo(self, id, given):

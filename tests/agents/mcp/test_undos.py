@@ -12,7 +12,7 @@ from countermand import ChildFailed, Part, Saga, delegation
 from countermand.adapters import Request
 from countermand.agents.mcp.adapter import MCPAdapter
 from countermand.agents.mcp.settings import MCPSettings
-from tests.agents.mcp.servers import tool
+from tests.agents.mcp.servers import is_alive, tool
 from tests.support.fleet import eventually, shown
 
 pytestmark = pytest.mark.heavy
@@ -38,6 +38,18 @@ async def test_the_config_can_say_that_an_undo_is_safe_after_an_error(fleet, sho
     (half := tmp_path / "half").touch()
     outcome = await (await fleet.start(create, {"path": str(half)})).outcome()
     assert outcome.children[0].effect == "undone" and not half.exists()
+
+
+@pytest.mark.parametrize("listed", ["undo_after_error", "unchanged_after_error", "read_only", None])
+async def test_a_process_whose_tool_failed_half_way_is_ended(fleet, shop, tmp_path, listed):
+    """The tool may have given up on a thread, which would act after the undo."""
+    served = await shop(stateless=True, **({listed: ["create"]} if listed else {}))
+    (half := tmp_path / "half").touch()
+    await (await fleet.start(create, {"path": str(half)})).outcome()
+    [(_, process)] = served.entries("create")
+    assert is_alive(process) == (listed in ("unchanged_after_error", "read_only"))
+    undone_by = [pid for _, pid in served.entries("delete")]
+    assert process not in undone_by and len(undone_by) == (listed == "undo_after_error")
 
 
 @delegation
