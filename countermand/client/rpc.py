@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 from temporalio.api.common.v1 import Payload
+from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import (
     Client,
     WorkflowExecutionDescription,
@@ -28,11 +29,14 @@ from countermand.model.errors import (
 from countermand.model.inputs.durations import Duration, seconds
 from countermand.settings.temporal_errors import (
     is_encoded,
+    is_of_another_branch,
     is_refused,
     is_unconnected,
     is_unknown_namespace,
 )
 from countermand.settings.temporal_errors import is_gone as is_gone
+
+_TRIES_AT_A_PAGE = 3
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -50,7 +54,7 @@ def translated(client: Client, run: str | None = None) -> Iterator[None]:
                 f"there is no run with the id {run!r} in the namespace {client.namespace!r}; "
                 "`countermand ls` lists them"
             ) from None
-        if error.status == RPCStatusCode.INVALID_ARGUMENT:
+        if error.status == RPCStatusCode.INVALID_ARGUMENT and not is_of_another_branch(error):
             raise UsageError(f"Temporal refused this: {clip(error.message, 500)}") from None
         address = client.service_client.config.target_host
         raise Unavailable(f"Temporal at {address} failed: {clip(error.message, 500)}") from error
@@ -156,6 +160,20 @@ async def in_parallel(
         for task in tasks:
             task.cancel()
     return [results[index] for index in range(len(results))]
+
+
+async def history_events(run: WorkflowHandle[Any, Any], wait: bool) -> AsyncIterator[HistoryEvent]:
+    """The SDK's iterator asks for the same page again after an error."""
+    events, refusals = run.fetch_history_events(wait_new_event=wait, page_size=1000), 0
+    while True:
+        try:
+            async for event in events:
+                refusals = 0
+                yield event
+            return
+        except RPCError as error:
+            if not is_of_another_branch(error) or (refusals := refusals + 1) == _TRIES_AT_A_PAGE:
+                raise
 
 
 async def until_closed(run: WorkflowHandle[Any, Any]) -> None:

@@ -13,6 +13,11 @@ def is_gone(error: RPCError) -> bool:
     return error.status == RPCStatusCode.NOT_FOUND and not is_unknown_namespace(error)
 
 
+def is_of_another_branch(error: RPCError) -> bool:
+    """A history's next page is refused after a failover, and now and then for no lasting cause."""
+    return error.status == RPCStatusCode.INVALID_ARGUMENT and "branch token" in error.message
+
+
 # The SDK raises each of the rest as one of Python's own errors.
 
 

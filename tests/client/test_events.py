@@ -1,11 +1,13 @@
 """Watching a run."""
 
 import asyncio
+import itertools
 import json
 
 import pytest
+from temporalio.service import RPCError, RPCStatusCode
 
-from countermand import Saga, UsageError, delegation
+from countermand import Saga, Unavailable, UsageError, delegation
 from countermand.client.rpc import describe
 from countermand.testing import Behaviour
 from tests.support.retention import expire
@@ -121,3 +123,33 @@ async def test_every_reader_goes_on_past_what_temporal_has_removed(fleet):
     assert ("continued", "long") in [(each.what, each.source) for each in (await run.audit()).lines]
     await run.answer("yes")
     assert [event async for event in run.events(before[-1].offset)][-1].outcome.clean
+
+
+@pytest.mark.parametrize("refusals", [1, 100])
+async def test_a_watcher_rides_out_a_poll_that_temporal_takes_for_another_branchs(
+    fleet, book, agent, monkeypatch, refusals
+):
+    async def refuse_later_pages(request, **options):
+        if request.next_page_token and next(count) < refusals:
+            why = "Current and request branch tokens, or current and request versioned transitions"
+            raise RPCError(f"{why}, don't match.", RPCStatusCode.INVALID_ARGUMENT, b"")
+        return await read(request, **options)
+
+    async def watch():
+        seen = []
+        async for event in run.events():
+            seen.append(essence(event))
+            if event.source == "one" and event.chunk:
+                agent.release()
+        return seen
+
+    agent.behaviour = Behaviour(then="wait")
+    run, count = await fleet.start(part, "one"), itertools.count()
+    service = (await fleet.client()).temporal.workflow_service
+    read = service.get_workflow_execution_history
+    monkeypatch.setattr(service, "get_workflow_execution_history", refuse_later_pages)
+    if refusals == 1:
+        assert await watch() == await watch() and next(count) > 1
+    else:
+        with pytest.raises(Unavailable, match="branch tokens"):
+            await watch()

@@ -16,6 +16,7 @@ from temporalio.converter import (
     WorkflowSerializationContext,
 )
 
+from countermand.client.rpc import history_events
 from countermand.model import journal, names, recovery
 from countermand.model.calls import Report
 from countermand.model.effect_calls import EffectCall, take_unseen
@@ -153,7 +154,7 @@ class History:
         read = None
         while read != self.execution:
             handle = self._client.get_workflow_handle(self.run, run_id=(read := self.execution))
-            async for event in handle.fetch_history_events(wait_new_event=wait, page_size=1000):
+            async for event in history_events(handle, wait):
                 if time_of(event) > until:
                     return
                 self.heard = []
