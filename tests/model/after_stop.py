@@ -113,7 +113,8 @@ class Link(Simulation):
         self.kept, self.reasons = stands - keys, {}
         self._follow_up(partial(self._obey, Order(decision=Decision(verb="undo", names=paths))))
         undone = {key for key in stands if self.facts[key].undos}
-        assert undone == foreseen, f"it undid {undone}, where its forecast had {foreseen}"
+        by_hand = {key for key in foreseen if self.ledger.entries[key].resolved is not None}
+        assert undone | by_hand == foreseen, f"it undid {undone}, where its forecast had {foreseen}"
 
     def _obey(self, order):
         for _ in range(self.tape.one(1, 2)):

@@ -29,11 +29,13 @@ def program(build):
         await steps.current.write(f"+{what} {build}")
 
     @activity.defn
-    async def release(undo: Undo[str, None]) -> None:
+    async def release_in_build(undo: Undo[str, None]) -> None:
         await steps.current.write(f"-{undo.input} {build}")
 
     def do(saga, what, **options):
-        return saga.step(reserve, what, name=what, undo=release, undo_attempts=1, **options)
+        return saga.step(
+            reserve, what, name=what, undo=release_in_build, undo_attempts=1, **options
+        )
 
     @delegation
     async def leg(saga: Saga, name: str) -> None:
@@ -70,7 +72,7 @@ def program(build):
     async def tour(saga: Saga) -> str:
         return build
 
-    found = [reserve, release, leg, trip, errand, rounds, files, *[tour] * (build != "v1")]
+    found = [reserve, release_in_build, leg, trip, errand, rounds, files, *[tour] * (build != "v1")]
     return {getattr(each, "name", None) or each.__name__: each for each in found}
 
 

@@ -91,12 +91,15 @@ async def test_a_follow_up_and_a_later_undo_go_to_the_current_version(fleet, dep
     await kept.cancel(keep=True)
     assert [(await run.outcome()).clean for run in (unclean, kept)] == [False, True]
     await until_none_is_pinned(client, deployment.version("v1"))
-    await deployment.deploy("v2", without=["release"])
+    await deployment.deploy("v2", without=["release_in_build"])
     await deployment.stop("v1")
 
     outcome = await unclean.retry()
     assert outcome.clean is False and effects(outcome) == {"unclean": "undo-failed"}
-    assert "release" in outcome.steps[0].detail and "not registered" in outcome.steps[0].detail
+    assert (
+        "release_in_build" in outcome.steps[0].detail
+        and "not registered" in outcome.steps[0].detail
+    )
     await deployment.deploy("v3")
     await shown(unclean, lambda outcome: outcome.clean)
     assert (await kept.undo()).clean
@@ -159,7 +162,10 @@ async def test_replay_asks_only_for_the_undos_of_a_pinned_run(fleet, deployment)
     assert await check.check_if_pinned(client, moving) is None
     assert (await check.check(moving)).problem is None
     lacking = ReplayCheck([code["tour"]], client.config, "default")
-    assert "need its undo 'release'" in (await lacking.check_if_pinned(client, pinned)).problem
+    assert (
+        "need its undo 'release_in_build'"
+        in (await lacking.check_if_pinned(client, pinned)).problem
+    )
 
 
 @pytest.mark.heavy
