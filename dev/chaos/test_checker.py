@@ -8,7 +8,7 @@ import pytest
 
 from dev.chaos.bugs import BUGS
 from dev.chaos.checker import claims, leftovers, losses
-from dev.chaos.checker.evidence import ANSWER, FILES, SESSION, Deeds, Work
+from dev.chaos.checker.evidence import ANSWER, FILES, SESSION, UNDONE, Deeds, Work
 from dev.chaos.conductor import Findings, Piece, conduct
 
 pytestmark = pytest.mark.timeout(900)
@@ -87,6 +87,14 @@ def test_only_a_call_of_the_release_may_lack_what_the_config_says(is_old, id, is
     lost = call(task_id=id, stop="killed", effect="unknown", detail="list it in undo_after_error")
     found = list(leftovers.unfinished(unclean(children=[lost]), set(), is_old))
     assert bool(found) != is_excused
+
+
+def test_a_lost_ledger_excuses_only_an_undo_that_has_landed():
+    gap, due = {"name": "lost-ledger"}, {"name": "hold-1", "effect": "undo-due"}
+    landed = {FILES, f"{UNDONE}hold-1"}
+    assert not list(leftovers.unfinished(unclean([gap, due]), landed, is_old=False))
+    assert list(leftovers.unfinished(unclean([gap, due]), {FILES}, is_old=False))
+    assert list(leftovers.unfinished(unclean([due]), landed, is_old=False))
 
 
 def test_a_lost_ledger_does_not_excuse_an_agent_that_works_on():

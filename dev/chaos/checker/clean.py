@@ -4,9 +4,20 @@ The program says what it means to keep, in its result, and its caller what is to
 or undone later. The Outcome's own account of its steps and children plays no part in that.
 """
 
+import math
 from collections.abc import Iterator
 
-from dev.chaos.checker.evidence import AGENTS, Deeds, Json, Run, by_name, name_of, nodes
+from dev.chaos.checker.evidence import (
+    AGENTS,
+    INHERITED,
+    Deeds,
+    Json,
+    Run,
+    by_name,
+    items,
+    name_of,
+    nodes,
+)
 
 _CONTESTS = {"race": 1, "quorum": 2}
 _RAW = ("activity", "local-activity", "workflow")
@@ -20,6 +31,8 @@ def loose_in_fact(run: Run, outcome: Json, time: float) -> Iterator[str]:
         wanted |= {name for name in kept.intersection(run.stood) if name.startswith("hold")}
     wanted -= (undone := run.below(run.undone))
     allowed = wanted | (kept - undone) | _meant_to_stand(run, run.plan)
+    if run.is_resumed and _was_refused_at_its_start(outcome):
+        allowed |= {name for name, done in run.earlier[-1].deeds.items() if done.standing(math.inf)}
     wanted |= set() if run.resets else _meant_to_stand(run, run.plan, in_contests=False)
     for name, done in run.deeds.items():
         if done.was_unheard and name not in wanted:
@@ -43,6 +56,13 @@ def loose_in_fact(run: Run, outcome: Json, time: float) -> Iterator[str]:
     gate = next((node for node in run.plan["members"] if "approve" in node["kind"]), None)
     if gate and not run.approved and run.deeds[name_of(run.plan["members"][-1])].happened:
         yield "its letter was sent without approval"
+
+
+def _was_refused_at_its_start(outcome: Json) -> bool:
+    """A bulk cancel of its tenant does that while it lasts, and leaves what the run took over."""
+    has_begun = any(INHERITED not in path for path, _ in items(outcome) if path)
+    keeps = any(each["verb"] == "keep" for each in outcome.get("decisions") or ())
+    return outcome["state"] == "canceled" and keeps and not has_begun
 
 
 def _meant_to_stand(run: Run, scope: Json, in_contests: bool = True) -> set[str]:

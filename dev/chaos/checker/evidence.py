@@ -24,6 +24,8 @@ INHERITED = "before-resume"
 FILES = "its files"
 ANSWER, SESSION, STREAM = "the answer of ", "the session of ", "the stream of "
 """What a run may have lost. These three are followed by the name of an MCP call."""
+UNDONE = "the record of the undo of "
+"""The undo has landed, and the store may have lost the word of that."""
 _TO_BE_ASKED = 15
 """Seconds after which a follow-up has asked a worker for a late answer that it holds."""
 _TO_BE_HEARD = 3
@@ -176,6 +178,8 @@ class Run:
                     lost.add(ANSWER + name)
                 if may_be_lost or any(work.may_lack_session for work in done.work):
                     lost |= {SESSION + name} if done.node["undo_is_a_call"] else set()
+            if self.lost_files and done.happened and not done.standing(math.inf):
+                lost.add(UNDONE + name)
         return lost | ({FILES} if self.lost_files else set())
 
 

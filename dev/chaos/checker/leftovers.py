@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dev.chaos.checker.evidence import ANSWER, FILES, SESSION, STREAM, Json, items, node_at
+from dev.chaos.checker.evidence import ANSWER, FILES, SESSION, STREAM, UNDONE, Json, items, node_at
 
 _UNCLEAN = ("running", "unknown", "undo-due", "undoing", "undo-failed", "undo-held")
 _HUNG_UP = "MCP does not say whether a cancelled tool has stopped"
@@ -76,9 +76,11 @@ def unfinished(outcome: Json, lost: set[str], is_old: bool) -> Iterator[str]:
     if outcome["clean"] or _has_lost_its_follow_up(outcome, lost):
         return
     excused = bool(causes(outcome, lost, is_old))
+    has_gap = any(node_at(path) == "lost-ledger" for path, _ in items(outcome))
     for path, item in items(outcome):
         is_task = item.get("kind") not in (None, "branch", "delegation")
-        if _cause(path, item, lost, is_old):
+        is_forgotten = item.get("effect") == "undo-due" and UNDONE + node_at(path) in lost
+        if _cause(path, item, lost, is_old) or (has_gap and is_forgotten):
             continue
         if is_task and item["stop"] == "unconfirmed":
             yield f"{path} is still unconfirmed: {item['detail']}"
