@@ -95,8 +95,11 @@ async def _inherit(client: TemporalClient, resumes: Resumes, heir: str) -> rules
     records = _Records(client)
     if resumes.key is None:
         tree = await read_run(client, resumes.run, resumes.execution)
+        if tree is not None and tree.outage is not None:
+            raise tree.outage
         if tree is None or tree.ledger.root.resumed_by != heir:
-            return rules.Inheritance(lost=f"Temporal has no record that {heir} resumes it")
+            why = tree.unread.get(resumes.run) if tree else None
+            return rules.Inheritance(lost=why or f"Temporal has no record that {heir} resumes it")
         old, top = tree.ledger, tree.ledger.root
         await records.read_tree(tree)
         inheritance = rules.bequeath(old, top)

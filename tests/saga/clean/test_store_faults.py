@@ -1,12 +1,15 @@
 """A stop never depends on the store."""
 
 import asyncio
+import contextlib
 import shutil
 
 import pytest
 from temporalio import activity
 
 from countermand import Saga, Unavailable, delegation
+from countermand.addons.resume import worker as resume_worker
+from countermand.client.history.tree import read_run
 from countermand.client.repairs import decisions
 from countermand.client.rpc import describe
 from countermand.model import limits, names
@@ -232,3 +235,29 @@ async def test_a_resume_that_cannot_be_read_back_is_not_called_refused(
             await run.resume()
     shutil.copytree(aside, store, dirs_exist_ok=True)
     assert (await run.resume()).id == f"{run.id}-resumed" and len(book.log) == 1
+
+
+@pytest.mark.heavy
+async def test_a_resumed_run_waits_for_a_store_that_is_away_as_it_starts(
+    fleet, book, tmp_path, monkeypatch
+):
+    async def read_once_without_the_store(*run):
+        monkeypatch.setattr(resume_worker, "read_run", read_run)
+        store.rename(aside)
+        try:
+            return await read_run(*run)
+        finally:
+            shutil.copytree(aside, store, dirs_exist_ok=True)
+
+    store, aside = tmp_path / "store", tmp_path / "aside"
+    run = await fleet.start(upload_and_ask)
+    await shown(run, lambda outcome: outcome.questions)
+    await run.cancel(keep=True)
+    await run.outcome()
+    monkeypatch.setattr(resume_worker, "read_run", read_once_without_the_store)
+    with contextlib.suppress(Unavailable):  # Its own reading may meet the same outage.
+        await run.resume()
+    await eventually(aside.exists)
+    new = (await fleet.client()).run(f"{run.id}-resumed")
+    outcome = await shown(new, lambda outcome: outcome.questions or outcome.error)
+    assert outcome.error is None and outcome.steps[0].reused and len(book.log) == 1
