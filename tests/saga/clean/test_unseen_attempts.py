@@ -54,7 +54,8 @@ async def test_an_attempt_from_before_a_reset_is_over_once_its_worker_says_so(fl
 @delegation
 async def brief(saga: Saga, attempts: int) -> None:
     policy = RetryPolicy(timedelta(minutes=1), maximum_attempts=attempts)
-    await saga.step(act, "work", timeout=0.2, retry_policy=policy)
+    # A cancel that takes longer than the time-out leaves room for an attempt that nobody knows of.
+    await saga.step(act, "work", timeout=0.2 if attempts == 1 else 6, retry_policy=policy)
 
 
 @pytest.mark.parametrize("attempts", [1, 2], ids=["it fails", "cancelled before its retry"])
