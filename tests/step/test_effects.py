@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from pydantic import BaseModel, SecretStr
@@ -18,6 +19,7 @@ from temporalio.common import RetryPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
 from countermand import NoEffect, Saga, Undo, UsageError, current_step, delegation, effect, step_key
+from countermand.worker.steps.effect_calls import EffectCalls
 from tests.support import steps
 from tests.support.fleet import effects, eventually, reset, shown
 
@@ -321,6 +323,57 @@ async def test_a_call_in_a_thread_that_nobody_waits_for_any_more_is_undone(fleet
 
     outcome = await asking(await start(fleet, code))
     assert book.log == ["+slow", "-slow"] and effects(outcome)["inn"] == "undone"
+
+
+@pytest.mark.parametrize("route", ["async", "thread"])
+async def test_a_call_is_undone_if_its_caller_gives_up_as_the_result_comes(fleet, book, route):
+    class Loop:
+        """Cancels the caller at the last moment: when it is about to be woken."""
+
+        def call_soon(self, callback, *args, **options):
+            is_caller = getattr(callback, "__self__", None) is self.caller
+            if is_caller and book.log == ["+Lisbon"] and not self.caller.cancelling():
+                self.caller.cancel()
+            return self.original(callback, *args, **options)
+
+    async def code():
+        loop, late = asyncio.get_running_loop(), Loop()
+        call = hotel("Lisbon") if route == "async" else asyncio.to_thread(inn, "Lisbon")
+        late.caller, late.original = asyncio.create_task(call), loop.call_soon
+        with mock.patch.object(loop, "call_soon", late.call_soon):
+            await asyncio.wait([late.caller])
+        assert late.caller.cancelled()
+        await hotel("Porto")
+
+    await asking(await start(fleet, code))
+    assert book.log == ["+Lisbon", "-Lisbon", "+Porto"]
+
+
+async def test_so_is_one_that_a_resumed_run_had_reused_for_it(fleet, book, monkeypatch):
+    async def before():
+        await hotel("Lisbon")
+        book.log.append("waits")
+        await asyncio.Event().wait()
+
+    async def after():
+        async def give_up_on_hearing(*arguments):
+            monkeypatch.undo()
+            reused = await ask_first(*arguments)
+            caller.cancel()
+            return reused
+
+        monkeypatch.setattr(EffectCalls, "_ask_first", give_up_on_hearing)
+        await asyncio.wait([caller := asyncio.create_task(hotel("Lisbon"))])
+        await hotel("Porto")
+
+    ask_first = EffectCalls._ask_first
+    run = await start(fleet, before, on_cancel="interrupt")
+    await eventually(lambda: "waits" in book.log)
+    await run.cancel(keep=True)
+    await run.outcome()
+    agents[fleet.queue] = after
+    await asking(await run.resume())
+    assert book.log == ["+Lisbon", "waits", "-Lisbon", "+Porto"]
 
 
 async def test_an_error_that_is_its_own_cause_is_reported_as_it_is(fleet, book):

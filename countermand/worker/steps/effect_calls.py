@@ -68,7 +68,8 @@ class _Wait:
 class _Call(_Wait):
     declared: Declared
     arguments: dict[str, Any]
-    reused: End | None = None
+    end: End | None = None
+    """Once it has completed, or is reused."""
 
     @property
     def digest(self) -> str:
@@ -149,6 +150,8 @@ class EffectCalls:
             if cancel is None:
                 return self._unless_interrupted(recorded.result())
             recorded.cancelled() or recorded.exception()  # Or asyncio would log it as unseen.
+            if call.end is not None:
+                await threads.outlast({asyncio.create_task(self._dropped(call, call.end))})
             raise cancel
 
     def call_sync(self, declared: Declared, given: Arguments) -> Any:
@@ -159,6 +162,9 @@ class EffectCalls:
             # Temporal ends a synchronous activity by raising in its thread, at any instruction.
             with self._counted(call), activity.shield_thread_cancel_exception():
                 result = self._record_sync(call, given)
+                if call.end is not None and not self._reaches_caller(call, given, result):
+                    blocking.wait(self._dropped(call, call.end))
+                    raise self._refusal(call)  # It is undone, so its thread must not go on from it.
         except CancelledError:
             if not self._is_cancelled():
                 raise
@@ -166,13 +172,18 @@ class EffectCalls:
             raise self._refusal() from None
         return self._unless_interrupted(result)
 
+    def _reaches_caller(self, call: _Call, given: Arguments, result: Any) -> bool:
+        if given.hand_over is None or self._is_cancelled():
+            return not call.is_unwanted
+        return given.hand_over(result)
+
     def _record_sync(self, call: _Call, given: Arguments) -> Any:
         declared, timeout = call.declared, call.declared.effect.timeout
         call.is_given_up = threads.given_up()
         if not blocking.wait(self._begin(call, given)):
             return None
-        if call.reused is not None:
-            return declared.from_record(call.reused.result)
+        if call.end is not None:
+            return declared.from_record(call.end.result)
         try:
             if hook.get():
                 blocking.wait(_pass("before", call))
@@ -186,8 +197,7 @@ class EffectCalls:
         except BaseException as error:
             blocking.wait(self._failed(call, error))
             raise
-        if not blocking.wait(self._completed(call, result)):
-            raise self._refusal(call)  # It has been undone, so the thread must not go on from it.
+        blocking.wait(self._completed(call, result))
         return result
 
     def _unless_interrupted(self, result: Any) -> Any:
@@ -239,8 +249,8 @@ class EffectCalls:
     async def _record(self, call: _Call, given: Arguments, acting: list[asyncio.Task[Any]]) -> Any:
         if not await self._begin(call, given):
             return None
-        if call.reused is not None:
-            return call.declared.from_record(call.reused.result)
+        if call.end is not None:
+            return call.declared.from_record(call.end.result)
         own_threads: threads.Threads = set()
         with context.keyed(call.key), threads.tracked(own_threads):
             acting.append(task := asyncio.create_task(_act(call, given)))
@@ -283,14 +293,15 @@ class EffectCalls:
             self._refuse_a_repeat(call)
         try:
             await self._announce(call.key, declared.entry(call.arguments) | parent)
-            if self._step.asks_first:
-                call.reused = await self._ask_first(call)
+            reused = await self._ask_first(call) if self._step.asks_first else None
             # Only now: if the attempt still counts, any later one will find this call.
             if not await self._is_wanted(await self._run.describe()) or call.is_unwanted:
                 raise self._refusal(call)
         except BaseException:
-            await self._end(call, End(phase="unsent"))
+            may_be_reused = self._step.asks_first and call.is_unwanted and not self._is_over()
+            await (self._dropped if may_be_reused else self._end)(call, End(phase="unsent"))
             raise
+        call.end = reused
         return True
 
     def _refuse_a_repeat(self, call: _Call) -> None:
@@ -364,17 +375,17 @@ class EffectCalls:
         self.has_refused |= not is_own
         return asyncio.CancelledError()
 
-    async def _completed(self, call: _Call, returned: object) -> bool:
-        """Whether it stands."""
+    async def _completed(self, call: _Call, returned: object) -> None:
         end = End(phase="completed", result=call.declared.result(returned))
         end.is_exact = call.declared.is_exact(end.result, returned)
+        call.end = end
         if not call.is_unwanted:
             await self._end(call, end)
-        if call.is_unwanted:  # Its caller takes it for a failure.
-            end.error = None if self._is_cancelled() else _UNWANTED
-            await self._undone(call, end)
-            return False
-        return True
+
+    async def _dropped(self, call: _Call, end: End) -> None:
+        """Its caller takes it for a failure."""
+        end.error = None if self._is_cancelled() else _UNWANTED
+        await self._undone(call, end)
 
     async def _failed(self, call: _Call, error: BaseException) -> None:
         had_no_effect = isinstance(error, context.NoEffect) and error.call == call.key
