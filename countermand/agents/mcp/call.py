@@ -333,7 +333,7 @@ class ToolCall:
         if not self._work.cancelled() and error is None:
             end = self._work.result()
             is_doubtful = end.state == "canceled" and not self._trusts_cancelled
-            return (None, _NOT_TRUSTED) if is_doubtful else (end, "")
+            return (None, _NOT_TRUSTED) if is_doubtful else (end, end.detail or "")
         why = "the call was cancelled, and MCP does not say whether a cancelled tool has stopped"
         if error is not None and not self._is_told:
             why = str(error) if isinstance(error, NoAnswer | ErrorReply) else describe(error)
@@ -367,6 +367,8 @@ class ToolCall:
         self, process: ServerProcess, end: Task | None, why: str, is_stopped: bool
     ) -> Task | None:
         killed = await process.end()
+        if end is not None and self._broke_off(end) and not process.gone:
+            return None
         if end is None and process.gone:
             end = _ended(why, is_stopped)
             end.unclean = OUTLIVES if self._is_durable else None

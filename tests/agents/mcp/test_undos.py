@@ -12,6 +12,7 @@ from countermand import ChildFailed, Part, Saga, delegation
 from countermand.adapters import Request
 from countermand.agents.mcp.adapter import MCPAdapter
 from countermand.agents.mcp.settings import MCPSettings
+from countermand.agents.mcp.stdio import ServerProcess
 from tests.agents.mcp.servers import is_alive, tool
 from tests.support.fleet import eventually, shown
 
@@ -50,6 +51,17 @@ async def test_a_process_whose_tool_failed_half_way_is_ended(fleet, shop, tmp_pa
     assert is_alive(process) == (listed in ("unchanged_after_error", "read_only"))
     undone_by = [pid for _, pid in served.entries("delete")]
     assert process not in undone_by and len(undone_by) == (listed == "undo_after_error")
+
+
+async def test_no_undo_follows_if_that_process_is_not_seen_to_end(
+    fleet, shop, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(ServerProcess, "gone", False)  # As when its reaper has been killed.
+    await shop(stateless=True, undo_after_error=["create"])
+    (half := tmp_path / "half").touch()
+    run = await fleet.start(create, {"path": str(half)}, grace=0.5)
+    outcome = await run.outcome()
+    assert not outcome.clean and "it already exists" in outcome.children[0].detail
 
 
 @delegation
