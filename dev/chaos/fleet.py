@@ -74,7 +74,8 @@ class Process:
                     stderr=log,
                 )
             while process.stdout and (line := await process.stdout.readline()):
-                if b"temporalio_" not in line:  # The SDK's core logs there while Temporal is down.
+                # While Temporal is down, the SDK's core logs there, and `--json` gives an error.
+                if b"temporalio_" not in line and not line.startswith(b'{"error"'):
                     return
             await process.wait()
             await asyncio.sleep(1)
