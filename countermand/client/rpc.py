@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
-from temporalio.api.common.v1 import Payload
+from temporalio.api.common.v1 import Payload, WorkflowExecution
 from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverseRequest
 from temporalio.client import (
     Client,
     WorkflowExecutionDescription,
@@ -174,6 +175,24 @@ async def history_events(run: WorkflowHandle[Any, Any], wait: bool) -> AsyncIter
         except RPCError as error:
             if not is_of_another_branch(error) or (refusals := refusals + 1) == _TRIES_AT_A_PAGE:
                 raise
+
+
+async def newest_first(client: Client, run: str, execution: str) -> AsyncIterator[HistoryEvent]:
+    """In small pages, for one who wants something near the end of a history."""
+    request = GetWorkflowExecutionHistoryReverseRequest(
+        namespace=client.namespace,
+        execution=WorkflowExecution(workflow_id=run, run_id=execution),
+        maximum_page_size=4,
+    )
+    while True:
+        page = await client.workflow_service.get_workflow_execution_history_reverse(
+            request, retry=True
+        )
+        for event in page.history.events:
+            yield event
+        if not page.next_page_token:
+            return
+        request.next_page_token = page.next_page_token
 
 
 async def until_closed(run: WorkflowHandle[Any, Any]) -> None:

@@ -157,6 +157,8 @@ class Activation:
     is_replay: bool
     history_length: int
     has_query: bool
+    is_only_query: bool
+    """Temporal has sent a query with no workflow task, so no command can be given in answer."""
     lacks_history: bool
     """It is an eviction, because the rest of the history could not be fetched."""
     time: float
@@ -177,6 +179,7 @@ def around_activations(
         jobs = {job.WhichOneof("variant"): job for job in act.jobs}
         start = jobs.get("initialize_workflow", WorkflowActivationJob()).initialize_workflow
         eviction = jobs.get("remove_from_cache", WorkflowActivationJob()).remove_from_cache
+        query = jobs.get("query_workflow", WorkflowActivationJob()).query_workflow
         activation = Activation(
             act.run_id,
             start.workflow_type,
@@ -185,6 +188,7 @@ def around_activations(
             is_replay=act.is_replaying and jobs.keys() != {"query_workflow"},
             history_length=act.history_length,
             has_query="query_workflow" in jobs,
+            is_only_query=query.query_id == "legacy_query",
             lacks_history=eviction.reason == RemoveFromCache.PAGINATION_OR_HISTORY_FETCH,
             time=act.timestamp.ToMicroseconds() / 1e6,
             task_timeout=start.workflow_task_timeout.ToMicroseconds() / 1e6,
@@ -193,6 +197,11 @@ def around_activations(
         await handle(activation, partial(proceed, act))
 
     inner._handle_activation = handle_activation
+
+
+def request_eviction(worker: Worker, execution: str) -> None:
+    """It comes after the task in hand, and before any other."""
+    worker._bridge_worker.request_workflow_eviction(execution)
 
 
 class Answers:

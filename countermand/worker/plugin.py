@@ -49,7 +49,7 @@ from countermand.settings import config as settings
 from countermand.settings import store
 from countermand.settings.converter import extend, extended, for_our_messages
 from countermand.step import effects
-from countermand.worker import _sdk, legacy, namespace, replays, versioning
+from countermand.worker import _sdk, legacy, namespace, queries, replays, versioning
 from countermand.worker.attend import AttendActivity
 from countermand.worker.control import ControlActivities, collect
 from countermand.worker.discovery import Found, Source, discover
@@ -243,6 +243,7 @@ class CountermandPlugin(SimplePlugin):
             try:
                 stack.enter_context(effects.in_a_worker())
                 await stack.enter_async_context(replays.around_replays(worker))
+                queries.evict_after_uncommitted_events(worker)
                 _sdk.on_failed_task(worker, state.task_failed)
                 stack.push_async_callback(state.aclose)
                 await stack.enter_async_context(

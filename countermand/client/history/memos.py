@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverseRequest
 from temporalio.client import Client, WorkflowExecutionDescription
 
 from countermand.client.history import executions
-from countermand.client.rpc import decode
+from countermand.client.rpc import decode, newest_first
 from countermand.model import names
 from countermand.model.errors import Lost
 
@@ -23,22 +21,11 @@ async def final(client: Client, run: WorkflowExecutionDescription, key: str) -> 
     """One that the run wrote as it settled. None if there is none."""
     if not _is_in_history(value := await run.memo_value(key, None)):
         return value
-    request = GetWorkflowExecutionHistoryReverseRequest(
-        namespace=client.namespace,
-        execution=WorkflowExecution(workflow_id=run.id, run_id=run.run_id),
-        maximum_page_size=4,
-    )
-    while True:
-        page = await client.workflow_service.get_workflow_execution_history_reverse(
-            request, retry=True
-        )
-        for event in page.history.events:
-            memo = event.workflow_properties_modified_event_attributes.upserted_memo.fields
-            if key in memo and names.ABRIDGED not in memo:
-                return await decode(client, run.id, memo[key])
-        if not page.next_page_token:
-            raise Lost(f"the history of {run.id} lacks its {key}")
-        request.next_page_token = page.next_page_token
+    async for event in newest_first(client, run.id, run.run_id):
+        memo = event.workflow_properties_modified_event_attributes.upserted_memo.fields
+        if key in memo and names.ABRIDGED not in memo:
+            return await decode(client, run.id, memo[key])
+    raise Lost(f"the history of {run.id} lacks its {key}")
 
 
 def _is_in_history(value: Any) -> bool:
