@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from dev.chaos.bugs import BUGS
-from dev.chaos.checker import claims, leftovers, losses
+from dev.chaos.checker import after_stop, claims, clean, leftovers, losses
 from dev.chaos.checker.evidence import ANSWER, FILES, SESSION, UNDONE, Deeds, Work
 from dev.chaos.conductor import Findings, Piece, conduct
 
@@ -87,6 +87,29 @@ def test_only_a_call_of_the_release_may_lack_what_the_config_says(is_old, id, is
     lost = call(task_id=id, stop="killed", effect="unknown", detail="list it in undo_after_error")
     found = list(leftovers.unfinished(unclean(children=[lost]), set(), is_old))
     assert bool(found) != is_excused
+
+
+@pytest.mark.parametrize(
+    ("is_nested", "state", "is_excused"),
+    [(True, "failed", True), (True, "completed", False), (False, "failed", False)],
+)
+def test_reused_work_must_have_stood_unless_its_reused_scope_gave_it_up(
+    is_nested, state, is_excused
+):
+    task = call(state=state, effect="undone", reused=True)
+    outcome = unclean(children=[call(name="child-2", children=[task]) if is_nested else task])
+    deeds = {"task-1": Deeds({"kind": "task", "undo": True, "agent": "streams"})}
+    run = SimpleNamespace(is_resumed=True, deeds=deeds, earlier=[SimpleNamespace(deeds=deeds)])
+    found = list(after_stop.what_is_reused_stood(run, SimpleNamespace(outcome=outcome)))
+    assert bool(found) != is_excused
+
+
+def test_only_a_resumed_run_that_began_nothing_may_keep_what_it_took_over():
+    kept = {"state": "canceled", "decisions": [{"verb": "keep"}]}
+    inherited = [call(name="before-resume", steps=[{"name": "hold-1"}])]
+    assert clean._was_refused_at_its_start(unclean([], inherited) | kept)
+    assert not clean._was_refused_at_its_start(unclean([{"name": "hold-2"}], inherited) | kept)
+    assert not clean._was_refused_at_its_start(unclean([], inherited) | {"state": "canceled"})
 
 
 def test_a_lost_ledger_excuses_only_an_undo_that_has_landed():
