@@ -8,6 +8,7 @@ import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -311,18 +312,28 @@ async def test_an_interrupted_loop_in_a_thread_takes_no_cancel_for_a_tools_error
     assert (await run.outcome()).clean and book.log == ["+slow", "-slow"]
 
 
-async def test_a_call_in_a_thread_that_nobody_waits_for_any_more_is_undone(fleet, book):
+@effect(undo=unbook_hotel)
+async def hostel(city: str, nights: int = 1) -> str:
+    return await asyncio.to_thread(inn.__wrapped__, city)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [partial(inn, "slow"), lambda: inn("slow"), lambda: asyncio.run(hostel("slow"))],
+    ids=["the call itself", "a function", "an event loop"],
+)
+async def test_a_call_in_a_thread_that_nobody_waits_for_any_more_is_undone(fleet, book, work):
     async def code():
         assert activity.info().attempt == 1
-        waiting = asyncio.create_task(asyncio.to_thread(inn, "slow"))
+        waiting = asyncio.create_task(asyncio.to_thread(work))
         await book.reached("+slow")
         waiting.cancel()
         await asyncio.wait([waiting])
         may_end.set()
-        await eventually(lambda: "-slow" in book.log, timeout=10)
+        await hotel("Porto")
 
     outcome = await asking(await start(fleet, code))
-    assert book.log == ["+slow", "-slow"] and effects(outcome)["inn"] == "undone"
+    assert book.log == ["+slow", "-slow", "+Porto"] and outcome.steps[1].effect == "undone"
 
 
 @pytest.mark.parametrize("route", ["async", "thread"])

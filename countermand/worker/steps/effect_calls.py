@@ -147,12 +147,12 @@ class EffectCalls:
                     is_awaited = declared.effect.on_cancel == "wait" and self._is_cancelled()
                     if acting and (not is_awaited or self._overrun.is_timed_out()):
                         acting[0].cancel()
-            if cancel is None:
+            if not call.is_unwanted:
                 return self._unless_interrupted(recorded.result())
             recorded.cancelled() or recorded.exception()  # Or asyncio would log it as unseen.
             if call.end is not None:
                 await threads.outlast({asyncio.create_task(self._dropped(call, call.end))})
-            raise cancel
+            raise cancel or self._refusal(call)
 
     def call_sync(self, declared: Declared, given: Arguments) -> Any:
         if self._is_the_step(declared):
@@ -179,7 +179,6 @@ class EffectCalls:
 
     def _record_sync(self, call: _Call, given: Arguments) -> Any:
         declared, timeout = call.declared, call.declared.effect.timeout
-        call.is_given_up = threads.given_up()
         if not blocking.wait(self._begin(call, given)):
             return None
         if call.end is not None:
@@ -226,7 +225,8 @@ class EffectCalls:
                 f"{declared.name} is irreversible, so it cannot be part of a race or a quorum, "
                 "whose losers are undone; run it once the winner is known"
             )
-        return _Call(self._new_key(), declared=declared, arguments=declared.arguments(given))
+        key, arguments = self._new_key(), declared.arguments(given)
+        return _Call(key, threads.given_up(), declared=declared, arguments=arguments)
 
     def _new_key(self) -> str:
         attempt = f"{(self._info.workflow_run_id or '')[-8:]}-{self._info.attempt}"
