@@ -25,7 +25,7 @@ from countermand.model.questions import OnDecline
 from countermand.saga.work.awaiting import MethodCall
 from countermand.saga.work.effect import EffectWork
 from countermand.saga.workflow import current_saga
-from countermand.step import approvals, callers, threads
+from countermand.step import approvals, callers
 from countermand.step.approvals import Approval, Declined, Request
 from countermand.step.context import NoEffect, keyed
 from countermand.step.declarations import Declared, Effect
@@ -41,8 +41,6 @@ class Arguments(inspect.BoundArguments):
     is_covered = False
     """Its caller has seen to its approval."""
     approval: Approval | None = None
-    hand_over: Callable[[Any], bool] | None = None
-    """For a call that is all the work of a thread. False if nobody waits for its result."""
 
     def request(self, declared: Declared, arguments: dict[str, Any]) -> Request | None:
         if self.is_covered or not declared.effect.approve:
@@ -228,8 +226,6 @@ def _wrapper(declared: Declared, tells_models: bool = True) -> Callable[..., Any
             with _plain_call():
                 return function(*args, **kwargs)
         given = bind(*args, **kwargs)
-        if hand_over := threads.way_back(inspect.currentframe()):
-            given.hand_over = lambda result: hand_over(for_the_caller(given, result))
         return for_the_caller(given, found.call_sync(declared, given))
 
     def for_the_caller(given: Arguments, result: Any) -> Any:

@@ -336,7 +336,16 @@ async def test_a_call_in_a_thread_that_nobody_waits_for_any_more_is_undone(fleet
     assert book.log == ["+slow", "-slow", "+Porto"] and outcome.steps[1].effect == "undone"
 
 
-@pytest.mark.parametrize("route", ["async", "thread"])
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda: hotel("Lisbon"),
+        lambda: asyncio.to_thread(inn, "Lisbon"),
+        lambda: asyncio.to_thread(lambda: inn("Lisbon")),
+        lambda: asyncio.to_thread(asyncio.run, hotel("Lisbon")),
+    ],
+    ids=["async", "in a thread", "through a function", "through an event loop"],
+)
 async def test_a_call_is_undone_if_its_caller_gives_up_as_the_result_comes(fleet, book, route):
     class Loop:
         """Cancels the caller at the last moment: when it is about to be woken."""
@@ -349,8 +358,7 @@ async def test_a_call_is_undone_if_its_caller_gives_up_as_the_result_comes(fleet
 
     async def code():
         loop, late = asyncio.get_running_loop(), Loop()
-        call = hotel("Lisbon") if route == "async" else asyncio.to_thread(inn, "Lisbon")
-        late.caller, late.original = asyncio.create_task(call), loop.call_soon
+        late.caller, late.original = asyncio.create_task(route()), loop.call_soon
         with mock.patch.object(loop, "call_soon", late.call_soon):
             await asyncio.wait([late.caller])
         assert late.caller.cancelled()
@@ -385,6 +393,17 @@ async def test_so_is_one_that_a_resumed_run_had_reused_for_it(fleet, book, monke
     agents[fleet.queue] = after
     await asking(await run.resume())
     assert book.log == ["+Lisbon", "waits", "-Lisbon", "+Porto"]
+
+
+async def test_a_thread_gives_its_own_result_and_needs_no_event_loop_to_end(fleet, book):
+    async def code():
+        run, loop = contextvars.copy_context().run, asyncio.get_running_loop()
+        with ThreadPoolExecutor() as pool:  # Its exit blocks the loop.
+            rooms = loop.run_in_executor(pool, run, list, map(inn, "ab"))
+        book.log.append(await rooms)
+
+    await asking(await start(fleet, code))
+    assert book.log == ["+a", "+b", ["room in a", "room in b"]]
 
 
 async def test_an_error_that_is_its_own_cause_is_reported_as_it_is(fleet, book):

@@ -95,7 +95,7 @@ class EffectCalls:
         )
         self._numbers = itertools.count(1)
         self._itself = [step.function]
-        self._under_way: dict[str, _Call] = {}
+        self._under_way: dict[object, _Call] = {}
         self._standing = dict(step.standing)
         """By digest, what is left of each call that failed and was not undone."""
         self._interruptible: set[Callable[[], object]] = set()
@@ -148,6 +148,7 @@ class EffectCalls:
                     if acting and (not is_awaited or self._overrun.is_timed_out()):
                         acting[0].cancel()
             if not call.is_unwanted:
+                self._undo_if_its_thread_drops(call, recorded.result())
                 return self._unless_interrupted(recorded.result())
             recorded.cancelled() or recorded.exception()  # Or asyncio would log it as unseen.
             if call.end is not None:
@@ -162,9 +163,10 @@ class EffectCalls:
             # Temporal ends a synchronous activity by raising in its thread, at any instruction.
             with self._counted(call), activity.shield_thread_cancel_exception():
                 result = self._record_sync(call, given)
-                if call.end is not None and not self._reaches_caller(call, given, result):
+                if call.end is not None and call.is_unwanted:
                     blocking.wait(self._dropped(call, call.end))
                     raise self._refusal(call)  # It is undone, so its thread must not go on from it.
+                self._undo_if_its_thread_drops(call, result)
         except CancelledError:
             if not self._is_cancelled():
                 raise
@@ -172,10 +174,19 @@ class EffectCalls:
             raise self._refusal() from None
         return self._unless_interrupted(result)
 
-    def _reaches_caller(self, call: _Call, given: Arguments, result: Any) -> bool:
-        if given.hand_over is None or self._is_cancelled():
-            return not call.is_unwanted
-        return given.hand_over(result)
+    def _undo_if_its_thread_drops(self, call: _Call, result: Any) -> None:
+        """The call stays under way while its result is on the way to the code that waits for it."""
+        if (thread := threads.awaited()) is None or (end := call.end) is None:
+            return
+        counted = contextlib.ExitStack()
+        counted.enter_context(self._counted(call))
+
+        async def follow() -> None:
+            with counted:
+                if await thread.drops(result) and not self._is_cancelled():
+                    await self._dropped(call, end)
+
+        asyncio.run_coroutine_threadsafe(follow(), self._loop)
 
     def _record_sync(self, call: _Call, given: Arguments) -> Any:
         declared, timeout = call.declared, call.declared.effect.timeout
@@ -225,8 +236,10 @@ class EffectCalls:
                 f"{declared.name} is irreversible, so it cannot be part of a race or a quorum, "
                 "whose losers are undone; run it once the winner is known"
             )
-        key, arguments = self._new_key(), declared.arguments(given)
-        return _Call(key, threads.given_up(), declared=declared, arguments=arguments)
+        call = _Call(self._new_key(), declared=declared, arguments=declared.arguments(given))
+        if (thread := threads.awaited()) is not None:
+            call.is_given_up = lambda: thread.is_given_up
+        return call
 
     def _new_key(self) -> str:
         attempt = f"{(self._info.workflow_run_id or '')[-8:]}-{self._info.attempt}"
@@ -239,11 +252,11 @@ class EffectCalls:
         waited = asyncio.wrap_future(ended, loop=self._loop)
         waited.add_done_callback(self._overrun.threads.discard)
         self._overrun.threads.add(waited)
-        self._under_way[call.key] = call
+        self._under_way[ended] = call
         try:
             yield
         finally:
-            del self._under_way[call.key]
+            del self._under_way[ended]
             ended.set_result(None)
 
     async def _record(self, call: _Call, given: Arguments, acting: list[asyncio.Task[Any]]) -> Any:
