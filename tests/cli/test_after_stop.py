@@ -98,6 +98,7 @@ async def test_an_undo_goes_on_after_ctrl_c(fleet, book):
     await eventually(lambda: not book.standing)
 
 
+@pytest.mark.rare
 async def test_a_resume_says_that_it_waits_for_a_worker(fleet, book):
     async with fleet.serving(*SERVED):
         run = await stopped(fleet, "a", "wait")

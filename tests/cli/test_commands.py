@@ -14,6 +14,8 @@ import pytest
 from countermand.testing import Behaviour
 from tests.support.fleet import ROOT
 
+pytestmark = pytest.mark.heavy
+
 SERVED = "tests.support.served"
 PURCHASE = f"{SERVED}:purchase"
 LOCAL = {"TEMPORAL_ADDRESS": ""}
@@ -62,7 +64,6 @@ async def test_run_draws_a_tree_on_a_terminal_and_takes_typed_answers(fleet, age
     assert [entry.detail for entry in agent.entries("answered")] == ["red"]
 
 
-@pytest.mark.heavy
 async def test_start_show_and_cancel_work_on_a_served_run(fleet, agent, bank):
     agent.behaviour = Behaviour(then="wait")
     await fleet.serve(SERVED)
@@ -96,7 +97,6 @@ async def test_start_show_and_cancel_work_on_a_served_run(fleet, agent, bank):
         (["show", "x"], {"COUNTERMAND_CONFIG": "gone.yaml"}, 2, "gone.yaml: No such file"),
     ],
 )
-@pytest.mark.heavy
 async def test_bad_input_gets_one_line_that_names_the_cause(fleet, arguments, env, code, cause):
     fleet.config["agents"]["agent"]["token_env"] = "TOKEN"
     done = await fleet.cli(*arguments, "--json", env={"TOKEN": "x"} | env)
@@ -132,13 +132,12 @@ def test_a_client_logs_an_error_in_our_format_and_masks_secrets():
     assert json.loads(done.stderr)["event"] == "refused [secret]"
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("demo", "ending"),
     [
         ("research", "in the folder: 0."),
-        ("trip", "0 after."),
-        ("supervisor", "0 after."),
+        pytest.param("trip", "0 after.", marks=pytest.mark.rare),
+        pytest.param("supervisor", "0 after.", marks=pytest.mark.rare),
         ("resume", "hold, void. Balance: 640 before the undo, 0 after."),
     ],
 )

@@ -12,6 +12,8 @@ from countermand.testing import Behaviour
 from tests.support.fleet import eventually, shown, stops
 from tests.support.steps import do
 
+pytestmark = pytest.mark.heavy
+
 ACME = {"tenant": "acme"}
 
 
@@ -46,7 +48,6 @@ def by_name(runs, field):
     return {run["id"].split("-", 2)[2]: run[field] for run in runs}
 
 
-@pytest.mark.heavy
 async def test_a_tenants_runs_are_listed_foreseen_and_cancelled_and_no_other(fleet, agent, book):
     await fleet.serve(outer)
     labels = ("--label", "tenant=acme", "--label", "user=u7")
@@ -84,7 +85,6 @@ async def test_a_tenants_runs_are_listed_foreseen_and_cancelled_and_no_other(fle
 
 
 @pytest.mark.parametrize("feed_fault", ["sound", "dead"])
-@pytest.mark.heavy
 async def test_a_wait_gives_each_end_and_the_worst_exit_code(fleet, agent, book):
     book.failing.add("-stuck")
     await working(fleet, "plain", principal="ann")
@@ -127,7 +127,6 @@ async def test_it_misses_no_run_and_outlives_its_caller_with_no_worker_up(fleet,
 
 
 @pytest.mark.parametrize("feed_fault", ["dead"])
-@pytest.mark.heavy
 async def test_a_blocked_run_does_no_work_until_the_block_is_lifted(fleet, agent, book):
     await fleet.serve(errand)
     client = await fleet.client()
@@ -180,7 +179,6 @@ async def test_a_selector_that_is_empty_or_misspelt_is_refused(fleet, agent, boo
     assert len(agent.working) == 1
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("feed_fault", ["sound", "dead"])
 async def test_a_wait_covers_a_run_that_is_listed_late(fleet, book, late_listing, monkeypatch):
     monkeypatch.setattr(bulk_cancel, "_PAUSES", (0,))  # As if the lag outlasted them all.
@@ -191,7 +189,6 @@ async def test_a_wait_covers_a_run_that_is_listed_late(fleet, book, late_listing
     assert (receipt.clean, by_name(map(dict, receipt.runs), "clean")) == (False, {"young": False})
 
 
-@pytest.mark.heavy
 async def test_with_no_worker_up_the_reply_has_a_run_that_is_listed_late(fleet, late_listing):
     client, late_listing.seconds = await fleet.client(), 3
     run = await client.start(errand, "young", labels=ACME)
@@ -200,7 +197,6 @@ async def test_with_no_worker_up_the_reply_has_a_run_that_is_listed_late(fleet, 
         assert [(each.id, each.answer) for each in receipt.runs] == [(run.id, "accepted")]
 
 
-@pytest.mark.heavy
 async def test_a_listing_that_never_catches_up_gives_no_reply(fleet, late_listing, monkeypatch):
     monkeypatch.setattr(listing_lag, "PATIENCE", 0.5)
     client, late_listing.seconds = await fleet.client(), 3600
@@ -209,7 +205,6 @@ async def test_a_listing_that_never_catches_up_gives_no_reply(fleet, late_listin
         await client.cancel_all(labels=ACME)
 
 
-@pytest.mark.heavy
 async def test_by_agent_it_spares_a_task_that_began_after_it(fleet, agent, book, late_listing):
     book.hold("+later")
     before = await working(fleet, "before")
@@ -229,7 +224,6 @@ async def test_by_agent_it_spares_a_task_that_began_after_it(fleet, agent, book,
     assert (await later.show()).state == "working"
 
 
-@pytest.mark.heavy
 async def test_no_run_slips_between_a_cancel_and_its_block(fleet, agent, book, monkeypatch):
     monkeypatch.setattr(
         "countermand.addons.bulk.worker._REFRESH", 3600

@@ -280,6 +280,7 @@ async def test_bad_options_start_nothing(say, options, words):
         await say("a", **options)
 
 
+@pytest.mark.rare
 async def test_the_order_holds_across_a_workers_death(fleet, bank):
     worker = await fleet.spawn("tests.conversations.letters")
     start = ("start", "post", "--conversation", fleet.queue, "--input")

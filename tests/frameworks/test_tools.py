@@ -396,6 +396,7 @@ async def test_a_shell_that_is_workflow_code_asks_and_acts_through_steps(shop, b
 
 
 @OPENAI
+@pytest.mark.rare
 async def test_a_tool_of_the_sdks_own_mcp_server_is_a_step(shop, tmp_path):
     shop.module.MCP_LOG[:] = [str(tmp_path / "log")]
     outcome = await shop.cancelled("mcp", call("reserve", name="a"), call("reserve", nmae="b"))

@@ -72,6 +72,7 @@ async def chat(saga: Saga) -> str:
 }
 
 
+@pytest.mark.rare
 async def test_a_model_named_by_a_string_is_imported_before_any_run(model):
     """In a run, the seconds that it takes would count as a deadlock."""
     code = """
@@ -93,7 +94,13 @@ assert "pydantic_ai.models.openai" in sys.modules
     assert await process.wait() == 0
 
 
-@pytest.mark.parametrize("framework", LOOPS)
+@pytest.mark.parametrize(
+    "framework",
+    [
+        "pydantic_ai",
+        *(pytest.param(each, marks=pytest.mark.rare) for each in ("openai_agents", "langgraph")),
+    ],
+)
 async def test_a_tool_whose_worker_dies_is_undone_and_run_again(
     fleet, model, bank, tmp_path, monkeypatch, framework
 ):

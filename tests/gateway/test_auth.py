@@ -12,6 +12,8 @@ from countermand.settings.config import load
 from countermand.testing.loopback import Loopback
 from tests.gateway.harness import message, ours, state
 
+pytestmark = pytest.mark.heavy
+
 SECRET = "a secret that is long enough for HS256"
 ODD = "o'brien\\' OR '1'='1 \"é\""
 

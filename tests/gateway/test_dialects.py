@@ -6,6 +6,8 @@ from countermand.client import attributes
 from countermand.testing import Behaviour
 from tests.gateway.harness import message, ours, result, state
 
+pytestmark = pytest.mark.heavy
+
 
 def old(text, **fields):
     parts = [{"kind": "text", "text": text}]

@@ -12,6 +12,8 @@ from countermand.gateway import signing_keys
 from countermand.testing.loopback import Loopback
 from tests.support.fleet import eventually
 
+pytestmark = pytest.mark.heavy
+
 KEYS = {id: rsa.generate_private_key(65537, 2048) for id in ("old", "new")}
 
 

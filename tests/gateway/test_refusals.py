@@ -13,6 +13,8 @@ from tests.gateway import delegations
 from tests.gateway.harness import MODULE, envelope, message, ours, state
 from tests.support.fleet import eventually
 
+pytestmark = pytest.mark.heavy
+
 
 def send(sent, method="SendMessage", **more):
     return json.dumps(envelope(method, {"message": sent, **more}))
@@ -128,7 +130,7 @@ async def test_a_gateway_that_stops_ends_its_streams_and_no_run(site, fleet):
     assert state(await site.caller("interview").send("red", taskId=id)) == "input_required"
 
 
-@pytest.mark.heavy
+@pytest.mark.rare
 async def test_it_starts_with_temporal_down_and_answers_503(site):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))

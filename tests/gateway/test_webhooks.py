@@ -155,13 +155,14 @@ async def test_the_secrets_of_a_webhook_go_when_it_is_replaced_or_deleted(
         await eventually(partial(is_gone, digest))
 
 
-@pytest.mark.parametrize("key", ["", "too short"])
+@pytest.mark.parametrize("key", ["", pytest.param("too short", marks=pytest.mark.rare)])
 async def test_a_gateway_with_no_safe_place_for_secrets_says_so(site, fleet, receiver, key):
     del fleet.config["store"]
     done = await fleet.cli("gateway", delegations.__name__, env={"COUNTERMAND_WEBHOOK_KEY": key})
     assert done.code == 2 and "COUNTERMAND_WEBHOOK_KEY" in done.err and "Traceback" not in done.err
 
 
+@pytest.mark.rare
 async def test_dev_keeps_a_webhook_through_a_restart_with_no_setting_and_no_secret_on_disk(
     site, fleet, receiver, tmp_path
 ):

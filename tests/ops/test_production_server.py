@@ -66,6 +66,7 @@ async def wide(saga: Saga) -> None:
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_watchers_of_a_wide_tree_leave_long_polls_for_others(tmp_path):
     # Each watcher holds 17, and 4 more for a moment as it reads. One for each child would be 62.
     async with fleet_on(tmp_path, "frontend.namespaceCount=50") as fleet:

@@ -111,7 +111,7 @@ async def unused(temporal):
     return await store_part(temporal.data_converter, Part(text=uuid.uuid4().hex))
 
 
-@pytest.mark.parametrize("codec", [None, CODEC])
+@pytest.mark.parametrize("codec", [pytest.param(None, marks=pytest.mark.rare), CODEC])
 async def test_it_removes_what_only_expired_runs_refer_to(fleet, agent, book, codec):
     fleet.config["codec"] = codec
     agent.behaviour = Behaviour(chunks=2, chunk_size=BIG)
@@ -298,6 +298,7 @@ async def test_a_local_temporal_keeps_its_values_for_as_long_as_it_runs(fleet):
     assert (await clean(temporal, older_than=0)).set_aside.values == 1 and not record.exists()
 
 
+@pytest.mark.rare
 async def test_values_that_are_older_than_the_record_of_writers_are_left_to_a_person(fleet):
     (fleet.folder / "store/aa").mkdir(parents=True)
     (fleet.folder / "store/aa" / ("a" * 64)).write_text("from a client of 0.2.0")

@@ -31,6 +31,7 @@ async def scrape(address):
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_metrics_count_each_thing_once_and_the_alerts_name_real_ones(fleet, agent, bank):
     agent.behaviour = Behaviour(chunks=1, then="wait")
     agent.when = {"deaf": Behaviour(pace=0.2, usd="0.5", tokens=2, then="run", on_cancel="silence")}

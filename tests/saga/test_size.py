@@ -12,6 +12,8 @@ from tests.support import steps
 from tests.support.fleet import shown, stops
 from tests.support.steps import ask, do
 
+pytestmark = pytest.mark.heavy
+
 
 @delegation
 async def single(saga: Saga) -> None:
@@ -23,9 +25,13 @@ async def nested(saga: Saga) -> None:
     await saga.delegate(single)
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("root", "chunks", "size"), [(nested, 1, 5_000_000), (single, 20_000, 250), (single, 5, 10**7)]
+    ("root", "chunks", "size"),
+    [
+        (nested, 1, 5_000_000),
+        pytest.param(single, 20_000, 250, marks=pytest.mark.rare),
+        pytest.param(single, 5, 10**7, marks=pytest.mark.rare),
+    ],
 )
 async def test_large_output_comes_back_whole_and_history_stays_small(
     fleet, agent, tmp_path, root, chunks, size
@@ -72,7 +78,6 @@ async def bulky(saga: Saga, text: str) -> str:
     return doubled
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("answer", ["yes", "no"])
 async def test_values_over_temporals_limits_cross_every_boundary(fleet, agent, book, answer):
     text = "x" * 3_000_000
@@ -92,7 +97,7 @@ async def crowd(saga: Saga, count: int) -> None:
     await saga.gather(*(ask(saga, f"t{n}") for n in range(count)))
 
 
-@pytest.mark.heavy
+@pytest.mark.rare
 async def test_a_thousand_live_children_are_stopped(fleet, agent, book):
     agent.behaviour = Behaviour(chunks=1, then="wait")
     run = await fleet.start(crowd, 1000, grace=150)

@@ -7,6 +7,8 @@ from countermand.testing import Behaviour, SimulatedAgent
 from tests.support.fleet import effects, shown, stops
 from tests.support.steps import ask, do, recall
 
+pytestmark = pytest.mark.heavy
+
 
 @delegation
 async def booking(saga: Saga, on_cancel: str = "cancel") -> str:

@@ -12,6 +12,8 @@ from countermand.testing import Behaviour
 from tests.support.fleet import effects, shown, stops
 from tests.support.steps import ask, do, recall
 
+pytestmark = pytest.mark.heavy
+
 
 @delegation
 async def leaf(saga: Saga, name: str) -> str:

@@ -61,7 +61,7 @@ def disk(fleet, number):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("size", [200_000, 5_000_000])
+@pytest.mark.parametrize("size", [pytest.param(200_000, marks=pytest.mark.rare), 5_000_000])
 async def test_workers_and_a_client_with_no_disk_in_common_carry_a_result_and_its_undo(fleet, size):
     log = fleet.folder / "shredded"
     first = await fleet.spawn(__name__, env=disk(fleet, 1))
@@ -251,6 +251,7 @@ async def test_doctor_names_the_store(fleet):
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_run_prints_or_writes_all_its_output_before_its_temporal_ends(fleet):
     command, text = ("run", f"{__name__}:tome", "--input", 200_000), noise(200_000)
     env = disk(fleet, 1) | {"TEMPORAL_ADDRESS": ""}

@@ -32,7 +32,15 @@ async def keep(driver, value):
     return claim, payload
 
 
-@pytest.mark.parametrize("shape", ["grows", "has a new head", "has a long tail", "slides"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "grows",
+        pytest.param("has a new head", marks=pytest.mark.rare),
+        pytest.param("has a long tail", marks=pytest.mark.rare),
+        pytest.param("slides", marks=pytest.mark.rare),
+    ],
+)
 async def test_500_turns_cost_what_is_new_in_each(fleet, tmp_path, shape):
     driver, said = await segmented(fleet, tmp_path), [message(n, 600) for n in range(500)]
     tools, sizes = [message(-n, 600) for n in range(1, 30)], []

@@ -335,6 +335,7 @@ async def test_greet(explore, simulated_agent):
 """
 
 
+@pytest.mark.rare
 def test_the_fixtures_work_in_a_users_own_project(tmp_path):
     (tmp_path / "conftest.py").write_text('pytest_plugins = ["countermand.testing.fixtures"]')
     (tmp_path / "test_greet.py").write_text(_USERS_TEST)

@@ -17,7 +17,9 @@ from tests.support.fleet import eventually, shown, stops
 SERVED = "tests.support.served"
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "how", [pytest.param(signal.SIGTERM, marks=pytest.mark.rare), signal.SIGKILL]
+)
 @pytest.mark.heavy
 async def test_ending_a_worker_cancels_no_task_and_another_picks_up_the_watch(
     fleet, agent, bank, how

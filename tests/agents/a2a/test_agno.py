@@ -15,6 +15,7 @@ def agno(**plan):
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_an_agno_run_is_lost_with_its_worker_and_its_text_is_kept(fleet, book, monkeypatch):
     monkeypatch.setattr(Remote, "lag_seconds", 1)
     waiting = Behaviour(then="wait")

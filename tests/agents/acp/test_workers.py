@@ -14,6 +14,8 @@ from countermand.worker.tasks import watches
 from tests.agents.acp.plays import Job, coding, contest
 from tests.support.fleet import effects, eventually, shown, stops
 
+pytestmark = pytest.mark.heavy
+
 PLAYS = "tests.agents.acp.plays"
 
 
@@ -92,7 +94,6 @@ async def test_a_permission_goes_to_a_person(fleet, hire, tmp_path):
     assert (await run.outcome()).result == "[no][yes]"
 
 
-@pytest.mark.heavy
 async def test_a_killed_worker_leaves_no_process_and_the_undo_runs(fleet, hire, tmp_path):
     coder = hire("--stubborn", "daemon:scribbles", "hang")
     owner = await fleet.spawn(PLAYS, "tests.support.soon_missed")
@@ -110,7 +111,6 @@ async def test_a_killed_worker_leaves_no_process_and_the_undo_runs(fleet, hire, 
     assert len(coder.received("session/prompt")) == 1
 
 
-@pytest.mark.heavy
 async def test_a_worker_lost_with_its_host_is_unconfirmed(fleet, hire, tmp_path):
     coder = hire("say:half", "hang")
     (elsewhere := tmp_path / "elsewhere").mkdir()
@@ -126,7 +126,6 @@ async def test_a_worker_lost_with_its_host_is_unconfirmed(fleet, hire, tmp_path)
     assert effects(outcome) == {"prepare": "undo-held"} and not (tmp_path / "tidied").exists()
 
 
-@pytest.mark.heavy
 async def test_a_draining_worker_sees_its_agent_through_a_question(fleet, hire, tmp_path):
     coder = hire("wait:go", "ask:Go on", "say:done")
     owner = await fleet.spawn(PLAYS, "--drain", "150s", stderr=asyncio.subprocess.PIPE)

@@ -26,6 +26,8 @@ from tests.agents.mcp.servers import (
 )
 from tests.support.fleet import eventually, shown, stops
 
+pytestmark = pytest.mark.heavy
+
 EVERY_WAY = [(transport, era) for transport in ("stdio", "http") for era in (OLD, NEW)]
 
 
@@ -64,7 +66,6 @@ async def cancelled(fleet, served, message, **options):
 
 
 @pytest.mark.parametrize(("transport", "era"), EVERY_WAY)
-@pytest.mark.heavy
 async def test_results_and_errors(fleet, use, name, transport, era):
     served = use(transport, era, stateless=True)
     outcome = await outcome_of(fleet, tool("reserve", name=name))
@@ -87,7 +88,6 @@ async def test_results_and_errors(fleet, use, name, transport, era):
 
 
 @pytest.mark.parametrize(("transport", "era"), EVERY_WAY)
-@pytest.mark.heavy
 async def test_questions(fleet, use, transport, era):
     served = use(transport, era)
     run = await fleet.start(call, tool("confirm"))
@@ -108,7 +108,6 @@ async def test_questions(fleet, use, transport, era):
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
-@pytest.mark.heavy
 async def test_calls_in_one_session_ask_their_questions_side_by_side(fleet, use, transport):
     use(transport, OLD)
     await fleet.serve()
@@ -129,7 +128,6 @@ async def test_calls_in_one_session_ask_their_questions_side_by_side(fleet, use,
 
 
 @pytest.mark.parametrize(("transport", "era"), EVERY_WAY)
-@pytest.mark.heavy
 async def test_a_cancel_stops_the_tool_and_is_confirmed_only_with_evidence(
     fleet, use, name, transport, era
 ):
@@ -208,7 +206,6 @@ async def test_a_tool_that_the_config_calls_read_only_needs_no_evidence(fleet, u
     ("era", "settings", "grace"),
     [(OLD, {"cancel_timeout": 0.2}, 600), (NEW, {"cancel_timeout": 600}, 6)],
 )
-@pytest.mark.heavy
 async def test_a_process_that_will_not_stop_is_killed_and_no_other_call_is(
     fleet, use, era, settings, grace
 ):
@@ -222,7 +219,6 @@ async def test_a_process_that_will_not_stop_is_killed_and_no_other_call_is(
 
 
 @pytest.mark.parametrize("era", [OLD, NEW])
-@pytest.mark.heavy
 async def test_a_thread_that_works_on_over_http_is_not_clean(fleet, tmp_path, era):
     async with over_http(COMMAND, tmp_path / "log") as served:
         settings = {"version": era, "cancel_timeout": 0.3}
@@ -260,7 +256,6 @@ async def test_a_result_past_max_bytes_is_refused_by_name(fleet, use, transport)
     assert outcome.state == "failed" and "max_bytes" in outcome.error
 
 
-@pytest.mark.heavy
 @pytest.mark.rare
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 async def test_a_result_of_50_mb_is_whole(fleet, use, transport):
@@ -293,7 +288,6 @@ async def test_a_secret_reaches_the_server_and_not_history(fleet, use, monkeypat
     assert "no rooms for [secret]" in outcome.error
 
 
-@pytest.mark.heavy
 async def test_a_killed_workers_process_is_gone_and_its_call_is_not_repeated(fleet, use):
     served = use("stdio")
     worker = await fleet.spawn("tests.agents.mcp.servers", "tests.support.soon_missed")
@@ -307,7 +301,6 @@ async def test_a_killed_workers_process_is_gone_and_its_call_is_not_repeated(fle
     assert not any(map(is_alive, served.entries("child")[0])) and served.names("start") == ["it"]
 
 
-@pytest.mark.heavy
 async def test_probe_and_doctor(fleet, use, name):
     served = use("http", read_only=["medai"])
     listed = await fleet.cli("probe", "server", "--json")
@@ -320,7 +313,7 @@ async def test_probe_and_doctor(fleet, use, name):
     assert "read_only names 'medai'" in (await fleet.cli("doctor")).out
 
 
-@pytest.mark.heavy
+@pytest.mark.rare
 async def test_probe_and_doctor_start_a_command(fleet, use, name):
     use("stdio")
     tried = await fleet.cli("probe", "server", "--message", json.dumps(tool("work", name=name)))

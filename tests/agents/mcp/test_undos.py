@@ -128,7 +128,11 @@ async def test_a_call_that_never_answered_is_unknown_unless_its_undo_is_safe(
 
 @pytest.mark.parametrize(
     ("listed", "effect"),
-    [("undo_after_error", "undone"), ("read_only", "attempted"), (None, "unknown")],
+    [
+        ("undo_after_error", "undone"),
+        pytest.param("read_only", "attempted", marks=pytest.mark.rare),
+        pytest.param(None, "unknown", marks=pytest.mark.rare),
+    ],
 )
 async def test_the_config_holds_for_a_call_whose_worker_was_lost_before_it_gave_an_id(
     fleet, shop, tmp_path, listed, effect

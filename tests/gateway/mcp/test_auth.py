@@ -9,6 +9,8 @@ from mcp import MCPError
 from tests.gateway import harness
 from tests.gateway.mcp.hosts import NEW, User, on_task, open_session, said
 
+pytestmark = pytest.mark.heavy
+
 ORDERS = ("cancel", "undo", "resume")
 PING = {"jsonrpc": "2.0", "id": 2, "method": "ping"}
 

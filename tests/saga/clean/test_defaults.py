@@ -13,6 +13,8 @@ from tests.support import steps
 from tests.support.fleet import effects, eventually, shown
 from tests.support.steps import do
 
+pytestmark = pytest.mark.heavy
+
 TWICE = RetryPolicy(timedelta(milliseconds=1), maximum_attempts=2)
 
 

@@ -9,6 +9,8 @@ from tests.agents.a2a.stubs import result, stub
 from tests.support.fleet import eventually, shown, stops
 from tests.support.steps import ask
 
+pytestmark = pytest.mark.heavy
+
 
 @delegation
 async def errand(saga: Saga) -> None:

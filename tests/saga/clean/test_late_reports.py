@@ -11,6 +11,8 @@ from tests.agents.a2a.stubs import greeting, stub
 from tests.support.fleet import eventually, reset, shown, stops
 from tests.support.steps import ask
 
+pytestmark = pytest.mark.heavy
+
 LATE = {"reply": "late", "reply_delay": 600}
 
 

@@ -15,6 +15,8 @@ from tests.support import steps
 from tests.support.fleet import effects, eventually, shown
 from tests.support.steps import do, revert
 
+pytestmark = pytest.mark.heavy
+
 AT_ONCE = RetryPolicy(timedelta(milliseconds=1), maximum_attempts=2)
 may_end = threading.Event()
 

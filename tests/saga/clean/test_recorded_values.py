@@ -18,6 +18,8 @@ from countermand.testing import Behaviour
 from tests.support.fleet import effects, eventually, shown
 from tests.support.steps import act, recall, revert
 
+pytestmark = pytest.mark.heavy
+
 deployed = {}
 
 
@@ -230,7 +232,6 @@ async def many(saga: Saga) -> None:
     await saga.gather(saga.branch(first), *steps, limit=1)
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("grows", [True, False])
 async def test_a_replay_writes_as_many_pages_as_history_has_whatever_their_size(fleet, grows):
     long = {"timeout": 1e5 / 3, "undo_timeout": 1e5 / 3, "on_cancel": "interrupt"}

@@ -13,6 +13,8 @@ from tests.support import steps
 from tests.support.fleet import effects, eventually, reset, shown
 from tests.support.steps import act, ask, do, recall, revert
 
+pytestmark = pytest.mark.heavy
+
 
 @delegation
 async def errand(saga: Saga) -> None:
@@ -152,7 +154,6 @@ async def approved(saga: Saga) -> None:
     await saga.ask("And now?")
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("signal", [names.CANCEL, names.GO])
 async def test_an_answer_that_a_reset_repeats_just_before_a_signal_still_replays(
     fleet, book, signal

@@ -18,6 +18,8 @@ from tests.support import steps
 from tests.support.fleet import effects, eventually, reset, shown, swept
 from tests.support.steps import act, ask, do, revert
 
+pytestmark = pytest.mark.heavy
+
 
 @activity.defn
 async def render(name: str) -> str:
@@ -110,7 +112,6 @@ async def uploading(saga: Saga) -> None:
 
 
 @pytest.mark.parametrize("then", ["carries on", "is terminated"])
-@pytest.mark.heavy
 async def test_what_a_reset_cut_off_is_stopped_while_the_store_is_away(
     fleet, agent, book, tmp_path, then
 ):
@@ -176,7 +177,6 @@ async def upload(saga: Saga) -> None:
     await saga.step(act, "upload" * 50_000, name="upload", undo=revert)
 
 
-@pytest.mark.heavy
 async def test_a_follow_up_that_has_lost_its_ledger_is_not_passed_over_in_silence(
     fleet, book, tmp_path, monkeypatch
 ):
@@ -211,7 +211,6 @@ async def upload_and_ask(saga: Saga) -> None:
     await saga.ask("Go on?")
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("is_for_good", [False, True])
 async def test_a_resume_that_cannot_be_read_back_is_not_called_refused(
     fleet, book, tmp_path, monkeypatch, is_for_good
@@ -237,7 +236,6 @@ async def test_a_resume_that_cannot_be_read_back_is_not_called_refused(
     assert (await run.resume()).id == f"{run.id}-resumed" and len(book.log) == 1
 
 
-@pytest.mark.heavy
 async def test_a_resumed_run_waits_for_a_store_that_is_away_as_it_starts(
     fleet, book, tmp_path, monkeypatch
 ):

@@ -15,6 +15,8 @@ from countermand.testing import Behaviour
 from countermand.worker.tasks import watches
 from tests.support.fleet import eventually, reset, stops
 
+pytestmark = pytest.mark.heavy
+
 HOUR = 3600
 
 
