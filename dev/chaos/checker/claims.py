@@ -18,6 +18,7 @@ from dev.chaos.checker.evidence import (
 from dev.chaos.checker.losses import says_that_output_is_missing
 
 _MAY_BEGIN_AGAIN = ("resends", "forks")
+_GIVE_NO_IDS = ("coder", "tools", "old-era", "new-era")
 
 
 def each_began_once(run: Run) -> Iterator[str]:
@@ -116,7 +117,7 @@ def _task_is_true(
     name = child["name"]
     if child["stop"] == "not-started" and len(done.work) > done.resumes and not run.resets:
         yield f"{name} is called not-started, but was started"
-    has_ids = all(work.id for work in done.work) and done.node["agent"] not in ("coder", "tools")
+    has_ids = all(work.id for work in done.work) and done.node["agent"] not in _GIVE_NO_IDS
     task = next((w for w in done.work if w.id == child["task_id"] or not has_ids), None)
     if child["task_id"] is None and done.resumes:
         return  # Whatever the agent had may be an earlier run's.
