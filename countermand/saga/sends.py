@@ -200,7 +200,8 @@ class AgentDispatch:
 
     def _send(self, entry: TaskEntry) -> int:
         if entry.phase == "queued":
-            self._scheduler.note_sending(entry)
+            if not entry.in_doubt:  # Or else its worker repeats the message that may have arrived.
+                self._scheduler.note_sending(entry)
             self._ledger.move(entry, "starting")
             self._orders.append(_Order(entry, "start", self._messages[entry.key].parts))
         return 0

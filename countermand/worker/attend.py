@@ -21,6 +21,7 @@ from countermand.model.messages import Batch, Job
 from countermand.worker.registry import KnownCancel, LiveWork
 from countermand.worker.state import WorkerState
 from countermand.worker.tasks.batch import traced
+from countermand.worker.tasks.send_records import restore_message
 
 _SLOW_PREPARATION = 0.5
 """A send that had to wait longer than this asks the workflow again, which may have cancelled."""
@@ -179,8 +180,10 @@ class AgentBatch:
             self._state.sessions.keep(agent, call.session, self._batch.run, held)
 
     async def _prepare(self, progress: _Progress, agent: Agent) -> Report | None:
-        began = time.monotonic()
         try:
+            if progress.job.call.resent:
+                await restore_message(progress.job.call)
+            began = time.monotonic()
             unsent = await self._refusal(progress) or await agent.prepare()
             slow = time.monotonic() - began > _SLOW_PREPARATION
             later = (

@@ -1,4 +1,4 @@
-"""Evidence that a send never left.
+"""What history says of a send: that it never left, or what its message was.
 
 Temporal may hand a send to a worker that has died or been cut off, and then nobody can tell from
 the agent whether it arrived. So a worker first records, in a heartbeat, that it is about to send.
@@ -9,6 +9,7 @@ import asyncio
 from datetime import timedelta
 
 from temporalio import activity
+from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import AsyncActivityCancelledError, Client
 from temporalio.service import RPCError
 
@@ -62,6 +63,24 @@ class SendRecords:
             return set()
 
 
+async def restore_message(call: Call) -> None:
+    """For a send that is repeated. A replay of the run's code may have computed another since."""
+    client, info = activity.client(), activity.info()
+    run = client.get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
+    async for event in run.fetch_history_events():
+        batch = await _batch_in(client, run.id, event)
+        for job in batch.jobs if batch else ():
+            if job.action == "start" and job.call.key == call.key and not job.call.resent:
+                call.parts, call.cwd = job.call.parts, job.call.cwd
+
+
+async def _batch_in(client: Client, run: str, event: HistoryEvent) -> Batch | None:
+    scheduled = event.activity_task_scheduled_event_attributes
+    if scheduled.activity_type.name != names.ATTEND:
+        return None
+    return Batch.model_validate(await decode(client, run, scheduled.input.payloads[0]))
+
+
 async def _record() -> bool:
     handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
     try:
@@ -90,8 +109,7 @@ async def _unsent(client: Client, run: Execution) -> set[str]:
         scheduled = event.activity_task_scheduled_event_attributes
         started = event.activity_task_started_event_attributes
         timed_out = event.activity_task_timed_out_event_attributes
-        if scheduled.activity_type.name == names.ATTEND:
-            batch = Batch.model_validate(await decode(client, run.run, scheduled.input.payloads[0]))
+        if batch := await _batch_in(client, run.run, event):
             latest |= {job.call.key: event.event_id for job in batch.jobs if job.action == "start"}
             # After a reset, a batch may have been sent from the history that was cut off.
             if batch.execution != run.execution:

@@ -14,7 +14,7 @@ from temporalio.api.workflowservice.v1 import ResetStickyTaskQueueRequest
 
 from countermand import Saga, delegation
 from countermand.ops.replay import ReplayCheck
-from countermand.testing import Behaviour
+from countermand.testing import Behaviour, SimulatedAgent
 from tests.support.fleet import effects, eventually, shown
 from tests.support.steps import act, recall, revert
 
@@ -125,6 +125,21 @@ async def test_an_agents_undo_gets_the_message_that_was_sent(fleet, book, agent)
     assert (await run.outcome()).clean
     [message] = book.undos
     assert agent.task(message)
+
+
+async def test_a_message_that_is_sent_again_after_a_replay_is_the_same_message(fleet, book):
+    async with SimulatedAgent(Behaviour(reply="dropped"), listing=False) as agent:
+        fleet.config["agents"] = {"agent": {"a2a": agent.url, "lost_send": "resend"}}
+        async with fleet.serving(messaging):
+            run = await fleet.start(messaging)
+            await agent.wait_for("started")
+        agent.behaviour = Behaviour()
+        await fleet.serve(messaging)
+        await asking(run)
+        await run.cancel()
+        await run.outcome()
+    [message] = book.undos
+    assert len(agent.entries("send", message)) == len(agent.entries("send")) > 1
 
 
 @delegation
