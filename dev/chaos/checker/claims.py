@@ -18,7 +18,8 @@ from dev.chaos.checker.evidence import (
 from dev.chaos.checker.losses import says_that_output_is_missing
 
 _MAY_BEGIN_AGAIN = ("resends", "forks")
-_GIVE_NO_IDS = ("coder", "tools", "old-era", "new-era")
+_MCP = ("tools", "old-era", "new-era")
+_GIVE_NO_IDS = ("coder", *_MCP)
 
 
 def each_began_once(run: Run) -> Iterator[str]:
@@ -93,7 +94,9 @@ def each_item_is_true(run: Run, reading: Reading) -> Iterator[str]:
             yield f"{name} is called kept, but never happened"
         if "irreversible" in effects and not done.letters:
             yield f"{name} is called irreversible, but never happened"
-        if "attempted" in effects and (done.node["read_only"] or _has_undo(done.node)):
+        is_unsent_call = done.is_task and done.node["agent"] in _MCP and not done.happened
+        needs_other_word = done.node["read_only"] or (_has_undo(done.node) and not is_unsent_call)
+        if "attempted" in effects and needs_other_word:
             yield f"{name} is called attempted, though it is read-only or has an undo"
         # Of a step with no undo that did not complete, 0.2.0 said `none`.
         is_excused = done.node["read_only"] or (run.is_old and done.work and not done.is_task)
