@@ -56,6 +56,7 @@ async def test_work_is_kept_reused_and_undone_and_each_command_says_by_whom(flee
     assert not any("\x1b" in done.out + done.err for done in (kept, undone, shown, watched, audit))
 
 
+@pytest.mark.rare
 async def test_a_wrong_order_is_refused_and_changes_nothing(fleet, book):
     old = await stopped(fleet, "a", "wait")
     open = await asking(await started(fleet, "b", "wait", labels={"team": "x"}))
@@ -84,6 +85,7 @@ async def test_to_raise_one_limit_does_not_lift_the_other(fleet, book):
     assert done.json["spend"]["budget"] == {"usd": "5", "tokens": 9}
 
 
+@pytest.mark.rare
 async def test_an_undo_goes_on_after_ctrl_c(fleet, book):
     await (run := await started(fleet, "a")).outcome()
     book.hold("-a")

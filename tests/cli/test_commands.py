@@ -138,7 +138,9 @@ def test_a_client_logs_an_error_in_our_format_and_masks_secrets():
         ("research", "in the folder: 0."),
         pytest.param("trip", "0 after.", marks=pytest.mark.rare),
         pytest.param("supervisor", "0 after.", marks=pytest.mark.rare),
-        ("resume", "hold, void. Balance: 640 before the undo, 0 after."),
+        pytest.param(
+            "resume", "hold, void. Balance: 640 before the undo, 0 after.", marks=pytest.mark.rare
+        ),
     ],
 )
 def test_the_demos_end_clean(demo, ending, monkeypatch):

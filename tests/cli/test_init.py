@@ -18,6 +18,7 @@ def shell(command, folder):
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 def test_the_commands_in_its_readme_work(tmp_path):
     assert shell("countermand init 'my shop'", tmp_path).returncode == 0
     project = tmp_path / "my shop"

@@ -48,7 +48,15 @@ async def reset_without_signals(temporal, id, task):
     )
 
 
-@pytest.mark.parametrize("harm", ["terminate", "cancel", "reset", "delete"])
+@pytest.mark.parametrize(
+    "harm",
+    [
+        "terminate",
+        pytest.param("cancel", marks=pytest.mark.rare),
+        pytest.param("reset", marks=pytest.mark.rare),
+        pytest.param("delete", marks=pytest.mark.rare),
+    ],
+)
 async def test_blocks_outlast_their_workflow_and_later_changes_keep_them(fleet, book, harm):
     temporal = (await fleet.client()).temporal
     holder = temporal.get_workflow_handle(names.blocks_id(fleet.queue))

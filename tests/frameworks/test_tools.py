@@ -474,6 +474,7 @@ async def test_an_estimate_that_may_be_too_high_cancels_no_run(shop, model):
 
 
 @BOTH
+@pytest.mark.rare
 async def test_a_long_chat_is_estimated_by_its_text_alone(shop, model):
     turns = [Turn("Then this.")] * 8 + [Turn("Then this.", hold=True)]
     run = await shop.start("long", *turns, budget={"tokens": 1000})

@@ -8,6 +8,7 @@ from tests.gateway.harness import message, result
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_dev_serves_fanout_over_a2a_once_the_config_says_so(site, fleet, agent, tmp_path):
     site.config["fanout"] = "yes"
     ports = ("--port", 0, "--temporal-port", 0, "--ui-port", 0)

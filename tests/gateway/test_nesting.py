@@ -24,6 +24,7 @@ async def outer(site, temporal, tmp_path):
     return make
 
 
+@pytest.mark.rare
 async def test_a_cancel_reaches_the_innermost_agents_with_its_reason_though_a_worker_dies(
     site, outer, agent
 ):

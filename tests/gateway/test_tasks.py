@@ -211,6 +211,7 @@ async def test_with_several_questions_open_an_answer_must_name_its_own(site):
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_a_list_has_pages_and_filters(site):
     interview = await site.agent("interview")
     tasks = await asyncio.gather(*(interview.send("hi", contextId=c) for c in "aaab'"))

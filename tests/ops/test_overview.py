@@ -89,6 +89,7 @@ async def test_the_audit_has_every_door_each_answer_each_undo_and_each_repair(fl
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_ls_filters_with_the_workers_down(fleet, agent, book):
     ours = {"test": fleet.queue}
 

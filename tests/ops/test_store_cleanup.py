@@ -267,6 +267,7 @@ async def test_a_damaged_value_stops_it(fleet):
         await clean(temporal, older_than=0)
 
 
+@pytest.mark.rare
 async def test_a_namespace_that_has_never_had_a_worker_keeps_its_input(fleet, tmp_path):
     temporal = await serve(fleet)
     request = RegisterNamespaceRequest(namespace="other")

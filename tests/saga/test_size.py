@@ -78,7 +78,7 @@ async def bulky(saga: Saga, text: str) -> str:
     return doubled
 
 
-@pytest.mark.parametrize("answer", ["yes", "no"])
+@pytest.mark.parametrize("answer", ["yes", pytest.param("no", marks=pytest.mark.rare)])
 async def test_values_over_temporals_limits_cross_every_boundary(fleet, agent, book, answer):
     text = "x" * 3_000_000
     run = await fleet.start(bulky, text)

@@ -153,6 +153,7 @@ async def test_something_irreversible_with_a_random_argument_is_caught_whatever_
     await probe(unsound, "drawn in a step", only=point, check=lambda _: len(booked) == 1)
 
 
+@pytest.mark.rare
 async def test_a_resumed_run_must_complete(probe):
     with pytest.raises(BrokenPoint, match=r"when it is resumed, but it failed: .*no such order"):
         await probe(

@@ -97,6 +97,7 @@ async def test_the_plugin_keeps_a_codec_interceptors_and_workflows(fleet, agent,
 
 
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_commands_use_the_plugins_in_the_modules_that_they_serve(fleet):
     module, id = "tests.worker.with_plugin", f"{fleet.queue}-1"
     done = await fleet.cli("run", f"{module}:inflating", "--input", '"hush"', "--id", id, "--json")

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.heavy
 TARGET = "tests.agents.acp.plays:errand"
 
 
+@pytest.mark.rare
 async def test_stdout_is_the_protocols_and_sigterm_cancels_and_reports(
     fleet, book, agent, tmp_path
 ):

@@ -172,6 +172,7 @@ async def test_a_stateless_server_is_shared(fleet, shop):
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
+@pytest.mark.rare
 async def test_calls_and_undos_find_the_session_in_a_fleet(fleet, shop, transport):
     served = await shop(transport)
     for _ in range(3):

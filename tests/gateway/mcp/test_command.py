@@ -35,6 +35,7 @@ async def test_a_host_on_stdio_calls_approves_and_cancels(hosts, fleet, era, age
 
 @pytest.mark.parametrize("how", ["closes stdin", pytest.param("SIGTERM", marks=pytest.mark.heavy)])
 @pytest.mark.heavy
+@pytest.mark.rare
 async def test_a_host_that_leaves_cancels_the_runs_whose_ids_it_was_not_given(
     hosts, fleet, how, agent
 ):
