@@ -235,9 +235,10 @@ class Session:
         elif reason == "cancelled":
             self._cancelled("stop reason cancelled", unclean)
         else:
-            why = string(fields(ending.get("error")).get("message"))
+            why = string((error := fields(ending.get("error"))).get("message"))
             detail = f"the agent stopped with the reason {reason or 'missing'}"
             detail = clip(f"{detail}: {why}" if why else detail)
+            detail += f"; {self.auth.advice}" if wants_auth(error) else ""
             self._end(Report(state="failed", detail=detail, unclean=unclean))
 
     def _cancelled(self, how: str, unclean: str | None = None) -> None:
