@@ -113,9 +113,10 @@ async def test_a_faulty_adapter_is_named_is_never_clean_and_delays_no_other(flee
     UNBLOCKED.clear()
 
     async def outcome_with(fault):
-        run = await fleet.start(submit, {fault: "go", "agent": fault}, grace=1)
+        run = await fleet.start(submit, {fault: "go", "agent": fault}, grace=5)
         if fault.startswith("cancel"):
             await agent.wait_for("replied", containing=fault)
+            await shown(run, lambda outcome: outcome.children[0].task_id)
             await run.cancel()
         return await run.outcome()
 
